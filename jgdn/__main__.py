@@ -4,7 +4,7 @@ import argparse
 import sys
 
 import jgdn
-from jgdn import options
+from jgdn.engine import options
 
 
 def main() -> None:

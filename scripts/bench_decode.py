@@ -15,13 +15,13 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # so that it also runs as a file
 
-from jgdn.config import SHAPES
-from jgdn.engine import Engine
-from jgdn.pool import pages_for
+from jgdn.engine.engine import Engine
+from jgdn.model.config import SHAPES
+from jgdn.pallas.sizes import pages_for
+from scripts.bench import floors, measure
+from scripts.bench.peer import transformers_seconds
+from scripts.bench.profile import profile
 from scripts.bench.timing import card, ceilings, write_json
-from scripts.steps import floors, measure
-from scripts.steps.peer import transformers_seconds
-from scripts.steps.profile import profile
 
 
 @dataclass(frozen=True)

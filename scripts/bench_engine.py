@@ -22,12 +22,12 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # so that it also 
 import jax
 import psutil
 
-from jgdn import options
-from jgdn.engine import Engine
+from jgdn.engine import options
+from jgdn.engine.engine import Engine
 from scripts import bench_serve
+from scripts.bench import forced, measure
+from scripts.bench.profile import profile
 from scripts.bench.timing import card
-from scripts.steps import forced, measure
-from scripts.steps.profile import profile
 from serve.app import serving
 
 Figures = Iterator[tuple[str, Any]]
@@ -89,7 +89,7 @@ def busy(engine: Engine, args: argparse.Namespace) -> Figures:
     yield "share of the time with work on the device", profile(engine, 1).busy
     assert engine.stats().running, "the load ended before the profile did"
     for request in requests:
-        request.cancel()
+        engine.cancel(request)
 
 
 def prefix(engine: Engine, args: argparse.Namespace) -> Figures:

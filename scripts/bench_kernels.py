@@ -14,12 +14,12 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # the PyTorch p
 
 import jax
 
-from scripts import bench
+from scripts.bench import kernels
 from scripts.bench.timing import Row, card, ceilings, print_table, write_json
 
 
 def main() -> None:
-    subjects = [module.name for module in pkgutil.iter_modules(bench.__path__) if module.name != "timing"]
+    subjects = [module.name for module in pkgutil.iter_modules(kernels.__path__)]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", action="append", choices=subjects, help="run this subject alone; may be repeated")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the rows here")
@@ -32,7 +32,7 @@ def main() -> None:
     def measure() -> Iterator[Row]:
         for subject in args.only or subjects:
             try:
-                yield from importlib.import_module(f"{bench.__name__}.{subject}").run()
+                yield from importlib.import_module(f"{kernels.__name__}.{subject}").run()
             except Exception:  # the other subjects are still worth their minutes
                 traceback.print_exc()
                 failed.append(subject)

@@ -18,7 +18,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # so that it also 
 import numpy as np
 
 from jgdn import Engine
-from scripts.training.sources import held_out_texts
+from scripts.demo.sources import held_out_texts
 
 PROMPT_CHARACTERS = 1000
 REPEAT = 8  # a token is repetition if the run of this many that it ends has occurred before

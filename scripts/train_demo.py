@@ -1,6 +1,6 @@
 """Train the built-in model and its MTP head for a fixed time, and write them in the Hugging Face layout.
 
-python -m scripts.training.corpus corpus.npz
+python -m scripts.demo.corpus corpus.npz
 python -m scripts.train_demo corpus.npz jgdn/demo
 """
 
@@ -16,9 +16,9 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # so that it also 
 import jax
 import numpy as np
 
-from scripts.training import learning, network
-from scripts.training.corpus import Corpus
-from scripts.training.export import write_checkpoint
+from scripts.demo import learning, network
+from scripts.demo.corpus import Corpus
+from scripts.demo.export import write_checkpoint
 
 WARMUP_STEPS = 100
 DECAY_SHARE = 0.7  # the rate falls linearly to zero over this last part of the time

@@ -22,7 +22,7 @@ from serve.service import Service
 from serve.settings import Settings, argument_parser
 
 if TYPE_CHECKING:
-    from jgdn.engine import Engine
+    from jgdn.engine.engine import Engine
 
 log = logging.getLogger("jgdn.serve")
 
@@ -164,8 +164,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     configure_logging()
     listener = claim_port(args.host, args.port, settings)  # first, since loading a model can take minutes
 
-    from jgdn.engine import Engine
-    from jgdn.options import from_arguments
+    from jgdn.engine.engine import Engine
+    from jgdn.engine.options import from_arguments
 
     with listener:
         try:

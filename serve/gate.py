@@ -8,8 +8,8 @@ from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, I
 from dataclasses import dataclass, field
 
 from jgdn.errors import RequestError
+from serve.api.protocol import MAX_BODY_BYTES, Json, to_json
 from serve.errors import HttpError
-from serve.protocol import MAX_BODY_BYTES, Json, to_json
 from serve.settings import Settings
 
 STALL_SECONDS = 60.0  # for a client to send its body, or to make room for one write

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
-from jgdn.request import Stats
+from jgdn.schedule.stats import Stats
 
 log = logging.getLogger("jgdn.serve")
 

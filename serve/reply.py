@@ -11,9 +11,9 @@ import uuid
 from collections.abc import Callable, Generator
 from typing import Any, TypeVar
 
-from jgdn.chat import END_THINK, END_TOOL_CALL, THINK, TOOL_CALL
-from jgdn.text import partial_match
-from serve.protocol import Json, refuse_constant
+from jgdn.text.detokenizer import partial_match
+from jgdn.text.template import END_THINK, END_TOOL_CALL, THINK, TOOL_CALL
+from serve.api.protocol import Json, refuse_constant
 from serve.tools import Tool, ToolUse, argument_json
 
 T = TypeVar("T")

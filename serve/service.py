@@ -12,21 +12,21 @@ from typing import TYPE_CHECKING, TypeVar
 from prometheus_client import CONTENT_TYPE_LATEST
 
 from jgdn.errors import EngineError, RequestError
-from jgdn.grammar import GrammarCompiler
-from jgdn.params import refusal
-from serve.chat_completions import plan_chat, render_prompt
-from serve.choice import Plan
-from serve.completions import plan_completion
+from jgdn.schedule.sampling_params import refusal
+from jgdn.text.grammar import GrammarCompiler
+from serve.api.chat import plan_chat, render_prompt
+from serve.api.choice import Plan
+from serve.api.completions import plan_completion
+from serve.api.delivery import event_stream, whole_body
+from serve.api.protocol import Json, optional, parse_body, token_ids
 from serve.errors import HttpError
 from serve.gate import Gate, Request, Response, Route
 from serve.metrics import Metrics
-from serve.protocol import Json, optional, parse_body, token_ids
-from serve.responses import event_stream, whole_body
 from serve.settings import Settings
 from serve.worker import Worker
 
 if TYPE_CHECKING:
-    from jgdn.engine import Engine
+    from jgdn.engine.engine import Engine
 
 T = TypeVar("T")
 

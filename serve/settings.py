@@ -35,7 +35,7 @@ class Settings:
 
 
 def argument_parser(program: str, description: str) -> argparse.ArgumentParser:
-    from jgdn.options import add_arguments
+    from jgdn.engine.options import add_arguments
 
     parser = argparse.ArgumentParser(prog=program, description=description, allow_abbrev=False)
     parser.add_argument("model", nargs="?", default="demo", help="demo, a folder or a hub id (default: demo)")

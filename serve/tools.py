@@ -8,8 +8,8 @@ from itertools import islice
 from typing import Any
 
 from jgdn.errors import RequestError
-from jgdn.params import refusal
-from serve.protocol import Json, optional, refuse_constant
+from jgdn.schedule.sampling_params import refusal
+from serve.api.protocol import Json, optional, refuse_constant
 
 _NAME = re.compile(r"[^\s<>]{1,256}")
 _TYPES = {str: "string", bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}

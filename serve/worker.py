@@ -4,18 +4,18 @@ import asyncio
 import contextlib
 import time
 from collections import deque
-from collections.abc import AsyncIterator, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from jgdn.request import Update
-from serve.choice import Choice
+from jgdn.engine.results import Update
+from serve.api.choice import Choice
 from serve.errors import HttpError
 from serve.metrics import Metrics
 
 if TYPE_CHECKING:
-    from jgdn.engine import Engine
+    from jgdn.engine.engine import Engine
 
 MAX_UNREAD_TOKENS = 32_768  # held for a client whose socket is full
 
@@ -24,7 +24,7 @@ Batch = list[tuple[Choice, Update]]
 
 @dataclass
 class _Running:
-    request: Any  # the engine's handle
+    cancel: Callable[[], None]
     last_update: float | None = None
 
 
@@ -76,7 +76,7 @@ class Job:
     def abort(self, error: BaseException | None = None) -> None:
         """Cancel whatever still runs. With an error, the reader gets it after the updates that came before it."""
         for running in self.running.values():
-            running.request.cancel()
+            running.cancel()
             self._metrics.finished("error" if error else "abort", time.monotonic() - self._arrived)
         self.running.clear()
         self._error = self._error or error
@@ -103,7 +103,7 @@ class Worker:
             for choice in choices:
                 generation, sink = choice.generation, partial(self._post, job, choice)
                 request = self._engine.submit(generation.prompt, generation.params, sink, generation.grammar)
-                job.running[choice] = _Running(request)
+                job.running[choice] = _Running(partial(self._engine.cancel, request))
             yield job
         finally:
             self._jobs.remove(job)

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import jax
 import numpy as np
 
-from jgdn.engine import Engine
-from jgdn.step import Step, project
+from jgdn.device.step import Step, project
+from jgdn.engine.engine import Engine
 
 
 class Probe(Engine):

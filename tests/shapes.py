@@ -4,12 +4,12 @@ import jax
 import jax.numpy as jnp
 
 from jgdn.checkpoint import Checkpoint
-from jgdn.draft_head import shortlist
+from jgdn.device.draft_head import shortlist
+from jgdn.device.programs import programs
+from jgdn.device.step import Step
+from jgdn.engine.startup import abstract_head, cache_maker
+from jgdn.model.sharding import make_mesh
 from jgdn.pallas.backend import Kernels
-from jgdn.programs import programs
-from jgdn.sharding import make_mesh
-from jgdn.startup import abstract_head, cache_maker
-from jgdn.step import Step
 
 
 def abstract_programs(config, buckets, *, kind, devices=1, width=9, dtype=jnp.bfloat16, quantization=None):

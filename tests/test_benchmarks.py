@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from scripts import bench_decode, bench_engine
-from scripts.steps import forced
+from scripts.bench import forced
 from tests.checkpoints import write_checkpoint
 
 pytestmark = pytest.mark.slow

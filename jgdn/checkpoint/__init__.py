@@ -4,7 +4,8 @@
 `huggingface` or `converted` says where on disk each one lies, as a `stored.Matrix`; `stream` sends them to the devices.
 """
 
+from jgdn.checkpoint.checkpoint import Checkpoint
 from jgdn.checkpoint.errors import CheckpointError
-from jgdn.checkpoint.opening import Checkpoint, open_checkpoint
+from jgdn.checkpoint.opening import open_checkpoint
 
 __all__ = ["Checkpoint", "CheckpointError", "open_checkpoint"]

@@ -24,13 +24,14 @@ import orbax.checkpoint as ocp
 import tensorstore as ts
 from jax.sharding import Mesh
 
-from jgdn import sharding
 from jgdn.checkpoint import stream
+from jgdn.checkpoint.checkpoint import Checkpoint
 from jgdn.checkpoint.converted import FORMAT_VERSION, MANIFEST, PARAMS, ZARR_DTYPES
 from jgdn.checkpoint.errors import CheckpointError
 from jgdn.checkpoint.layout import nest
 from jgdn.checkpoint.locate import SMALL_FILES
-from jgdn.checkpoint.opening import Checkpoint, Name, open_checkpoint
+from jgdn.checkpoint.opening import Name, open_checkpoint
+from jgdn.model import sharding
 
 _WRITES_IN_FLIGHT = 4
 

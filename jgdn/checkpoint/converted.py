@@ -20,7 +20,7 @@ from jgdn.checkpoint.errors import CheckpointError
 from jgdn.checkpoint.layout import FLOAT32, FP8, Kind, Parameter, Place, scale_shape
 from jgdn.checkpoint.settings import Json, read_json, refuse_pointer
 from jgdn.checkpoint.stored import Matrix, Run, Tensor
-from jgdn.config import FP8_BLOCK
+from jgdn.model.config import FP8_BLOCK
 
 FORMAT_VERSION = 1
 MANIFEST = "jgdn.json"

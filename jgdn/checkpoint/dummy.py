@@ -14,11 +14,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
-from jgdn import sharding
 from jgdn.checkpoint.fp8 import E4M3_MAX
 from jgdn.checkpoint.layout import FLOAT32, FP8, Kind, Parameter, Place, Tree, nest, scale_shape
 from jgdn.checkpoint.stream import THREADS, Plan
-from jgdn.config import FP8_BLOCK, ModelConfig
+from jgdn.model import sharding
+from jgdn.model.config import FP8_BLOCK, ModelConfig
 
 
 def generate(config: ModelConfig, plan: Plan, mesh: Mesh) -> Tree:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jgdn.checkpoint.layout import FLOAT32, FP8
-from jgdn.config import FP8_BLOCK
+from jgdn.model.config import FP8_BLOCK
 
 E4M3_MAX = 448.0
 

@@ -10,7 +10,7 @@ from jgdn.checkpoint.errors import CheckpointError, some
 from jgdn.checkpoint.layout import FP8, Parameter, Place, scale_shape
 from jgdn.checkpoint.shards import is_mtp, short_name
 from jgdn.checkpoint.stored import Matrix, Run, Tensor
-from jgdn.config import ModelConfig
+from jgdn.model.config import ModelConfig
 
 # What each key of a parameter's path is called in a checkpoint, where that differs.
 _NAMES = {

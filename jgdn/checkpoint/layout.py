@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding
 
-from jgdn import sharding
-from jgdn.config import ATTENTION, FP8_BLOCK, ModelConfig
+from jgdn.model import sharding
+from jgdn.model.config import ATTENTION, FP8_BLOCK, ModelConfig
 
 Place = tuple[str, ...]  # the keys that lead to a node of the tree
 Tree = dict[str, Any]

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from jgdn.checkpoint.errors import CheckpointError
-from jgdn.config import ATTENTION, DELTA, FP8_BLOCK, ModelConfig, Rope, Yarn, interleave_layers
+from jgdn.model.config import ATTENTION, DELTA, FP8_BLOCK, ModelConfig, Rope, Yarn, interleave_layers
 
 Json = dict[str, Any]
 

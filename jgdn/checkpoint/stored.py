@@ -16,7 +16,7 @@ import numpy as np
 
 from jgdn.checkpoint.errors import CheckpointError
 from jgdn.checkpoint.layout import FLOAT32, FP8
-from jgdn.config import FP8_BLOCK
+from jgdn.model.config import FP8_BLOCK
 
 
 @dataclass(frozen=True)

@@ -18,11 +18,11 @@ import numpy as np
 from jax.sharding import Mesh
 from tqdm import tqdm
 
-from jgdn import sharding
 from jgdn.checkpoint import fp8
 from jgdn.checkpoint.layout import FLOAT32, FP8, Parameter, Place, Tree, nest
 from jgdn.checkpoint.stored import Matrix
-from jgdn.config import FP8_BLOCK, ModelConfig
+from jgdn.model import sharding
+from jgdn.model.config import FP8_BLOCK, ModelConfig
 
 SLAB_VALUES = 16 << 20
 THREADS = min(8, os.cpu_count() or 1)

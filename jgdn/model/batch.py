@@ -4,8 +4,9 @@ import jax
 import jax.numpy as jnp
 from flax import struct
 
-from jgdn.config import ModelConfig
-from jgdn.pallas.rows import BLOCK, DecodeRows, PrefillRows
+from jgdn.model.config import ModelConfig
+from jgdn.pallas.rows import DecodeRows, PrefillRows
+from jgdn.pallas.sizes import BLOCK
 
 
 class Batch(struct.PyTreeNode):

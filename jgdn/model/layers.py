@@ -5,12 +5,12 @@ from typing import Any
 import flax.linen as nn
 import jax
 
-from jgdn.cache import DeltaState, LayerCache
-from jgdn.config import ModelConfig
+from jgdn.device.cache import DeltaState, LayerCache
 from jgdn.model.batch import Batch
+from jgdn.model.config import ModelConfig
+from jgdn.model.sharding import AXIS
+from jgdn.pallas.activation import Activation
 from jgdn.pallas.backend import Kernels
-from jgdn.pallas.linear import Activation
-from jgdn.sharding import AXIS
 
 
 class Part(nn.Module):

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jgdn.cache import LayerCache
+from jgdn.device.cache import LayerCache
 from jgdn.model.batch import Batch
 from jgdn.model.layers import Layer, Part
 

@@ -10,8 +10,8 @@ from flax import struct
 
 from jgdn.pallas.mosaic import pl, plgpu
 from jgdn.pallas.registers import spread
+from jgdn.pallas.sizes import GROUP
 
-GROUP = 128  # the side of a weight block, and the columns of a token that share a scale
 FP8 = jnp.float8_e4m3fn
 FP8_MAX = 448.0
 SCALE_RUN = 32  # scales are copied in runs of this many tokens, so their array is longer by one run

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jgdn.config import ModelConfig
+from jgdn.model.config import ModelConfig
 from jgdn.pallas import flash
 from jgdn.pallas.flash import HEAD, PAGE, TILE
 from jgdn.pallas.mosaic import pl, plgpu

@@ -6,12 +6,13 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jgdn.config import ModelConfig
+from jgdn.model.config import ModelConfig
 from jgdn.pallas import flash
 from jgdn.pallas.flash import HEAD, PAGE
 from jgdn.pallas.mosaic import pl, plgpu
 from jgdn.pallas.paged import attend, check_inputs
-from jgdn.pallas.rows import BLOCK, PrefillRows
+from jgdn.pallas.rows import PrefillRows
+from jgdn.pallas.sizes import BLOCK
 
 
 def attention_prefill_reference(

@@ -11,8 +11,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jgdn.config import ModelConfig
 from jgdn.errors import EngineError
+from jgdn.model.config import ModelConfig
 from jgdn.pallas.reuse import lowered_once
 
 log = logging.getLogger("jgdn")

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jgdn.config import ModelConfig
+from jgdn.model.config import ModelConfig
 from jgdn.pallas.mosaic import pl, plgpu
 from jgdn.pallas.registers import THREADS, column_layout, explicit_params, f32, load, take
 from jgdn.pallas.rows import DecodeRows

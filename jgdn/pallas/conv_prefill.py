@@ -12,10 +12,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jgdn.config import ModelConfig
+from jgdn.model.config import ModelConfig
 from jgdn.pallas.mosaic import pl, plgpu
 from jgdn.pallas.prefill_case import check_case
-from jgdn.pallas.rows import BLOCK, PrefillRows
+from jgdn.pallas.rows import PrefillRows
+from jgdn.pallas.sizes import BLOCK
 
 THREADS = 128
 

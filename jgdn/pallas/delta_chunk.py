@@ -21,11 +21,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jgdn.config import ModelConfig
+from jgdn.model.config import ModelConfig
 from jgdn.pallas.delta_factors import HEAD, L2_EPSILON, delta_factors
 from jgdn.pallas.delta_scan import delta_scan
 from jgdn.pallas.prefill_case import check_case
-from jgdn.pallas.rows import BLOCK, PrefillRows
+from jgdn.pallas.rows import PrefillRows
+from jgdn.pallas.sizes import BLOCK
 
 _einsum = functools.partial(jnp.einsum, precision=lax.Precision.HIGHEST)
 

@@ -21,7 +21,8 @@ from jax import Array, lax
 
 from jgdn.pallas.mosaic import pl, plgpu
 from jgdn.pallas.registers import swizzled
-from jgdn.pallas.rows import BLOCK, PrefillRows
+from jgdn.pallas.rows import PrefillRows
+from jgdn.pallas.sizes import BLOCK
 
 HEAD = 128  # K and V
 L2_EPSILON = 1e-6

@@ -19,7 +19,7 @@ import numpy as np
 from jax import lax
 from jax.typing import DTypeLike
 
-from jgdn.config import ModelConfig
+from jgdn.model.config import ModelConfig
 from jgdn.pallas.delta_factors import L2_EPSILON
 from jgdn.pallas.mosaic import pl, plgpu
 from jgdn.pallas.registers import column_layout, explicit_params, f32, load, spread, swizzled, take, times_transposed

@@ -25,7 +25,8 @@ from jgdn.pallas.delta_factors import (
     tiles,
 )
 from jgdn.pallas.mosaic import pl, plgpu
-from jgdn.pallas.rows import BLOCK, PrefillRows
+from jgdn.pallas.rows import PrefillRows
+from jgdn.pallas.sizes import BLOCK
 
 PART = 64  # value channels on one SM: the height of a wgmma
 SMS = 132

@@ -7,11 +7,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jgdn.config import ModelConfig
+from jgdn.model.config import ModelConfig
 from jgdn.pallas import tilings
-from jgdn.pallas.activation import FP8, GROUP, Activation, with_fp8
+from jgdn.pallas.activation import FP8, Activation, with_fp8
 from jgdn.pallas.matmul import Operands
 from jgdn.pallas.products import row_scaled_product
+from jgdn.pallas.sizes import GROUP
 
 
 def draft_logits_reference(h: jax.Array, w: jax.Array, scale: jax.Array) -> jax.Array:

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jgdn.pallas.activation import FP8, FP8_MAX, GROUP
+from jgdn.pallas.activation import FP8, FP8_MAX
 from jgdn.pallas.expert_routing import CHOICES, Routes, Tokens
 from jgdn.pallas.mosaic import pl, plgpu
 from jgdn.pallas.registers import (
@@ -23,6 +23,7 @@ from jgdn.pallas.registers import (
     store_transposed,
     swizzled,
 )
+from jgdn.pallas.sizes import GROUP
 
 Weights = tuple[dict[str, Any], dict[str, Any]]  # the routed experts' Linear, with a leading E, and the shared one's
 UP_RING, DOWN_RING = 112 * 1024, 74 * 1024  # bytes of shared memory: two and three blocks to a multiprocessor

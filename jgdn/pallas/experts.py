@@ -14,11 +14,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jgdn.config import ModelConfig
+from jgdn.model.config import ModelConfig
 from jgdn.pallas import expert_products, expert_routing
-from jgdn.pallas.activation import FP8, GROUP, Activation, with_fp8
+from jgdn.pallas.activation import FP8, Activation, with_fp8
 from jgdn.pallas.linear import Linear, linear_reference, swiglu_reference
 from jgdn.pallas.registers import TILE
+from jgdn.pallas.sizes import GROUP
 
 FEW = 32  # tokens that one tile holds without being sorted
 

@@ -9,10 +9,10 @@ import numpy as np
 from jax import lax
 from jax.experimental.layout import Layout, with_layout_constraint
 
-from jgdn.config import ModelConfig
+from jgdn.model.config import ModelConfig
 from jgdn.pallas import flash
 from jgdn.pallas.mosaic import pl, plgpu
-from jgdn.pallas.rows import BLOCK
+from jgdn.pallas.sizes import BLOCK
 
 _TOKENS = 8  # a block of the grid takes one head of this many tokens
 

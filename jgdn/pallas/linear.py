@@ -7,11 +7,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jgdn.config import ModelConfig
+from jgdn.model.config import ModelConfig
 from jgdn.pallas import tilings
-from jgdn.pallas.activation import FP8, GROUP, Activation, widened, with_fp8
+from jgdn.pallas.activation import FP8, Activation, widened, with_fp8
 from jgdn.pallas.matmul import ROWS, Operands
 from jgdn.pallas.products import gated_product, product
+from jgdn.pallas.sizes import GROUP
 
 Linear = dict[str, jax.Array]  # w [N, K]; if it is FP8, also scale f32[N / GROUP, K / GROUP]
 

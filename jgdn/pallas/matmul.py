@@ -15,9 +15,10 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jgdn.pallas.activation import GROUP, SCALE_RUN, Ref
+from jgdn.pallas.activation import SCALE_RUN, Ref
 from jgdn.pallas.mosaic import pl, plgpu
 from jgdn.pallas.registers import lane_layout, spread, swizzled
+from jgdn.pallas.sizes import GROUP
 
 ROWS = 64  # of one wgmma's left operand
 SWIZZLE = 128  # bytes in a row of a shared-memory tile

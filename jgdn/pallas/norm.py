@@ -9,9 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jgdn.config import ModelConfig
+from jgdn.model.config import ModelConfig
 from jgdn.pallas.activation import (
-    GROUP,
     Activation,
     Ref,
     activation_type,
@@ -24,6 +23,7 @@ from jgdn.pallas.activation import (
 )
 from jgdn.pallas.mosaic import pl, plgpu
 from jgdn.pallas.registers import lane_layout, spread
+from jgdn.pallas.sizes import GROUP
 
 
 def _normalize(x: jax.Array, eps: float) -> jax.Array:

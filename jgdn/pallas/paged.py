@@ -10,8 +10,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jgdn.config import ModelConfig
-from jgdn.pallas.rows import BLOCK
+from jgdn.model.config import ModelConfig
+from jgdn.pallas.sizes import BLOCK
 
 _EXACT = jax.lax.Precision.HIGHEST
 

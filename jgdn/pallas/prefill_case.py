@@ -6,7 +6,8 @@ from typing import NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from jgdn.pallas.rows import BLOCK, PrefillRows
+from jgdn.pallas.rows import PrefillRows
+from jgdn.pallas.sizes import BLOCK
 
 
 class Row(NamedTuple):

@@ -11,7 +11,6 @@ from jax import lax
 from jgdn.pallas.activation import (
     FP8,
     FP8_MAX,
-    GROUP,
     Activation,
     Ref,
     activation_type,
@@ -23,6 +22,7 @@ from jgdn.pallas.activation import (
 from jgdn.pallas.matmul import ROWS, Operands, Place, Tiling, multiply_tiles, tile_count
 from jgdn.pallas.mosaic import pl, plgpu
 from jgdn.pallas.registers import spread, swizzled
+from jgdn.pallas.sizes import GROUP
 
 
 def _launch(body: Callable[..., None], tiling: Tiling, tiles: int, out_type: Any, name: str) -> Any:

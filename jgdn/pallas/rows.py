@@ -8,8 +8,6 @@ hold anything, NaN included, and its output is unspecified.
 import jax
 from flax import struct
 
-BLOCK = 64  # one wgmma tile of tokens, one chunk of the delta rule, and one KV page
-
 
 class DecodeRows(struct.PyTreeNode):
     """Row r owns the tokens from r * width on."""

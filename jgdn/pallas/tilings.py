@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
-from jgdn.pallas.activation import GROUP
 from jgdn.pallas.matmul import ROWS, SWIZZLE, Operands, Tiling, tile_count
+from jgdn.pallas.sizes import GROUP
 
 PROCESSORS = 132
 KIB = 1024

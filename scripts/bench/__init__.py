@@ -1,1 +1,1 @@
-"""One module a subject, each with `run() -> Iterator[Row]`; `scripts/bench_kernels.py` gathers them."""
+"""What the benchmarks are made of."""

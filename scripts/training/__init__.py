@@ -1,1 +1,1 @@
-"""How the built-in model is made: corpus, conversations, network, optimiser and export."""
+"""Holds one command. The training code is in scripts/demo."""

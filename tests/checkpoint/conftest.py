@@ -10,7 +10,7 @@ import pytest
 from safetensors.numpy import save_file
 
 from jgdn.checkpoint import open_checkpoint
-from jgdn.sharding import make_mesh
+from jgdn.model.sharding import make_mesh
 from tests.checkpoints import random_tensors, text_config, write_checkpoint
 
 

@@ -18,7 +18,7 @@ import pytest
 from jgdn import Engine
 from jgdn.checkpoint import CheckpointError, open_checkpoint, stream
 from jgdn.checkpoint.convert import convert
-from jgdn.text import Tokenizer
+from jgdn.text.tokenizer import Tokenizer
 from tests.checkpoint.conftest import assert_same, edit_config, load, store
 from tests.checkpoint.test_loading import WIDE
 from tests.checkpoints import TEMPLATE, write_checkpoint

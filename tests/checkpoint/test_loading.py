@@ -9,11 +9,11 @@ import numpy as np
 import pytest
 from jax.sharding import NamedSharding
 
-from jgdn import sharding
 from jgdn.checkpoint import Checkpoint, open_checkpoint, stream
 from jgdn.checkpoint.layout import FP8
-from jgdn.config import SHAPES
-from jgdn.sharding import check_size, make_mesh
+from jgdn.model import sharding
+from jgdn.model.config import SHAPES
+from jgdn.model.sharding import check_size, make_mesh
 from tests.checkpoint.conftest import assert_same, edit_config, load, store
 from tests.checkpoints import (
     BLOCK_SHAPE,

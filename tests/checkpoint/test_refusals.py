@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from jgdn.checkpoint import CheckpointError, open_checkpoint
-from jgdn.sharding import make_mesh
+from jgdn.model.sharding import make_mesh
 from tests.checkpoint.conftest import by_part, edit_config, numbered, store
 from tests.checkpoints import FP8_CONFIG, PREFIX, quantize_tensors, write_checkpoint
 

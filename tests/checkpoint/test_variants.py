@@ -12,8 +12,8 @@ import pytest
 from safetensors.numpy import save_file
 
 from jgdn.checkpoint import CheckpointError, open_checkpoint
-from jgdn.config import ATTENTION, DELTA, Rope
-from jgdn.sharding import make_mesh
+from jgdn.model.config import ATTENTION, DELTA, Rope
+from jgdn.model.sharding import make_mesh
 from tests.checkpoint.conftest import assert_same, by_part, edit_config, load, numbered, store
 from tests.checkpoints import END_OF_TEXT, IM_END, PREFIX, random_tensors, text_config, write_checkpoint
 

@@ -4,7 +4,7 @@ import pytest
 
 from jgdn import Engine
 from scripts import eval_demo
-from scripts.training.conversations import TEMPLATE
+from scripts.demo.conversations import TEMPLATE
 
 
 @pytest.fixture(scope="module")

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from scripts.training import network, sources
-from scripts.training.conversations import TEMPLATE, conversations
+from scripts.demo import network, sources
+from scripts.demo.conversations import TEMPLATE, conversations
 
 DEMO = TEMPLATE.parent
 DRAFTS = 3

@@ -2,12 +2,13 @@
 
 import contextlib
 import threading
+from functools import partial
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jgdn.cache import DeltaState
+from jgdn.device.cache import DeltaState
 
 
 def on_its_thread(engine, action):
@@ -19,7 +20,7 @@ def on_its_thread(engine, action):
         finally:
             done.set()
 
-    engine._loop._commands.put(run)
+    engine._loop.call(run)
     assert done.wait(120)
     return result[0]
 
@@ -121,7 +122,7 @@ class Reply:
 
 def submit(engine, prompt, constraint=None, **sampling):
     reply = Reply()
-    reply.request = engine.submit(prompt, engine.params(**sampling), reply, constraint)
+    reply.cancel = partial(engine._loop.cancel, engine.submit(prompt, engine.params(**sampling), reply, constraint))
     return reply
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import jgdn
-from jgdn import oneshot
+from jgdn.engine import oneshot
 from tests.checkpoints import write_checkpoint
 from tests.engine.conftest import HOT, PLAIN, start
 from tests.engine.driver import assert_all_memory_is_back, on_its_thread, prompt_of, submit
@@ -139,7 +139,7 @@ def test_a_failure_ends_every_request_and_refuses_new_ones(tiny):
 
 def test_a_failing_sink_or_grammar_ends_only_its_own_request(crowded, solo):
     class Broken:
-        def fill(self, drafts, masks):
+        def masks(self, taken, drafts):
             raise KeyError("broken")
 
     crowded.submit([1], crowded.params(), lambda update: 1 / 0)
@@ -154,5 +154,6 @@ def test_an_engine_closes_when_it_is_dropped(tiny):
     reply, thread = submit(engine, [1], ignore_eos=True), engine._loop._thread
     del engine
     gc.collect()
+    thread.join(10)
     assert not thread.is_alive()
     assert "closed" in str(reply.wait().updates[-1].error)

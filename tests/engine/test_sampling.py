@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from scipy import special, stats
 
-from jgdn import sampling
-from jgdn.cache import Penalties
+from jgdn.device import sampling
+from jgdn.device.cache import Penalties
 
 
 def rows_of(**fields):
@@ -60,7 +60,7 @@ def test_penalties_count_the_drafts_before_each_position():
     seen = 2 * np.bincount(output, minlength=vocab) + np.isin(np.arange(vocab), prompt)
     rows = rows_of(
         slot=[0], penalised=[1], presence_penalty=[0.5], frequency_penalty=[0.25], repetition_penalty=[1.5],
-        stop=[[60, -1]], min_length=[12],
+        stop=[[60, -1]], min_length=[12], think_limit=[0], think_tags=[[0, 0]], starts_thinking=[0],
     )  # fmt: skip
     masks = np.full((1, 4, 3), -1, np.int32)
     masks[0, 3, 1] = 2**31 - 1

@@ -1,5 +1,8 @@
 """Drafts change how fast tokens come, never which."""
 
+from concurrent.futures import Future
+
+import numpy as np
 import pytest
 
 from tests.engine.conftest import HOT, start
@@ -59,12 +62,11 @@ class EvenAfterOdd:
 
     last = 0
 
-    def fill(self, drafts, masks):
-        for mask, token in zip(masks, [self.last, *drafts], strict=True):
-            mask[:] = 0x55555555 if token % 2 else ~0x55555555
-
-    def advance(self, token):
-        self.last = token
+    def masks(self, taken, drafts):
+        self.last = [self.last, *taken][-1]
+        done = Future()
+        done.set_result(np.int32([[0x55555555 if token % 2 else ~0x55555555] * 16 for token in [self.last, *drafts]]))
+        return done
 
 
 def test_drafts_are_checked_against_a_grammar(crowded, solo):

@@ -8,16 +8,17 @@ import jax.numpy as jnp
 import pytest
 from jax.experimental.compilation_cache import compilation_cache
 
-from jgdn import memory
-from jgdn.cache import empty_cache
-from jgdn.compiler import Compiler
-from jgdn.config import SHAPES
+from jgdn.device import memory
+from jgdn.device.cache import empty_cache
+from jgdn.device.compiler import Compiler
+from jgdn.device.table import ladder
+from jgdn.engine.options import Options
 from jgdn.errors import EngineError
-from jgdn.options import Options
-from jgdn.pallas import backend, rows
-from jgdn.plan import BLOCK, ladder
-from jgdn.sharding import make_mesh
-from scripts.steps.floors import state_bytes
+from jgdn.model.config import SHAPES
+from jgdn.model.sharding import make_mesh
+from jgdn.pallas import backend
+from jgdn.pallas.sizes import BLOCK
+from scripts.bench.floors import state_bytes
 from tests.engine.conftest import start
 
 HOPPER = SimpleNamespace(platform="gpu", compute_capability="9.0", device_kind="H100")
@@ -75,7 +76,6 @@ def test_memory_is_divided_within_its_budget_and_gives_the_longest_context_that_
 @pytest.mark.parametrize(("rows_", "tokens"), [(1, 1), (3, 100), (32, 2048), (256, 512)])
 def test_the_last_bucket_holds_every_row_and_a_chunk(width, rows_, tokens):
     buckets = ladder(rows_, tokens, width, 2)
-    assert BLOCK == rows.BLOCK
     assert all(b.rows * width <= b.tokens and b.tokens % (BLOCK if b.prefill else 8) == 0 for b in buckets)
     assert buckets[-1].rows == rows_ and buckets[-1].tokens >= max(tokens, rows_ * width + BLOCK)
 

@@ -48,7 +48,7 @@ def test_random_traffic(crowded, solo, seed):
         going = [reply for *_, reply in sent if not reply.ended.is_set() and reply not in cancelled]
         if going and rng.random() < 0.015:
             cancelled.add(leaving := rng.choice(going))
-            leaving.request.cancel()
+            leaving.cancel()
             going.remove(leaving)
         while len(sent) < 60 and (rng.random() < 0.12 or not going):
             prompt, sampling = random_request(rng, [p + r.ids for p, _, r in sent[-8:]])
@@ -127,7 +127,7 @@ def test_finish_cancel_and_admit_in_one_step(crowded, solo):
         def on_update(update):
             if update.finish_reason:  # the next step, with all four rows, is already on the device
                 for other in others:
-                    other.request.cancel()
+                    other.cancel()
                 later.extend(submit(crowded, prompt_of(2, seed), **sampling) for seed in range(4))
                 done.set()
 

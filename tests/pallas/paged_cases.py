@@ -9,7 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jgdn.pallas.mosaic import pl, plgpu
-from jgdn.pallas.rows import BLOCK, DecodeRows, PrefillRows
+from jgdn.pallas.rows import DecodeRows, PrefillRows
+from jgdn.pallas.sizes import BLOCK
 from tests.pallas.conftest import run_kernel
 
 SMALL = {"heads": 4, "kv_heads": 2, "d": 16, "page_size": 8, "dtype": jnp.float32}  # for the references

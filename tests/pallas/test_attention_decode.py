@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 
-from jgdn.config import SHAPES
+from jgdn.model.config import SHAPES
 from jgdn.pallas.attention_decode import attention_decode_check, attention_decode_kernel, attention_decode_reference
 from jgdn.pallas.rows import DecodeRows
 from tests.pallas.conftest import lower_for_cuda, needs_mosaic, relative_error

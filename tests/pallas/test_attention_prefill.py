@@ -5,9 +5,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jgdn.config import SHAPES
+from jgdn.model.config import SHAPES
 from jgdn.pallas.attention_prefill import attention_prefill_check, attention_prefill_kernel, attention_prefill_reference
-from jgdn.pallas.rows import BLOCK, PrefillRows
+from jgdn.pallas.rows import PrefillRows
+from jgdn.pallas.sizes import BLOCK
 from tests.pallas.conftest import lower_for_cuda, needs_mosaic, relative_error
 from tests.pallas.paged_cases import SMALL, prefill_case, run_attention
 

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jgdn.config import SHAPES
+from jgdn.model.config import SHAPES
 from jgdn.pallas.conv_decode import conv_decode_check, conv_decode_kernel, conv_decode_reference
 from jgdn.pallas.rows import DecodeRows
 from tests.pallas.conftest import kernel_runner, lower_for_cuda, needs_mosaic, relative_error, run_kernel

@@ -8,10 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jgdn.config import SHAPES
+from jgdn.model.config import SHAPES
 from jgdn.pallas.conv_prefill import conv_prefill_check, conv_prefill_kernel, conv_prefill_reference
 from jgdn.pallas.prefill_case import Row, prefill_case
-from jgdn.pallas.rows import BLOCK
+from jgdn.pallas.sizes import BLOCK
 from tests.pallas.conftest import kernel_runner, lower_for_cuda, needs_mosaic, relative_error, run_kernel
 
 BLOCKS, SLOTS, CHANNELS = 7, 8, 256

@@ -8,11 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jgdn.config import SHAPES
+from jgdn.model.config import SHAPES
 from jgdn.pallas import delta_scan
 from jgdn.pallas.delta_chunk import delta_chunk_check, delta_chunk_kernel, delta_chunk_reference
 from jgdn.pallas.prefill_case import Row, prefill_case
-from jgdn.pallas.rows import BLOCK
+from jgdn.pallas.sizes import BLOCK
 from tests.pallas.conftest import kernel_runner, lower_for_cuda, needs_mosaic, relative_error, run_kernel
 
 HEAD, SLOTS = 128, 8

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jgdn.config import SHAPES
+from jgdn.model.config import SHAPES
 from jgdn.pallas.activation import Activation
 from jgdn.pallas.expert_routing import arrange
 from jgdn.pallas.experts import experts_check, experts_kernel, experts_reference, random_experts

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jgdn.config import SHAPES
+from jgdn.model.config import SHAPES
 from jgdn.pallas.kv_write import kv_write_check, kv_write_kernel, kv_write_reference
 from tests.pallas.conftest import lower_for_cuda, needs_mosaic, relative_error, run_kernel
 

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jgdn.config import SHAPES
+from jgdn.model.config import SHAPES
 from jgdn.pallas import draft_head, linear, tilings
 from jgdn.pallas.activation import FP8, SCALE_RUN, Activation, widened
 from jgdn.pallas.matmul import Operands, Tiling

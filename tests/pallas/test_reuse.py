@@ -3,8 +3,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import PartitionSpec as P
 
+from jgdn.model.sharding import AXIS, make_mesh
 from jgdn.pallas import reuse
-from jgdn.sharding import AXIS, make_mesh
 from tests.pallas.conftest import needs_mosaic
 
 

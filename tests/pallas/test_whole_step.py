@@ -4,9 +4,9 @@ import dataclasses
 
 import pytest
 
-from jgdn.config import SHAPES
+from jgdn.device.table import Bucket
+from jgdn.model.config import SHAPES
 from jgdn.pallas import backend
-from jgdn.plan import Bucket
 from tests.pallas.conftest import lower_for_cuda, needs_mosaic
 from tests.shapes import abstract_programs, lower
 

@@ -8,9 +8,11 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import jgdn
-from jgdn.params import SamplingParams
-from jgdn.request import Logprobs, Stats, Token, Update, Usage
-from jgdn.text import Detokenizer, Tokenizer
+from jgdn.engine.results import Logprobs, Token, Update, Usage
+from jgdn.schedule.sampling_params import SamplingParams
+from jgdn.schedule.stats import Stats
+from jgdn.text.detokenizer import Detokenizer
+from jgdn.text.tokenizer import Tokenizer
 from serve.app import serving
 from serve.settings import Settings
 from tests.serve.process import Server
@@ -46,7 +48,10 @@ class ScriptedEngine:
         self.submitted.append(SimpleNamespace(prompt=prompt, params=params, constraint=constraint))
         updates = self._updates(prompt, params, TOKENIZER.encode(self.script))
         self.running[updates] = sink
-        return SimpleNamespace(cancel=lambda: self.running.pop(updates, None))
+        return updates
+
+    def cancel(self, request):
+        self.running.pop(request, None)
 
     def _updates(self, prompt, params, script):
         text, count, reason = Detokenizer(TOKENIZER, params), 0, None

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from jgdn.errors import RequestError
-from jgdn.grammar import GrammarCompiler
-from serve.formats import request_grammar
+from jgdn.text.grammar import GrammarCompiler
+from serve.api.formats import request_grammar
 from serve.tools import ToolUse
 from tests.serve.schemas import random_schema
 from tests.serve.scripted import TOKENIZER

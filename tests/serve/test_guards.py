@@ -14,7 +14,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from serve import app, gate, worker
-from serve.protocol import MAX_BODY_BYTES
+from serve.api.protocol import MAX_BODY_BYTES
 from tests.serve.process import ROOT, eventually
 from tests.serve.scripted import TOKENIZER, ScriptedEngine, scripted_server
 from tests.serve.test_chat_completions import chat_both_ways, summary

@@ -9,11 +9,11 @@ import signal
 import pytest
 
 import jgdn
-from jgdn.request import Stats
-from jgdn.runner import Runner
+from jgdn.device.runner import Runner
+from jgdn.schedule.stats import Stats
 from serve import metrics
-from serve.affinity import prefix_key
 from serve.app import serving
+from serve.ray.affinity import prefix_key
 from tests.serve.conftest import DRAFTS, FLAGS, MAX_MODEL_LEN
 from tests.serve.process import Reply, Server, eventually, running_server
 from tests.serve.scripted import ScriptedEngine, scripted_server

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from serve.chat_completions import join_deltas
+from serve.api.chat import join_deltas
 from serve.reply import ReplyParser
 from serve.tools import Tool, ToolUse
 from tests.serve.scripted import TOKENIZER

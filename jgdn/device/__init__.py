@@ -1,0 +1,1 @@
+"""What runs on the device: the programs of a step, their arrays, and the runner that launches them."""

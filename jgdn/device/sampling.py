@@ -1,0 +1,147 @@
+"""From logits f32[R, W, vocab] to tokens.
+
+A token is the argmax of its scaled logit plus Gumbel noise keyed by (seed, position, token id). The draw is thus the
+same in any batch and however the position was reached, which is what lets speculation keep the answer. Each filter
+comes down to a floor under the logits, found without sorting the vocabulary.
+"""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jgdn.device.cache import Penalties
+from jgdn.device.table import MAX_LOGPROBS
+
+SHORTLIST = 64  # a top-k up to this is exact from the largest logits alone
+UNLESS_ALONE = -1e30  # the logit of a token that is drawn only if a grammar allows nothing else
+Rows = Any  # the fields of `table.ROW`, each an array over R
+
+
+def _mix(x: jax.Array) -> jax.Array:
+    """A bijection of uint32 in which every input bit reaches every output bit."""
+    x = (x ^ (x >> 16)) * jnp.uint32(0x85EBCA6B)
+    x = (x ^ (x >> 13)) * jnp.uint32(0xC2B2AE35)
+    return x ^ (x >> 16)
+
+
+def gumbel(seed: jax.Array, positions: jax.Array, ids: jax.Array) -> jax.Array:
+    """f32[R, W, N] from seed u32[R, 2], positions i32[R, W] and token ids i32[N]."""
+    first = _mix(_mix(positions.astype(jnp.uint32) + _mix(seed[:, 1:] ^ jnp.uint32(0x9E3779B9))) ^ seed[:, :1])
+    second = _mix(first + _mix(seed[:, 1:] + jnp.uint32(1)))
+    bits = _mix(_mix(ids.astype(jnp.uint32) + first[..., None]) ^ second[..., None])
+    # Small uniforms make the large noise, and float32 resolves those finely: rare tokens keep their true odds.
+    uniform = jnp.minimum((bits.astype(jnp.float32) + 0.5) * 2.0**-32, 1 - 2.0**-24)
+    return -jnp.log(-jnp.log1p(-uniform))
+
+
+def draw(logits: jax.Array, rows: Rows, positions: jax.Array, ids: jax.Array) -> jax.Array:
+    """The index of the token drawn at each of `positions`, among logits for `ids`."""
+    noise = rows.temperature[:, None, None] * gumbel(rows.seed, positions, ids)
+    return jnp.argmax(logits + noise, axis=-1).astype(jnp.int32)
+
+
+def largest(logits: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:
+    """The largest values and their ids. They lie in the `count` groups with the largest maxima."""
+    *lead, vocab = logits.shape
+    size = math.gcd(vocab, 64)
+    groups = logits.reshape(*lead, vocab // size, size)
+    _, best = lax.top_k(groups.max(axis=-1), min(count, vocab // size))
+    candidates = jnp.take_along_axis(groups, best[..., None], axis=-2, mode="promise_in_bounds")
+    values, index = lax.top_k(candidates.reshape(*lead, -1), min(count, vocab))
+    return values, jnp.take_along_axis(best, index // size, axis=-1) * size + index % size
+
+
+def _odds(logits: jax.Array, peak: jax.Array, rows: Rows) -> jax.Array:
+    return jnp.exp((logits - peak) / jnp.where(rows.temperature > 0, rows.temperature, 1)[:, None, None])
+
+
+def is_short(top_k: Any) -> Any:
+    return (top_k > 0) & (top_k <= SHORTLIST)
+
+
+def short_floor(logits: jax.Array, rows: Rows) -> jax.Array:
+    """f32[R, W]: min-p for every row, then top-k and top-p for rows whose top-k fits the shortlist."""
+    values, _ = largest(logits, SHORTLIST)
+    peak = values[..., :1]
+    floor = jnp.where(rows.min_p > 0, rows.temperature * jnp.log(rows.min_p), -jnp.inf)[:, None] + peak[..., 0]
+    kept = (jnp.arange(values.shape[-1]) < rows.top_k[:, None, None]) & (values >= floor[..., None])
+    odds = jnp.where(kept, _odds(values, peak, rows), 0)
+    total = jnp.cumsum(odds, axis=-1)
+    kept &= (total - odds < rows.top_p[:, None, None] * total[..., -1:]) | (rows.top_p[:, None, None] >= 1)
+    short = jnp.minimum(jnp.where(kept, values, jnp.inf).min(axis=-1), peak[..., 0])
+    return jnp.where(is_short(rows.top_k)[:, None], short, floor)
+
+
+def wide_floor(logits: jax.Array, rows: Rows, floor: jax.Array, by_mass: jax.Array) -> jax.Array:
+    """Raise the other rows' floor to their top-k, or with `by_mass` their top-p, finding its bits two at a time."""
+    peak = logits.max(axis=-1, keepdims=True)
+
+    def weight_from(least: jax.Array) -> jax.Array:
+        weights = jnp.where(by_mass, _odds(logits, peak, rows), 1.0)
+        return jnp.where(logits >= jnp.maximum(least, floor)[..., None], weights, 0).sum(axis=-1)
+
+    def as_float(key: jax.Array) -> jax.Array:  # keys are ordered as the floats are
+        value = lax.bitcast_convert_type(jnp.where(key >> 31 == 1, key ^ jnp.uint32(1 << 31), ~key), jnp.float32)
+        return jnp.where(key < 1 << 23, -jnp.inf, value)
+
+    target = jnp.where(by_mass, rows.top_p[:, None] * weight_from(floor), rows.top_k[:, None])
+
+    def refine(step: jax.Array, key: jax.Array) -> jax.Array:
+        unit = jnp.uint32(1 << 30) >> (2 * step).astype(jnp.uint32)
+        enough = [weight_from(as_float(key + digit * unit)) >= target for digit in (1, 2, 3)]
+        return key + unit * sum(flag.astype(jnp.uint32) for flag in enough)
+
+    found = jnp.fmin(as_float(lax.fori_loop(0, 16, refine, jnp.zeros(floor.shape, jnp.uint32))), peak[..., 0])
+    applies = ~is_short(rows.top_k) & jnp.where(by_mass, rows.top_p < 1, rows.top_k > 0)
+    return jnp.where(applies[:, None], jnp.maximum(found, floor), floor)
+
+
+def penalise(
+    logits: jax.Array, rows: Rows, positions: jax.Array, drafts: jax.Array, penalties: Penalties, masks: jax.Array
+) -> jax.Array:
+    """All that a request does to its logits, at each position as if the drafts i32[R, W - 1] before it stood."""
+    count, width, vocab = logits.shape
+    ids = jnp.arange(vocab)
+    seen = penalties.seen[rows.slot][:, None]
+    for index in range(width - 1):
+        seen = seen + 2 * ((ids == drafts[:, index, None, None]) & (jnp.arange(width) > index)[:, None])
+
+    def each(value: jax.Array) -> jax.Array:
+        return value[:, None, None]
+
+    changed = logits + penalties.bias[rows.slot][:, None]
+    repetition = each(rows.repetition_penalty)
+    changed = jnp.where(seen > 0, jnp.where(changed > 0, changed / repetition, changed * repetition), changed)
+    changed -= each(rows.frequency_penalty) * (seen // 2) + each(rows.presence_penalty) * (seen > 1)
+    logits = jnp.where(each(rows.penalised) > 0, changed, logits)
+
+    logits = _close_thinking(logits, rows, positions, drafts, penalties)
+
+    places = jnp.zeros((count, vocab), bool).at[jnp.arange(count)[:, None], rows.stop]
+    stops = places.set(True, mode="drop", wrap_negative_indices=False)
+    early = positions < rows.min_length[:, None]
+    logits = jnp.where(early[..., None] & stops[:, None], UNLESS_ALONE, logits)
+    allowed = (jnp.repeat(masks, 32, axis=-1)[..., :vocab] >> (ids % 32)) & 1
+    return jnp.where(allowed == 1, logits, -jnp.inf)
+
+
+def _close_thinking(
+    logits: jax.Array, rows: Rows, positions: jax.Array, drafts: jax.Array, penalties: Penalties
+) -> jax.Array:
+    """Past a row's budget, thinking that is open can only be closed. It is open if more tags opened than closed it."""
+    drafted = jnp.cumsum(jnp.pad(drafts[..., None] == rows.think_tags[:, None], ((0, 0), (1, 0), (0, 0))), axis=1)
+    tags = penalties.seen[rows.slot[:, None], rows.think_tags][:, None] // 2 + drafted  # [R, W, 2]
+    is_open = rows.starts_thinking[:, None] + tags[..., 0] > tags[..., 1]
+    forced = is_open & (rows.think_limit[:, None] > 0) & (positions >= rows.think_limit[:, None])
+    closing = jnp.arange(logits.shape[-1]) == rows.think_tags[:, 1, None, None]
+    return jnp.where(forced[..., None] & ~closing, UNLESS_ALONE, logits)
+
+
+def logprobs(logits: jax.Array, chosen: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Log-probabilities f32[..., 1 + N] of the chosen token and then of the likeliest, and their ids i32[..., N]."""
+    own = jnp.where(jnp.arange(logits.shape[-1]) == chosen[..., None], logits, 0).sum(axis=-1, keepdims=True)
+    values, ids = largest(logits, MAX_LOGPROBS)
+    return jnp.concatenate([own, values], axis=-1) - jax.nn.logsumexp(logits, axis=-1, keepdims=True), ids

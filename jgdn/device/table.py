@@ -1,0 +1,97 @@
+"""What the host tells the device about one step, and the ladder of shapes that a step may take. No jax here."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from jgdn.pallas.sizes import BLOCK, round_up
+
+MAX_LOGPROBS = 20
+MAX_STOP_TOKENS, MAX_END_TOKENS = 32, 8  # a request's own, and the checkpoint's
+STOP_TOKENS = MAX_STOP_TOKENS + MAX_END_TOKENS
+DEAD, DECODE, PREFILL = 0, 1, 2
+
+# One row of a step. Every field is four bytes wide, so that the table travels as one int32 array.
+ROW = np.dtype(
+    [
+        ("kind", "i4"),
+        ("slot", "i4"),
+        # Prefill rows only, as in `PrefillRows`. The device keeps a decode row's position: the host is a step behind.
+        ("source", "i4"),
+        ("start", "i4"),
+        ("length", "i4"),
+        ("position", "i4"),
+        ("samples", "i4"),  # this chunk ends the prompt
+        # The same in every step of a request.
+        ("limit", "i4"),  # prompt plus output at which it ends
+        ("min_length", "i4"),  # prompt plus output before which no stop token is drawn; 0 once that is past
+        ("seed", "u4", (2,)),
+        ("temperature", "f4"),
+        ("top_k", "i4"),  # 0 is off
+        ("top_p", "f4"),
+        ("min_p", "f4"),
+        ("penalised", "i4"),  # its slot's penalty tables are loaded
+        ("presence_penalty", "f4"),
+        ("frequency_penalty", "f4"),
+        ("repetition_penalty", "f4"),
+        ("think_limit", "i4"),  # prompt plus output from which open thinking is closed; 0 is no budget
+        ("think_tags", "i4", (2,)),  # the tokens that open and close the thinking
+        ("starts_thinking", "i4"),  # the prompt leaves it open
+        ("logprobs", "i4"),  # it wants those of the tokens drawn
+        ("prompt_logprobs", "i4"),  # and of this chunk's
+        ("stop", "i4", (STOP_TOKENS,)),  # padded with -1
+    ]
+)
+
+
+class Bucket(NamedTuple):
+    """The shape of a step, and the key of its programs."""
+
+    tokens: int
+    rows: int
+    prefill: bool
+
+    @property
+    def words(self) -> int:
+        """The size of its packed table."""
+        return self.rows * ROW.itemsize // 4 + (2 * (self.tokens + self.tokens // BLOCK) if self.prefill else 0)
+
+
+def ladder(max_rows: int, max_tokens: int, width: int, growth: int) -> list[Bucket]:
+    """Decode buckets, then buckets with prompt chunks, each `growth` times the last. The last holds any step."""
+
+    def rungs(first: int, last: int) -> list[int]:
+        return [first * growth**i for i in range(last.bit_length()) if first * growth**i < last] + [last]
+
+    rows = rungs(1, max_rows)
+    largest = max(round_up(max_tokens, BLOCK), round_up(max_rows * width, BLOCK) + BLOCK)
+    sizes = [tokens for tokens in rungs(2 * BLOCK, largest) if tokens >= width]
+    decode = [Bucket(round_up(count * width, 8), count, False) for count in rows]
+    return decode + [Bucket(tokens, max(r for r in rows if r * width <= tokens), True) for tokens in sizes]
+
+
+@dataclass
+class Table:
+    """Views into one int32 array, `words`. Those for prompt tokens are empty in a bucket that has none."""
+
+    bucket: Bucket
+    words: np.ndarray
+    rows: np.ndarray  # ROW[R]
+    tokens: np.ndarray  # i32[T]  prompt tokens, at their places in the buffer
+    following: np.ndarray  # i32[T]  the token after each, where the prompt has one
+    owner: np.ndarray  # i32[T / BLOCK]
+    snapshot: np.ndarray  # i32[T / BLOCK]
+    pages: list[np.ndarray]  # each live row's, uploaded apart since they change at other times
+
+    @classmethod
+    def empty(cls, bucket: Bucket) -> "Table":
+        words = np.zeros(bucket.words, np.int32)
+        rows, tokens, following, owner, snapshot = np.split(words, cls.cuts(bucket))
+        owner[:] = snapshot[:] = -1
+        return cls(bucket, words, rows.view(ROW), tokens, following, owner, snapshot, [])
+
+    @staticmethod
+    def cuts(bucket: Bucket) -> list[int]:
+        tokens = bucket.tokens if bucket.prefill else 0
+        return np.cumsum([bucket.rows * ROW.itemsize // 4, tokens, tokens, tokens // BLOCK]).tolist()

@@ -1,0 +1,195 @@
+"""`Engine`: the door to a running model, for any number of threads."""
+
+import os
+import queue
+import weakref
+from collections.abc import Generator, Iterable, Mapping, Sequence
+from dataclasses import fields, replace
+from numbers import Integral
+from typing import Any, Self
+
+import numpy as np
+
+from jgdn.checkpoint import open_checkpoint
+from jgdn.device.step import Step
+from jgdn.device.table import MAX_END_TOKENS
+from jgdn.engine.options import Options
+from jgdn.engine.output import Constraint, Output, Sink
+from jgdn.engine.results import Completion, Token, Update
+from jgdn.engine.startup import start
+from jgdn.errors import EngineError, RequestError
+from jgdn.schedule.request import Limits, Request
+from jgdn.schedule.sampling_params import SamplingParams
+from jgdn.schedule.stats import Stats
+from jgdn.text.template import END_THINK, THINK
+from jgdn.text.tokenizer import Tokenizer
+
+Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]  # text, token ids, or chat messages
+
+
+class Engine:
+    """Loads `model`, which is "demo", a folder or a hub id. The keywords are the fields of `options.Options`."""
+
+    _step_type = Step
+
+    def __init__(self, model: str | os.PathLike[str] = "demo", **options: Any) -> None:
+        chosen = Options(**options)
+        checkpoint = open_checkpoint(model, mtp_model=chosen.mtp_model, load_format=chosen.load_format)
+        self.config, self.sampling_defaults = checkpoint.config, checkpoint.sampling_defaults
+        self.tokenizer = Tokenizer(checkpoint.folder)
+        self.end_tokens = tuple(
+            sorted({t for t in (*checkpoint.end_tokens, self.tokenizer.end_token) if t is not None})
+        )
+        if len(self.end_tokens) > MAX_END_TOKENS:
+            raise EngineError(f"The checkpoint has {len(self.end_tokens)} end tokens, over {MAX_END_TOKENS}.")
+        self._loop, self._memory = start(checkpoint, chosen, self._step_type, self.tokenizer.message_start)
+        self._close = weakref.finalize(self, self._loop.close)
+        self.max_model_len = self._memory.max_model_len
+        self.num_speculative_tokens = self._loop.scheduler.width - 1
+        tags = self.tokenizer.added
+        think_tags = (tags[THINK], tags[END_THINK]) if THINK in tags and END_THINK in tags else None
+        self._limits = Limits(
+            self.max_model_len, self.config.vocab_size, self.end_tokens, think_tags, self.tokenizer.message_start
+        )
+
+    @property
+    def backend(self) -> str:
+        return self._loop.runner.backend
+
+    def generate(self, prompts: Prompt | Sequence[Prompt], **sampling: Any) -> Any:
+        """A `Completion` for a prompt, or a list of them for a list of prompts, which run together.
+
+        The keywords are the fields of `SamplingParams`, and `chat_template_kwargs`.
+        """
+        many = isinstance(prompts, list | tuple) and bool(prompts) and not isinstance(prompts[0], Integral | Mapping)
+        prepared = [self._prepare(prompt, sampling) for prompt in (prompts if many else [prompts])]
+        inboxes: list[queue.SimpleQueue[Update]] = [queue.SimpleQueue() for _ in prepared]
+        requests: list[Request] = []
+        try:
+            requests.extend(self.submit(*pair, inbox.put) for pair, inbox in zip(prepared, inboxes, strict=True))
+            completions = [_completion(list(_updates(inbox))) for inbox in inboxes]
+        finally:
+            for request in requests:
+                self.cancel(request)
+        return completions if many else completions[0]
+
+    def stream(self, prompt: Prompt, **sampling: Any) -> Generator[Token, None, None]:
+        """The tokens of one reply as they come. Closing the generator cancels the request."""
+        ids, params = self._prepare(prompt, sampling)
+
+        def tokens() -> Generator[Token, None, None]:
+            inbox: queue.SimpleQueue[Update] = queue.SimpleQueue()
+            request = self.submit(ids, params, inbox.put)
+            try:
+                for update in _updates(inbox):
+                    yield from update.tokens
+            finally:
+                self.cancel(request)
+
+        return tokens()
+
+    def close(self) -> None:
+        """Ends every open request with an error, and frees the device's memory."""
+        self._close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    # The rest is what the server builds on.
+
+    @property
+    def error(self) -> EngineError | None:
+        """Why the engine has stopped, if it has."""
+        return self._loop.error
+
+    def stats(self) -> Stats:
+        return replace(self._loop.stats, accepted_by_position=list(self._loop.stats.accepted_by_position))
+
+    def params(self, **sampling: Any) -> SamplingParams:
+        """A field that is None or left out takes the checkpoint's default."""
+        for name in sampling.keys() - {field.name for field in fields(SamplingParams)}:
+            raise RequestError(f"{name} is not a sampling option.", name)
+        given = {name: value for name, value in sampling.items() if value is not None}
+        return SamplingParams(**{**self.sampling_defaults, **given})
+
+    def check(self, prompt_ids: Sequence[int], params: SamplingParams) -> None:
+        """Refuses what could never run. Whatever passes fits in the KV pages, drafts included."""
+        length, wanted = len(prompt_ids), 1 if params.max_tokens is None else params.max_tokens
+        if not length:
+            raise RequestError("The prompt is empty.", "prompt")
+        if length + wanted > self.max_model_len:
+            raise RequestError(
+                f"This model's maximum context length is {self.max_model_len} tokens, but the request needs "
+                f"{length + wanted}: {length} in the prompt and {wanted} for the completion.",
+                "prompt",
+                "context_length_exceeded",
+            )
+        if params.thinking_token_budget is not None and not self._limits.think_tags:
+            message = f"thinking_token_budget needs a model whose tokenizer has {THINK} and {END_THINK}."
+            raise RequestError(message, "thinking_token_budget")
+        vocab = self.config.vocab_size
+        named = {"prompt": prompt_ids, "logit_bias": list(params.logit_bias), "stop_token_ids": params.stop_token_ids}
+        for name, values in named.items():
+            if not _are_token_ids(values, vocab):
+                raise RequestError(f"The token ids in {name} must be integers from 0 to {vocab - 1}.", name)
+
+    def submit(
+        self, prompt_ids: Sequence[int], params: SamplingParams, sink: Sink, constraint: Constraint | None = None
+    ) -> Request:
+        """`sink` gets each step's update on the engine's thread, and must not block."""
+        self.check(prompt_ids, params)
+        request = Request(prompt_ids, params, self._limits)
+        self._loop.submit(Output(request, self.tokenizer, sink, constraint))
+        return request
+
+    def cancel(self, request: Request) -> None:
+        """Frees its slot within a step. Harmless once it has finished."""
+        self._loop.cancel(request)
+
+    def _prepare(self, prompt: Any, sampling: dict[str, Any]) -> tuple[Sequence[int], SamplingParams]:
+        params = self.params(**{name: value for name, value in sampling.items() if name != "chat_template_kwargs"})
+        if isinstance(prompt, str):
+            prompt = self.tokenizer.encode(prompt)
+        elif not isinstance(prompt, list | tuple | range | np.ndarray):
+            raise RequestError(f"A prompt is text, token ids or messages, not {type(prompt).__name__}.", "prompt")
+        elif len(prompt) and isinstance(prompt[0], Mapping):
+            messages: list[Any] = list(prompt)
+            prompt = self.tokenizer.encode_chat(messages, **(sampling.get("chat_template_kwargs") or {}))
+        self.check(prompt, params)
+        return prompt, params
+
+
+def _are_token_ids(values: Any, vocab: int) -> bool:
+    try:
+        ids = np.asarray(values)
+    except ValueError:  # ragged
+        return False
+    return not len(ids) or (ids.ndim == 1 and ids.dtype.kind in "iu" and 0 <= ids.min() <= ids.max() < vocab)
+
+
+def _updates(inbox: queue.SimpleQueue[Update]) -> Iterable[Update]:
+    while True:
+        update = inbox.get()
+        if update.error:
+            raise update.error
+        yield update
+        if update.finish_reason:
+            return
+
+
+def _completion(updates: list[Update]) -> Completion:
+    tokens, last = [token for update in updates for token in update.tokens], updates[-1]
+    scores = updates[0].prompt_logprobs
+    return Completion(
+        text="".join(token.text for token in tokens),
+        token_ids=[token.id for token in tokens],
+        finish_reason=str(last.finish_reason),
+        # The first token comes from the prompt's pass, which verifies no drafts.
+        tokens_per_step=(len(tokens) - 1) / (len(updates) - 1) if len(updates) > 1 else float(len(tokens)),
+        usage=last.usage,
+        logprobs=[token.logprobs for token in tokens if token.logprobs] or None,
+        prompt_logprobs=None if scores is None else list(scores),
+    )

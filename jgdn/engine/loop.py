@@ -1,0 +1,130 @@
+"""The thread that owns the device, the door through which other threads reach it, and the watch that is kept on it."""
+
+import logging
+import os
+import queue
+import threading
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+
+from jgdn.device.runner import Runner
+from jgdn.engine.output import Output
+from jgdn.engine.results import Update
+from jgdn.engine.stepper import Stepper
+from jgdn.errors import FORKED, EngineError
+from jgdn.schedule.request import Request
+from jgdn.schedule.scheduler import Scheduler
+
+log = logging.getLogger("jgdn")
+
+_LOOKS = 20  # how often the watchdog looks in one timeout
+
+
+class Loop:
+    """Its methods are for any thread."""
+
+    def __init__(self, runner: Runner, scheduler: Scheduler, step_timeout: float) -> None:
+        self.runner, self.scheduler, self.stats = runner, scheduler, scheduler.stats
+        self.step_timeout = step_timeout
+        self._error: EngineError | None = None
+        self._outputs: dict[Request, Output] = {}  # every request that has not had its last update
+        self._commands: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self._door = threading.Lock()  # nothing is submitted after everyone has been told of the end
+        self._stepper = Stepper(runner, scheduler, self._outputs, partial(self.call, lambda: None))
+        self._turn: object | None = None  # stands for the turn that is being taken
+        self._ended = threading.Event()  # the thread has ended, or has been given up
+        self._process = os.getpid()
+        self._thread = threading.Thread(target=self._run, name=runner.compiler.name, daemon=True)
+        self._thread.start()
+        threading.Thread(target=self._watch, name="jgdn-watchdog", daemon=True).start()
+
+    @property
+    def error(self) -> EngineError | None:
+        return self._error if os.getpid() == self._process else EngineError(FORKED)
+
+    def submit(self, output: Output) -> None:
+        self._refuse_if_failed()  # first without the lock, which a fork may have copied while it was held
+        with self._door:
+            self._refuse_if_failed()
+            self._outputs[output.request] = output
+            self.call(partial(self._stepper.add, output))
+
+    def cancel(self, request: Request) -> None:
+        self.call(partial(self._stepper.remove, request))
+
+    def call(self, action: Callable[[], None]) -> None:
+        """Have the engine's thread do this between two turns."""
+        self._commands.put(action)
+
+    def close(self) -> None:
+        if os.getpid() != self._process:
+            return
+        self._commands.put(None)
+        if threading.current_thread() is not self._thread:
+            self._ended.wait()
+
+    def _refuse_if_failed(self) -> None:
+        if error := self.error:
+            raise EngineError(str(error)) from error
+
+    def _run(self) -> None:
+        jax.monitoring.register_event_duration_secs_listener(self._count_compilation)
+        error, busy = EngineError("The engine is closed."), False
+        try:
+            while self._obey(wait=not busy) and not self._error:
+                self._turn = object()
+                busy = self._stepper.turn()
+                self._turn = None
+        except BaseException as cause:
+            if not self._error:
+                log.exception("The engine failed")
+            error = EngineError(f"The engine failed: {cause!r}")
+            error.__cause__ = cause
+        self._end_requests(error)
+        jax.monitoring.unregister_event_duration_listener(self._count_compilation)
+        self._turn = object()  # closing waits for the device, so it is watched too
+        try:
+            self._stepper.close()
+        finally:
+            self._ended.set()
+
+    def _obey(self, *, wait: bool) -> bool:
+        """Carry out what other threads have asked for. False if that is to close."""
+        while wait or not self._commands.empty():
+            if (command := self._commands.get()) is None:
+                return False
+            command()
+            wait = False
+        return True
+
+    def _watch(self) -> None:
+        """It counts its looks and not the clock, so a process that was suspended is not taken for a stuck one."""
+        watched, looks = None, 0
+        while not self._ended.wait(self.step_timeout / _LOOKS):
+            turn = self._turn
+            looks = looks + 1 if turn and turn is watched and not self.runner.compiler.busy else 0
+            watched = turn
+            if looks == _LOOKS:
+                error = EngineError(f"A step did not return within {self.step_timeout:g} seconds (step_timeout).")
+                log.error("%s The engine serves nothing more.", error)
+                self._end_requests(error)
+                self._ended.set()
+
+    def _end_requests(self, error: EngineError) -> None:
+        with self._door:
+            self._error = self._error or error
+            outputs = list(self._outputs.values())
+            self._outputs.clear()
+        self.stats.running = self.stats.waiting = 0
+        for output in outputs:
+            try:
+                output.sink(Update((), output.usage(), error=self._error))
+            except Exception:
+                log.exception("A request's sink raised")
+
+    def _count_compilation(self, event: str, duration_secs: float, **_: Any) -> None:
+        ours = threading.current_thread().name.startswith(self.runner.compiler.name)
+        self.stats.compilations_after_ready += ours and event == "/jax/core/compile/backend_compile_duration"

@@ -1,0 +1,90 @@
+"""The engine's options: each is an `Engine` keyword and a command-line flag."""
+
+import argparse
+import json
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+
+def _option(
+    default: Any, kind: Callable[[str], Any], text: str, *, choices: tuple[str, ...] = (), least: int = 1
+) -> Any:
+    return field(default=default, metadata={"kind": kind, "help": text, "choices": choices, "least": least})
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    dtype: str = _option(
+        "auto", str, "activation type; auto is bfloat16 on a GPU, else float32", choices=("auto", "bfloat16", "float32")
+    )
+    quantization: str | None = _option(None, str, "quantise the weights as they load", choices=("fp8",))
+    load_format: str = _option("auto", str, "dummy makes random weights on the device", choices=("auto", "dummy"))
+    mtp_model: str | None = _option(None, str, "borrow the MTP head from this checkpoint")
+    max_model_len: int | None = _option(None, int, "prompt plus output, in tokens; by default the longest that fits")
+    max_num_seqs: int = _option(32, int, "requests that run together")
+    max_num_batched_tokens: int | None = _option(None, int, "tokens in a step; by default 2048 on a GPU, else 512")
+    num_speculative_tokens: int | None = _option(None, int, "drafts a step; by default 8 with an MTP head", least=0)
+    num_speculative_tokens_per_batch_size: tuple[tuple[int, int, int], ...] | None = _option(
+        None, json.loads, "fewer drafts under load, as JSON: [[least requests, most requests, drafts], ...]"
+    )
+    num_scheduler_steps: int | None = _option(None, int, "steps in a call while no prompt is read; by default as fit")
+    draft_vocab_size: int | None = _option(None, int, "draft only from this many leading tokens; by default from all")
+    gpu_memory_utilization: float = _option(0.9, float, "share of each device's memory to use")
+    num_gpu_blocks_override: int | None = _option(None, int, "KV pages of 64 tokens; by default all that fit")
+    enable_prefix_caching: bool = _option(True, bool, "reuse the work on earlier prompts and replies")
+    kv_offloading_size: float = _option(0.0, float, "GiB of host memory for prefixes that the device has no room for")
+    tensor_parallel_size: int = _option(1, int, "devices to split the model over")
+    kernels: str = _option(
+        "auto", str, "pallas fails where auto would fall back to xla", choices=("auto", "pallas", "xla")
+    )
+    step_timeout: int | None = _option(None, int, "seconds after which a step is given up; by default 60, on a CPU 600")
+    warmup: bool = _option(True, bool, "compile every program at start-up, not at its first use")
+
+    def __post_init__(self) -> None:
+        for option in fields(self):
+            value, about = getattr(self, option.name), option.metadata
+            if value is None and option.default is None:
+                continue
+            if about["choices"] and value not in about["choices"]:
+                raise ValueError(f"{option.name} must be one of {', '.join(about['choices'])}, not {value!r}")
+            if about["kind"] is int and (type(value) is not int or value < about["least"]):
+                raise ValueError(f"{option.name} must be an integer of at least {about['least']}, not {value!r}")
+            if about["kind"] is bool and not isinstance(value, bool):
+                raise ValueError(f"{option.name} must be True or False, not {value!r}")
+        share = self.gpu_memory_utilization
+        if not isinstance(share, int | float) or not 0 < share <= 1:
+            raise ValueError(f"gpu_memory_utilization must be above 0 and at most 1, not {share!r}")
+        if not isinstance(self.kv_offloading_size, int | float) or not 0 <= self.kv_offloading_size < math.inf:
+            raise ValueError(f"kv_offloading_size must be a number of GiB, not {self.kv_offloading_size!r}")
+        if (table := self.num_speculative_tokens_per_batch_size) is not None:
+            object.__setattr__(self, "num_speculative_tokens_per_batch_size", _draft_table(table))
+
+
+def _draft_table(table: Any) -> tuple[tuple[int, int, int], ...]:
+    rows, covered = [], 0
+    for row in table if isinstance(table, list | tuple) and table else [None]:
+        match row:
+            case [int(least), int(most), int(drafts)] if covered < least <= most and drafts >= 0:
+                rows.append((least, most, drafts))
+                covered = most
+            case _:
+                raise ValueError(
+                    "num_speculative_tokens_per_batch_size must be a list of [least requests, most requests, drafts] "
+                    f"whose ranges rise and do not overlap, not {table!r}"
+                )
+    return tuple(rows)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    for option in fields(Options):
+        about = option.metadata
+        how: dict[str, Any] = {"type": about["kind"], "choices": about["choices"] or None}
+        if about["kind"] is bool:
+            how = {"action": argparse.BooleanOptionalAction}
+        parser.add_argument("--" + option.name.replace("_", "-"), default=option.default, help=about["help"], **how)
+
+
+def from_arguments(arguments: argparse.Namespace) -> dict[str, Any]:
+    return {option.name: getattr(arguments, option.name) for option in fields(Options)}

@@ -1,0 +1,55 @@
+"""What the engine hands back: tokens, updates and completions."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, slots=True)
+class Logprobs:
+    """The model's own log-probabilities at one position, before temperature and penalties."""
+
+    logprob: float
+    top: tuple[tuple[int, float], ...]  # (token id, log-probability), likeliest first
+
+
+@dataclass(frozen=True, slots=True)
+class Token:
+    id: int
+    text: str  # the text that this token releases: none while a character or a stop string is incomplete
+    drafted: bool = False  # it was a draft that the model accepted
+    logprobs: Logprobs | None = None
+    finish_reason: str | None = None  # "stop" or "length", on the last token
+
+
+@dataclass(frozen=True, slots=True)
+class Usage:
+    """A request's counts so far."""
+
+    prompt_tokens: int
+    cached_tokens: int
+    completion_tokens: int
+    steps: int  # model passes that yielded tokens, the prompt's last one included
+    accepted_drafts: int
+    rejected_drafts: int
+    queue_seconds: float
+
+
+@dataclass(frozen=True, slots=True)
+class Update:
+    """What one step gave one request. The last update has a finish reason or an error; a cancelled request has none."""
+
+    tokens: tuple[Token, ...]
+    usage: Usage
+    finish_reason: str | None = None  # with max_tokens=0 it comes with no token
+    prompt_logprobs: tuple[Logprobs | None, ...] | None = None  # whole, on the first update; the first entry is None
+    error: BaseException | None = None
+
+
+@dataclass(frozen=True)
+class Completion:
+    text: str
+    token_ids: list[int]
+    finish_reason: str
+    tokens_per_step: float
+    usage: Usage
+    logprobs: list[Logprobs] | None = None
+    prompt_logprobs: list[Logprobs | None] | None = None

@@ -1,0 +1,168 @@
+"""One turn of the engine: plan a step, launch it, then read the step before it while the device works."""
+
+import logging
+from collections.abc import Callable, Sequence
+from concurrent.futures import wait
+from typing import Any
+
+import jax
+import numpy as np
+
+from jgdn.device.runner import Flight, Runner
+from jgdn.device.table import DECODE
+from jgdn.engine.output import Output
+from jgdn.engine.results import Logprobs, Update
+from jgdn.errors import RequestError
+from jgdn.schedule.request import Request
+from jgdn.schedule.scheduler import Plan, Scheduler
+
+log = logging.getLogger("jgdn")
+
+MASK_SECONDS = 0.01  # how long a step waits for grammars before it goes on without their rows
+
+
+class Stepper:
+    """It belongs to the engine's thread. `wake` has that thread take another turn, and may be called from any."""
+
+    def __init__(
+        self, runner: Runner, scheduler: Scheduler, outputs: dict[Request, Output], wake: Callable[[], None]
+    ) -> None:
+        self.runner, self.scheduler, self.stats = runner, scheduler, scheduler.stats
+        self._outputs, self._wake = outputs, wake
+        self._launched: tuple[Plan, Flight] | None = None
+
+    def add(self, output: Output) -> None:
+        self.scheduler.add(output.request)
+        self._ask_grammar(output, [])
+
+    def remove(self, request: Request, *, remember: bool = False) -> None:
+        self.scheduler.remove(request, remember=remember)
+        self._outputs.pop(request, None)
+        self._publish()
+
+    def turn(self) -> bool:
+        """False if there was nothing to do."""
+        last, self._launched = self._launched, None
+        if plan := self.scheduler.plan():
+            flight, masks = self._forward(plan), None
+            if any(request.masks for request in plan.requests):
+                # A grammar needs the last step's tokens and drafts. The device is busy with `forward` meanwhile.
+                if last:
+                    self._read(*last)
+                last, masks = None, self._gather_masks(plan)
+            self.runner.finish(flight, masks)
+            self._launched = plan, flight
+            self.stats.steps += 1
+        if last:
+            self._read(*last)
+        self._publish()
+        return bool(plan or last)
+
+    def close(self) -> None:
+        self._launched = None
+        self.runner.close()
+
+    def _forward(self, plan: Plan) -> Flight:
+        for source, target in plan.page_copies:
+            self.runner.copy_page(source, target)
+        for request in plan.admitted:
+            if request.row["penalised"]:
+                self.runner.load_penalties(request.slot, *request.penalty_tables(self.runner.vocab_size))
+        return self.runner.forward(plan.table)
+
+    def _ask_grammar(self, output: Output, taken: Sequence[int]) -> None:
+        if output.constraint is None:
+            return
+        try:
+            output.request.masks = output.constraint.masks(taken, output.drafts)
+            output.request.masks.add_done_callback(lambda _: self._wake())
+        except Exception as error:
+            self._fail(output, error)
+
+    def _gather_masks(self, plan: Plan) -> np.ndarray:
+        """A row whose masks are late is allowed no token, so the device leaves it where it stands."""
+        asked = [(row, request, request.masks) for row, request in plan.live() if request.masks and plan.yields(row)]
+        wait([future for *_, future in asked], MASK_SECONDS)
+        masks = self.runner.all_allowed(plan.table.bucket.rows)
+        for row, request, future in asked:
+            if not future.done():
+                masks[row] = 0
+                continue
+            try:
+                allowed = future.result()[: self.scheduler.width if plan.table.rows["kind"][row] == DECODE else 1]
+                if not allowed[0].any():
+                    raise RequestError("The grammar allows no token here.")
+                masks[row, : len(allowed)] = allowed
+            except Exception as error:
+                self._fail(self._outputs[request], error)
+        return masks
+
+    def _read(self, plan: Plan, flight: Flight) -> None:
+        results = np.asarray(flight.result).tolist()
+        drawn, prompt = jax.device_get((flight.logprobs, flight.prompt_logprobs))
+        kinds = plan.table.rows["kind"].tolist()
+        for row, request in plan.live():
+            output = self._outputs[request]
+            if kinds[row] != DECODE and output.prompt_logprobs is not None:
+                _score_prompt(output, plan.table.rows[row], prompt)
+            if plan.yields(row):
+                request.in_flight -= 1
+                run, *tokens = results[row]
+                count = request.params.logprobs
+                scores = None if count is None else _logprobs(drawn[0][row, :run], drawn[1][row, :run], count)
+                if run:
+                    self._take(output, tokens[:run], tokens[self.scheduler.width :], kinds[row] == DECODE, scores)
+
+    def _take(
+        self, output: Output, run: list[int], drafts: list[int], verified: bool, scores: list[Logprobs] | None
+    ) -> None:
+        request, stats, offered = output.request, self.stats, len(output.drafts) if verified else 0
+        try:
+            update = output.take(run, offered, scores)
+        except Exception as error:
+            self._fail(output, error)
+            return
+        output.drafts = drafts[: max(request.limit - request.length - 1, 0)]
+
+        stats.generation_tokens += len(update.tokens)
+        stats.drafts += offered > 0
+        stats.draft_tokens += offered
+        for position in range(min(len(update.tokens), len(run) - 1)):
+            stats.accepted_tokens += 1
+            stats.accepted_by_position[position] += 1
+        if update.finish_reason:
+            self.remove(request, remember=bool(update.tokens) and not output.stopped_by_text)
+        self._send(output, update)
+        if request in self._outputs:
+            self._ask_grammar(output, run)
+
+    def _fail(self, output: Output, error: Exception) -> None:
+        self.remove(output.request)
+        self._send(output, Update((), output.usage(), error=error))
+
+    def _send(self, output: Output, update: Update) -> None:
+        try:
+            output.sink(update)
+        except Exception:
+            log.exception("Dropping a request whose sink raised")
+            self.remove(output.request)
+
+    def _publish(self) -> None:
+        pool = self.scheduler.pool
+        self.stats.running, self.stats.waiting = len(self.scheduler.running), len(self.scheduler.waiting)
+        self.stats.kv_cache_usage = pool.pages_in_use / pool.pages
+
+
+def _logprobs(values: np.ndarray, ids: np.ndarray, count: int) -> list[Logprobs]:
+    return [
+        Logprobs(row[0], tuple(zip(top, row[1:], strict=False)))
+        for row, top in zip(values[:, : 1 + count].tolist(), ids[:, :count].tolist(), strict=True)
+    ]
+
+
+def _score_prompt(output: Output, row: Any, scores: tuple[np.ndarray, np.ndarray]) -> None:
+    count = output.request.params.prompt_logprobs
+    assert output.prompt_logprobs is not None and count is not None
+    span = slice(row["start"], row["start"] + row["length"] - row["samples"])
+    # By position, since a prompt that was preempted is read again.
+    output.prompt_logprobs[row["position"] + 1 :] = _logprobs(scores[0][span], scores[1][span], count)

@@ -1,0 +1,12 @@
+"""The sizes that the kernels are built around. No jax here, since the scheduler needs them too."""
+
+BLOCK = 64  # tokens in one tile of the tensor cores, one chunk of the delta rule, and one KV page
+GROUP = 128  # the side of a block of FP8 weights, and the columns of an FP8 activation that share a scale
+
+
+def round_up(number: int, multiple: int) -> int:
+    return -(-number // multiple) * multiple
+
+
+def pages_for(tokens: int) -> int:
+    return -(-tokens // BLOCK)

@@ -1,0 +1,103 @@
+"""One request: its tokens, its row of the step's table, and its place in memory."""
+
+import secrets
+import time
+from collections.abc import Sequence
+from concurrent.futures import Future
+from typing import NamedTuple
+
+import numpy as np
+
+from jgdn.device.table import ROW, STOP_TOKENS
+from jgdn.schedule.sampling_params import SamplingParams
+
+
+class Limits(NamedTuple):
+    """What the model sets for every request."""
+
+    max_model_len: int
+    vocab_size: int
+    end_tokens: tuple[int, ...]
+    think_tags: tuple[int, int] | None = None  # the tokens that open and close the thinking
+    message_start: int | None = None
+
+
+class Request:
+    def __init__(self, prompt: Sequence[int], params: SamplingParams, limits: Limits) -> None:
+        self.params = params
+        self.prompt_length = self.length = len(prompt)
+        self.limit = limits.max_model_len if params.max_tokens is None else self.length + params.max_tokens
+        self.stop_tokens = {*params.stop_token_ids, *(() if params.ignore_eos else limits.end_tokens)}
+        self._tokens = np.array(prompt, np.int32)
+        self.row = self._row(limits)
+        self.masks: Future[np.ndarray] | None = None  # what its grammar allows in its next step
+
+        # The scheduler's.
+        self.slot = -1
+        self.pages = np.zeros(0, np.int32)
+        self.prefilled = self.prefill_end = 0  # tokens sent to the device, of those known when it was admitted
+        self.marks: list[int] = []  # positions worth a snapshot
+        self.in_flight = 0  # plans launched that will yield tokens and are not read yet
+        self.admission = 0  # changes when it gives its memory back, which voids its plans in flight
+        self.cached_tokens = 0
+        self.queue_seconds: float | None = None
+        self.arrived = time.monotonic()
+
+    @property
+    def tokens(self) -> np.ndarray:
+        """The prompt and the output so far."""
+        return self._tokens[: self.length]
+
+    @property
+    def generated(self) -> int:
+        return self.length - self.prompt_length
+
+    @property
+    def scores_prompt(self) -> bool:
+        return self.params.prompt_logprobs is not None and not self.generated
+
+    @property
+    def awaits_masks(self) -> bool:
+        return self.masks is not None and not self.masks.done()
+
+    def append(self, token: int) -> None:
+        if self.length == len(self._tokens):
+            self._tokens = np.resize(self._tokens, 2 * self.length + 64)
+        self._tokens[self.length] = token
+        self.length += 1
+        if self.generated == self.params.min_tokens:
+            self.row["min_length"] = 0
+
+    def penalty_tables(self, vocab_size: int) -> tuple[np.ndarray, np.ndarray]:
+        """Its rows of the device's `Penalties`."""
+        seen = 2 * np.bincount(self.tokens[self.prompt_length :], minlength=vocab_size).astype(np.int32)
+        seen[self.tokens[: self.prompt_length]] |= 1
+        bias = np.zeros(vocab_size, np.float32)
+        bias[list(self.params.logit_bias)] = list(self.params.logit_bias.values())
+        return seen, bias
+
+    def _row(self, limits: Limits) -> np.ndarray:
+        params, row = self.params, np.zeros((), ROW)
+        seed = secrets.randbits(64) if params.seed is None else params.seed % 2**64
+        row["seed"], row["limit"] = divmod(seed, 2**32), self.limit
+        row["min_length"] = params.min_tokens and min(self.length + params.min_tokens, self.limit)
+        row["stop"] = [*self.stop_tokens, *[-1] * (STOP_TOKENS - len(self.stop_tokens))]
+        row["logprobs"], row["top_p"] = params.logprobs is not None, 1
+        if params.temperature >= 1e-5:  # anything colder is greedy, and would overflow the scaled logits
+            row["temperature"], row["top_p"], row["min_p"] = params.temperature, params.top_p, params.min_p
+            row["top_k"] = params.top_k if 0 < params.top_k < limits.vocab_size else 0
+        if params.thinking_token_budget is not None and limits.think_tags:
+            row["think_limit"] = min(self.length + params.thinking_token_budget, self.limit)
+            row["think_tags"] = limits.think_tags
+            row["starts_thinking"] = _ends_in_thinking(self.tokens, limits)
+        for name in ("presence_penalty", "frequency_penalty", "repetition_penalty"):
+            row[name] = getattr(params, name)
+        penalties = params.presence_penalty, params.frequency_penalty, params.repetition_penalty != 1, params.logit_bias
+        row["penalised"] = any((*penalties, row["think_limit"]))  # a budget counts the tags in the same tables
+        return row
+
+
+def _ends_in_thinking(tokens: np.ndarray, limits: Limits) -> bool:
+    assert limits.think_tags
+    marks = [*limits.think_tags, -1 if limits.message_start is None else limits.message_start]
+    return tokens[np.isin(tokens, marks)][-1:].tolist() == [limits.think_tags[0]]

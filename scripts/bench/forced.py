@@ -1,0 +1,40 @@
+"""An engine whose random weights accept drafts. Its answers mean nothing, but it does all of a real one's work."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jgdn.device.sampling import Rows, gumbel
+from jgdn.device.step import Step
+from jgdn.engine.engine import Engine
+from jgdn.text.tokenizer import Tokenizer
+
+ACCEPTANCE = 0.8  # the chance that a draft stands, if those before it did
+
+
+def tokens_per_step(drafts: int) -> float:
+    return sum(ACCEPTANCE**run for run in range(drafts + 1))
+
+
+class ForcedStep(Step):
+    def agree(self, rows: Rows, positions: jax.Array, drawn: jax.Array, drafts: jax.Array) -> jax.Array:
+        """By a coin that the seed and the position fix, so that a request takes the same steps every time."""
+        coin = gumbel(rows.seed, positions[:, :-1], jnp.array([-1]))[..., 0]
+        return coin < -math.log(-math.log(ACCEPTANCE))
+
+
+class Numerals(Tokenizer):
+    """Gives every token some text, for the detokeniser and the server to work on."""
+
+    def token_bytes(self, id: int) -> bytes:
+        return b" %d" % id
+
+
+class ForcedEngine(Engine):
+    _step_type = ForcedStep
+
+    def __init__(self, shape: str, **options: Any) -> None:
+        super().__init__(shape, load_format="dummy", **options)
+        self.tokenizer = Numerals(None)
