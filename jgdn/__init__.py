@@ -7,14 +7,17 @@ from jgdn.engine.results import Completion, Token
 from jgdn.errors import EngineError, RequestError
 
 if TYPE_CHECKING:
+    from jgdn.checkpoint.load import load
     from jgdn.engine.engine import Engine
     from jgdn.engine.oneshot import generate
 
-__all__ = ["Completion", "Engine", "EngineError", "RequestError", "Token", "generate"]
+__all__ = ["Completion", "Engine", "EngineError", "RequestError", "Token", "generate", "load"]
+
+# These bring in jax, which the tokenizer, the scheduler and a command's --help do without.
+_LAZY = {"Engine": "jgdn.engine.engine", "generate": "jgdn.engine.oneshot", "load": "jgdn.checkpoint.load"}
 
 
 def __getattr__(name: str) -> Any:
-    """These two bring in jax, which the tokenizer, the scheduler and a command's --help do without."""
-    if name not in ("Engine", "generate"):
+    if name not in _LAZY:
         raise AttributeError(f"module 'jgdn' has no attribute {name!r}")
-    return getattr(importlib.import_module("jgdn.engine" if name == "Engine" else "jgdn.engine.oneshot"), name)
+    return getattr(importlib.import_module(_LAZY[name]), name)

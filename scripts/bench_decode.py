@@ -47,12 +47,12 @@ def measure_engine(engine: Engine, weights: str, arguments: argparse.Namespace) 
     runner, config, drafts = engine._loop.runner, engine.config, engine.num_speculative_tokens
     print(f"decode and prefill agree within {measure.check_answer(engine):.3f} nats a token")
     for batch, context in itertools.product(arguments.batch, arguments.context):
-        floor = ceilings().floor(*floors.decode_work(config, runner.params, runner.head, batch, drafts, context))
+        floor = floors.decode_work(config, runner.params, runner.head, batch, drafts, context).floor(ceilings())
         with measure.decoding(engine, batch, context) as updates:
             seconds = measure.step_seconds(engine, updates, batch)
         yield Result("decode", weights, drafts, batch, context, seconds, floor)
     for length in arguments.prefill:
-        floor = ceilings().floor(*floors.prefill_work(config, runner.params, length))
+        floor = floors.prefill_work(config, runner.params, length).floor(ceilings())
         seconds = measure.prefill_seconds(engine, length, 3 if length <= 8192 else 1)
         yield Result("prefill", weights, drafts, 1, length, seconds, floor)
 

@@ -14,6 +14,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -95,11 +96,12 @@ def busy(engine: Engine, args: argparse.Namespace) -> Figures:
 def prefix(engine: Engine, args: argparse.Namespace) -> Figures:
     """One engine's scheduler is switched back and forth, so that both sides meet the same card at the same heat."""
     scheduler = engine._loop.scheduler
-    configured = scheduler.prefix_caching
+    configured = scheduler.cache
     times: dict[bool, list[float]] = {True: [], False: []}
-    for scheduler.prefix_caching in (True, False, False, True):
-        times[scheduler.prefix_caching].append(batch_seconds(engine, STREAMS, args.prompt_tokens, args.max_tokens // 2))
-    scheduler.prefix_caching = configured
+    for caching in (True, False, False, True):
+        engine._loop.call(configured.clear if configured else lambda: None)
+        engine._loop.call(partial(setattr, scheduler, "cache", configured if caching else None))
+        times[caching].append(batch_seconds(engine, STREAMS, args.prompt_tokens, args.max_tokens // 2))
     yield "seconds with the prefix cache", times[True]
     yield "seconds without", times[False]
     yield "with / without", statistics.mean(times[True]) / statistics.mean(times[False])

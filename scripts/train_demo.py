@@ -16,7 +16,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # so that it also 
 import jax
 import numpy as np
 
-from scripts.demo import learning, network
+from scripts.demo import learning
 from scripts.demo.corpus import Corpus
 from scripts.demo.export import write_checkpoint
 
@@ -32,7 +32,7 @@ class Trainer:
     def __init__(self, corpus: Corpus, rows: int, length: int) -> None:
         self.corpus, self.shape = corpus, (rows, length)
         self.rng = np.random.default_rng(0)
-        self.weights = jax.device_put(network.initial_weights(self.rng))
+        self.weights = learning.initial_weights()
         self.state = jax.jit(learning.OPTIMISER.init)(self.weights)
         tokens = np.zeros(self.shape, np.int32)
         step = jax.jit(learning.step, donate_argnums=(0, 1)).lower(self.weights, self.state, tokens, np.float32(0))
@@ -79,10 +79,8 @@ def main() -> None:
     parser.add_argument("destination", type=Path)
     parser.add_argument("--seconds", type=float, default=75, help="time to train for")
     parser.add_argument("--rows", type=int, default=32, help="sequences in a batch")
-    parser.add_argument("--length", type=int, default=1024, help=f"tokens in each, a multiple of {network.CHUNK}")
+    parser.add_argument("--length", type=int, default=1024, help="tokens in each")
     args = parser.parse_args()
-    if args.length % network.CHUNK:
-        parser.error(f"--length must be a multiple of {network.CHUNK}")
     Trainer(Corpus.load(args.corpus), args.rows, args.length).train(args.seconds, args.destination)
 
 

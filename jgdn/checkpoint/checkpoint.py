@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import jax
 import numpy as np
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
@@ -26,17 +27,24 @@ class Checkpoint:
 
     def abstract(self, dtype: DTypeLike, quantization: str | None, mesh: Mesh, mtp: bool = True) -> Tree:
         """The shapes, types and shardings of what `load` returns."""
-        plan = self.plan(dtype, quantization, mesh.size, mtp)
-        return nest(leaf for p, held_as in plan.items() for leaf in p.leaves(held_as, self.config, mesh).items())
+        dtypes = self.dtypes(dtype, quantization, mesh.size, mtp)
+        return nest((p.path, p.abstract(held_as, self.config, mesh)) for p, held_as in dtypes.items())
 
     def load(self, dtype: DTypeLike, quantization: str | None, mesh: Mesh, mtp: bool = True) -> Tree:
         """The parameter tree, each device holding its share. `quantization="fp8"` quantises what is not FP8 yet."""
-        plan = self.plan(dtype, quantization, mesh.size, mtp)
+        dtypes = self.dtypes(dtype, quantization, mesh.size, mtp)
         if self.matrices is None:
-            return dummy.generate(self.config, plan, mesh)
-        return stream.load(self.config, plan, self.matrices, mesh)
+            return dummy.generate(self.config, dtypes, mesh)
+        return stream.load(self.config, dtypes, self.matrices, mesh)
 
-    def plan(self, dtype: DTypeLike | None, quantization: str | None, devices: int, mtp: bool) -> stream.Plan:
+    def dense(self, dtype: DTypeLike) -> Tree:
+        """The parameter tree of plain arrays, on no device in particular. What is stored quantised is widened."""
+        assert self.matrices is not None
+        dtypes = {p: FLOAT32 if p.kind is Kind.SMALL else np.dtype(dtype) for p in parameters(self.config)}
+        params = stream.load(self.config, dtypes, self.matrices, sharding.make_mesh(1))
+        return jax.tree.map(lambda x: x.addressable_data(0), params)
+
+    def dtypes(self, dtype: DTypeLike | None, quantization: str | None, devices: int, mtp: bool) -> stream.Dtypes:
         """The type that each parameter is loaded in. A `dtype` of None keeps the types on disk."""
         if quantization not in (None, "fp8"):
             raise CheckpointError(f'quantization is {quantization!r}; jgdn supports only "fp8"')

@@ -26,7 +26,7 @@ from jax.sharding import Mesh
 
 from jgdn.checkpoint import stream
 from jgdn.checkpoint.checkpoint import Checkpoint
-from jgdn.checkpoint.converted import FORMAT_VERSION, MANIFEST, PARAMS, ZARR_DTYPES
+from jgdn.checkpoint.converted import FORMAT_VERSION, MANIFEST, PARAMS, ZARR_DTYPES, stored_places
 from jgdn.checkpoint.errors import CheckpointError
 from jgdn.checkpoint.layout import nest
 from jgdn.checkpoint.locate import SMALL_FILES
@@ -42,16 +42,16 @@ def convert(source: Name, destination: Name, *, quantization: str | None = None,
     if os.path.lexists(target):
         raise CheckpointError(f"{target} exists already, and is not overwritten. Remove it or choose another name.")
     checkpoint = open_checkpoint(source, mtp_model=mtp_model)
-    plan = checkpoint.plan(None, quantization, devices=1, mtp=True)
+    dtypes = checkpoint.dtypes(None, quantization, devices=1, mtp=True)
 
     target.parent.mkdir(parents=True, exist_ok=True)
-    needed, free = stream.size_in_bytes(plan), shutil.disk_usage(target.parent).free
+    needed, free = stream.size_in_bytes(dtypes), shutil.disk_usage(target.parent).free
     if needed > free:
         raise CheckpointError(f"{target} needs {needed / 1e9:.1f} GB, and its disk has {free / 1e9:.1f} GB free")
     staging = target.absolute().with_name(f".{target.name}.partial-{secrets.token_hex(4)}")
     staging.mkdir()
     try:
-        _write_params(checkpoint, plan, staging / PARAMS)
+        _write_params(checkpoint, dtypes, staging / PARAMS)
         assert checkpoint.folder is not None
         for pattern in SMALL_FILES:
             for file in filter(Path.is_file, checkpoint.folder.glob(pattern)):
@@ -86,11 +86,14 @@ class _EmptyArrays(ocp.type_handlers.NumpyHandler):
         return []
 
 
-def _write_params(checkpoint: Checkpoint, plan: stream.Plan, folder: Path) -> None:
+def _write_params(checkpoint: Checkpoint, dtypes: stream.Dtypes, folder: Path) -> None:
     config, matrices = checkpoint.config, checkpoint.matrices
     assert matrices is not None
     mesh = Mesh(np.array(jax.devices("cpu")[:1]), (sharding.AXIS,))
-    leaves = {parameter: parameter.leaves(dtype, config, mesh) for parameter, dtype in plan.items()}
+    leaves = {
+        p: dict(zip(stored_places(p), jax.tree.leaves(p.abstract(dtype, config, mesh)), strict=False))
+        for p, dtype in dtypes.items()
+    }
     registry = ocp.type_handlers.create_type_handler_registry((jax.ShapeDtypeStruct, _EmptyArrays()))
     with ocp.Checkpointer(ocp.PyTreeCheckpointHandler(use_ocdbt=False, type_handler_registry=registry)) as saver:
         saver.save(folder, nest(item for own in leaves.values() for item in own.items()))
@@ -98,7 +101,7 @@ def _write_params(checkpoint: Checkpoint, plan: stream.Plan, folder: Path) -> No
     # malloc keeps freed slabs for each thread that has ever held one, so TensorStore gets few threads.
     context = ts.Context({f"{work}_concurrency": {"limit": _WRITES_IN_FLIGHT} for work in ("data_copy", "file_io")})
     writes: deque[ts.WriteFutures] = deque()
-    slabs = stream.stream(config, plan, matrices, mesh, "Converting")
+    slabs = stream.stream(config, dtypes, matrices, mesh, "Converting")
     try:
         for parameter, group in groupby(slabs, lambda item: item[0].parameter):
             weights, *scales = (

@@ -47,13 +47,17 @@ def read_manifest(folder: Path) -> Json | None:
     return manifest
 
 
+def stored_places(parameter: Parameter) -> tuple[Place, Place]:
+    """Where the stored tree has its values, and its scales if it is FP8."""
+    return (*parameter.path, "w") if parameter.kind is Kind.LINEAR else parameter.path, (*parameter.path, "scale")
+
+
 def find_matrices(folder: Path, wanted: Iterable[Parameter], *, exactly: bool) -> dict[Place, Matrix]:
     """With `exactly`, an array that no wanted parameter reads is refused."""
     unread = {file.parent for file in (folder / PARAMS).glob("*/.zarray")} if exactly else set()
     matrices = {}
     for parameter in wanted:
-        stem = folder / PARAMS / ".".join(parameter.path)
-        weights, scales = (Path(f"{stem}.w") if parameter.kind is Kind.LINEAR else stem), Path(f"{stem}.scale")
+        weights, scales = (folder / PARAMS / ".".join(place) for place in stored_places(parameter))
         chunks = _chunks(weights, parameter.shape)
         if chunks[0].dtype == FP8:
             chunks = _attach_scales(chunks, _chunks(scales, scale_shape(parameter.shape)))

@@ -8,29 +8,32 @@ import functools
 import math
 import zlib
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
-from jgdn.checkpoint.fp8 import E4M3_MAX
-from jgdn.checkpoint.layout import FLOAT32, FP8, Kind, Parameter, Place, Tree, nest, scale_shape
-from jgdn.checkpoint.stream import THREADS, Plan
+from jgdn.checkpoint.layout import FLOAT32, FP8, Kind, Parameter, Tree, nest, scale_shape
+from jgdn.checkpoint.stream import THREADS, Dtypes
 from jgdn.model import sharding
 from jgdn.model.config import FP8_BLOCK, ModelConfig
+from jgdn.pallas.noise import mix, signed_unit
+from jgdn.pallas.sizes import FP8_MAX
+from jgdn.pallas.weights import BlockFP8
 
 
-def generate(config: ModelConfig, plan: Plan, mesh: Mesh) -> Tree:
+def generate(config: ModelConfig, dtypes: Dtypes, mesh: Mesh) -> Tree:
     with ThreadPoolExecutor(THREADS) as pool:  # there is a program for each shape, and they compile side by side
-        made = list(pool.map(lambda parameter: _make(config, parameter, plan[parameter], mesh), plan))
-    return jax.block_until_ready(nest(item for leaves in made for item in leaves.items()))
+        made = list(pool.map(lambda parameter: _make(config, parameter, dtypes[parameter], mesh), dtypes))
+    return jax.block_until_ready(nest(zip((parameter.path for parameter in dtypes), made, strict=True)))
 
 
-def _make(config: ModelConfig, parameter: Parameter, dtype: np.dtype, mesh: Mesh) -> dict[Place, jax.Array]:
+def _make(config: ModelConfig, parameter: Parameter, dtype: np.dtype, mesh: Mesh) -> Any:
     seed = zlib.crc32(".".join(parameter.path).encode())
     rng = np.random.default_rng(seed)
-    (path, leaf), *scale_leaf = parameter.leaves(dtype, config, mesh).items()
+    leaf = jax.tree.leaves(parameter.abstract(dtype, config, mesh))[0]
 
     def order(axis: int) -> np.ndarray:
         """For each index of the sharded array along an axis, its index in the unsharded one."""
@@ -41,16 +44,17 @@ def _make(config: ModelConfig, parameter: Parameter, dtype: np.dtype, mesh: Mesh
         return np.concatenate([np.arange(stretch.start, stretch.stop) for share in shares for stretch in share])
 
     if parameter.kind is Kind.SMALL:
-        return {path: jax.device_put(_small(parameter, rng)[..., order(-1)].astype(FLOAT32), leaf.sharding)}
+        return jax.device_put(_small(parameter, rng)[..., order(-1)].astype(FLOAT32), leaf.sharding)
 
     rows = order(-2)
     bound = math.sqrt(3) * _deviation(config, parameter)
-    weights = _uniform(leaf)(np.uint32(seed), rows.astype(np.uint32), np.float32(E4M3_MAX if dtype == FP8 else bound))
-    made = {path: weights}
-    for path, leaf in scale_leaf:
-        scales = rng.uniform(0.75, 1.25, scale_shape(parameter.shape)) * bound / E4M3_MAX
-        made[path] = jax.device_put(scales[..., rows[::FP8_BLOCK] // FP8_BLOCK, :].astype(FLOAT32), leaf.sharding)
-    return made
+    weights = _uniform(leaf)(np.uint32(seed), rows.astype(np.uint32), np.float32(FP8_MAX if dtype == FP8 else bound))
+    if dtype != FP8:
+        return weights
+    scales = rng.uniform(0.75, 1.25, scale_shape(parameter.shape)) * bound / FP8_MAX
+    return BlockFP8(
+        weights, jax.device_put(scales[..., rows[::FP8_BLOCK] // FP8_BLOCK, :].astype(FLOAT32), leaf.sharding)
+    )
 
 
 def _deviation(config: ModelConfig, parameter: Parameter) -> float:
@@ -77,18 +81,11 @@ def _small(parameter: Parameter, rng: np.random.Generator) -> np.ndarray:
 
 @functools.lru_cache(maxsize=64)
 def _uniform(leaf: jax.ShapeDtypeStruct) -> jax.stages.Wrapped:
-    def mix(x: jax.Array) -> jax.Array:
-        for multiplier in (0x85EBCA6B, 0xC2B2AE35):  # MurmurHash3's finaliser
-            x = (x ^ (x >> 16)) * np.uint32(multiplier)
-        return x
-
     def uniform(seed: jax.Array, rows: jax.Array, bound: jax.Array) -> jax.Array:
         key = mix(seed + rows)[:, None]
         if leaf.ndim == 3:
             key = mix(key + jnp.arange(leaf.shape[0], dtype=jnp.uint32)[:, None, None])
         bits = mix(key + jnp.arange(leaf.shape[-1], dtype=jnp.uint32))
-        return (jax.lax.bitcast_convert_type(bits, jnp.int32).astype(jnp.float32) * (bound / 2.0**31)).astype(
-            leaf.dtype
-        )
+        return (signed_unit(bits) * bound).astype(leaf.dtype)
 
     return jax.jit(uniform, out_shardings=leaf.sharding)

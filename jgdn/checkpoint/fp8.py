@@ -10,8 +10,7 @@ import numpy as np
 
 from jgdn.checkpoint.layout import FLOAT32, FP8
 from jgdn.model.config import FP8_BLOCK
-
-E4M3_MAX = 448.0
+from jgdn.pallas.sizes import FP8_MAX
 
 
 def block_scales(weights: np.ndarray) -> np.ndarray:
@@ -22,7 +21,7 @@ def block_scales(weights: np.ndarray) -> np.ndarray:
     unsigned = np.iinfo(bits.dtype).max >> 1
     columns = np.stack([(band & unsigned).max(axis=0) for band in bands])
     largest = columns.reshape(len(bands), -1, FP8_BLOCK).max(axis=2).view(weights.dtype).astype(FLOAT32)
-    return np.maximum(largest, np.float32(1e-20)) / np.float32(E4M3_MAX)
+    return np.maximum(largest, np.float32(1e-20)) / np.float32(FP8_MAX)
 
 
 def quantize(weights: jax.Array, scales: np.ndarray) -> jax.Array:

@@ -1,13 +1,16 @@
 """Which Hugging Face tensors make up each parameter. Goes by the tensors that are there, not by the config."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import replace
+from functools import reduce
+from operator import getitem
 from pathlib import Path
 
 import numpy as np
 
 from jgdn.checkpoint.errors import CheckpointError, some
-from jgdn.checkpoint.layout import FP8, Parameter, Place, scale_shape
+from jgdn.checkpoint.layout import FLOAT32, FP8, Parameter, Place, Tree, parameters, scale_shape
 from jgdn.checkpoint.shards import is_mtp, short_name
 from jgdn.checkpoint.stored import Matrix, Run, Tensor
 from jgdn.model.config import ModelConfig
@@ -52,7 +55,7 @@ class Inventory:
         """A fault is only noted, so that `close` can report them all."""
         stand_in = Tensor(self._source, 0, np.dtype(np.float32), shape)
         if name not in self._names:
-            self._missing.append(name if is_mtp(name) or name.startswith("lm_head.") else self._prefix + name)
+            self._missing.append(self._full_name(name))
             return stand_in
         full_name = self._names.pop(name)
         tensor = self._tensors[full_name]
@@ -62,6 +65,9 @@ class Inventory:
             self._faults.append(f"{full_name} is {list(tensor.shape)} where the config implies {list(shape)}")
             return stand_in
         return tensor
+
+    def _full_name(self, name: str) -> str:
+        return name if is_mtp(name) or name.startswith("lm_head.") else self._prefix + name
 
     def close(self) -> None:
         problems = [
@@ -88,6 +94,25 @@ def find_matrices(
     }
     inventory.close()
     return matrices
+
+
+class _Wanted(Inventory):
+    """Has every tensor in its plainest form: apart, and not fused. Each one's `file` is its name."""
+
+    def take(self, name: str, *shape: int) -> Tensor:
+        return Tensor(Path(self._full_name(name)), 0, FLOAT32, shape)
+
+
+def named_tensors(config: ModelConfig, params: Tree) -> dict[str, np.ndarray]:
+    """The other way: a tree of plain arrays, as the tensors of a text-only checkpoint."""
+    tensors, wanted = {}, _Wanted(Path(), {})
+    for parameter in parameters(config):
+        values = np.asarray(reduce(getitem, parameter.path, params))
+        rows, start = (values.T if parameter.path[-1] == "conv" else values).ravel(), 0
+        for run in _runs(wanted, config, parameter):
+            size = math.prod(run.tensor.shape)
+            tensors[str(run.tensor.file)], start = rows[start : start + size].reshape(run.tensor.shape), start + size
+    return tensors
 
 
 def _runs(inventory: Inventory, config: ModelConfig, parameter: Parameter) -> list[Run]:

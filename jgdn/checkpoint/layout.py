@@ -1,4 +1,8 @@
-"""The parameter tree that the model reads: each parameter's place, unsharded shape and kind."""
+"""The parameters that a checkpoint must hold: each one's place in the tree, unsharded shape and kind.
+
+They are listed here, and not asked of the modules, because converted checkpoints store this tree: it may not move
+when the model does. A test holds the two together.
+"""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -12,6 +16,7 @@ from jax.sharding import Mesh, NamedSharding
 
 from jgdn.model import sharding
 from jgdn.model.config import ATTENTION, FP8_BLOCK, ModelConfig
+from jgdn.pallas.weights import BlockFP8
 
 Place = tuple[str, ...]  # the keys that lead to a node of the tree
 Tree = dict[str, Any]
@@ -21,7 +26,7 @@ FLOAT32 = np.dtype(np.float32)
 
 
 class Kind(Enum):
-    LINEAR = auto()  # {"w"} in the model's type, or {"w", "scale"} in block FP8
+    LINEAR = auto()  # an array in the model's type, or a quantised weight
     MATRIX = auto()  # an array in the model's type
     SMALL = auto()  # an array in float32
 
@@ -36,19 +41,16 @@ class Parameter:
     def in_mtp(self) -> bool:
         return self.path[0] == "mtp"
 
-    def leaves(self, dtype: np.dtype, config: ModelConfig, mesh: Mesh) -> dict[Place, jax.ShapeDtypeStruct]:
-        """The arrays that hold it on a mesh: the weights, and then the scales if `dtype` is FP8."""
+    def abstract(self, dtype: np.dtype, config: ModelConfig, mesh: Mesh) -> Any:
+        """What holds it on a mesh: an array, or if `dtype` is FP8 a `BlockFP8`."""
         shape = list(self.shape)
         if (axis := sharding.split_axis(self.path)) is not None:  # replicated KV heads make it longer
             shape[axis] = mesh.size * sum(map(len, sharding.share(config, self.path, shape[axis], 0, mesh.size)))
         placement = NamedSharding(mesh, sharding.partition_spec(self.path, len(shape)))
         weights = jax.ShapeDtypeStruct(shape, dtype, sharding=placement)
-        if self.kind is not Kind.LINEAR:
-            return {self.path: weights}
         if dtype != FP8:
-            return {(*self.path, "w"): weights}
-        scales = jax.ShapeDtypeStruct(scale_shape(weights.shape), FLOAT32, sharding=placement)
-        return {(*self.path, "w"): weights, (*self.path, "scale"): scales}
+            return weights
+        return BlockFP8(weights, jax.ShapeDtypeStruct(scale_shape(weights.shape), FLOAT32, sharding=placement))
 
 
 def scale_shape(shape: tuple[int, ...]) -> tuple[int, ...]:

@@ -27,7 +27,7 @@ from jgdn.model.config import FP8_BLOCK, ModelConfig
 SLAB_VALUES = 16 << 20
 THREADS = min(8, os.cpu_count() or 1)
 
-Plan = Mapping[Parameter, np.dtype]  # the parameters to load, with the type that each is to have
+Dtypes = Mapping[Parameter, np.dtype]  # the parameters to load, with the type that each is to have
 Parts = dict[int, list[jax.Array]]  # by a device's rank: its weights, and then their scales if they are FP8
 
 
@@ -39,8 +39,8 @@ class Slab:
     ranks: range  # the devices that hold some of them
 
 
-def size_in_bytes(plan: Plan) -> int:
-    return sum(math.prod(parameter.shape) * dtype.itemsize for parameter, dtype in plan.items())
+def size_in_bytes(dtypes: Dtypes) -> int:
+    return sum(math.prod(parameter.shape) * dtype.itemsize for parameter, dtype in dtypes.items())
 
 
 def slab_length(shape: tuple[int, ...]) -> int:
@@ -105,10 +105,10 @@ def _send(config: ModelConfig, slab: Slab, matrix: Matrix, dtype: np.dtype, mesh
 
 
 def stream(
-    config: ModelConfig, plan: Plan, matrices: Mapping[Place, Matrix], mesh: Mesh, label: str
+    config: ModelConfig, dtypes: Dtypes, matrices: Mapping[Place, Matrix], mesh: Mesh, label: str
 ) -> Iterator[tuple[Slab, Parts]]:
     """Every slab in order, with a progress bar if that takes long enough to want one."""
-    total = size_in_bytes(plan)
+    total = size_in_bytes(dtypes)
     interval = 0.2 if sys.stderr and sys.stderr.isatty() else 10
     ahead: deque[tuple[Slab, Future[Parts]]] = deque()
     with (
@@ -119,10 +119,10 @@ def stream(
         def oldest() -> tuple[Slab, Parts]:
             slab, future = ahead.popleft()
             parts = future.result()
-            bar.update(min(math.prod(slab.shape) * plan[slab.parameter].itemsize, total - bar.n))
+            bar.update(min(math.prod(slab.shape) * dtypes[slab.parameter].itemsize, total - bar.n))
             return slab, parts
 
-        for parameter, dtype in plan.items():
+        for parameter, dtype in dtypes.items():
             for slab in _slabs(config, parameter, mesh.size):
                 ahead.append((slab, pool.submit(_send, config, slab, matrices[parameter.path], dtype, mesh)))
                 if len(ahead) > 2 * THREADS:
@@ -131,13 +131,16 @@ def stream(
             yield oldest()
 
 
-def load(config: ModelConfig, plan: Plan, matrices: Mapping[Place, Matrix], mesh: Mesh) -> Tree:
+def load(config: ModelConfig, dtypes: Dtypes, matrices: Mapping[Place, Matrix], mesh: Mesh) -> Tree:
     leaves = {}
-    for parameter, group in groupby(stream(config, plan, matrices, mesh, "Loading"), lambda item: item[0].parameter):
+    for parameter, group in groupby(stream(config, dtypes, matrices, mesh, "Loading"), lambda item: item[0].parameter):
         slabs = [parts for _, parts in group]
-        for index, (path, leaf) in enumerate(parameter.leaves(plan[parameter], config, mesh).items()):
+        shapes, structure = jax.tree.flatten(parameter.abstract(dtypes[parameter], config, mesh))
+        arrays = []
+        for index, leaf in enumerate(shapes):
             shards = [_join([parts[rank][index] for parts in slabs if rank in parts]) for rank in range(mesh.size)]
-            leaves[path] = jax.make_array_from_single_device_arrays(leaf.shape, leaf.sharding, shards)
+            arrays.append(jax.make_array_from_single_device_arrays(leaf.shape, leaf.sharding, shards))
+        leaves[parameter.path] = structure.unflatten(arrays)
     return jax.block_until_ready(nest(leaves.items()))
 
 

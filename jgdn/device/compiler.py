@@ -1,24 +1,21 @@
-"""Compiles programs side by side, and keeps them on disk.
+"""Compiles programs side by side, and checks every kernel in one against its reference before it is used."""
 
-JAX's persistent cache is keyed by the lowered program, and lowering the kernels takes most of a warm start. So on a
-GPU each executable is also filed under what it was made from: this package's source, the versions and the shapes.
-"""
-
-import hashlib
 import logging
 import os
-import pickle
-import tempfile
 import threading
-from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
-from functools import cache
-from pathlib import Path
-from typing import Any
+from collections.abc import Callable, Hashable
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
+from typing import Any, NamedTuple
 
 import jax
-from jax.experimental import serialize_executable
-from jax.sharding import Mesh
+import numpy as np
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+from jgdn.device.store import Store
+from jgdn.errors import EngineError
+from jgdn.pallas.kernels import Choice, Kernels
+from jgdn.pallas.op import Candidate
 
 log = logging.getLogger("jgdn")
 
@@ -35,76 +32,126 @@ GPU_OPTIONS: dict[str, Any] = {
 _tracing = threading.Lock()  # tracing holds the GIL anyway; in turn, the first programs reach the compiler sooner
 
 
-def cache_folder() -> Path | None:
-    """Turns JAX's persistent cache on, unless the user has turned it off or chosen a folder."""
-    if not jax.config.values["jax_enable_compilation_cache"]:
-        return None
-    if not jax.config.values["jax_compilation_cache_dir"]:
-        home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-        jax.config.update("jax_compilation_cache_dir", str(home / "jgdn"))
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
-    folder = jax.config.values["jax_compilation_cache_dir"]
-    return None if "://" in folder else Path(folder)
+class Program(NamedTuple):
+    key: tuple[Any, ...]
+    function: Callable[..., Any]  # takes the `Kernels` to run its ops on, and then the arguments
+    arguments: tuple[Any, ...]  # abstract
+    outputs: Any  # their shardings
+    donated: tuple[int, ...] = ()
+    keep_unused: bool = False
 
+    def trace(self, kernels: Kernels) -> Any:
+        def run(*arguments: Any) -> Any:
+            return self.function(kernels, *arguments)
 
-@cache
-def _source_digest() -> str:
-    files = sorted(Path(__file__).parent.rglob("*.py"))
-    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
+        run.__name__ = self.key[0]
+        options: dict[str, Any] = {"donate_argnums": self.donated, "keep_unused": self.keep_unused}
+        return jax.jit(run, out_shardings=self.outputs, **options).trace(*self.arguments)
 
 
 class Compiler:
-    def __init__(self, mesh: Mesh, *, exact: bool, store: Path | None) -> None:
-        """`exact` keeps float32 products from being rounded to TensorFloat-32."""
-        self._devices = list(mesh.devices.flat)
-        self._exact, self._store = exact, store
-        self._options = GPU_OPTIONS if self._devices[0].platform == "gpu" else {}
-        self.name = f"jgdn-{id(self):x}"  # starts the name of each thread that works for its engine
+    def __init__(
+        self,
+        mesh: Mesh,
+        *,
+        exact: bool,
+        card: str | None = None,
+        strict: bool = False,
+        store: Store | None = None,
+        identity: str = "",
+    ) -> None:
+        """`exact` keeps float32 products from being rounded to TensorFloat-32. With a `card`, ops run on its kernels,
+        and with `strict` it is an error if one cannot. `identity` must say all about the programs that the package's
+        source, their keys and their arguments do not."""
+        self._mesh, self._exact, self._card, self._strict, self._store = mesh, exact, card, strict, store
+        self._options = GPU_OPTIONS if mesh.devices.flat[0].platform == "gpu" else {}
+        self._identity = repr((identity, exact, card, self._options))
+        self.fallbacks: dict[str, str] = {}  # ops that run on XLA for want of a kernel, and why
+        self._failed: dict[Candidate, str] = {}
+        self._checks: dict[Hashable, Future[None]] = {}
         self._started: list[Future[Any]] = []
-        self._threads = ThreadPoolExecutor(os.cpu_count(), thread_name_prefix=self.name)
+        self._closed, self._lock, self._running_a_check = False, threading.Lock(), threading.Lock()
+        self.name = f"jgdn-{id(self):x}"  # starts the name of each thread that works for its engine
+        self._threads, self._checkers = (ThreadPoolExecutor(os.cpu_count(), self.name) for _ in range(2))
 
-    def start(self, identity: str, function: Callable[..., Any], *arguments: Any, **jit_options: Any) -> Future[Any]:
-        """`identity` must say all about `function` that the package's source and the arguments' shapes do not."""
-        self._started.append(self._threads.submit(self._compile, identity, function, arguments, jit_options))
-        return self._started[-1]
+    @property
+    def backend(self) -> str:
+        return "xla" if self._card is None else "pallas+xla" if self.fallbacks else "pallas"
 
     @property
     def busy(self) -> bool:
         return not all(future.done() for future in self._started)
 
-    def close(self) -> None:
-        self._threads.shutdown(wait=False, cancel_futures=True)
+    def start(self, program: Program) -> Future[Any]:
+        self._started.append(self._threads.submit(self._build, program))
+        return self._started[-1]
 
-    def _compile(self, identity: str, function: Callable[..., Any], arguments: Any, jit_options: dict[str, Any]) -> Any:
-        file = self._file(identity, arguments)
-        if file and file.exists():
+    def close(self) -> None:
+        self._closed = True
+        for pool in (self._threads, self._checkers):
+            pool.shutdown(wait=False, cancel_futures=True)
+
+    def _build(self, program: Program) -> Any:
+        """A program is stored only once its kernels have passed, so one that is found needs no check."""
+        placed = jax.tree.map(lambda x: (x.shape, str(x.dtype), x.sharding.spec), program.arguments)
+        identity = repr((self._identity, program.key, placed))
+        if found := self._store and self._store.load(identity):
+            self._report(found[1])
+            return found[0]
+        while True:
+            kernels = Kernels(self._card, self._failed)
+            lowered = self._lower(program, kernels)
+            checks = [self._check_once(key, choice) for key, choice in kernels.choices.items()]
             try:
-                payload, inputs, outputs = pickle.loads(file.read_bytes())
-                return serialize_executable.deserialize_and_load(
-                    payload, inputs, outputs, execution_devices=self._devices
-                )
-            except Exception as error:
-                log.warning("Compiling again, since %s cannot be loaded: %s", file, error)
-        with _tracing, jax.default_matmul_precision("highest" if self._exact else None):
-            lowered = jax.jit(function, **jit_options).lower(*arguments)
-        compiled = lowered.compile(self._options or None)
-        if file:
-            try:
-                file.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
-                with tempfile.NamedTemporaryFile(dir=file.parent, delete=False) as partial:
-                    pickle.dump(serialize_executable.serialize(compiled), partial)
-                os.replace(partial.name, file)
-            except Exception as error:
-                log.warning("The next start will be slower, since %s cannot be written: %s", file, error)
+                compiled, error = lowered.compile(self._options or None), None
+            except Exception as cause:  # if a kernel is at fault, its check says which
+                error = cause
+            for check in checks:
+                check.result()
+            if not any(choice.candidate in self._failed for choice in kernels.choices.values()):
+                break
+        if error:
+            raise error
+        self._report(kernels.fallbacks)
+        if self._store and not kernels.failed:
+            self._store.save(identity, compiled, kernels.fallbacks)
         return compiled
 
-    def _file(self, identity: str, arguments: Any) -> Path | None:
-        if self._store is None:
-            return None
-        device = self._devices[0]
-        made_from = (
-            (_source_digest(), identity, jax.tree.map(lambda x: (x.shape, str(x.dtype)), arguments), self._exact),
-            (jax.__version__, device.client.platform_version, device.device_kind, len(self._devices)),
-            (os.environ.get("XLA_FLAGS"), self._options),
-        )
-        return self._store / hashlib.sha256(repr(made_from).encode()).hexdigest()
+    def _lower(self, program: Program, kernels: Kernels) -> Any:
+        with _tracing, jax.default_matmul_precision("highest" if self._exact else None):
+            if self._closed:
+                raise CancelledError
+            return program.trace(kernels).lower()
+
+    def _check_once(self, key: Hashable, choice: Choice) -> Future[None]:
+        with self._lock:
+            if key not in self._checks:
+                self._checks[key] = self._checkers.submit(self._check, choice)
+            return self._checks[key]
+
+    def _check(self, choice: Choice) -> None:
+        try:
+            if not (error := self._measure(choice)) < choice.op.tolerance:
+                raise ArithmeticError(f"its result is off by {error:.2g} of the reference's")
+        except CancelledError:
+            raise
+        except Exception as cause:
+            self._failed.setdefault(choice.candidate, f"{choice.candidate.name} failed its check: {cause}")
+
+    def _measure(self, choice: Choice) -> float:
+        whole = NamedSharding(self._mesh, P())
+        shared = jax.shard_map(choice.error, mesh=self._mesh, in_specs=P(), out_specs=P(), check_vma=False)
+        seed = jax.ShapeDtypeStruct((), np.uint32, sharding=whole)  # an argument, or XLA would fold the noise
+        lowered = self._lower(Program(("check",), lambda _, seed: shared(seed), (seed,), whole), Kernels())
+        compiled = lowered.compile(self._options or None)
+        with self._running_a_check:  # each takes up to a gigabyte
+            return float(compiled(np.uint32(0)))
+
+    def _report(self, fallbacks: dict[str, str]) -> None:
+        for op, reason in fallbacks.items():
+            if self._strict:
+                raise EngineError(f"{op} cannot run on the Pallas kernels: {reason}.")
+            with self._lock:
+                if op not in self.fallbacks:
+                    log.warning("Running %s on XLA, which is slower: %s.", op, reason)
+                    self.fallbacks[op] = reason

@@ -1,30 +1,46 @@
-"""The drafter's private output head: an FP8 copy of the likeliest rows. It changes acceptance, never the answer."""
+"""The drafter's own output head. It changes acceptance, never the answer.
+
+Reading the real head once for each draft would cost more than the drafts save. So a copy with two bits a weight ranks
+the whole vocabulary, and the real head scores only the best token of each of `STRIPES` parts of it.
+"""
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import struct
+from jax.sharding import PartitionSpec as P
 
+from jgdn.model.sharding import AXIS
 from jgdn.pallas.sizes import round_up
+from jgdn.pallas.weights import TwoBit
 
-LEADING_ROWS = 98_304  # byte-pair merges are numbered by frequency
+STRIPES = 128
 TRAILING_ROWS = 2_048  # the special tokens
 
 
 class DraftHead(struct.PyTreeNode):
-    w: jax.Array  # fp8[N, D]
-    scale: jax.Array  # f32[N]
-    ids: jax.Array  # i32[N]  the token of each row
+    rough: TwoBit
+    ids: jax.Array  # i32[N]  the token of each row, stripe after stripe
 
 
-def shortlist(vocab: int, leading: int | None, devices: int) -> np.ndarray:
-    """Token ids, some repeated to give each device whole tiles of 128."""
+SPECS = DraftHead(TwoBit(P(AXIS), P(AXIS)), P(AXIS))  # type: ignore[arg-type]
+
+
+def draftable(vocab: int, leading: int | None, devices: int) -> np.ndarray:
+    """Token ids, some repeated to fill the stripes. Neighbours, which often compete, go to different ones."""
     ids = np.arange(vocab, dtype=np.int32)
-    ids = ids[(ids < (leading or LEADING_ROWS)) | (ids >= vocab - TRAILING_ROWS)]
-    return np.resize(ids, round_up(len(ids), 128 * devices))
+    ids = ids[(ids < (leading or vocab)) | (ids >= vocab - TRAILING_ROWS)]
+    return np.resize(ids, round_up(len(ids), STRIPES * devices)).reshape(-1, STRIPES).T.ravel()
 
 
 def build_draft_head(head: jax.Array, ids: jax.Array) -> DraftHead:
-    rows = head[ids]
-    scale = jnp.maximum(jnp.abs(rows).max(axis=1).astype(jnp.float32), 1e-12) / 448
-    return DraftHead(jnp.clip(rows / scale[:, None], -448, 448).astype(jnp.float8_e4m3fn), scale, ids)
+    """What all rows have in common moves every logit alike, so no bits are spent on it."""
+    common = head.mean(axis=0, dtype=jnp.float32)
+    stripes = jax.lax.map(lambda stripe: TwoBit.of(head[stripe] - common), ids.reshape(STRIPES, -1))
+    return DraftHead(jax.tree.map(lambda x: x.reshape(len(ids), *x.shape[2:]), stripes), ids)
+
+
+def finalists(scores: jax.Array, ids: jax.Array) -> jax.Array:
+    """i32[R, STRIPES], from scores f32[R, N]."""
+    best = scores.reshape(len(scores), STRIPES, -1).argmax(axis=2)
+    return ids.reshape(STRIPES, -1)[jnp.arange(STRIPES), best]

@@ -1,96 +1,189 @@
 """Every program that an engine runs, with the shapes that it is compiled for."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from jgdn.device import sampling
-from jgdn.device.cache import Cache, Carry, copy_page, load_penalties
-from jgdn.device.draft_head import DraftHead
-from jgdn.device.step import Params, Step, Verified, read_rows
+from jgdn.device import draft_head, paging, sampling
+from jgdn.device.cache import SPECS, Cache, Penalties, Progress, empty_cache, load_penalties
+from jgdn.device.compiler import Program
+from jgdn.device.draft_head import DraftHead, build_draft_head
+from jgdn.device.packing import draw_positions, progress_of, read_rows
+from jgdn.device.step import Params, Step, Verified
 from jgdn.device.table import ROW, Bucket
+from jgdn.device.transfers import HOST_RUN
+from jgdn.model.config import ModelConfig
 from jgdn.model.sharding import AXIS
-
-
-class Program(NamedTuple):
-    key: tuple[Any, ...]  # its name, then the bucket or the number of rows
-    function: Callable[..., Any]
-    arguments: tuple[Any, ...]
-    outputs: Any  # their shardings
-    donated: tuple[int, ...] = ()
+from jgdn.model.transformer import Transformer
+from jgdn.pallas.kernels import Kernels
 
 
 def shardings(tree: Any) -> Any:
     return jax.tree.map(lambda leaf: leaf.sharding, tree)
 
 
-def abstract(mesh: Mesh, dtype: Any, *shape: int, spec: P | None = None) -> jax.ShapeDtypeStruct:
-    return jax.ShapeDtypeStruct(shape, dtype, sharding=NamedSharding(mesh, spec or P()))
+def placed(mesh: Mesh, shapes: Any, specs: Any) -> Any:
+    return jax.tree.map(lambda leaf, spec: leaf.update(sharding=NamedSharding(mesh, spec)), shapes, specs)
 
 
-def programs(
-    step: Step, buckets: list[Bucket], max_pages: int, params: Params, head: DraftHead | None, cache: Cache
-) -> Iterator[Program]:
-    """The arguments are abstract. The slowest to compile come first."""
-    array, whole = partial(abstract, step.mesh), NamedSharding(step.mesh, P())
-    vocab, carry = step.config.vocab_size, cache.carry
+def outside_layers(params: Params) -> Params:
+    """All that `finish` and `score` read. Each array passed costs the host about a microsecond."""
+    return {name: value for name, value in params.items() if not name.startswith("layers_")}
 
-    def logits_of(rows: int) -> jax.ShapeDtypeStruct:
-        return array(jnp.float32, rows, step.width, vocab, spec=P(None, None, AXIS))
 
-    def words_of(rows: int) -> jax.ShapeDtypeStruct:
-        return array(jnp.int32, rows, ROW.itemsize // 4)
+def output_head(params: Params) -> Any:
+    return params["head" if "head" in params else "embed"]
 
-    def forward(bucket: Bucket, *arguments: Any) -> Any:
-        return step.forward(bucket, *arguments[:-1])  # the last only lends its memory to the result
 
-    def penalise(logits: jax.Array, words: jax.Array, carry: Carry, masks: jax.Array) -> jax.Array:
+def abstract_head(mesh: Mesh, params: Params, rows: int) -> DraftHead:
+    ids = jax.ShapeDtypeStruct((rows,), jnp.int32)
+    return placed(mesh, jax.eval_shape(build_draft_head, output_head(params), ids), draft_head.SPECS)
+
+
+@dataclass(frozen=True)
+class Shapes:
+    """All that start-up has settled on. The arrays are abstract."""
+
+    config: ModelConfig
+    mesh: Mesh
+    params: Params
+    head: DraftHead | None
+    buckets: list[Bucket]
+    slots: int
+    pages: int
+    max_pages: int  # of one request
+    bursts: bool = False
+    prefix_caching: bool = False
+    offloading: bool = False
+    step_type: type[Step] = Step
+
+    @property
+    def dtype(self) -> Any:
+        return self.params["embed"].dtype
+
+    @property
+    def width(self) -> int:
+        return max(bucket.width for bucket in self.buckets)
+
+    def on_shares(self, function: Callable[..., Any], inputs: tuple[Any, ...], outputs: Any) -> Callable[..., Any]:
+        return jax.shard_map(function, mesh=self.mesh, in_specs=inputs, out_specs=outputs, check_vma=False)
+
+    def array(self, dtype: Any, *shape: int, spec: P | None = None) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct(shape, dtype, sharding=NamedSharding(self.mesh, spec or P()))
+
+    def verified(self, bucket: Bucket) -> Verified:
+        return Verified(
+            self.array(self.dtype, bucket.tokens, self.config.hidden_size),
+            self.array(jnp.float32, bucket.rows, bucket.width, self.config.vocab_size, spec=P(None, None, AXIS)),
+            self.array(jnp.int32, bucket.rows, ROW.itemsize // 4),
+        )
+
+
+def programs(shapes: Shapes) -> dict[tuple[Any, ...], Program]:
+    """By name, and then the bucket or the rows and their width. They are compiled in this order."""
+    config, mesh = shapes.config, shapes.mesh
+    sizes = config.vocab_size, shapes.slots, shapes.pages, shapes.width, shapes.dtype
+    share = partial(empty_cache, config.shard(mesh.size), *sizes, drafts=shapes.head is not None)
+    make = shapes.on_shares(share, (), SPECS)
+    cache = placed(mesh, jax.eval_shape(make), SPECS)
+
+    found = [Program(("empty_cache", *sizes), lambda _: make(), (), shardings(cache))]
+    if head := shapes.head:
+        inputs = output_head(shapes.params), head.ids
+        found.append(Program(("draft_head",), _without_kernels(build_draft_head), inputs, shardings(head)))
+    for bucket in reversed(shapes.buckets):
+        found += _steps(shapes, bucket, cache)
+    for bucket in {(bucket.rows, bucket.width): bucket for bucket in shapes.buckets}.values():
+        found += _samplers(shapes, bucket, cache)
+    found += _transfers(shapes, cache, paging.pages_for_state(*_kept(jax.eval_shape(share))))
+    return {program.key[:1] if not program.arguments else program.key: program for program in found}
+
+
+def _kept(cache: Cache) -> tuple[Any, Any]:
+    return cache.state, cache.pages
+
+
+def _without_kernels(function: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda _, *arguments: function(*arguments)
+
+
+def _steps(shapes: Shapes, bucket: Bucket, cache: Cache) -> Iterator[Program]:
+    whole, verified = NamedSharding(shapes.mesh, P()), shapes.verified(bucket)
+    table, tables = shapes.array(jnp.int32, bucket.words), shapes.array(jnp.int32, bucket.rows, shapes.max_pages)
+    outside, head, outputs = outside_layers(shapes.params), shapes.head, (shardings(cache), whole)
+
+    def method(name: str) -> Callable[..., Any]:
+        def run(kernels: Kernels, params: Params, head: DraftHead | None, *arguments: Any) -> Any:
+            model = Transformer(shapes.config.shard(shapes.mesh.size), shapes.dtype, kernels, AXIS)
+            return getattr(shapes.step_type(model, shapes.mesh, params, head), name)(bucket, *arguments)
+
+        return run
+
+    def forward(*arguments: Any) -> Any:
+        return method("forward")(*arguments[:-1])  # the last only lends its memory to the result
+
+    inputs: tuple[Any, ...] = shapes.params, None, cache, table, tables, verified
+    yield Program(("forward", bucket), forward, inputs, shardings((cache, verified)), (2, 5), keep_unused=True)
+    floor = shapes.array(jnp.float32, bucket.rows, bucket.width)
+    inputs = outside, head, cache, table, tables, verified.hidden, verified.logits, floor
+    yield Program(("finish", bucket), method("finish"), inputs, outputs, (2,))
+    if bucket.prefill:
+        yield Program(("score", bucket), method("score"), (outside, None, verified.hidden, table), whole)
+    elif shapes.bursts:
+        inputs = shapes.params, head, cache, table, tables, shapes.array(jnp.int32)
+        yield Program(("burst", bucket), method("burst"), inputs, outputs, (2,))
+
+
+def _samplers(shapes: Shapes, bucket: Bucket, cache: Cache) -> Iterator[Program]:
+    def penalise(logits: Any, words: Any, progress: Progress, penalties: Penalties, masks: Any) -> jax.Array:
         rows = read_rows(words)
-        drafts = carry.progress.tokens[rows.slot, 1:]
-        return sampling.penalise(logits, rows, step.positions(rows, carry.progress), drafts, carry.penalties, masks)
+        before = progress_of(rows, progress, bucket.width)
+        return sampling.penalise(logits, rows, draw_positions(before), before.tokens[:, 1:], penalties, masks)
 
-    def short_floor(logits: jax.Array, words: jax.Array) -> jax.Array:
+    def short_floor(logits: Any, words: Any) -> jax.Array:
         return sampling.short_floor(logits, read_rows(words))
 
-    def wide_floor(logits: jax.Array, words: jax.Array, floor: jax.Array, by_mass: jax.Array) -> jax.Array:
+    def wide_floor(logits: Any, words: Any, floor: Any, by_mass: Any) -> jax.Array:
         return sampling.wide_floor(logits, read_rows(words), floor, by_mass)
 
-    def logprobs(logits: jax.Array, result: jax.Array) -> tuple[jax.Array, jax.Array]:
-        return sampling.logprobs(logits, result[:, 1 : 1 + step.width])
+    def logprobs(logits: Any, result: Any) -> tuple[jax.Array, jax.Array]:
+        return sampling.logprobs(logits, result[:, 1 : 1 + bucket.width])
 
-    for bucket in reversed(buckets):
-        table, pages = array(jnp.int32, bucket.words), array(jnp.int32, bucket.rows, max_pages)
-        hidden = array(params["embed"].dtype, bucket.tokens, step.config.hidden_size)
-        logits, floor = logits_of(bucket.rows), array(jnp.float32, bucket.rows, step.width)
-        verified = Verified(hidden, logits, words_of(bucket.rows))
-        arguments: tuple[Any, ...] = params, cache.layers, carry.progress, table, pages, verified
-        yield Program(
-            ("forward", bucket), partial(forward, bucket), arguments, shardings((cache.layers, verified)), (1, 5)
-        )
-        arguments = shared_params(params), head, carry, table, pages, hidden, logits, floor
-        yield Program(("finish", bucket), partial(step.finish, bucket), arguments, (shardings(carry), whole), (2,))
-        if bucket.prefill:
-            yield Program(("score", bucket), partial(step.score, bucket), (arguments[0], hidden, table), whole)
-
-    for rows in sorted({bucket.rows for bucket in buckets}):
-        logits, floor = logits_of(rows), array(jnp.float32, rows, step.width)
-        words, masks = words_of(rows), array(jnp.int32, rows, step.width, -(-vocab // 32))
-        yield Program(("penalise", rows), penalise, (logits, words, carry, masks), logits.sharding)
-        yield Program(("short_floor", rows), short_floor, (logits, words), whole)
-        yield Program(("wide_floor", rows), wide_floor, (logits, words, floor, array(jnp.bool_)), whole)
-        yield Program(("logprobs", rows), logprobs, (logits, array(jnp.int32, rows, 2 * step.width)), whole)
-
-    index = array(jnp.int32)
-    yield Program(("copy_page",), copy_page, (cache, index, index), shardings(cache), (0,))
-    tables = carry.penalties, index, array(jnp.int32, vocab), array(jnp.float32, vocab)
-    yield Program(("load_penalties",), load_penalties, tables, whole, (0,))
+    size, (_, logits, words), whole = (
+        (bucket.rows, bucket.width),
+        shapes.verified(bucket),
+        NamedSharding(shapes.mesh, P()),
+    )
+    masks = shapes.array(jnp.int32, *size, -(-shapes.config.vocab_size // 32))
+    for function, inputs, outputs in [
+        (penalise, (words, cache.progress, cache.penalties, masks), logits.sharding),
+        (short_floor, (words,), whole),
+        (wide_floor, (words, shapes.array(jnp.float32, *size), shapes.array(jnp.bool_)), whole),
+        (logprobs, (shapes.array(jnp.int32, bucket.rows, 2 * bucket.width),), whole),
+    ]:
+        yield Program((function.__name__, *size), _without_kernels(function), (logits, *inputs), outputs)  # type: ignore[arg-type, misc]
 
 
-def shared_params(params: Params) -> Params:
-    """All that `finish` and `score` read. Each array passed costs the host about a microsecond."""
-    return {name: params[name] for name in ("embed", "head", "mtp") if name in params}
+def _transfers(shapes: Shapes, cache: Cache, state_pages: int) -> Iterator[Program]:
+    def in_place(function: Callable[..., Any], *inputs: Any) -> Program:
+        specs = jax.tree.map(lambda leaf: leaf.sharding.spec, inputs)
+        shared = _without_kernels(shapes.on_shares(function, specs, specs[0]))
+        return Program((function.__name__,), shared, inputs, shardings(inputs[0]), (0,))
+
+    integers, vocab, (state, pages) = partial(shapes.array, jnp.int32), shapes.config.vocab_size, _kept(cache)
+    yield in_place(load_penalties, cache.penalties, integers(), integers(vocab), shapes.array(jnp.float32, vocab))
+    if shapes.prefix_caching:
+        yield in_place(paging.copy_page, pages, integers(2))
+        yield in_place(paging.save_state, pages, state, integers(2 + state_pages))
+        yield in_place(paging.load_state, state, pages, integers(2 + state_pages))
+    if shapes.offloading:
+        run = pages.data.update(shape=(pages.data.shape[0], HOST_RUN, *pages.data.shape[2:]))
+        read = _without_kernels(shapes.on_shares(paging.read_pages, (SPECS.pages, P()), SPECS.pages.data))
+        yield Program(("read_pages",), read, (pages, integers(HOST_RUN)), run.sharding)
+        yield in_place(paging.write_pages, pages, integers(HOST_RUN), run)

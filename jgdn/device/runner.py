@@ -5,7 +5,8 @@ kernel that touches it, which takes about as long as a step. So a steady step al
 """
 
 import contextlib
-from collections.abc import Callable, Iterable
+from collections import deque
+from collections.abc import Callable
 from concurrent.futures import Future, as_completed
 from dataclasses import dataclass
 from typing import Any
@@ -19,22 +20,28 @@ from tqdm.auto import tqdm
 from jgdn.device.cache import Cache
 from jgdn.device.compiler import Compiler
 from jgdn.device.draft_head import DraftHead
-from jgdn.device.programs import Program, shared_params
+from jgdn.device.programs import Shapes, output_head, outside_layers, programs
 from jgdn.device.sampling import is_short
-from jgdn.device.step import Params, Step, Verified
+from jgdn.device.step import Params, Verified
 from jgdn.device.table import Bucket, Table
+from jgdn.device.transfers import HOST_RUN, CopyPage, FromHost, LoadState, SaveState, ToHost, Transfer
 
 
 @dataclass
 class Flight:
-    """A step that has been launched."""
+    """A step that has been launched, or a burst of them."""
 
     table: Table
-    words: jax.Array  # the table on the device
-    verified: Verified  # until the next `forward` takes its memory
-    result: Any = None  # as `Step.finish` gives it
+    steps: int = 1
+    verified: Any = None  # until the next `forward` takes its memory
+    result: Any = None  # as `Step.finish` or `Step.burst` gives it
     logprobs: Any = None  # as `sampling.logprobs` gives them, for the tokens drawn
     prompt_logprobs: Any = None  # and for the buffer's prompt tokens
+
+    def results(self) -> list[list[list[int]]]:
+        """By step and row. It waits for the device."""
+        result = np.asarray(self.result)
+        return result.reshape(-1, *result.shape[-2:])[: self.steps, : len(self.table.pages)].tolist()
 
 
 class Runner:
@@ -42,35 +49,26 @@ class Runner:
     head: DraftHead | None
     cache: Cache
 
-    def __init__(self, step: Step, compiler: Compiler, programs: Iterable[Program], max_pages: int) -> None:
-        self.step, self.compiler, self._max_pages = step, compiler, max_pages
-        self.vocab_size, self.on_cpu = step.config.vocab_size, step.mesh.devices.flat[0].platform == "cpu"
-        self._programs = {program.key: program for program in programs}
+    def __init__(self, shapes: Shapes, compiler: Compiler) -> None:
+        self.shapes, self.compiler, self.vocab_size = shapes, compiler, shapes.config.vocab_size
+        self._programs = programs(shapes)
         self._compiled: dict[tuple[Any, ...], Future[Any]] = {}
-        self._whole = NamedSharding(step.mesh, P())
-        self._constants: dict[str, dict[int, jax.Array]] = {"floor": {}, "masks": {}}
-        self._pages_of: Any = None
+        self._whole = NamedSharding(shapes.mesh, P())
+        self._constants: dict[tuple[Any, ...], jax.Array] = {}
         self._table: Any = None, None  # on the host and on the device
+        self._tables: Any = None, None, None  # what identifies the rows' pages, those arrays, and them on the device
         self._spent: dict[Bucket, Verified] = {}
         self._fences: list[jax.Array] = []
+        self._on_host: dict[int, list[jax.Array]] = {}
+        self._leaving: deque[jax.Array] = deque()  # copies to the host that may not have arrived
 
     @property
     def backend(self) -> str:
-        return self.step.kernels.backend
+        return self.compiler.backend
 
     def compile(self, *key: Any) -> Future[Any]:
         if key not in self._compiled:
-            _, function, arguments, outputs, donated = self._programs[key]
-            step = self.step
-            identity = repr((key, type(step), step.config, step.width, step.kernels.fallen_back))
-            self._compiled[key] = self.compiler.start(
-                identity,
-                function,
-                *arguments,
-                out_shardings=outputs,
-                donate_argnums=donated,
-                keep_unused=key[0] == "forward",
-            )
+            self._compiled[key] = self.compiler.start(self._programs[key])
         return self._compiled[key]
 
     def compile_all(self) -> list[Future[Any]]:
@@ -79,93 +77,147 @@ class Runner:
     def program(self, *key: Any) -> Callable[..., Any]:
         return self.compile(*key).result()
 
-    def leave_gaps(self) -> None:
-        """The allocator then puts each step's small arrays there, and not where they would shift its working space."""
+    def fill(self, load: Callable[[], Params], draft_ids: np.ndarray) -> None:
+        """The cache comes first, since its few large arrays need memory in one piece."""
+        self.cache = self.program("empty_cache")()
+        self.params = load()
+        self.head = self.shapes.head and self.program("draft_head")(output_head(self.params), draft_ids)
+        # The allocator puts each step's small arrays in these gaps, and not where they would shift its working space.
         sizes = [size for size in (4 << 10, 32 << 10, 512 << 10) for _ in range(16)]
         self._fences = jax.block_until_ready([jax.device_put(np.zeros(n, np.uint8), self._whole) for n in sizes])[1::2]
 
-    def warm_up(self, buckets: list[Bucket]) -> None:
-        """Compile every program and run it on dead rows: twice, since XLA records its graph the second time."""
+    def warm_up(self) -> None:
+        """Compile every program and run the steps on dead rows: twice, since XLA records its graph the second time."""
         compiling = self.compile_all()
         for done in tqdm(as_completed(compiling), "Compiling", len(compiling), unit="program", delay=2, leave=False):
             done.result()
-        for bucket in buckets * 2:
-            flight = self.forward(Table.empty(bucket))
-            self.finish(flight, None, everything=True)
+        for bucket in self.shapes.buckets * 2:
+            table = Table.empty(bucket)
+            self.finish(flight := self.forward(table), None, everything=True)
             jax.block_until_ready((flight.result, flight.logprobs, flight.prompt_logprobs))
-        self.copy_page(0, 0)
+            if self.can_burst(table):
+                self.burst(table, 1).results()
         self.load_penalties(0, np.zeros(self.vocab_size, np.int32), np.zeros(self.vocab_size, np.float32))
 
-    def copy_page(self, source: int, target: int) -> None:
-        self.cache = self.program("copy_page")(self.cache, np.int32(source), np.int32(target))
-
     def forward(self, table: Table) -> Flight:
-        self._upload_pages(table)
-        if not np.array_equal(table.words, self._table[0]):  # it is the same for as long as all rows decode
-            self._table = table.words, jax.device_put(table.words, self._whole)
-        bucket, words = table.bucket, self._table[1]
+        bucket = table.bucket
         if bucket not in self._spent:
-            shapes = self._programs["forward", bucket].arguments[-1]
+            shapes = self.shapes.verified(bucket)
             self._spent[bucket] = jax.tree.map(lambda x: jax.device_put(np.zeros(x.shape, x.dtype), x.sharding), shapes)
-        layers, self._spent[bucket] = self.program("forward", bucket)(
-            self.params, self.cache.layers, self.cache.carry.progress, words, self._pages, self._spent[bucket]
+        self.cache, self._spent[bucket] = self.program("forward", bucket)(
+            self.params, None, self.cache, *self._upload(table), self._spent[bucket]
         )
-        self.cache = Cache(layers, self.cache.carry)
-        return Flight(table, words, self._spent[bucket])
+        return Flight(table, verified=self._spent[bucket])
 
     def finish(self, flight: Flight, masks: np.ndarray | None, *, everything: bool = False) -> None:
         """Of the optional programs, only those that some row needs are run."""
-        table, (hidden, logits, words), carry = flight.table, flight.verified, self.cache.carry
-        bucket, size = table.bucket, table.bucket.rows
-        rows = table.rows[table.rows["samples"] > 0]
-        params = shared_params(self.params)
+        table, (hidden, logits, words), params = flight.table, flight.verified, outside_layers(self.params)
+        bucket, rows = table.bucket, table.rows[table.rows["samples"] > 0]
+        size, uploaded = (bucket.rows, bucket.width), self._upload(table)
 
-        if everything or masks is not None or rows["min_length"].any() or rows["penalised"].any():
-            allowed = self._constant("masks", size, self.all_allowed) if masks is None else masks
-            logits = self.program("penalise", size)(logits, words, carry, allowed)
-        floor = self._constant("floor", size, lambda size: np.full((size, self.step.width), -np.inf, np.float32))
-        short = is_short(rows["top_k"])
-        if everything or short.any() or rows["min_p"].any():
-            floor = self.program("short_floor", size)(logits, words)
-        for by_mass, wanted in enumerate((rows["top_k"] > 0, rows["top_p"] < 1)):
-            if everything or (wanted & ~short).any():
-                floor = self.program("wide_floor", size)(logits, words, floor, np.bool_(by_mass))
+        if everything or masks is not None or _changes_logits(rows):
+            allowed = self._constant(("masks", size), lambda: self.all_allowed(bucket)) if masks is None else masks
+            logits = self.program("penalise", *size)(logits, words, self.cache.progress, self.cache.penalties, allowed)
+        floor = self._constant(("floor", size), lambda: np.full(size, -np.inf, np.float32))
+        if everything or is_short(rows["top_k"]).any() or rows["min_p"].any():
+            floor = self.program("short_floor", *size)(logits, words)
+        for by_mass, wanted in enumerate(_wide_filters(rows)):
+            if everything or wanted:
+                floor = self.program("wide_floor", *size)(logits, words, floor, np.bool_(by_mass))
 
-        carry, flight.result = self.program("finish", bucket)(
-            params, self.head, carry, flight.words, self._pages, hidden, logits, floor
+        self.cache, flight.result = self.program("finish", bucket)(
+            params, self.head, self.cache, *uploaded, hidden, logits, floor
         )
-        self.cache = Cache(self.cache.layers, carry)
         if everything or rows["logprobs"].any():
-            flight.logprobs = self.program("logprobs", size)(flight.verified.logits, flight.result)
+            flight.logprobs = self.program("logprobs", *size)(flight.verified.logits, flight.result)
         if bucket.prefill and (everything or table.rows["prompt_logprobs"].any()):
-            flight.prompt_logprobs = self.program("score", bucket)(params, hidden, flight.words)
+            flight.prompt_logprobs = self.program("score", bucket)(params, None, hidden, uploaded[0])
         for array in jax.tree.leaves((flight.result, flight.logprobs, flight.prompt_logprobs)):
             array.copy_to_host_async()
 
-    def all_allowed(self, rows: int) -> np.ndarray:
-        return np.full((rows, self.step.width, -(-self.step.config.vocab_size // 32)), -1, np.int32)
+    def can_burst(self, table: Table) -> bool:
+        """Whether a step needs none of the optional programs but `short_floor`."""
+        rows = table.rows[: len(table.pages)]
+        optional = _changes_logits(rows), *_wide_filters(rows), rows["logprobs"].any()
+        return ("burst", table.bucket) in self._programs and not any(optional)
+
+    def burst(self, table: Table, steps: int) -> Flight:
+        count = self._constant(("steps", steps), lambda: np.int32(steps))
+        self.cache, result = self.program("burst", table.bucket)(
+            self.params, self.head, self.cache, *self._upload(table), count
+        )
+        result.copy_to_host_async()
+        return Flight(table, steps, result=result)
+
+    def transfer(self, order: Transfer) -> None:
+        state, pages = self.cache.state, self.cache.pages
+        match order:
+            case CopyPage():
+                pages = self.program("copy_page")(pages, np.int32(order))
+            case SaveState(slot, position, ids):
+                pages = self.program("save_state")(pages, state, np.int32([slot, position, *ids]))
+            case LoadState(slot, position, ids):
+                state = self.program("load_state")(state, pages, np.int32([slot, position, *ids]))
+            case ToHost(key, ids):
+                self._on_host[key] = [self._to_host(self.program("read_pages")(pages, run)) for run in _runs(ids)]
+            case FromHost(key, ids):
+                for run, data in zip(_runs(ids), self._on_host.pop(key), strict=False):
+                    pages = self.program("write_pages")(pages, run, self._moved(data, pages.data.sharding))
+        self.cache = self.cache.replace(state=state, pages=pages)
+
+    def load_penalties(self, slot: int, seen: np.ndarray, bias: np.ndarray) -> None:
+        penalties = self.program("load_penalties")(self.cache.penalties, np.int32(slot), seen, bias)
+        self.cache = self.cache.replace(penalties=penalties)
+
+    def all_allowed(self, bucket: Bucket) -> np.ndarray:
+        return np.full((bucket.rows, bucket.width, -(-self.vocab_size // 32)), -1, np.int32)
 
     def close(self) -> None:
         self.compiler.close()
         with contextlib.suppress(Exception):  # the device may be what failed
             jax.block_until_ready(self.cache)  # a step that outlives the interpreter aborts the process
-        del self.params, self.head, self.cache, self._spent, self._fences
+        del self.params, self.head, self.cache, self._spent, self._fences, self._on_host, self._leaving
 
-    def _constant(self, name: str, rows: int, make: Callable[[int], np.ndarray]) -> jax.Array:
-        if rows not in self._constants[name]:
-            self._constants[name][rows] = jax.device_put(make(rows), self._whole)
-        return self._constants[name][rows]
+    def _to_host(self, data: jax.Array) -> jax.Array:
+        return self._moved(data, data.sharding.with_memory_kind("pinned_host"))
 
-    def load_penalties(self, slot: int, seen: np.ndarray, bias: np.ndarray) -> None:
-        penalties = self.program("load_penalties")(self.cache.carry.penalties, np.int32(slot), seen, bias)
-        self.cache = Cache(self.cache.layers, self.cache.carry.replace(penalties=penalties))
+    def _moved(self, data: jax.Array, sharding: Any) -> jax.Array:
+        """Few copies are let run at once, since each holds device memory."""
+        if len(self._leaving) == _COPIES_IN_FLIGHT:
+            self._leaving.popleft().block_until_ready()
+        self._leaving.append(jax.device_put(data, sharding))
+        return self._leaving[-1]
 
-    def _upload_pages(self, table: Table) -> None:
-        """Most steps find the page table as the last one left it. A request's pages are replaced, never changed."""
-        pages = table.pages
-        identity = table.bucket.rows, [id(row) for row in pages]
-        if self._pages_of is None or identity != self._pages_of[0]:
-            padded = np.zeros((table.bucket.rows, self._max_pages), np.int32)
-            for row, own in enumerate(pages):
+    def _constant(self, key: tuple[Any, ...], make: Callable[[], Any]) -> jax.Array:
+        if key not in self._constants:
+            self._constants[key] = jax.device_put(make(), self._whole)
+        return self._constants[key]
+
+    def _upload(self, table: Table) -> tuple[jax.Array, jax.Array]:
+        """The table and the page tables. While all rows decode, most steps find both as the last one left them."""
+        if not np.array_equal(table.words, self._table[0]):
+            self._table = table.words, jax.device_put(table.words, self._whole)
+        identity = table.bucket.rows, [id(own) for own in table.pages]  # a request's are replaced, never changed
+        if identity != self._tables[0]:
+            padded = np.zeros((table.bucket.rows, self.shapes.max_pages), np.int32)
+            for row, own in enumerate(table.pages):
                 padded[row, : len(own)] = own
-            self._pages, self._pages_of = jax.device_put(padded, self._whole), (identity, pages)
+            self._tables = identity, table.pages, jax.device_put(padded, self._whole)
+        return self._table[1], self._tables[2]
+
+
+_COPIES_IN_FLIGHT = 8
+
+
+def _changes_logits(rows: np.ndarray) -> bool:
+    return bool(rows["min_length"].any() or rows["penalised"].any())
+
+
+def _wide_filters(rows: np.ndarray) -> list[bool]:
+    """Whether any row has a top-k, and whether any has a top-p, that `short_floor` leaves undone."""
+    return [bool((wanted & ~is_short(rows["top_k"])).any()) for wanted in (rows["top_k"] > 0, rows["top_p"] < 1)]
+
+
+def _runs(ids: np.ndarray) -> np.ndarray:
+    """The last is filled up by repeating its last page."""
+    return np.pad(ids, (0, -len(ids) % HOST_RUN), "edge").reshape(-1, HOST_RUN) if len(ids) else ids

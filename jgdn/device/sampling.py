@@ -13,34 +13,37 @@ import jax.numpy as jnp
 from jax import lax
 
 from jgdn.device.cache import Penalties
+from jgdn.device.packing import Rows
 from jgdn.device.table import MAX_LOGPROBS
+from jgdn.pallas.noise import mix
 
+MAX_VOCAB = 2**22  # above any token id
 SHORTLIST = 64  # a top-k up to this is exact from the largest logits alone
 UNLESS_ALONE = -1e30  # the logit of a token that is drawn only if a grammar allows nothing else
-Rows = Any  # the fields of `table.ROW`, each an array over R
-
-
-def _mix(x: jax.Array) -> jax.Array:
-    """A bijection of uint32 in which every input bit reaches every output bit."""
-    x = (x ^ (x >> 16)) * jnp.uint32(0x85EBCA6B)
-    x = (x ^ (x >> 13)) * jnp.uint32(0xC2B2AE35)
-    return x ^ (x >> 16)
 
 
 def gumbel(seed: jax.Array, positions: jax.Array, ids: jax.Array) -> jax.Array:
-    """f32[R, W, N] from seed u32[R, 2], positions i32[R, W] and token ids i32[N]."""
-    first = _mix(_mix(positions.astype(jnp.uint32) + _mix(seed[:, 1:] ^ jnp.uint32(0x9E3779B9))) ^ seed[:, :1])
-    second = _mix(first + _mix(seed[:, 1:] + jnp.uint32(1)))
-    bits = _mix(_mix(ids.astype(jnp.uint32) + first[..., None]) ^ second[..., None])
-    # Small uniforms make the large noise, and float32 resolves those finely: rare tokens keep their true odds.
+    """f32[R, W, N] from seed u32[R, 2], positions i32[R, W] and token ids i32[N] or i32[R, 1, N]."""
+    first = mix(mix(positions.astype(jnp.uint32) + mix(seed[:, 1:] ^ jnp.uint32(0x9E3779B9))) ^ seed[:, :1])
+    offset = mix(seed[:, 1:] + jnp.uint32(1))
+    # A token whose id equalled the offset would cancel the second key, and get the same bits at every position.
+    second = mix(first + jnp.where(offset < MAX_VOCAB, ~offset, offset))
+    return gumbel_of(mix(mix(ids.astype(jnp.uint32) + first[..., None]) ^ second[..., None]))
+
+
+def gumbel_of(bits: jax.Array) -> jax.Array:
+    """Small uniforms make the large noise, and float32 resolves those finely: rare tokens keep their true odds."""
     uniform = jnp.minimum((bits.astype(jnp.float32) + 0.5) * 2.0**-32, 1 - 2.0**-24)
     return -jnp.log(-jnp.log1p(-uniform))
 
 
+def noise(rows: Rows, positions: jax.Array, ids: jax.Array) -> jax.Array:
+    return rows.temperature[:, None, None] * gumbel(rows.seed, positions, ids)
+
+
 def draw(logits: jax.Array, rows: Rows, positions: jax.Array, ids: jax.Array) -> jax.Array:
     """The index of the token drawn at each of `positions`, among logits for `ids`."""
-    noise = rows.temperature[:, None, None] * gumbel(rows.seed, positions, ids)
-    return jnp.argmax(logits + noise, axis=-1).astype(jnp.int32)
+    return jnp.argmax(logits + noise(rows, positions, ids), axis=-1).astype(jnp.int32)
 
 
 def largest(logits: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:

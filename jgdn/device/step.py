@@ -1,13 +1,12 @@
-"""A step on the device: `forward` verifies, `finish` draws, accepts and drafts. The host reads nothing between them.
+"""A step on the device: `forward` verifies, and `finish` speculates. The host reads nothing between them.
 
-Two programs and not one, so that the optional ones (penalties, grammars, filters) fit in between, and so that a
-grammar's masks can be computed while `forward` runs.
+They are two programs so that the optional ones (penalties, grammars, filters) fit in between, and so that a grammar's
+masks can be computed while `forward` runs. Where no row needs any of that, `burst` takes several whole steps in one.
 """
 
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import jax
@@ -16,20 +15,20 @@ from jax import lax
 from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 
-from jgdn.device import sampling
-from jgdn.device.cache import Carry, LayerCache, Progress
-from jgdn.device.draft_head import DraftHead
-from jgdn.device.sampling import Rows
-from jgdn.device.table import DEAD, DECODE, PREFILL, ROW, Bucket, Table
+from jgdn.device import draft_head, sampling
+from jgdn.device.cache import SPECS, Cache
+from jgdn.device.draft_head import DraftHead, finalists
+from jgdn.device.packing import Packed, Rows, in_eights, read_rows
+from jgdn.device.speculate import speculate
+from jgdn.device.table import DEAD, Bucket, Table
 from jgdn.model.batch import Batch
-from jgdn.model.config import ModelConfig
-from jgdn.model.sharding import AXIS, cache_specs, parameter_specs
-from jgdn.model.transformer import MTPHead, Transformer
-from jgdn.pallas.backend import Kernels
-from jgdn.pallas.rows import DecodeRows, PrefillRows
-from jgdn.pallas.sizes import round_up
+from jgdn.model.sharding import AXIS, parameter_specs
+from jgdn.model.transformer import Transformer
+from jgdn.pallas.draft_head import rough_logits
+from jgdn.pallas.pages import Pages
 
 Params = dict[str, Any]
+MAX_BURST = 8
 
 
 class Verified(NamedTuple):
@@ -38,205 +37,106 @@ class Verified(NamedTuple):
     words: Any  # i32[R, words in a row]  the table's rows, for the sampler
 
 
-def read_rows(words: jax.Array) -> Rows:
-    """The fields of `plan.ROW`, from i32[R, words in a row]."""
-    rows = SimpleNamespace()
-    for name, (kind, offset, *_) in dict(ROW.fields or {}).items():
-        field = words[:, offset // 4 : (offset + kind.itemsize) // 4].reshape(-1, *kind.shape)
-        setattr(rows, name, lax.bitcast_convert_type(field, kind.base))
-    return rows
-
-
-def output_head(params: Params) -> jax.Array:
-    return params["head" if "head" in params else "embed"]
-
-
-def project(params: Params, hidden: jax.Array) -> jax.Array:
-    """Logits f32[T, vocab]. One row is padded, or XLA would widen the whole head for a matrix-vector product."""
-    padded = jnp.pad(hidden, ((0, max(0, 8 - len(hidden))), (0, 0)))
-    return jnp.einsum("td,vd->tv", padded, output_head(params), preferred_element_type=jnp.float32)[: len(hidden)]
-
-
 @dataclass(frozen=True)
 class Step:
-    config: ModelConfig  # one device's share
-    kernels: Kernels
-    mesh: Mesh
-    width: int  # γ + 1
+    """Made while a program is traced. `params` need hold only what that program reads."""
 
-    def forward(
-        self, bucket: Bucket, params: Params, layers: tuple[LayerCache, ...], progress: Progress, table: Any, pages: Any
-    ) -> tuple[tuple[LayerCache, ...], Verified]:
-        words, prompt, _, batch = self.unpack(bucket, progress, table, pages)
-        rows = read_rows(words)
-        tokens = self._pack(bucket, rows, progress.tokens[rows.slot], prompt)
-        weights = {name: value for name, value in params.items() if name not in ("embed", "head", "mtp")}
-        hidden, layers = self._on_shares(Transformer, params, weights, layers)(
-            weights, (params["embed"][tokens],), layers, (batch,)
+    model: Transformer  # one device's share
+    mesh: Mesh
+    params: Params
+    head: DraftHead | None = None
+
+    def forward(self, bucket: Bucket, cache: Cache, table: jax.Array, tables: jax.Array) -> tuple[Cache, Verified]:
+        step, caches = Packed.of(self.model.config, bucket, cache, table, tables), (SPECS.state, SPECS.pages)
+        hidden, state, pages = self._on_shares(Transformer.step, (P(), *caches, P()), (P(), *caches))(
+            step.tokens, cache.state, cache.pages, step.batch
         )
-        scored = hidden[self._places(rows).reshape(-1)] if bucket.prefill else hidden[: bucket.rows * self.width]
-        return layers, Verified(hidden, project(params, scored).reshape(bucket.rows, self.width, -1), words)
+        scored = hidden[step.places.ravel()] if bucket.prefill else hidden[: step.places.size]
+        logits = self.logits(scored).reshape(*step.places.shape, -1)
+        return cache.replace(state=state, pages=pages), Verified(hidden, logits, step.words)
 
     def finish(
         self,
         bucket: Bucket,
-        params: Params,
-        head: DraftHead | None,
-        carry: Carry,
+        cache: Cache,
         table: jax.Array,
-        pages: jax.Array,
+        tables: jax.Array,
         hidden: jax.Array,
         logits: jax.Array,
         floor: jax.Array,
-    ) -> tuple[Carry, jax.Array]:
-        """Gives the host i32[R, 1 + 2W - 1]: how many tokens stand, the W drawn, and the next step's drafts."""
-        progress, index = carry.progress, jnp.arange(self.width)
-        words, _, following, batch = self.unpack(bucket, progress, table, pages)
-        rows = read_rows(words)
-        positions = self.positions(rows, progress)
+    ) -> tuple[Cache, jax.Array]:
+        """Gives the host i32[R, 2W]: how many tokens stand, the W drawn, and the next step's drafts."""
+        step = Packed.of(self.model.config, bucket, cache, table, tables)
         allowed = jnp.where(logits >= floor[..., None], logits, -jnp.inf)
-        drawn = sampling.draw(allowed, rows, positions, jnp.arange(logits.shape[-1]))
+        drawn, run, after, pages = speculate(self, step, cache.pages if self.head else None, hidden, allowed)
 
-        # A run goes on for as long as the draws equal the drafts, and ends with the first draw that does not, or stops.
-        stops = (drawn[..., None] == rows.stop[:, None]).any(axis=-1)
-        ends = jnp.pad(~self.agree(rows, positions, drawn, progress.tokens[rows.slot, 1:]), ((0, 0), (0, 1)))
-        run = jnp.where(ends | stops, index + 1, self.width).min(axis=1)
-        run = jnp.minimum(run, jnp.where(rows.kind == DECODE, batch.decode.count, rows.samples))
-        waits = (rows.kind == DECODE) & jnp.isneginf(logits[:, 0]).all(axis=-1)
-        run = jnp.where(waits, 0, run)
-        last = jnp.maximum(run - 1, 0)[:, None]
-        position = positions[:, 0] - 1 + run
-        ended = (run == 0) | jnp.take_along_axis(stops, last, axis=1)[:, 0]
-        count = jnp.where(ended, 0, jnp.clip(rows.limit - 1 - position, 0, self.width))
+        slot, width = jnp.where(step.rows.kind == DEAD, len(cache.progress.count), step.rows.slot), bucket.width
+        wide = after.replace(tokens=jnp.pad(after.tokens, ((0, 0), (0, cache.progress.tokens.shape[1] - width))))
+        progress = jax.tree.map(lambda old, new: old.at[slot].set(new, mode="drop"), cache.progress, wide)
+        seen = cache.penalties.seen.at[slot[:, None], drawn].add(2 * (jnp.arange(width) < run[:, None]), mode="drop")
+        cache = Cache(cache.state, pages or cache.pages, progress, cache.penalties.replace(seen=seen))
+        return cache, jnp.concatenate([run[:, None], drawn, after.tokens[:, 1:]], axis=1)
 
-        tokens, mtp = jnp.take_along_axis(drawn, last, axis=1), carry.mtp
-        if head is not None and mtp is not None:
-            if bucket.prefill:
-                place = jnp.where((rows.kind == PREFILL) & (run > 0), rows.start + rows.length - 1, bucket.tokens)
-                following = following.at[place].set(drawn[:, 0], mode="drop")
-            keep = jnp.take_along_axis(self._places(rows), last, axis=1)[:, 0]
-            first = self._pack(bucket, rows, drawn, following), hidden, batch, keep
-            drafts, mtp, _ = self.draft(params, head, mtp, rows, position, count, *first)
-            tokens = jnp.concatenate([tokens, drafts], axis=1)
+    def burst(
+        self, bucket: Bucket, cache: Cache, table: jax.Array, tables: jax.Array, steps: jax.Array
+    ) -> tuple[Cache, jax.Array]:
+        """So many whole steps of a decode bucket, with `finish`'s result for each: i32[MAX_BURST, R, 2W]."""
 
-        count = jnp.where(waits, progress.count[rows.slot], count)
-        tokens = jnp.where(waits[:, None], progress.tokens[rows.slot], tokens)
-        slot = jnp.where(rows.kind == DEAD, len(progress.count), rows.slot)
-        moved = Progress(position, jnp.where(rows.kind == DECODE, run, 0), count, tokens)
-        progress = jax.tree.map(lambda old, new: old.at[slot].set(new, mode="drop"), progress, moved)
-        seen = carry.penalties.seen.at[slot[:, None], drawn].add(2 * (index < run[:, None]), mode="drop")
-        result = jnp.concatenate([run[:, None], drawn, tokens[:, 1:]], axis=1)
-        return Carry(progress, carry.penalties.replace(seen=seen), mtp), result
+        def one(index: jax.Array, carry: tuple[Cache, jax.Array]) -> tuple[Cache, jax.Array]:
+            cache, (hidden, logits, words) = self.forward(bucket, carry[0], table, tables)
+            floor = sampling.short_floor(logits, read_rows(words))
+            cache, result = self.finish(bucket, cache, table, tables, hidden, logits, floor)
+            return cache, carry[1].at[index].set(result)
 
-    def agree(self, rows: Rows, positions: jax.Array, drawn: jax.Array, drafts: jax.Array) -> jax.Array:
-        """bool[R, γ]: which drafts the model drew too."""
-        return drawn[:, :-1] == drafts
+        return lax.fori_loop(0, steps, one, (cache, jnp.zeros((MAX_BURST, bucket.rows, 2 * bucket.width), jnp.int32)))
 
-    def draft(
-        self,
-        params: Params,
-        head: DraftHead,
-        cache: jax.Array,
-        rows: Rows,
-        position: jax.Array,
-        count: jax.Array,
-        following: jax.Array,
-        hidden: jax.Array,
-        batch: Batch,
-        keep: jax.Array,
-    ) -> tuple[jax.Array, jax.Array, jax.Array]:
-        """Gives drafts i32[R, γ], the MTP layer's cache, and the hidden states that they were drawn from.
-
-        The first pass reads all of the step's tokens with the model's own hidden states, which overwrites what the
-        last step's drafts cached. `keep` picks each row's last token that stands. Each later pass reads one draft.
-        """
-        size = len(position)
-        spare = round_up(size, 8) - size
-        mtp = self._on_shares(MTPHead, params, params["mtp"], cache)
-        logits_of = jax.shard_map(
-            self.kernels.draft_logits,
-            mesh=self.mesh,
-            in_specs=(P(), P(AXIS), P(AXIS)),
-            out_specs=P(None, AXIS),
-            check_vma=False,
-        )
-
-        def choose(hidden: jax.Array, ahead: jax.Array | int) -> jax.Array:
-            # With the noise that the model will draw this position with, so that drafts also stand when sampling.
-            logits = logits_of(hidden, head.w, head.scale)[:size, None]
-            return head.ids[sampling.draw(logits, rows, (position + ahead)[:, None], head.ids)[:, 0]]
-
-        def next_draft(state: Any, made: jax.Array) -> tuple[Any, Any]:
-            token, hidden, cache = state
-            wanted = made + 1 < count
-            one = DecodeRows(jnp.where(wanted, rows.slot, -1), position + made - 1, wanted.astype(jnp.int32), count, 1)
-            small = Batch.of(self.config, len(hidden), one, None, batch.pages)
-            embedded = params["embed"][jnp.pad(token, (0, spare))]
-            hidden, cache = mtp(params["mtp"], (embedded, hidden), cache, (small, None))
-            token = choose(hidden, made + 1)
-            return (token, hidden, cache), (token, hidden)
-
-        inputs = params["embed"][following], hidden
-        hidden, cache = mtp(params["mtp"], inputs, cache, (batch, jnp.pad(keep, (0, spare))))
-        token = choose(hidden, 1)
-        on_gpu = self.kernels.backend != "xla"  # where a loop would break the CUDA graph in pieces
-        state: Any = token, hidden, cache
-        (*_, cache), (tokens, states) = lax.scan(next_draft, state, jnp.arange(1, self.width - 1), unroll=on_gpu)
-        return jnp.concatenate([token[None], tokens]).T, cache, jnp.concatenate([hidden[None], states])
-
-    def score(self, bucket: Bucket, params: Params, hidden: jax.Array, table: jax.Array) -> tuple[jax.Array, jax.Array]:
+    def score(self, bucket: Bucket, hidden: jax.Array, table: jax.Array) -> tuple[jax.Array, jax.Array]:
         """`sampling.logprobs` of the token after each prompt token, in pieces: all logits at once are gigabytes."""
         following = jnp.split(table, Table.cuts(bucket))[2]
         piece = math.gcd(bucket.tokens, 256)
         pieces = hidden.reshape(-1, piece, hidden.shape[1]), following.reshape(-1, piece)
-        scores = lax.map(lambda x: sampling.logprobs(project(params, x[0]), x[1]), pieces)
+        scores = lax.map(lambda x: sampling.logprobs(self.logits(x[0]), x[1]), pieces)
         return jax.tree.map(lambda x: x.reshape(bucket.tokens, -1), scores)
 
-    def positions(self, rows: Rows, progress: Progress) -> jax.Array:
-        """i32[R, W]: where in its request each token drawn would stand."""
-        first = jnp.where(rows.kind == DECODE, progress.position[rows.slot] + 1, rows.position + rows.length)
-        return first[:, None] + jnp.arange(self.width)
+    def logits(self, hidden: jax.Array) -> jax.Array:
+        """f32[T, vocab]. One row is padded, or XLA would widen the whole head for a matrix-vector product."""
+        return self._on_shares(Transformer.logits, (P(),), P(None, AXIS))(in_eights(hidden))[: len(hidden)]
 
-    def unpack(
-        self, bucket: Bucket, progress: Progress, table: jax.Array, pages: jax.Array
-    ) -> tuple[jax.Array, jax.Array, jax.Array, Batch]:
-        words, tokens, following, owner, snapshot = jnp.split(table, Table.cuts(bucket))
-        words = words.reshape(bucket.rows, -1)
-        rows = read_rows(words)
+    # What `speculate` asks of its drafter.
 
-        def if_decoding(values: jax.Array) -> jax.Array:
-            return jnp.where(rows.kind == DECODE, values[rows.slot], 0)
+    @property
+    def unrolled(self) -> bool:
+        return self.model.kernels.card is not None
 
-        slot = jnp.where(rows.kind == DECODE, rows.slot, -1)
-        position, count, accepted = map(if_decoding, (progress.position, progress.count, progress.accepted))
-        decode = DecodeRows(slot, position, count, accepted, self.width)
-        prefill = PrefillRows(rows.start, rows.length, rows.position, rows.source, rows.slot, owner, snapshot)
-        batch = Batch.of(self.config, bucket.tokens, decode, prefill if bucket.prefill else None, pages)
-        return words, tokens, following, batch
+    def agree(self, rows: Rows, positions: jax.Array, drawn: jax.Array, drafts: jax.Array) -> jax.Array:
+        return drawn[:, :-1] == drafts
 
-    def _pack(self, bucket: Bucket, rows: Rows, decoded: jax.Array, prompt: jax.Array) -> jax.Array:
-        """The buffer i32[T], from decode rows' tokens i32[R, W] and prompt tokens already in their places."""
+    def read(
+        self, following: jax.Array, hidden: jax.Array, pages: Pages, batch: Batch, keep: jax.Array | None
+    ) -> tuple[jax.Array, Pages]:
+        draft = self._on_shares(Transformer.draft, (P(), P(), SPECS.pages, P(), P()), (P(), SPECS.pages))
+        return draft(following, hidden, pages, batch, keep)
 
-        def spread(values: jax.Array) -> jax.Array:
-            return jnp.pad(values.reshape(-1), (0, bucket.tokens - values.size))
+    def choose(self, hidden: jax.Array, rows: Rows, position: jax.Array) -> jax.Array:
+        assert self.head is not None
+        count, positions = len(position), position[:, None]
+        rough = jax.shard_map(
+            lambda hidden, head: self.model.kernels(rough_logits, hidden, head),
+            mesh=self.mesh,
+            in_specs=(P(), draft_head.SPECS.rough),
+            out_specs=P(None, AXIS),
+            check_vma=False,
+        )(hidden, self.head.rough)
+        ids = finalists(rough[:count] + sampling.noise(rows, positions, self.head.ids)[:, 0], self.head.ids)
+        logits = self._on_shares(Transformer.logits_of, (P(), P()), P())(hidden[:count], ids)
+        return jnp.take_along_axis(ids, sampling.draw(logits[:, None], rows, positions, ids[:, None]), axis=1)[:, 0]
 
-        decoding = spread(jnp.repeat(rows.kind == DECODE, self.width))
-        return jnp.where(decoding, spread(decoded), prompt if bucket.prefill else 0)
+    def _on_shares(self, method: Callable[..., Any], inputs: tuple[Any, ...], outputs: Any) -> Callable[..., Any]:
+        """Runs a method of the model on each device, with its share of the weights."""
 
-    def _places(self, rows: Rows) -> jax.Array:
-        """i32[R, W]: the tokens of the buffer that each row draws after. For a prefill row, its last."""
-        places = jnp.arange(len(rows.kind) * self.width).reshape(-1, self.width)
-        return jnp.where((rows.kind == PREFILL)[:, None], (rows.start + rows.length - 1)[:, None], places)
+        def apply(params: Params, *arguments: Any) -> Any:
+            return self.model.apply({"params": params}, *arguments, method=method)
 
-    def _on_shares(self, module: type, params: Params, weights: Params, cache: Any) -> Callable[..., Any]:
-        """Runs `module(*before, cache, *after)` on each device with its share of the weights and of the cache."""
-        specs = parameter_specs(params)
-        specs = specs["mtp"] if module is MTPHead else {name: specs[name] for name in weights}
-
-        def apply(weights: Params, before: Any, cache: Any, after: Any) -> Any:
-            return module(self.config, self.kernels).apply({"params": weights}, *before, cache, *after)
-
-        shares = cache_specs(cache)
-        return jax.shard_map(
-            apply, mesh=self.mesh, in_specs=(specs, P(), shares, P()), out_specs=(P(), shares), check_vma=False
-        )
+        specs = parameter_specs(self.params), *inputs
+        shared = jax.shard_map(apply, mesh=self.mesh, in_specs=specs, out_specs=outputs, check_vma=False)
+        return lambda *arguments: shared(self.params, *arguments)

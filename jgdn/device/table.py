@@ -1,5 +1,6 @@
 """What the host tells the device about one step, and the ladder of shapes that a step may take. No jax here."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -51,6 +52,7 @@ class Bucket(NamedTuple):
     tokens: int
     rows: int
     prefill: bool
+    width: int  # tokens in a decode row: one, and its drafts
 
     @property
     def words(self) -> int:
@@ -58,17 +60,22 @@ class Bucket(NamedTuple):
         return self.rows * ROW.itemsize // 4 + (2 * (self.tokens + self.tokens // BLOCK) if self.prefill else 0)
 
 
-def ladder(max_rows: int, max_tokens: int, width: int, growth: int) -> list[Bucket]:
-    """Decode buckets, then buckets with prompt chunks, each `growth` times the last. The last holds any step."""
+def ladder(widths: Sequence[int], max_tokens: int, growth: int) -> list[Bucket]:
+    """Decode buckets, then buckets with prompt chunks, each `growth` times the last. The last holds any step.
+
+    `widths[n - 1]` is the width of a decode row among n, so its length is the most rows in a step.
+    """
 
     def rungs(first: int, last: int) -> list[int]:
         return [first * growth**i for i in range(last.bit_length()) if first * growth**i < last] + [last]
 
-    rows = rungs(1, max_rows)
-    largest = max(round_up(max_tokens, BLOCK), round_up(max_rows * width, BLOCK) + BLOCK)
-    sizes = [tokens for tokens in rungs(2 * BLOCK, largest) if tokens >= width]
-    decode = [Bucket(round_up(count * width, 8), count, False) for count in rows]
-    return decode + [Bucket(tokens, max(r for r in rows if r * width <= tokens), True) for tokens in sizes]
+    changes = [count for count in range(1, len(widths)) if widths[count - 1] != widths[count]]
+    rows = sorted({*rungs(1, len(widths)), *changes})
+    decode = [Bucket(round_up(count * widths[count - 1], 8), count, False, widths[count - 1]) for count in rows]
+    width = widths[-1]
+    largest = max(round_up(max_tokens, BLOCK), round_up(len(widths) * width, BLOCK) + BLOCK)
+    mixed = [Bucket(n, max(r for r in rows if r * width <= n), True, width) for n in rungs(2 * BLOCK, largest)]
+    return decode + mixed
 
 
 @dataclass

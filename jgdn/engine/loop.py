@@ -12,6 +12,7 @@ import jax
 
 from jgdn.device.runner import Runner
 from jgdn.engine.output import Output
+from jgdn.engine.pace import Pace
 from jgdn.engine.results import Update
 from jgdn.engine.stepper import Stepper
 from jgdn.errors import FORKED, EngineError
@@ -26,14 +27,14 @@ _LOOKS = 20  # how often the watchdog looks in one timeout
 class Loop:
     """Its methods are for any thread."""
 
-    def __init__(self, runner: Runner, scheduler: Scheduler, step_timeout: float) -> None:
+    def __init__(self, runner: Runner, scheduler: Scheduler, pace: Pace, step_timeout: float) -> None:
         self.runner, self.scheduler, self.stats = runner, scheduler, scheduler.stats
         self.step_timeout = step_timeout
         self._error: EngineError | None = None
         self._outputs: dict[Request, Output] = {}  # every request that has not had its last update
         self._commands: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._door = threading.Lock()  # nothing is submitted after everyone has been told of the end
-        self._stepper = Stepper(runner, scheduler, self._outputs, partial(self.call, lambda: None))
+        self._stepper = Stepper(runner, scheduler, pace, self._outputs, partial(self.call, lambda: None))
         self._turn: object | None = None  # stands for the turn that is being taken
         self._ended = threading.Event()  # the thread has ended, or has been given up
         self._process = os.getpid()

@@ -1,136 +1,162 @@
-"""From a checkpoint and options to a runner that is ready: kernels chosen, memory divided, programs compiled."""
+"""From a checkpoint and options to a loop that is ready: memory divided, weights loaded, programs compiled."""
 
+import inspect
 import logging
-import os
-from collections.abc import Callable
-from functools import partial
+import math
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import Mesh, NamedSharding
-from jax.sharding import PartitionSpec as P
 
 from jgdn.checkpoint import Checkpoint
 from jgdn.device import memory
-from jgdn.device.cache import Cache, empty_cache
-from jgdn.device.compiler import Compiler, cache_folder
-from jgdn.device.draft_head import build_draft_head, shortlist
-from jgdn.device.programs import programs, shardings
+from jgdn.device.compiler import Compiler
+from jgdn.device.draft_head import draftable
+from jgdn.device.platform import start_jax
+from jgdn.device.programs import Shapes, abstract_head
 from jgdn.device.runner import Runner
-from jgdn.device.step import Step, output_head
+from jgdn.device.step import MAX_BURST, Step
+from jgdn.device.store import Store, default_folder
 from jgdn.device.table import ladder
 from jgdn.engine.loop import Loop
 from jgdn.engine.options import Options
+from jgdn.engine.pace import Pace
 from jgdn.errors import EngineError
-from jgdn.model.sharding import AXIS, cache_specs, check_size, make_mesh
-from jgdn.pallas.backend import choose
+from jgdn.model.config import ModelConfig
+from jgdn.model.sharding import check_size, make_mesh
+from jgdn.pallas.kernels import obstacle
 from jgdn.pallas.sizes import pages_for
 from jgdn.schedule.pool import Pool
+from jgdn.schedule.prefix_cache import PrefixCache
 from jgdn.schedule.scheduler import Scheduler
-from jgdn.schedule.stats import Stats
 
 log = logging.getLogger("jgdn")
 MAX_DRAFTS = 15
+SLOW_STEP_BYTES = 20e9  # a step that reads more weights than this outlasts the host's work for it
 
 
-def drafts_per_step(checkpoint: Checkpoint, asked: int | None) -> int:
-    if asked and not checkpoint.config.mtp:
-        raise EngineError(f"num_speculative_tokens is {asked}, but the checkpoint has no MTP head: see mtp_model.")
-    if asked and asked > MAX_DRAFTS:
-        raise EngineError(f"num_speculative_tokens must be at most {MAX_DRAFTS}, not {asked}.")
-    return (8 if checkpoint.config.mtp else 0) if asked is None else asked
+def row_widths(config: ModelConfig, options: Options) -> list[int]:
+    """The tokens in a decode row, among 1, 2, ... max_num_seqs requests."""
+    table, asked = options.num_speculative_tokens_per_batch_size or (), options.num_speculative_tokens
+    most = max([asked or 0, *(drafts for *_, drafts in table)])
+    if most and not config.mtp:
+        raise EngineError(f"num_speculative_tokens is {most}, but the checkpoint has no MTP head: see mtp_model.")
+    if most > MAX_DRAFTS:
+        raise EngineError(f"num_speculative_tokens must be at most {MAX_DRAFTS}, not {most}.")
+    drafts = [(8 if config.mtp else 0) if asked is None else asked] * options.max_num_seqs
+    for least, last, count in table:
+        for index in range(least - 1, min(last, len(drafts))):
+            drafts[index] = count if asked is None else min(count, asked)
+    return [1 + count for count in drafts]
 
 
-def placed(mesh: Mesh, shapes: Any, specs: Any) -> Any:
-    return jax.tree.map(
-        lambda leaf, spec: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=NamedSharding(mesh, spec)),
-        shapes,
-        specs,
-    )
+def kernel_card(choice: str, device: Any, dtype: Any) -> str | None:
+    """The card whose kernels are to run, or None for XLA alone."""
+    if choice == "xla":
+        return None
+    if reason := obstacle(device, dtype):
+        if choice == "pallas":
+            raise EngineError(f"The Pallas kernels cannot run: {reason}.")
+        if device.platform == "gpu":
+            log.warning("Running on XLA, which is much slower than the Pallas kernels: %s.", reason)
+        return None
+    import jax.experimental.pallas.mosaic_gpu  # noqa: F401 (a stored program finds its runtime through this)
+
+    return str(device.compute_capability)
 
 
-def cache_maker(step: Step, slots: int, pages: int, dtype: Any) -> tuple[Callable[[], Cache], Cache]:
-    """What makes each device's share of an empty cache, and the shapes of the whole."""
-    share = partial(empty_cache, step.config, slots, pages, step.width, dtype)
-    specs = cache_specs(jax.eval_shape(share))
-    make = jax.shard_map(share, mesh=step.mesh, in_specs=(), out_specs=specs, check_vma=False)
-    return make, placed(step.mesh, jax.eval_shape(make), specs)
+def _most_steps(options: Options, config: ModelConfig, params: Any, on_kernels: bool) -> int:
+    """In one call to the device."""
+    if (asked := options.num_scheduler_steps) and asked > MAX_BURST:
+        raise EngineError(f"num_scheduler_steps must be at most {MAX_BURST}, not {asked}.")
+    routed = config.num_experts_per_tok / (config.num_experts or 1)
+    read = sum(memory.bytes_on_device(leaf) * (routed if leaf.ndim == 3 else 1) for leaf in jax.tree.leaves(params))
+    return asked or (MAX_BURST if on_kernels and read < SLOW_STEP_BYTES else 1)
 
 
-def abstract_head(mesh: Mesh, params: Any, ids: Any) -> Any:
-    head = jax.eval_shape(build_draft_head, output_head(params), ids)
-    return placed(mesh, head, head.replace(w=P(AXIS), scale=P(AXIS), ids=P()))
+def _compiler(shapes: Shapes, card: str | None, strict: bool) -> Compiler:
+    devices = list(shapes.mesh.devices.flat)
+    store = Store(folder, devices) if (folder := default_folder(devices[0])) else None
+    # A benchmark's or a test's own step is not part of the package's source.
+    own_step = "" if shapes.step_type is Step else inspect.getsource(inspect.getmodule(shapes.step_type))  # type: ignore[arg-type]
+    identity = repr((shapes.config, shapes.step_type.__qualname__, own_step))
+    exact = shapes.dtype == jnp.float32
+    return Compiler(shapes.mesh, exact=exact, card=card, strict=strict, store=store, identity=identity)
 
 
 def start(
     checkpoint: Checkpoint, options: Options, step_type: type[Step], message_start: int | None
 ) -> tuple[Loop, memory.Memory]:
-    devices, quantized = options.tensor_parallel_size, checkpoint.quantized or options.quantization == "fp8"
-    width = 1 + drafts_per_step(checkpoint, options.num_speculative_tokens)
-    check_size(checkpoint.config, devices, quantized)
-    # XLA walks all of a program's kernels before it replays their graph. This has it do so on a thread of its own.
-    os.environ.setdefault("PJRT_GPU_ENABLE_ASYNC_DISPATCH", "1")
-    memory.reserve(options.gpu_memory_utilization)
-    mesh, config = make_mesh(devices), checkpoint.config.shard(devices)
+    config, devices, caching = checkpoint.config, options.tensor_parallel_size, options.enable_prefix_caching
+    widths, quantized = row_widths(config, options), checkpoint.quantized or options.quantization == "fp8"
+    check_size(config, devices, quantized)
+    platform = start_jax(options.gpu_memory_utilization, options.kv_offloading_size)
+    mesh, drafts = make_mesh(devices), max(widths) > 1
     device = mesh.devices.flat[0]
     cpu = device.platform == "cpu"
     dtype = jnp.dtype(("float32" if cpu else "bfloat16") if options.dtype == "auto" else options.dtype)
-    buckets = ladder(
-        options.max_num_seqs, options.max_num_batched_tokens or (512 if cpu else 2048), width, 4 if cpu else 2
+    card = kernel_card(options.kernels, device, dtype)
+    buckets = ladder(widths, options.max_num_batched_tokens or (512 if cpu else 2048), 4 if cpu else 2)
+
+    params = checkpoint.abstract(dtype, options.quantization, mesh, mtp=drafts)
+    draft_ids = draftable(config.vocab_size, options.draft_vocab_size, devices)
+    head = abstract_head(mesh, params, len(draft_ids)) if drafts else None
+    total = memory.available(device, options.gpu_memory_utilization, platform.fraction) // (devices if cpu else 1)
+    sizes = memory.divide(
+        *(config, buckets, dtype, memory.bytes_on_device((params, head)), total),
+        devices=devices,
+        drafts=drafts,
+        prefix_caching=caching,
+        max_model_len=options.max_model_len,
+        pages=options.num_gpu_blocks_override,
+        cpu=cpu,
     )
+    host_pages = math.floor(options.kv_offloading_size * memory.GIB / (sizes.page_size * devices)) * caching
+    most_steps = _most_steps(options, config, params, card is not None)
+    shapes = Shapes(
+        *(config, mesh, params, head, buckets, sizes.slots, sizes.pages, pages_for(sizes.max_model_len)),
+        bursts=most_steps > 1,
+        prefix_caching=caching,
+        offloading=host_pages > 0,
+        step_type=step_type,
+    )
+    log.info("Memory on each device: %s", sizes)
+    if quantized and card is None:
+        log.warning("FP8 weights stay FP8 in memory, and are widened to %s at each use, which is slow.", dtype)
 
-    params = checkpoint.abstract(dtype, options.quantization, mesh, mtp=width > 1)
-    ids = shortlist(config.vocab_size, options.draft_vocab_size, devices)
-    head = abstract_head(mesh, params, ids) if width > 1 else None
-    total = memory.available(device, options.gpu_memory_utilization) // (devices if cpu else 1)
-    sizes = memory.divide(config, options, buckets, width, dtype, memory.bytes_on_device((params, head)), total, cpu)
-
-    folder, whole = cache_folder(), NamedSharding(mesh, P())
-    compiler = Compiler(mesh, exact=dtype == jnp.float32, store=folder / "programs" if folder and not cpu else None)
-
-    def build(name: str, function: Callable[[], Any], outputs: Any = whole) -> Callable[[], Any]:
-        compiled = compiler.start(repr((name, config)), function, out_shardings=outputs)
-        return lambda: compiled.result()()
-
-    def build_check(name: str, check: Callable[[], Any]) -> Callable[[], Any]:
-        return build(name, jax.shard_map(check, mesh=mesh, in_specs=(), out_specs=P(), check_vma=False))
-
+    compiler = _compiler(shapes, card, strict=options.kernels == "pallas")
     try:
-        step = step_type(config, choose(options.kernels, config, device, dtype, build_check), mesh, width)
-        log.info(
-            "%d × %s, %s, kernels: %s, drafts a step: %d",
-            devices,
-            device.device_kind,
-            dtype,
-            step.kernels.backend,
-            width - 1,
-        )
-        log.info("Memory on each device: %s", sizes)
-        if quantized and "linear" in step.kernels.fallen_back:
-            log.warning("FP8 weights stay FP8 in memory, and are widened to %s at each use, which is slow.", dtype)
-        make_cache, cache = cache_maker(step, sizes.slots, sizes.pages, dtype)
-        make_cache = build(f"cache {sizes.slots} {sizes.pages} {width} {dtype}", make_cache, shardings(cache))
-        max_pages = pages_for(sizes.max_model_len)
-        runner = Runner(step, compiler, programs(step, buckets, max_pages, params, head, cache), max_pages)
+        runner = Runner(shapes, compiler)
+        # Without a warm-up, the programs of a first short request still show whether the kernels can be used.
+        first = buckets[0], next(bucket for bucket in buckets if bucket.prefill)
+        early = [(name, bucket) for bucket in first for name in ("forward", "finish")] if card else []
+        runner.compile("empty_cache")
+        compiling = runner.compile_all() if options.warmup else [runner.compile(*key) for key in early]
+        runner.fill(lambda: checkpoint.load(dtype, options.quantization, mesh, mtp=drafts), draft_ids)
         if options.warmup:
-            runner.compile_all()  # while the weights load
-        runner.params = checkpoint.load(dtype, options.quantization, mesh, mtp=width > 1)
-        runner.head = head and jax.jit(build_draft_head, out_shardings=shardings(head))(output_head(runner.params), ids)
-        runner.cache = make_cache()
-        runner.leave_gaps()
-        if options.warmup:
-            runner.warm_up(buckets)
+            runner.warm_up()
+        for future in compiling:
+            future.result()
     except BaseException:
         compiler.close()
         raise
+    log.info(
+        "%d × %s, %s, kernels: %s, drafts a step: %d",
+        devices,
+        device.device_kind,
+        dtype,
+        runner.backend,
+        max(widths) - 1,
+    )
+
+    pool = Pool(sizes.slots, sizes.pages)
     scheduler = Scheduler(
-        Pool(sizes.slots, sizes.pages),
+        pool,
+        PrefixCache(pool, sizes.state_pages, host_pages, patience=options.max_num_seqs) if caching else None,
         buckets,
-        Stats(accepted_by_position=[0] * (width - 1)),
-        width=width,
         max_prompt_tokens=options.max_num_batched_tokens or buckets[-1].tokens,
-        prefix_caching=options.enable_prefix_caching,
+        most_steps=most_steps,
         message_start=message_start,
     )
-    return Loop(runner, scheduler, options.step_timeout or (600 if cpu else 60)), sizes
+    pace = Pace(most_steps, fixed=options.num_scheduler_steps is not None)
+    return Loop(runner, scheduler, pace, options.step_timeout or (600 if cpu else 60)), sizes

@@ -1,6 +1,7 @@
 """One turn of the engine: plan a step, launch it, then read the step before it while the device works."""
 
 import logging
+import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import wait
 from typing import Any
@@ -11,6 +12,7 @@ import numpy as np
 from jgdn.device.runner import Flight, Runner
 from jgdn.device.table import DECODE
 from jgdn.engine.output import Output
+from jgdn.engine.pace import Pace
 from jgdn.engine.results import Logprobs, Update
 from jgdn.errors import RequestError
 from jgdn.schedule.request import Request
@@ -25,10 +27,10 @@ class Stepper:
     """It belongs to the engine's thread. `wake` has that thread take another turn, and may be called from any."""
 
     def __init__(
-        self, runner: Runner, scheduler: Scheduler, outputs: dict[Request, Output], wake: Callable[[], None]
+        self, runner: Runner, scheduler: Scheduler, pace: Pace, outputs: dict[Request, Output], wake: Callable[[], None]
     ) -> None:
         self.runner, self.scheduler, self.stats = runner, scheduler, scheduler.stats
-        self._outputs, self._wake = outputs, wake
+        self._pace, self._outputs, self._wake = pace, outputs, wake
         self._launched: tuple[Plan, Flight] | None = None
 
     def add(self, output: Output) -> None:
@@ -44,15 +46,22 @@ class Stepper:
         """False if there was nothing to do."""
         last, self._launched = self._launched, None
         if plan := self.scheduler.plan():
-            flight, masks = self._forward(plan), None
-            if any(request.masks for request in plan.requests):
+            self._prepare(plan)
+            constrained = any(request.masks for request in plan.requests)
+            if not constrained and self.runner.can_burst(plan.table):
+                left = max(request.limit - request.length for request in plan.requests)
+                flight = self.runner.burst(plan.table, max(1, min(self._pace.steps(plan.table.bucket), left)))
+            else:
+                flight = self.runner.forward(plan.table)
                 # A grammar needs the last step's tokens and drafts. The device is busy with `forward` meanwhile.
-                if last:
+                if constrained and last:
                     self._read(*last)
-                last, masks = None, self._gather_masks(plan)
-            self.runner.finish(flight, masks)
+                    last = None
+                self.runner.finish(flight, self._gather_masks(plan) if constrained else None)
             self._launched = plan, flight
-            self.stats.steps += 1
+            self.stats.steps += flight.steps
+        for order in self.scheduler.pool.take_transfers():
+            self.runner.transfer(order)
         if last:
             self._read(*last)
         self._publish()
@@ -62,13 +71,12 @@ class Stepper:
         self._launched = None
         self.runner.close()
 
-    def _forward(self, plan: Plan) -> Flight:
-        for source, target in plan.page_copies:
-            self.runner.copy_page(source, target)
+    def _prepare(self, plan: Plan) -> None:
+        for order in plan.transfers:
+            self.runner.transfer(order)
         for request in plan.admitted:
             if request.row["penalised"]:
                 self.runner.load_penalties(request.slot, *request.penalty_tables(self.runner.vocab_size))
-        return self.runner.forward(plan.table)
 
     def _ask_grammar(self, output: Output, taken: Sequence[int]) -> None:
         if output.constraint is None:
@@ -83,13 +91,13 @@ class Stepper:
         """A row whose masks are late is allowed no token, so the device leaves it where it stands."""
         asked = [(row, request, request.masks) for row, request in plan.live() if request.masks and plan.yields(row)]
         wait([future for *_, future in asked], MASK_SECONDS)
-        masks = self.runner.all_allowed(plan.table.bucket.rows)
+        masks = self.runner.all_allowed(plan.table.bucket)
         for row, request, future in asked:
             if not future.done():
                 masks[row] = 0
                 continue
             try:
-                allowed = future.result()[: self.scheduler.width if plan.table.rows["kind"][row] == DECODE else 1]
+                allowed = future.result()[: plan.table.bucket.width if plan.table.rows["kind"][row] == DECODE else 1]
                 if not allowed[0].any():
                     raise RequestError("The grammar allows no token here.")
                 masks[row, : len(allowed)] = allowed
@@ -98,25 +106,26 @@ class Stepper:
         return masks
 
     def _read(self, plan: Plan, flight: Flight) -> None:
-        results = np.asarray(flight.result).tolist()
+        steps, width = flight.results(), plan.table.bucket.width
+        self._pace.read(plan.table.bucket, flight.steps, time.monotonic())
         drawn, prompt = jax.device_get((flight.logprobs, flight.prompt_logprobs))
-        kinds = plan.table.rows["kind"].tolist()
+        kinds, yields = plan.table.rows["kind"].tolist(), plan.table.rows["samples"].tolist()
         for row, request in plan.live():
-            output = self._outputs[request]
-            if kinds[row] != DECODE and output.prompt_logprobs is not None:
-                _score_prompt(output, plan.table.rows[row], prompt)
-            if plan.yields(row):
-                request.in_flight -= 1
-                run, *tokens = results[row]
-                count = request.params.logprobs
-                scores = None if count is None else _logprobs(drawn[0][row, :run], drawn[1][row, :run], count)
+            request.in_flight -= yields[row]
+            if kinds[row] != DECODE and request.scores_prompt:
+                _score_prompt(self._outputs[request], plan.table.rows[row], prompt)
+        for results in steps:
+            for row, request in plan.live():
+                (run, *tokens), output, count = results[row], self._outputs[request], request.params.logprobs
                 if run:
-                    self._take(output, tokens[:run], tokens[self.scheduler.width :], kinds[row] == DECODE, scores)
+                    scores = None if count is None else _logprobs(drawn[0][row, :run], drawn[1][row, :run], count)
+                    offered = min(len(output.drafts), width - 1) if kinds[row] == DECODE else 0
+                    self._take(output, tokens[:run], offered, tokens[width:], scores)
 
     def _take(
-        self, output: Output, run: list[int], drafts: list[int], verified: bool, scores: list[Logprobs] | None
+        self, output: Output, run: list[int], offered: int, drafts: list[int], scores: list[Logprobs] | None
     ) -> None:
-        request, stats, offered = output.request, self.stats, len(output.drafts) if verified else 0
+        request, stats = output.request, self.stats
         try:
             update = output.take(run, offered, scores)
         except Exception as error:

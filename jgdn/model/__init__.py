@@ -1,1 +1,5 @@
-"""The model, as thin Flax modules over the kernels. Each sees one device's share of the weights and the cache."""
+"""The model, as Flax modules over the ops.
+
+The same modules run in two ways. Given `Sequences`, they read whole sequences, keep nothing and can be differentiated.
+Given a `Batch`, they read one step of the engine, and each mixer continues from its cache.
+"""

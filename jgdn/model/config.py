@@ -5,9 +5,11 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from jgdn.pallas.sizes import GROUP
+
 DELTA = "linear_attention"
 ATTENTION = "full_attention"
-FP8_BLOCK = 128  # an FP8 weight has one scale for each square of this side
+FP8_BLOCK = GROUP  # an FP8 weight has one scale for each square of this side
 
 
 @dataclass(frozen=True)
@@ -93,6 +95,7 @@ class ModelConfig:
         """What one of n devices holds. `sharding.check_size` says whether n divides the model."""
         return replace(
             self,
+            vocab_size=self.vocab_size // n,
             intermediate_size=self.intermediate_size // n,
             num_attention_heads=self.num_attention_heads // n,
             num_key_value_heads=max(1, self.num_key_value_heads // n),

@@ -31,8 +31,8 @@ def make_mesh(n: int) -> Mesh:
 
 
 def split_axis(path: tuple[str, ...]) -> int | None:
-    """ROWS, COLUMNS or None. A Linear's weights and scales are split alike."""
-    return _SPLIT.get(path[-2] if path[-1] in ("w", "scale") else path[-1])
+    """ROWS, COLUMNS or None. All the arrays of a quantised weight are split alike."""
+    return _SPLIT.get(path[-1])
 
 
 def partition_spec(path: tuple[str, ...], ndim: int) -> PartitionSpec:
@@ -42,7 +42,11 @@ def partition_spec(path: tuple[str, ...], ndim: int) -> PartitionSpec:
 
 def parameter_specs(params: Any) -> Any:
     """A PartitionSpec for each leaf of a parameter tree, concrete or abstract."""
-    return jax.tree.map_with_path(lambda path, leaf: partition_spec(tuple(k.key for k in path), leaf.ndim), params)
+
+    def spec(path: Any, leaf: Any) -> PartitionSpec:
+        return partition_spec(tuple(key.key for key in path if isinstance(key, jax.tree_util.DictKey)), leaf.ndim)
+
+    return jax.tree.map_with_path(spec, params)
 
 
 def share(config: ModelConfig, path: tuple[str, ...], size: int, device: int, n: int) -> list[range]:
@@ -104,15 +108,3 @@ def obstacle(config: ModelConfig, n: int, quantized: bool) -> str | None:
             if width % FP8_BLOCK:
                 return f"a width of {width} ({name}) is not a whole number of FP8 blocks of {FP8_BLOCK}"
     return None
-
-
-def cache_specs(cache: Any) -> Any:
-    """A PartitionSpec for each leaf of a cache, or of its layers. States and pages lie with their heads."""
-
-    def spec(path: Any, _: Any) -> PartitionSpec:
-        names = {getattr(key, "name", None) for key in path}
-        if names & {"progress", "penalties"}:
-            return PartitionSpec()
-        return PartitionSpec(None, AXIS) if names & {"memory", "pending"} else PartitionSpec(None, None, AXIS)
-
-    return jax.tree.map_with_path(spec, cache)

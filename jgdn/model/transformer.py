@@ -1,47 +1,112 @@
-"""The stack of layers, and the MTP head. Embedding and output head are the caller's, since both share them."""
+"""The whole model: the embedding, the layers, the output head and the MTP head."""
 
-from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from jgdn.device.cache import LayerCache
-from jgdn.model.batch import Batch
-from jgdn.model.layers import Layer, Part
-
-
-@partial(jax.jit, static_argnums=0)
-def _layer(module: Layer, weights: Any, *inputs: Any) -> Any:
-    """Layers are unrolled, which runs far faster than a scan, but each kind is traced and lowered once."""
-    return module.apply({"params": weights}, *inputs)
+from jgdn.model.batch import Batch, Sequences
+from jgdn.model.config import ATTENTION, DELTA
+from jgdn.model.layer import Layer
+from jgdn.model.mtp import MTPHead
+from jgdn.model.part import Part
+from jgdn.pallas.delta_state import DeltaState
+from jgdn.pallas.linear import matmul
+from jgdn.pallas.norm import add_norm
+from jgdn.pallas.pages import Pages
+from jgdn.pallas.sizes import BLOCK
 
 
 class Transformer(Part):
-    def __call__(
-        self, x: jax.Array, caches: tuple[LayerCache, ...], batch: Batch
-    ) -> tuple[jax.Array, tuple[LayerCache, ...]]:
-        """From embeddings [T, D] to hidden states after the final norm."""
-        layer, residual, updated = Layer(self.config, self.kernels, parent=None), jnp.zeros_like(x), []
-        for index, cache in enumerate(caches):
-            x, residual, cache = _layer(layer, self.weights[f"layers_{index}"], x, residual, cache, batch)
-            updated.append(cache)
-        hidden, _ = self.kernels.add_norm(
-            x, residual, self.weights["norm"], eps=self.config.rms_norm_eps, quantize=False
-        )
-        return hidden.values, tuple(updated)
+    def setup(self) -> None:
+        c = self.config
+        self.embed = self.matrix("embed", c.vocab_size, c.hidden_size, gain=0.8)
+        self.layers = [self.child(Layer, kind=kind) for kind in c.layer_types]
+        self.norm = self.vector("norm", c.hidden_size)
+        self.head = self.embed if c.tie_word_embeddings else self.matrix("head", c.vocab_size, c.hidden_size)
+        if c.mtp:
+            self.mtp = self.child(MTPHead)
+
+    def __call__(self, ids: jax.Array, mask: jax.Array | None = None) -> jax.Array:
+        """Logits f32[B, T, vocab] for token ids i32[B, T].
+
+        Where `mask` [B, T] is false a token is padding. The others get the logits that they would get without it,
+        wherever it stands, and its own logits are zeros.
+        """
+        ids = jnp.asarray(ids)
+        if ids.ndim != 2 or not ids.size or not jnp.issubdtype(ids.dtype, jnp.integer):
+            raise ValueError(f"ids must be integers of the shape [batch, tokens], not {ids.dtype}{list(ids.shape)}")
+        real = jnp.ones(ids.shape, bool) if mask is None else jnp.asarray(mask, bool)
+        if real.shape != ids.shape:
+            raise ValueError(f"mask must have the shape of ids, {list(ids.shape)}, not {list(real.shape)}")
+        order = jnp.argsort(~real, axis=1, stable=True)  # padding goes to the end, where no token can see it
+        ids = jnp.take_along_axis(jnp.where(real, ids, 0), order, axis=1)
+        hidden = self.predict(ids, drafts=int(self.is_initializing() and self.config.mtp))[0]
+        hidden = jnp.take_along_axis(hidden, order.argsort(axis=1)[..., None], axis=1)
+        return self.logits(jnp.where(real[..., None], hidden, 0))
+
+    def predict(self, ids: jax.Array, drafts: int = 0) -> list[jax.Array]:
+        """Hidden states [B, T, D] of the model and then of each draft. The i-th, at t, predicts token t + 1 + i.
+
+        A draft reads the true tokens before it, so the last i positions of the i-th mean nothing.
+        """
+        length, padded = ids.shape[1], jnp.pad(ids, ((0, 0), (0, -ids.shape[1] % BLOCK)))
+        sequences = Sequences.of(self.config, *padded.shape)
+        hidden = [self._through_layers(padded.ravel(), None, sequences)[0]]
+        passes: Any = ()
+        for ahead in range(drafts):
+            following = self.embedded(jnp.roll(padded, -1 - ahead, axis=1).ravel())
+            moved = Sequences.of(self.config, *padded.shape, first_position=ahead)
+            drafted, passes = self.mtp(following, hidden[-1], passes, moved, None)
+            hidden.append(drafted)
+        return [sequences.apart(x)[:, :length] for x in hidden]
+
+    def step(
+        self, tokens: jax.Array, state: DeltaState, pages: Pages, batch: Batch
+    ) -> tuple[jax.Array, DeltaState, Pages]:
+        """One step of the engine, from its buffer i32[T] to hidden states [T, D]."""
+        hidden, caches = self._through_layers(tokens, {DELTA: state, ATTENTION: pages}, batch)
+        return hidden, caches[DELTA], caches[ATTENTION]
+
+    def draft(
+        self, following: jax.Array, hidden: jax.Array, pages: Pages, batch: Batch, keep: jax.Array | None
+    ) -> tuple[jax.Array, Pages]:
+        """The MTP head's part of a step. Its pages come after those of the model's own layers."""
+        pages = _at_layer(pages, self.config.layer_types.count(ATTENTION))
+        hidden, pages = self.mtp(self.embedded(following), hidden, pages, batch, keep)
+        return hidden, pages.replace(layer=None)
+
+    def logits(self, hidden: jax.Array) -> jax.Array:
+        """f32[..., vocab], or a device's share of that."""
+        return matmul(hidden, self.head, jnp.float32)
+
+    def logits_of(self, hidden: jax.Array, ids: jax.Array) -> jax.Array:
+        """f32[T, N], for each token's own list of ids i32[T, N]."""
+        logits = (self._rows(self.head, ids).astype(jnp.float32) * hidden[:, None]).sum(axis=-1)
+        return jax.lax.psum(logits, self.axis) if self.is_split else logits
+
+    def embedded(self, ids: jax.Array) -> jax.Array:
+        return self.sum_shares(self._rows(self.embed, ids)[None])[0].astype(self.dtype)
+
+    def _rows(self, matrix: jax.Array, ids: jax.Array) -> jax.Array:
+        """A row that another device holds is zeros. One that does not exist is NaN, as with `jnp.take`."""
+        first, missing = (jax.lax.axis_index(self.axis) * len(matrix), 0) if self.is_split else (0, jnp.nan)
+        return jnp.asarray(matrix).at[ids - first].get(mode="fill", fill_value=missing, wrap_negative_indices=False)
+
+    def _through_layers(self, tokens: jax.Array, caches: Any, batch: Batch | Sequences) -> tuple[jax.Array, Any]:
+        x, types = self.embedded(tokens)[None], self.config.layer_types
+        residual = jnp.zeros_like(x[0])
+        for index, (layer, kind) in enumerate(zip(self.layers, types, strict=True)):
+            if caches is None:
+                x, residual, _ = layer.traced_once(x, residual, (), batch)
+                continue
+            x, residual, cache = layer.traced_once(
+                x, residual, _at_layer(caches[kind], types[:index].count(kind)), batch
+            )
+            caches = caches | {kind: cache.replace(layer=None)}
+        hidden, _ = self.kernels(add_norm, x, residual, self.norm, eps=self.config.rms_norm_eps, fp8=False)
+        return hidden.values, caches
 
 
-class MTPHead(Part):
-    def __call__(
-        self, following: jax.Array, hidden: jax.Array, cache: jax.Array, batch: Batch, keep: jax.Array | None
-    ) -> tuple[jax.Array, jax.Array]:
-        """From the hidden state at t and the embedding of token t + 1, the hidden state that predicts token t + 2."""
-        w, eps = self.weights, self.config.rms_norm_eps
-        pair = jnp.stack([following, hidden], axis=1).astype(jnp.float32)  # [T, 2, D]
-        scale = 1 + jnp.stack([w["embedding_norm"], w["hidden_norm"]])
-        pair = pair * jax.lax.rsqrt(jnp.mean(pair**2, axis=-1, keepdims=True) + eps) * scale
-        x = pair.astype(hidden.dtype).reshape(len(hidden), -1) @ w["fc"].T
-        layer = Layer(self.config, self.kernels, parent=None)
-        x, residual, cache = _layer(layer, w["layer"], x, jnp.zeros_like(x), cache, batch, keep)
-        return self.kernels.add_norm(x, residual, w["norm"], eps=eps, quantize=False)[0].values, cache
+def _at_layer(cache: Any, index: int) -> Any:
+    return cache.replace(layer=jnp.array([index], jnp.int32))

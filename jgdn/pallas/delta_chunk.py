@@ -15,20 +15,45 @@ Every exponent is a sum of g, never its negative, so no decay overflows. On the 
 """
 
 import functools
-from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jgdn.model.config import ModelConfig
-from jgdn.pallas.delta_factors import HEAD, L2_EPSILON, delta_factors
-from jgdn.pallas.delta_scan import delta_scan
-from jgdn.pallas.prefill_case import check_case
-from jgdn.pallas.rows import PrefillRows
+from jgdn.pallas.delta_state import L2_EPSILON, DeltaState, DeltaWeights
+from jgdn.pallas.hopper import CARDS
+from jgdn.pallas.hopper import delta_scan as hopper
+from jgdn.pallas.noise import Noise
+from jgdn.pallas.op import Candidate, Example, Op
+from jgdn.pallas.rows import PrefillRows, example_prefill
 from jgdn.pallas.sizes import BLOCK
 
 _einsum = functools.partial(jnp.einsum, precision=lax.Precision.HIGHEST)
+_product = functools.partial(jnp.matmul, precision=lax.Precision.HIGHEST)
+
+
+@jax.custom_jvp
+def _invert(lower: Array) -> Array:
+    """(I + lower)⁻¹, by merging diagonal blocks in pairs. Unlike a power series, that stays accurate when keys repeat.
+
+    On a CPU, `triangular_solve` is a LAPACK call that waits for helpers from the thread pool that it runs on. With as
+    many devices as cores every thread can be in that wait at once, and the step never ends.
+    """
+    index = jnp.arange(lower.shape[-1])
+    apart = index[:, None] ^ index  # its top bit is the size of the two blocks that an entry joins
+
+    def merge(level: Array, inverse: Array) -> Array:
+        return inverse - _product(_product(inverse, jnp.where(apart >> level == 1, lower, 0)), inverse)
+
+    pairs = (apart == 0) - jnp.where(apart == 1, lower, 0)
+    return lax.fori_loop(1, (len(index) - 1).bit_length(), merge, pairs)
+
+
+@_invert.defjvp
+def _invert_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    inverse = _invert(*primals)
+    return inverse, -_product(_product(inverse, tangents[0]), inverse)
 
 
 def delta_block(state: Array, q: Array, k: Array, v: Array, g: Array, beta: Array) -> tuple[Array, Array]:
@@ -46,78 +71,71 @@ def delta_block(state: Array, q: Array, k: Array, v: Array, g: Array, beta: Arra
 
     overlap = beta[:, :, None] * decay * _einsum("hik,hjk->hij", k, k)
     error = beta[:, :, None] * (v - entry * _einsum("hik,hvk->hiv", k, state))
-    u = lax.linalg.triangular_solve(overlap, error, left_side=True, lower=True, unit_diagonal=True)
+    u = _einsum("hij,hjv->hiv", _invert(jnp.where(earlier, overlap, 0)), error)
     o = entry * _einsum("hik,hvk->hiv", q, state) + _einsum("hij,hjv->hiv", decay * _einsum("hik,hjk->hij", q, k), u)
     return o, entry[:, -1:] * state + _einsum("hjv,hjk->hvk", u, decay[:, -1, :, None] * k)
 
 
-def delta_chunk_reference(
-    qkv: Array,  # [T, 2 Hk K + Hv V]  after the convolution
-    ba: Array,  # [T, 2 Hv]
-    A_log: Array,  # f32[Hv]
-    dt_bias: Array,  # f32[Hv]
-    memory: Array,  # f32[S, Hv, V, K]
-    rows: PrefillRows,
-    out: Array,  # [T, Hv V]  blocks that no row owns are kept
-) -> tuple[Array, Array]:
-    _, heads, value_dim, key_dim = memory.shape
+def gates(ba: Array, weights: DeltaWeights) -> tuple[Array, Array]:
+    """g and β, each f32[..., H]."""
+    b, a = jnp.split(ba.astype(jnp.float32), 2, axis=-1)
+    return -jnp.exp(weights.A_log) * jax.nn.softplus(a + weights.dt_bias), jax.nn.sigmoid(b)
+
+
+def advance(memory: Array, qkv: Array, g: Array, beta: Array) -> tuple[Array, Array]:
+    """One block of convolved tokens [T, 2 Hk K + Hv V] through one memory [Hv, V, K]: (memory, o [T, Hv V])."""
+    (heads, value_dim, key_dim), tokens = memory.shape, len(qkv)
     key_width = (qkv.shape[1] - heads * value_dim) // 2
-    (owned,) = jnp.nonzero(rows.owner >= 0, size=rows.owner.size)
+    q, k, v = jnp.split(qkv.astype(jnp.float32), [key_width, 2 * key_width], axis=1)
 
     def unit_heads(x: Array) -> Array:
-        x = x.reshape(BLOCK, -1, key_dim).swapaxes(0, 1)
+        x = x.reshape(tokens, -1, key_dim).swapaxes(0, 1)
         x *= lax.rsqrt(jnp.sum(x * x, axis=-1, keepdims=True) + L2_EPSILON)
         # On a GPU, XLA fuses the norm with the repeat and the products' concatenation, and gets that fusion wrong.
         return jnp.repeat(lax.optimization_barrier(x), heads // x.shape[0], axis=0)
 
-    def advance(index: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
+    v = v.reshape(tokens, heads, value_dim).swapaxes(0, 1)
+    o, memory = delta_block(memory, unit_heads(q) * key_dim**-0.5, unit_heads(k), v, g.T, beta.T)
+    return memory, o.swapaxes(0, 1).reshape(tokens, -1).astype(qkv.dtype)
+
+
+def delta_chunk_reference(
+    qkv: Array, ba: Array, weights: DeltaWeights, state: DeltaState, rows: PrefillRows
+) -> tuple[Array, DeltaState]:
+    """From convolved tokens [T, 2 Hk K + Hv V] and their gates [T, 2 Hv], the outputs [T, Hv V]."""
+    layer, (owned,) = state.layer[0], jnp.nonzero(rows.owner >= 0, size=rows.owner.size)
+
+    def one_block(index: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
         out, memory = carry
         block = owned[index]
         row, first = rows.owner[block], block * BLOCK
         live = (first + jnp.arange(BLOCK) < rows.start[row] + rows.length[row])[:, None]
-        x = jnp.where(live, lax.dynamic_slice_in_dim(qkv, first, BLOCK), 0).astype(jnp.float32)
-        q, k, v = jnp.split(x, [key_width, 2 * key_width], axis=1)
-        b, a = jnp.split(lax.dynamic_slice_in_dim(ba, first, BLOCK).astype(jnp.float32), 2, axis=1)
-        g = jnp.where(live, -jnp.exp(A_log) * jax.nn.softplus(a + dt_bias), 0)
-        beta = jnp.where(live, jax.nn.sigmoid(b), 0)
+        x, own_ba = (lax.dynamic_slice_in_dim(x, first, BLOCK) for x in (qkv, ba))
+        inputs = (jnp.where(live, x, 0) for x in (x, *gates(own_ba, weights)))
 
         slot = rows.slot[row]
         source = jnp.where(first == rows.start[row], rows.source[row], slot)
-        state = jnp.where(source >= 0, memory[source], 0)
-        v = v.reshape(BLOCK, heads, value_dim).swapaxes(0, 1)
-        o, state = delta_block(state, unit_heads(q) * key_dim**-0.5, unit_heads(k), v, g.T, beta.T)
-
-        o = o.swapaxes(0, 1).reshape(BLOCK, -1).astype(out.dtype)
+        own, o = advance(jnp.where(source >= 0, memory[layer, source], 0), *inputs)
         snapshot = jnp.where(rows.snapshot[block] >= 0, rows.snapshot[block], slot)
-        memory = memory.at[jnp.stack([slot, snapshot])].set(state)
+        memory = memory.at[layer, jnp.stack([slot, snapshot])].set(own)
         return lax.dynamic_update_slice_in_dim(out, o, first, axis=0), memory
 
-    return lax.fori_loop(0, jnp.sum(rows.owner >= 0), advance, (out, memory))
+    out = jnp.zeros((len(qkv), state.memory.shape[2] * state.memory.shape[3]), qkv.dtype)
+    out, memory = lax.fori_loop(0, jnp.sum(rows.owner >= 0), one_block, (out, state.memory))
+    return out, state.replace(memory=memory)
 
 
-def delta_chunk_kernel(
-    qkv: Array, ba: Array, A_log: Array, dt_bias: Array, memory: Array, rows: PrefillRows, out: Array
-) -> tuple[Array, Array]:
-    if memory.shape[2:] != (HEAD, HEAD):
-        raise ValueError(f"delta_chunk needs heads of {HEAD} × {HEAD}, not {memory.shape[2:]}")
-    if not qkv.dtype == ba.dtype == out.dtype == jnp.bfloat16:
-        raise ValueError(f"delta_chunk needs bfloat16 activations, not {qkv.dtype}, {ba.dtype} and {out.dtype}")
-    if qkv.shape[0] % BLOCK:
-        raise ValueError(f"delta_chunk needs a multiple of {BLOCK} tokens, not {qkv.shape[0]}")
-    return delta_scan(qkv, delta_factors(qkv, ba, A_log, dt_bias, rows), memory, rows, out)
+def _example(noise: Noise, qkv: Any, ba: Any, weights: DeltaWeights, state: DeltaState, _: Any) -> Example:
+    rows, defined, slots = example_prefill()
+    tokens = (noise((defined.size, x.shape[1]), x.dtype) for x in (qkv, ba))
+    arguments = *tokens, weights.random(noise), state.example(noise, slots), rows
+    return Example(arguments, lambda outputs: (outputs[0][defined], outputs[1].memory))
 
 
-def delta_chunk_check(config: ModelConfig, op: Callable[..., tuple[Array, Array]]) -> tuple[tuple, tuple]:
-    rows, defined, slots = check_case()
-    heads = config.linear_num_value_heads
-    shapes = (
-        (defined.size, config.conv_channels),
-        (defined.size, 2 * heads),
-        (defined.size, heads * config.linear_value_head_dim),
-        (slots, heads, config.linear_value_head_dim, config.linear_key_head_dim),
-    )
-    qkv, ba, out, memory = (jax.random.normal(jax.random.key(seed), shape) for seed, shape in enumerate(shapes))
-    qkv, ba, out = (x.astype(jnp.bfloat16) for x in (qkv, ba, out / 64))
-    case = qkv, ba, jnp.linspace(-6.0, 1.0, heads), jnp.linspace(-1.0, 1.0, heads), memory / 8, rows, out
-    (o, memory), (want_o, want_memory) = op(*case), delta_chunk_reference(*case)
-    return (o[defined], memory), (want_o[defined], want_memory)
+delta_chunk = Op(
+    "delta_chunk",
+    delta_chunk_reference,
+    (Candidate(hopper.delta_chunk, CARDS, hopper.delta_chunk_needs),),
+    example=_example,
+    variant=lambda qkv, *_: qkv.shape[1],
+)

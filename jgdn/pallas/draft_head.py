@@ -1,35 +1,20 @@
-"""The drafter's logits, from an FP8 copy of the output head with one scale a row."""
-
-from collections.abc import Callable
-from typing import Any
+"""Rough logits from a copy of the output head with two bits a weight. They only pick the tokens worth a closer look."""
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
-from jgdn.model.config import ModelConfig
-from jgdn.pallas import tilings
-from jgdn.pallas.activation import FP8, Activation, with_fp8
-from jgdn.pallas.matmul import Operands
-from jgdn.pallas.products import row_scaled_product
-from jgdn.pallas.sizes import GROUP
+from jgdn.pallas.hopper import CARDS
+from jgdn.pallas.hopper import draft_head as hopper
+from jgdn.pallas.linear import matmul
+from jgdn.pallas.op import ROUNDED, Candidate, Op
+from jgdn.pallas.weights import TwoBit
 
 
-def draft_logits_reference(h: jax.Array, w: jax.Array, scale: jax.Array) -> jax.Array:
-    return jnp.einsum("td,nd->tn", h, w.astype(h.dtype), preferred_element_type=jnp.float32) * scale
+def rough_logits_reference(hidden: jax.Array, head: TwoBit) -> jax.Array:
+    """[T, D] -> f32[T, N]"""
+    return matmul(hidden, head.levels()[:, : hidden.shape[1]], jnp.float32) * head.scale
 
 
-def draft_logits_kernel(h: jax.Array, w: jax.Array, scale: jax.Array) -> jax.Array:
-    if len(w) % GROUP:
-        raise ValueError(f"the draft head needs a multiple of {GROUP} rows, not {len(w)}")
-    a = with_fp8(Activation(h))
-    source = Operands(w, a.fp8, None, a.scale)
-    return row_scaled_product(source, scale, tilings.for_head(source))
-
-
-def draft_logits_check(config: ModelConfig, op: Callable[..., Any]) -> tuple[Any, Any]:
-    random, width = np.random.default_rng(0), min(config.hidden_size, 4 * GROUP)
-    h = jnp.asarray(random.normal(size=(8, width)), jnp.bfloat16)
-    w = jnp.asarray(random.normal(size=(2 * GROUP, width)).astype(FP8))
-    scale = jnp.asarray(random.uniform(0.5, 2, size=len(w)), jnp.float32)
-    return op(h, w, scale), draft_logits_reference(h, w, scale)
+rough_logits = Op(
+    "rough_logits", rough_logits_reference, (Candidate(hopper.rough_logits, CARDS, hopper.rough_logits_needs),), ROUNDED
+)

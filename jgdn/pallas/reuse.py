@@ -14,6 +14,7 @@ from jax.sharding import AbstractMesh
 PLATFORM = "cuda"
 
 
+@functools.cache
 def lowered_once(kernel: Callable[..., Any]) -> Callable[..., Any]:
     """For a function of trees of arrays, whose keywords are constants."""
 

@@ -5,8 +5,15 @@ to at most one of them. Both tables have R entries and a row is live in at most 
 hold anything, NaN included, and its output is unspecified.
 """
 
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
 import jax
+import jax.numpy as jnp
+import numpy as np
 from flax import struct
+
+from jgdn.pallas.sizes import BLOCK
 
 
 class DecodeRows(struct.PyTreeNode):
@@ -14,8 +21,9 @@ class DecodeRows(struct.PyTreeNode):
 
     slot: jax.Array  # i32[R]  its state slot; -1 for a dead row, which touches nothing
     position: jax.Array  # i32[R]  tokens already cached, so the position of its first token
-    count: jax.Array  # i32[R]  live tokens, 0..width; a live row with none still folds in `accepted`
-    accepted: jax.Array  # i32[R]  how many of its last step's tokens stand; 0 after a prefill
+    count: jax.Array  # i32[R]  live tokens, 0..width; a live row with none may still fold
+    pending: jax.Array  # i32[R]  tokens that stand and are not in its memory yet; 0 after a prefill
+    fold: jax.Array  # i32[R]  whether this step stores them there
     width: int = struct.field(pytree_node=False)
 
 
@@ -29,3 +37,44 @@ class PrefillRows(struct.PyTreeNode):
     slot: jax.Array  # i32[R]  the slot that receives its final state
     owner: jax.Array  # i32[T / BLOCK]  the row of each block, or -1
     snapshot: jax.Array  # i32[T / BLOCK]  one more slot that receives the state after this block, or -1
+
+
+class Row(NamedTuple):
+    block: int  # its first
+    length: int
+    source: int
+    slot: int
+    position: int = 0
+
+
+def prefill_rows(
+    blocks: int, rows: Sequence[Row], snapshots: Mapping[int, int] | None = None
+) -> tuple[PrefillRows, np.ndarray]:
+    """The table for a buffer of `blocks` blocks, and which tokens have a defined output: those that a row owns.
+
+    `snapshots` maps a block to a slot.
+    """
+    owner = np.full(blocks * BLOCK, -1)
+    for index, row in enumerate(rows):
+        owner[row.block * BLOCK :][: row.length] = index
+    block, length, source, slot, position = jnp.array(rows, jnp.int32).T
+    table = PrefillRows(
+        start=block * BLOCK,
+        length=length,
+        position=position,
+        source=source,
+        slot=slot,
+        owner=jnp.array(owner[::BLOCK], jnp.int32),
+        snapshot=jnp.array([(snapshots or {}).get(index, -1) for index in range(blocks)], jnp.int32),
+    )
+    return table, owner >= 0
+
+
+def example_prefill() -> tuple[PrefillRows, np.ndarray, int]:
+    """A little of everything, and the number of slots that it needs."""
+    rows = [
+        Row(block=1, length=BLOCK + 37, source=0, slot=1, position=70),
+        Row(0, 0, -1, -1),
+        Row(3, 2, source=-1, slot=2),
+    ]
+    return *prefill_rows(4, rows, snapshots={1: 3}), 4

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jgdn.device.table import ROW, STOP_TOKENS
+from jgdn.schedule.prefix_cache import Use
 from jgdn.schedule.sampling_params import SamplingParams
 
 
@@ -36,7 +37,8 @@ class Request:
         self.slot = -1
         self.pages = np.zeros(0, np.int32)
         self.prefilled = self.prefill_end = 0  # tokens sent to the device, of those known when it was admitted
-        self.marks: list[int] = []  # positions worth a snapshot
+        self.marks: list[tuple[int, Use]] = []  # positions worth a snapshot
+        self.keeps_replies = False  # its prompt went on from an earlier reply, so the next is likely to
         self.in_flight = 0  # plans launched that will yield tokens and are not read yet
         self.admission = 0  # changes when it gives its memory back, which voids its plans in flight
         self.cached_tokens = 0

@@ -8,8 +8,10 @@ from typing import NamedTuple
 import numpy as np
 
 from jgdn.device.table import DECODE, PREFILL, Bucket, Table
+from jgdn.device.transfers import CopyPage, LoadState, Transfer
 from jgdn.pallas.sizes import BLOCK, pages_for, round_up
 from jgdn.schedule.pool import Pool
+from jgdn.schedule.prefix_cache import PrefixCache, Use
 from jgdn.schedule.request import Request
 from jgdn.schedule.stats import Stats
 
@@ -27,7 +29,7 @@ class Plan:
     table: Table
     requests: list[Request]  # by row
     admitted: list[Request]
-    page_copies: list[tuple[int, int]]  # (from, to), before the step
+    transfers: list[Transfer]  # before the step. Those that follow it are left with the pool
     admissions: list[int] = field(init=False)
 
     def __post_init__(self) -> None:
@@ -45,21 +47,22 @@ class Scheduler:
     def __init__(
         self,
         pool: Pool,
+        cache: PrefixCache | None,
         buckets: list[Bucket],
-        stats: Stats,
         *,
-        width: int,
         max_prompt_tokens: int,
-        prefix_caching: bool,
-        message_start: int | None,
+        most_steps: int = 1,
+        message_start: int | None = None,
     ) -> None:
-        self.pool, self.buckets, self.stats = pool, buckets, stats
-        self.width, self.max_prompt_tokens = width, max_prompt_tokens
-        self.prefix_caching, self.message_start = prefix_caching, message_start
+        self.pool, self.cache, self.buckets = pool, cache, buckets
+        self.width, self.max_prompt_tokens = max(bucket.width for bucket in buckets), max_prompt_tokens
+        self.message_start = message_start
+        self.stats = Stats(accepted_by_position=[0] * (self.width - 1))
         self.waiting: OrderedDict[Request, None] = OrderedDict()
         self.running: list[Request] = []  # oldest first
         self._admitted: list[Request] = []
-        self._page_copies: list[tuple[int, int]] = []
+        # Each step of the call in flight and of the next, and that one's last drafts, may move a request a whole row.
+        self._look_ahead = (2 * most_steps + 1) * self.width
 
     def add(self, request: Request) -> None:
         self.waiting[request] = None
@@ -70,20 +73,20 @@ class Scheduler:
         if request.slot < 0:
             return
         # The step in flight finds it done, so folds its last accepted tokens into the state and reads no more.
-        if remember and self.prefix_caching and request.in_flight and request.length > BLOCK:
-            self.pool.remember(request.tokens, request.slot, request.pages)
-        else:
-            self.pool.free_slots.append(request.slot)
+        if remember and self.cache and request.in_flight and request.length > BLOCK:
+            use, salt = Use.TURN if request.keeps_replies else Use.SPARE, request.params.cache_salt
+            self.cache.remember(salt, request.tokens, request.slot, request.pages, use, ends_reply=True)
+        self.pool.free_slots.append(request.slot)
         self.pool.give_back(request.pages)
         self.running.remove(request)
         request.slot, request.pages, request.in_flight = -1, request.pages[:0], 0
         request.admission += 1
 
     def plan(self) -> Plan | None:
-        self._admitted, self._page_copies = [], []
+        self._admitted = []
         self._grow()
         decoding = [r for r in self.running if r.prefilled == r.prefill_end and not r.awaits_masks]
-        chunks = self._chunks(round_up(len(decoding) * self.width, BLOCK))
+        chunks = self._chunks(round_up(len(decoding) * self.buckets[-1].width, BLOCK))
         requests = decoding + [chunk.request for chunk in chunks]
         if not requests:
             return None
@@ -102,18 +105,22 @@ class Scheduler:
             self._write_chunk(table, row, chunk)
         for request, samples in zip(requests, table.rows["samples"].tolist(), strict=False):
             request.in_flight += samples
+        plan = Plan(table, requests, self._admitted, self.pool.take_transfers())
         self._snapshots(table, chunks)
-        return Plan(table, requests, self._admitted, self._page_copies)
+        return plan
 
     def _pages_needed(self, request: Request) -> int:
-        # The step in flight, this one, and the drafts that this one makes may each move it on by a whole row.
-        return pages_for(min(request.length + 3 * self.width, request.limit))
+        return pages_for(min(request.length + self._look_ahead, request.limit))
+
+    def _take_pages(self, count: int) -> np.ndarray | None:
+        found = self.cache.make_room(count) if self.cache else count <= len(self.pool.free_pages)
+        return self.pool.share(self.pool.fresh(count)) if found else None
 
     def _grow(self) -> None:
         """Give each request the pages that its next step may reach, at the cost of the newest."""
         for request in list(self.running):
             while request.slot >= 0 and (missing := self._pages_needed(request) - len(request.pages)) > 0:
-                pages = self.pool.take_pages(missing)
+                pages = self._take_pages(missing)
                 if pages is not None:
                     request.pages = np.concatenate([request.pages, pages])
                     continue
@@ -144,47 +151,47 @@ class Scheduler:
         request, pool = next((r for r in self.waiting if not r.awaits_masks), None), self.pool
         if request is None or len(self.running) == self.buckets[-1].rows:
             return None
-        needed = self._pages_needed(request)
-        prefix, shared = None, 0
-        if self.prefix_caching and not request.scores_prompt:
-            prefix, shared = pool.match(request.tokens)
-            if prefix and prefix.position % BLOCK and needed == pool.pages:
-                prefix = None  # no page to spare for the one that it would copy
-        position = prefix.position if prefix else 0
-        whole = prefix.pages[: position // BLOCK] if prefix else request.pages
+        needed, cache = self._pages_needed(request), None if request.scores_prompt else self.cache
+        path, parted = cache.match(request.params.cache_salt, request.tokens) if cache else ([], 0)
+        whole = path[-1].pages[: path[-1].position // BLOCK] if path and path[-1].host_key is None else request.pages
         # A page in hand for each running request keeps the newcomer from being preempted at once.
         if needed - len(whole) + pool.unused(whole) + len(self.running) > pool.pages - pool.pages_in_use:
             return None
-        if prefix:
-            pool.pin(prefix)
-        if (slot := pool.take_slot()) is None:
-            return None
-        if (fresh := pool.take_pages(needed - len(whole))) is None:
-            pool.free_slots.append(slot)
-            return None
-        if prefix and position % BLOCK:
-            self._page_copies.append((int(prefix.pages[-1]), int(fresh[0])))
+
+        snapshot, request.slot = cache.resume(path) if cache else None, pool.free_slots.pop()
+        position, kept = (snapshot.position, snapshot.key_pages) if snapshot else (0, request.pages)
+        if snapshot:  # before its pages are taken for anything else, which `_take_pages` may do
+            pool.transfers.append(LoadState(request.slot, position, snapshot.state_pages))
+        whole, fresh = pool.share(kept[: position // BLOCK]), self._take_pages(needed - position // BLOCK)
+        assert fresh is not None
+        if position % BLOCK:
+            pool.transfers.append(CopyPage(int(kept[-1]), int(fresh[0])))
 
         del self.waiting[request]
         self.running.append(request)
         self._admitted.append(request)
-        request.slot, request.pages = slot, np.concatenate([pool.share(whole), fresh])
-        request.prefilled, request.prefill_end = position, request.length
-        if self.prefix_caching:
-            request.marks = [mark for mark in self._marks(request.tokens, shared) if mark >= position + BLOCK]
+        request.pages, request.prefilled, request.prefill_end = np.concatenate([whole, fresh]), position, request.length
+        request.marks = self._marks(request.tokens, position, parted)
         if request.queue_seconds is None:
             request.queue_seconds = time.monotonic() - request.arrived
-            request.cached_tokens = position
+            request.cached_tokens, request.keeps_replies = position, bool(snapshot and snapshot.ends_reply)
             self.stats.prompt_tokens += request.length
-            self.stats.prefix_cache_queries += request.length if self.prefix_caching else 0
+            self.stats.prefix_cache_queries += request.length if self.cache else 0
             self.stats.prefix_cache_hits += position
-        return request, prefix.slot if prefix else -1
+        return request, request.slot if snapshot else -1
 
-    def _marks(self, tokens: np.ndarray, shared: int) -> list[int]:
-        """Where later prompts are likely to leave this one: where it left an earlier one, after its first message, and
-        at its last message boundary, since a history often comes back without the reply's thinking."""
+    def _marks(self, tokens: np.ndarray, position: int, parted: int) -> list[tuple[int, Use]]:
+        """Where later prompts are likely to leave this one, the likeliest first. The first is its last message
+        boundary, since a history often comes back without the reply's thinking."""
+        if self.cache is None:
+            return []
         starts = np.flatnonzero(tokens == self.message_start).tolist() if self.message_start is not None else []
-        return [shared - 1, *starts[1:2], starts[-1] if len(starts) > 1 else len(tokens) - 1]
+        last, stretch = starts[-1] if len(starts) > 1 else len(tokens) - 1, self.cache.stretch
+        # A conversation parts from its last turn just after where it resumes, which is worth no snapshot.
+        forks = [*starts[1:2], *[parted] * (not position or parted >= position + 2 * BLOCK)]
+        waypoints = range(round_up(position + stretch // 2, stretch), last - stretch // 2, stretch)
+        marks = [(last, Use.TURN), *((mark, Use.FORK) for mark in forks), *((mark, Use.WAYPOINT) for mark in waypoints)]
+        return [(mark, use) for mark, use in marks if mark >= position + BLOCK]
 
     def _write_chunk(self, table: Table, row: int, chunk: Chunk) -> None:
         request, source, start, position, length = chunk
@@ -200,18 +207,16 @@ class Scheduler:
 
     def _snapshots(self, table: Table, chunks: list[Chunk]) -> None:
         """Have the kernels store a state after the last block before each mark, which costs no extra step."""
-        kept: list[tuple[np.ndarray, int, np.ndarray]] = []
+        staging, kept = iter(self.pool.free_slots), set()
         for request, _, start, position, length in chunks:
-            for mark in [mark for mark in request.marks if mark < position + length + BLOCK]:
-                request.marks.remove(mark)
+            for mark, use in [entry for entry in request.marks if entry[0] < position + length + BLOCK]:
+                request.marks.remove((mark, use))
                 read = length if mark >= position + length else (mark - position) // BLOCK * BLOCK
                 block, tokens = (start + read - 1) // BLOCK, request.tokens[: position + read + 1]
-                if read <= 0 or table.snapshot[block] >= 0 or any(np.array_equal(tokens, k[0]) for k in kept):
+                if read <= 0 or block in kept or self.cache is None:
                     continue
-                if (slot := self.pool.take_slot()) is not None:
-                    table.snapshot[block] = slot
-                    kept.append((tokens, slot, request.pages))
-        # Only now, so that no row of this step starts from a state that this step writes.
-        for snapshot in kept:
-            self.pool.remember(*snapshot)
-        self.pool.unpin()
+                kept.add(block)
+                if read < length:
+                    table.snapshot[block] = next(staging, -1)
+                if (slot := int(table.snapshot[block]) if read < length else request.slot) >= 0:
+                    self.cache.remember(request.params.cache_salt, tokens, slot, request.pages, use)

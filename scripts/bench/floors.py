@@ -1,22 +1,46 @@
 """The least work that a step can do, counted from the shapes of the weights."""
 
 import math
+from dataclasses import astuple, dataclass
 from typing import Any
 
 import jax
 
-from jgdn.model.config import ModelConfig
+from jgdn.model.config import ATTENTION, DELTA, ModelConfig
+from jgdn.pallas.weights import FP8
+from scripts.bench.timing import Ceilings
 
 
-def _read(config: ModelConfig, weights: Any, tokens: int) -> tuple[float, float]:
-    """Bytes read and operations done by one pass of `tokens` tokens. Only the experts that they choose count."""
-    share = config.num_experts_per_tok / max(config.num_experts, 1)
-    moved = operations = 0.0
+@dataclass(frozen=True)
+class Work:
+    bytes_moved: float = 0
+    bf16_operations: float = 0
+    fp8_operations: float = 0
+
+    def __add__(self, other: "Work") -> "Work":
+        return Work(*(a + b for a, b in zip(astuple(self), astuple(other), strict=True)))
+
+    def floor(self, card: Ceilings) -> float:
+        """Seconds. Each operation is charged at the rate of the type that it runs in."""
+        computing = self.bf16_operations / card.flops + self.fp8_operations / card.fp8_flops
+        return max(self.bytes_moved / card.bandwidth, computing)
+
+
+def _read(config: ModelConfig, weights: Any, tokens: int) -> Work:
+    """One pass of `tokens` tokens. Only the experts that uniform routing would choose count."""
+    share, work = config.num_experts_per_tok / max(config.num_experts, 1), Work()
     for leaf in jax.tree.leaves(weights):
         routed, size = leaf.ndim == 3, math.prod(leaf.shape)
-        moved += size * leaf.dtype.itemsize * (1 - (1 - share) ** tokens if routed else 1)
-        operations += 2 * tokens * size * (share if routed else 1)
-    return moved, operations
+        operations = 2 * tokens * size * (share if routed else 1)
+        moved = size * leaf.dtype.itemsize * (1 - (1 - share) ** tokens if routed else 1)
+        work += Work(moved, 0, operations) if leaf.dtype == FP8 else Work(moved, operations)
+    return work
+
+
+def _attend(config: ModelConfig, layers: int, queries: int, keys: float) -> Work:
+    """One request's attention, in so many layers."""
+    each = 4 * layers * keys * config.head_dim
+    return Work(each * config.num_key_value_heads, each * config.num_attention_heads * queries)
 
 
 def _layers(params: Any) -> Any:
@@ -27,23 +51,21 @@ def state_bytes(config: ModelConfig) -> int:
     """One request's recurrent state and convolution history, as plain decoding needs them."""
     memory = 4 * config.linear_num_value_heads * config.linear_value_head_dim * config.linear_key_head_dim
     history = 2 * (config.linear_conv_kernel_dim - 1) * config.conv_channels
-    return config.layer_types.count("linear_attention") * (memory + history)
+    return config.layer_types.count(DELTA) * (memory + history)
 
 
-def decode_work(
-    config: ModelConfig, params: Any, head: Any, rows: int, drafts: int, context: int
-) -> tuple[float, float]:
-    """Bytes and operations: the weights once, each state read and written once, the KV cache, and each draft."""
-    moved, operations = _read(config, (_layers(params), params.get("head", params["embed"])), rows * (drafts + 1))
-    if drafts:
-        one_moved, one_operations = _read(config, (params["mtp"], head), rows)
-        moved, operations = moved + drafts * one_moved, operations + drafts * one_operations
-    cached = (
-        2 * 2 * config.num_key_value_heads * config.head_dim * (config.layer_types.count("full_attention") + drafts)
+def decode_work(config: ModelConfig, params: Any, head: Any, rows: int, drafts: int, context: int) -> Work:
+    """The weights once, each state read and written once, the KV cache, and each draft."""
+    work = _read(config, (_layers(params), params.get("head", params["embed"])), rows * (drafts + 1))
+    each = Work(2 * state_bytes(config)) + _attend(config, config.layer_types.count(ATTENTION), drafts + 1, context)
+    for _ in range(drafts):
+        work += _read(config, (params["mtp"], head), rows)
+        each += _attend(config, 1, 1, context)
+    return sum([each] * rows, work)
+
+
+def prefill_work(config: ModelConfig, params: Any, tokens: int) -> Work:
+    """The layers' products, and causal attention."""
+    return _read(config, _layers(params), tokens) + _attend(
+        config, config.layer_types.count(ATTENTION), tokens, tokens / 2
     )
-    return moved + rows * (2 * state_bytes(config) + context * cached), operations
-
-
-def prefill_work(config: ModelConfig, params: Any, tokens: int) -> tuple[float, float]:
-    """The layers' matrix products alone."""
-    return _read(config, _layers(params), tokens)

@@ -6,7 +6,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jgdn.device.sampling import Rows, gumbel
+from jgdn.device.packing import Rows
+from jgdn.device.sampling import MAX_VOCAB, gumbel
 from jgdn.device.step import Step
 from jgdn.engine.engine import Engine
 from jgdn.text.tokenizer import Tokenizer
@@ -21,7 +22,7 @@ def tokens_per_step(drafts: int) -> float:
 class ForcedStep(Step):
     def agree(self, rows: Rows, positions: jax.Array, drawn: jax.Array, drafts: jax.Array) -> jax.Array:
         """By a coin that the seed and the position fix, so that a request takes the same steps every time."""
-        coin = gumbel(rows.seed, positions[:, :-1], jnp.array([-1]))[..., 0]
+        coin = gumbel(rows.seed, positions[:, :-1], jnp.array([MAX_VOCAB - 1]))[..., 0]
         return coin < -math.log(-math.log(ACCEPTANCE))
 
 

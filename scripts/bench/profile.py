@@ -54,7 +54,7 @@ def _paused(engine: Engine) -> Iterator[None]:
         meeting.wait()
 
 
-def profile(engine: Engine, seconds: float, once_a_step: str = "delta_recurrent") -> Profile:
+def profile(engine: Engine, seconds: float, once_a_step: str = "delta_decode") -> Profile:
     """Watches a busy engine. A kernel that overlaps the one before it is charged only from that one's end."""
     options = jax.profiler.ProfileOptions()
     options.python_tracer_level = options.host_tracer_level = 0

@@ -13,6 +13,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jgdn.checkpoint.layout import scale_shape
+from jgdn.pallas.weights import FP8, BlockFP8, Dense, Weight
+
 
 @dataclass(frozen=True)
 class Row:
@@ -30,10 +33,20 @@ class Row:
 class Ceilings:
     bandwidth: float  # bytes a second of a copy, reads and writes both counted
     flops: float  # operations a second of a bf16 product
+    fp8_flops: float
 
-    def floor(self, bytes_moved: float = 0, operations: float = 0) -> float:
+    def floor(self, bytes_moved: float = 0, operations: float = 0, *, fp8: bool = False) -> float:
         """The least time that the work can take, in seconds."""
-        return max(bytes_moved / self.bandwidth, operations / self.flops)
+        return max(bytes_moved / self.bandwidth, operations / (self.fp8_flops if fp8 else self.flops))
+
+
+H100 = Ceilings(3.0e12, 798e12, 1460e12)  # the best that a copy and cuBLAS have reached on this kind of card
+
+
+def abstract_weight(*shape: int, fp8: bool) -> Weight:
+    if not fp8:
+        return Dense(jax.ShapeDtypeStruct(shape, jnp.bfloat16))
+    return BlockFP8(jax.ShapeDtypeStruct(shape, FP8), jax.ShapeDtypeStruct(scale_shape(shape), jnp.float32))
 
 
 class Timer:
@@ -84,7 +97,9 @@ def torch_seconds(call: Callable[[], Any], repeats: int = 10) -> float:
 
 @functools.cache
 def ceilings() -> Ceilings:
-    """Measured on random data: a card multiplies zeros faster, since they draw less power."""
+    """An H100's are known. Any other device's are measured, on random data: zeros draw less power, and go faster."""
+    if card() == "NVIDIA H100 80GB HBM3":
+        return H100
     n, planes = (8192, 8) if jax.default_backend() == "gpu" else (256, 8)
     matrix = jax.random.normal(jax.random.key(0), (n, n), jnp.bfloat16) * n**-0.5
     large = jnp.tile(matrix, (planes, 1))
@@ -92,7 +107,8 @@ def ceilings() -> Ceilings:
     bandwidth = 2 * large.nbytes / min(copy.seconds() for copy in copies)
     # Each result is made from the same factors: a product fed back into itself would drift to zero or infinity.
     product = Timer(lambda _, w: w @ w.T, matrix + 0, matrix)
-    return Ceilings(bandwidth, 2 * n**3 / product.seconds())
+    flops = 2 * n**3 / product.seconds()
+    return Ceilings(bandwidth, flops, 2 * flops)
 
 
 def relative_error(got: Any, want: Any) -> float:

@@ -4,24 +4,36 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from scripts.demo.network import MLP, WIDTH, Weights, predict
+from jgdn.checkpoint.layout import Tree
+from jgdn.model.transformer import Transformer
+from scripts.demo.shape import CONFIG
 
+MODEL = Transformer(CONFIG, jnp.bfloat16)  # its products are in bfloat16, whatever the type of the weights
 DRAFT_WEIGHTS = (0.3, 0.2, 0.15, 0.1)  # one for each unrolled draft step, against 1 for the target
 EVALUATED_DRAFTS = 8
 
 
-def loss(weights: Weights, tokens: jax.Array) -> tuple[jax.Array, jax.Array]:
+def initial_weights() -> Tree:
+    return jax.jit(MODEL.clone(dtype=jnp.float32).init)(jax.random.key(0), jnp.zeros((1, 1), jnp.int32))["params"]
+
+
+def predict(weights: Tree, tokens: jax.Array, drafts: int, model: Transformer = MODEL) -> list[jax.Array]:
+    """Logits f32[B, T, vocab] of the model and then of each draft."""
+    return model.apply({"params": weights}, method=lambda m: list(map(m.logits, m.predict(tokens, drafts))))
+
+
+def loss(weights: Tree, tokens: jax.Array) -> tuple[jax.Array, jax.Array]:
     """The whole loss and the target's part. Drafts learn the target's distribution, since that is what accepts them."""
     target, *drafts = predict(weights, tokens, len(DRAFT_WEIGHTS))
     total = target_loss = _next_token_loss(target, tokens)
-    teacher = jax.lax.stop_gradient(jax.nn.softmax(target.astype(jnp.float32))).astype(target.dtype)
+    teacher = jax.lax.stop_gradient(jax.nn.softmax(target))
     for ahead, (weight, logits) in enumerate(zip(DRAFT_WEIGHTS, drafts, strict=True), 1):
-        wanted = jnp.roll(teacher, -ahead, axis=1).astype(jnp.float32)
-        total += weight * optax.softmax_cross_entropy(logits.astype(jnp.float32), wanted)[:, :-ahead].mean()
+        wanted = jnp.roll(teacher, -ahead, axis=1)
+        total += weight * optax.softmax_cross_entropy(logits, wanted)[:, :-ahead].mean()
     return total, target_loss
 
 
-def evaluate(weights: Weights, tokens: jax.Array) -> tuple[jax.Array, jax.Array]:
+def evaluate(weights: Tree, tokens: jax.Array) -> tuple[jax.Array, jax.Array]:
     """The target's loss, and how often each teacher-forced draft is the target's own choice."""
     target, *drafts = predict(weights, tokens, EVALUATED_DRAFTS)
     choice = target.argmax(-1)
@@ -31,48 +43,35 @@ def evaluate(weights: Weights, tokens: jax.Array) -> tuple[jax.Array, jax.Array]
 
 def _next_token_loss(logits: jax.Array, tokens: jax.Array) -> jax.Array:
     wanted = jax.nn.one_hot(jnp.roll(tokens, -1, axis=1), logits.shape[-1])  # fuses, where a gather would scatter back
-    return optax.softmax_cross_entropy(logits.astype(jnp.float32), wanted)[:, :-1].mean()
+    return optax.softmax_cross_entropy(logits, wanted)[:, :-1].mean()
 
 
-def _orthogonalise(updates: Weights, _: object) -> Weights:
-    """Muon's Newton-Schulz step. optax's runs matrix by matrix; zero padding makes it one batch of products."""
-    names = [name for name, update in updates.items() if isinstance(update, jax.Array)]  # the rest are masked out
-    wide = [updates[name] if len(updates[name]) == WIDTH else updates[name].T for name in names]
-    x = jnp.stack([jnp.pad(matrix, ((0, 0), (0, MLP - matrix.shape[1]))) for matrix in wide])
-    x /= jnp.linalg.norm(x, axis=(1, 2), keepdims=True) + 1e-12
-    for _ in range(5):
-        gram = x @ x.mT
-        x = 3.4445 * x + (2.0315 * gram @ gram - 4.775 * gram) @ x
-    result = dict(updates)
-    for name, matrix in zip(names, x, strict=True):
-        rows, columns = updates[name].shape
-        result[name] = matrix[:, :columns] if rows == WIDTH else matrix[:, :rows].T * (rows / columns) ** 0.5
-    return result
+def _by_muon(weights: Tree) -> Tree:
+    """The layers' large matrices, which are [out, in]. Adam takes the rest."""
+    matrix = optax.contrib.MuonDimensionNumbers(reduction_axis=1, output_axis=0)
+    large = jax.tree.map(lambda w: matrix if w.ndim == 2 and min(w.shape) >= CONFIG.hidden_size else None, weights)
+    return large | {"embed": None}
 
 
-def _groups(weights: Weights) -> dict[str, str]:
-    return {
-        name: "muon" if w.ndim == 2 and min(w.shape) == WIDTH and max(w.shape) <= MLP else "adam"
-        for name, w in weights.items()
-    }
-
-
-_MUON = optax.chain(
-    optax.trace(0.95, nesterov=True),
-    optax.stateless(_orthogonalise),
-    optax.add_decayed_weights(0.08),
-    optax.scale(-0.012),
+OPTIMISER = optax.chain(
+    optax.clip_by_global_norm(1.0),
+    optax.contrib.muon(
+        0.012,
+        weight_decay=0.08,
+        adam_learning_rate=4e-3,
+        adam_b2=0.98,
+        adam_weight_decay=0.02,
+        muon_weight_dimension_numbers=_by_muon,
+    ),
 )
-_ADAM = optax.adamw(4e-3, b2=0.98, weight_decay=0.02)
-OPTIMISER = optax.chain(optax.clip_by_global_norm(1.0), optax.multi_transform({"muon": _MUON, "adam": _ADAM}, _groups))
 
 
 def step(
-    weights: Weights, state: optax.OptState, tokens: jax.Array, rate: jax.Array
-) -> tuple[Weights, optax.OptState, jax.Array]:
+    weights: Tree, state: optax.OptState, tokens: jax.Array, rate: jax.Array
+) -> tuple[Tree, optax.OptState, jax.Array]:
     """One update at `rate` times the peak learning rates. If a gradient is not finite, skips it and reports NaN."""
     gradients, target_loss = jax.grad(loss, has_aux=True)(weights, tokens)
-    finite = jnp.isfinite(sum(jnp.sum(gradient**2) for gradient in gradients.values()))
+    finite = jnp.isfinite(sum(jnp.sum(gradient**2) for gradient in jax.tree.leaves(gradients)))
     updates, state = OPTIMISER.update(jax.tree.map(lambda g: jnp.where(finite, g, 0), gradients), state, weights)
     weights = jax.tree.map(lambda w, update: jnp.where(finite, w + rate * update, w), weights, updates)
     return weights, state, jnp.where(finite, target_loss, jnp.nan)

@@ -18,6 +18,7 @@ import pytest
 from jgdn import Engine
 from jgdn.checkpoint import CheckpointError, open_checkpoint, stream
 from jgdn.checkpoint.convert import convert
+from jgdn.pallas.weights import BlockFP8
 from jgdn.text.tokenizer import Tokenizer
 from tests.checkpoint.conftest import assert_same, edit_config, load, store
 from tests.checkpoint.test_loading import WIDE
@@ -72,7 +73,11 @@ def test_fp8_experts_in_many_chunks(tmp_path, monkeypatch, fp8, quantization):
     assert_same([load(folder, devices=n) for n in (1, 2)], want)
 
     restored = ocp.PyTreeCheckpointer().restore(folder / "params")  # Orbax reads it with no help from jgdn
-    assert_same(restored, want[0])
+    down = restored["layers_0"]["moe"]["down"]
+    assert_same(BlockFP8(down["w"], down["scale"]), want[0]["layers_0"]["moe"]["down"])
+    assert sorted(x.tobytes() for x in jax.tree.leaves(restored)) == sorted(
+        np.asarray(x).tobytes() for x in jax.tree.leaves(want[0])
+    )
 
 
 def test_types_zeros_and_a_template_in_the_tokenizers_config_are_kept(folder, tensors, tmp_path):

@@ -1,7 +1,6 @@
 """FP8, each device's share, slabs, and random weights."""
 
 import tracemalloc
-from dataclasses import replace
 
 import jax
 import ml_dtypes
@@ -14,6 +13,7 @@ from jgdn.checkpoint.layout import FP8
 from jgdn.model import sharding
 from jgdn.model.config import SHAPES
 from jgdn.model.sharding import check_size, make_mesh
+from jgdn.pallas.weights import BlockFP8
 from tests.checkpoint.conftest import assert_same, edit_config, load, store
 from tests.checkpoints import (
     BLOCK_SHAPE,
@@ -43,10 +43,10 @@ def dequantized(params):
     def plain(node):
         if not is_fp8(node):
             return np.asarray(node)
-        return {"w": np.asarray(node["w"]).astype(np.float32) * expand_scale(node["scale"], node["w"].shape)}
+        return np.asarray(node.w).astype(np.float32) * expand_scale(node.scale, node.shape)
 
     def is_fp8(node):
-        return isinstance(node, dict) and "scale" in node
+        return isinstance(node, BlockFP8)
 
     return jax.tree.map(plain, params, is_leaf=is_fp8)
 
@@ -113,9 +113,9 @@ def test_quantising_on_load(tmp_path, stored):
     store(folder, {name: tensor.astype(stored) for name, tensor in tensors.items()})
     exact, params = load(folder), load(folder, quantization="fp8")
     assert fp8_names(params) == {"qkvz", "qkv", "out", "gate_up", "down"}
-    down, want = params["layers_0"]["moe"]["down"], np.asarray(exact["layers_0"]["moe"]["down"]["w"])
+    down, want = params["layers_0"]["moe"]["down"], np.asarray(exact["layers_0"]["moe"]["down"])
     largest = np.abs(want).reshape(6, 2, 128, 2, 128).max(axis=(2, 4))
-    np.testing.assert_allclose(down["scale"], largest / 448, rtol=1e-6, atol=1e-20)
+    np.testing.assert_allclose(down.scale, largest / 448, rtol=1e-6, atol=1e-20)
     for got, want in zip(jax.tree.leaves(dequantized(params)), jax.tree.leaves(exact), strict=True):
         # e4m3 rounds to within 2^-4 of a value, or to 2^-10 of the scale where it runs out of exponent
         np.testing.assert_allclose(got, want, rtol=1.01 * 2**-4, atol=np.abs(want).max() / 448 * 2**-10)
@@ -148,19 +148,19 @@ def test_each_device_holds_its_own_heads_and_columns(original, tensors):
             for name in ("in_proj_qkv.weight", "conv1d.weight")
         )
         want = {
-            "qkvz": {"w": np.vstack([qkv, part(delta + "in_proj_z.weight")])},
+            "qkvz": np.vstack([qkv, part(delta + "in_proj_z.weight")]),
             "ba": np.vstack([part(delta + "in_proj_b.weight"), part(delta + "in_proj_a.weight")]),
             "conv": conv[:, 0].T,
             "A_log": part(delta + "A_log"),
             "dt_bias": part(delta + "dt_bias"),
             "norm": tensors[PREFIX + delta + "norm.weight"],
-            "out": {"w": part(delta + "out_proj.weight", axis=1)},
+            "out": part(delta + "out_proj.weight", axis=1),
         }
         assert_same(own["layers_0"]["delta"], want)
         keys = [part(f"{attention}{name}_proj.weight", 2, rank // 2) for name in "kv"]  # two devices to a KV head
-        assert_same(own["layers_3"]["attention"]["qkv"]["w"], np.vstack([part(attention + "q_proj.weight"), *keys]))
+        assert_same(own["layers_3"]["attention"]["qkv"], np.vstack([part(attention + "q_proj.weight"), *keys]))
         gate_up = np.vstack([part(f"layers.1.mlp.{name}_proj.weight") for name in ("gate", "up")])
-        assert_same(own["layers_1"]["mlp"]["gate_up"]["w"], gate_up)
+        assert_same(own["layers_1"]["mlp"]["gate_up"], gate_up)
         assert_same(own["embed"], part("embed_tokens.weight"))
 
 
@@ -172,8 +172,8 @@ def test_fp8_scales_are_shared_out_with_their_blocks(tmp_path, load_format):
     whole = dequantized(one)["layers_0"]["moe"]
     for rank in range(2):
         own = dequantized(local(two, rank))["layers_0"]["moe"]
-        assert_same(own["gate_up"]["w"], np.hstack(np.split(whole["gate_up"]["w"], 4, axis=1)[rank::2]))
-        assert_same(own["down"]["w"], np.split(whole["down"]["w"], 2, axis=2)[rank])
+        assert_same(own["gate_up"], np.hstack(np.split(whole["gate_up"], 4, axis=1)[rank::2]))
+        assert_same(own["down"], np.split(whole["down"], 2, axis=2)[rank])
 
 
 @pytest.mark.parametrize(("fp8", "quantization"), [(False, None), (True, None), (False, "fp8")])
@@ -194,10 +194,10 @@ def test_the_host_holds_a_few_slabs_and_never_a_whole_tensor(tmp_path, monkeypat
     checkpoint = open_checkpoint(write_checkpoint(tmp_path, vocab_size=1 << 16, hidden_size=128, tied=True))  # 32 MiB
     monkeypatch.setattr(stream, "SLAB_VALUES", 1 << 16)
     monkeypatch.setattr(stream, "THREADS", 2)
-    plan = checkpoint.plan("float32", None, 1, mtp=True)
+    dtypes = checkpoint.dtypes("float32", None, 1, mtp=True)
     tracemalloc.start()
     try:
-        slabs = sum(1 for _ in stream.stream(checkpoint.config, plan, checkpoint.matrices, make_mesh(1), ""))
+        slabs = sum(1 for _ in stream.stream(checkpoint.config, dtypes, checkpoint.matrices, make_mesh(1), ""))
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
@@ -227,9 +227,7 @@ def test_more_devices_than_there_are():
 def test_a_share_has_the_shapes_of_the_smaller_config(shape):
     config = SHAPES[shape]
     whole = Checkpoint(config).abstract("bfloat16", "fp8", make_mesh(4))
-    part = Checkpoint(replace(config.shard(4), vocab_size=config.vocab_size // 4)).abstract(
-        "bfloat16", "fp8", make_mesh(1)
-    )
+    part = Checkpoint(config.shard(4)).abstract("bfloat16", "fp8", make_mesh(1))
     assert jax.tree.map(lambda x: x.sharding.shard_shape(x.shape), whole) == jax.tree.map(lambda x: x.shape, part)
 
 
@@ -240,10 +238,10 @@ def test_random_weights_need_only_a_config(tmp_path):
     checkpoint = open_checkpoint(folder, load_format="dummy")
     assert checkpoint.quantized and checkpoint.folder is None
     params = dequantized(load(folder, load_format="dummy"))
-    experts = params["layers_0"]["moe"]["gate_up"]["w"]
+    experts = params["layers_0"]["moe"]["gate_up"]
     assert experts.std() == pytest.approx(256**-0.5, rel=0.1)
     others = (
-        params["layers_1"]["moe"]["gate_up"]["w"][0],
+        params["layers_1"]["moe"]["gate_up"][0],
         experts[1],
         np.roll(experts[0], 1, 0),
         np.roll(experts[0], 1, 1),

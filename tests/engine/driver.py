@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jgdn.device.cache import DeltaState
+from jgdn.device.cache import Cache
 
 
 def on_its_thread(engine, action):
@@ -38,19 +38,15 @@ def before_each_plan(engine, action):
 
 
 def _poison(cache, slots, pages):
-    def spoil(x, free):
-        bad = jnp.nan if jnp.issubdtype(x.dtype, jnp.floating) else 2**30
-        return jnp.where(free.reshape(-1, *[1] * (x.ndim - 1)), bad, x).astype(x.dtype)
+    def each(tree, free, axis):
+        def spoil(x):
+            bad = jnp.nan if jnp.issubdtype(x.dtype, jnp.floating) else 2**30
+            return jnp.where(free.reshape(-1, *[1] * (x.ndim - 1 - axis)), bad, x).astype(x.dtype)
 
-    def each(tree, free):
-        return jax.tree.map(lambda x: spoil(x, free), tree)
+        return jax.tree.map(spoil, tree)
 
-    carry = cache.carry
-    return cache.replace(
-        layers=tuple(each(layer, slots if isinstance(layer, DeltaState) else pages) for layer in cache.layers),
-        carry=carry.replace(
-            progress=each(carry.progress, slots), penalties=each(carry.penalties, slots), mtp=each(carry.mtp, pages)
-        ),
+    return Cache(
+        each(cache.state, slots, 1), each(cache.pages, pages, 1), *each((cache.progress, cache.penalties), slots, 0)
     )
 
 
@@ -69,17 +65,15 @@ def poisoner(engine):
     compiled = jax.jit(_poison, out_shardings=shardings).lower(cache, *free()).compile()
 
     def poison():
+        for order in pool.take_transfers():  # they may read what has been freed since
+            runner.transfer(order)
         runner.cache = compiled(runner.cache, *free())
 
     return poison
 
 
 def forget_prefixes(engine):
-    def forget():
-        while engine._loop.scheduler.pool._evict():
-            pass
-
-    on_its_thread(engine, forget)
+    on_its_thread(engine, engine._loop.scheduler.cache.clear)
 
 
 def assert_all_memory_is_back(engine):

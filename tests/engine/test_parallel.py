@@ -49,19 +49,19 @@ def test_shares(models, moe, devices):
 
         assert share(lambda r: {name: r.params[name] for name in whole.params}) < 1.02 / devices
         assert share(lambda r: r.params["layers_0"]) < 1.1 / devices
-        assert share(lambda r: r.cache.layers[0].memory) / many._memory.slots == 1 / devices
-        assert share(lambda r: r.cache.layers[3]) / many._memory.pages * one._memory.pages == 1 / 2  # two KV heads
+        assert share(lambda r: r.cache.state.memory) / many._memory.slots == 1 / devices
+        assert share(lambda r: r.cache.pages.data[:1, :1]) == 1 / 2  # two KV heads
         assert all(len(leaf.addressable_shards) == devices for leaf in jax.tree.leaves(runner.params))
 
         names = {key[0] for key in runner._compiled}
         assert names >= {"forward", "finish", "penalise", "short_floor", "wide_floor", "logprobs"}
         for key, future in runner._compiled.items():
-            program, rows = future.result(), getattr(key[-1], "rows", key[-1])
+            program, rows = future.result(), getattr(key[1], "rows", key[1]) if key[1:] else 1
             reduced, gathered = collectives(program, "all-reduce"), collectives(program, "all-gather")
             assert not collectives(program, "all-to-all")
             if key[0] == "forward":  # two a layer, and one for the embedding
                 assert len(reduced) == 2 * many.config.num_hidden_layers + 1 and not gathered
                 assert max(reduced) == key[1].tokens * many.config.hidden_size
-            elif key[0] != "load_penalties":  # at most the sampler's candidates: 64 groups of 64 a position
+            elif key[0] != "draft_head":  # at most the sampler's candidates: 64 groups of 64 a position
                 assert max(reduced + gathered, default=0) <= rows * 9 * 64 * 64, key
                 assert max(gathered, default=0) <= rows * 9 * VOCAB // 64, key

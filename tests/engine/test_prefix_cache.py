@@ -53,19 +53,19 @@ def test_a_system_prompt_is_kept_from_its_first_use(crowded, solo):
 
 
 def test_plain_prompts_are_kept_where_two_of_them_parted(crowded, solo):
-    for ending in (100, 101):
+    for ending in (60, 61):
         crowded.generate(prompt_of(140) + prompt_of(ending), **SAMPLING)
     assert cached_tokens(crowded, solo, prompt_of(140) + prompt_of(5)) == 128
 
 
-def test_the_token_after_a_checkpoint_must_match_too(crowded, solo):
+def test_the_token_after_a_snapshot_must_match_too(crowded, solo):
     crowded.generate([*prompt_of(128), 1], **SAMPLING)  # its last MTP entry is made with this 1
     assert cached_tokens(crowded, solo, [*prompt_of(128), 2]) == 0
 
 
 def test_with_the_cache_off_nothing_is_kept(solo):
     solo.generate([prompt_of(200), prompt_of(200)], **SAMPLING)
-    assert solo._memory.slots == 1 and not solo._loop.scheduler.pool.prefixes
+    assert solo._memory.slots == 1 and solo._loop.scheduler.cache is None
     assert solo.stats().prefix_cache_queries == 0
 
 

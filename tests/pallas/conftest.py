@@ -10,7 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jgdn.pallas.mosaic import plgpu
+from jgdn.pallas.delta_state import DeltaState, DeltaWeights, pending_capacity
+from jgdn.pallas.hopper.mosaic import plgpu
 
 
 def _teach_interpreter() -> list[Any]:
@@ -111,3 +112,34 @@ def relative_error(got: Any, want: Any) -> float:
 
 
 needs_mosaic = pytest.mark.skipif(jax.__version_info__ < (0, 11, 2), reason="the kernels need jax 0.11.2")
+
+SECOND = np.ones(1, np.int32)  # tests use the second layer of a pool, and leave NaN in the first
+
+
+def unmet(op, *arguments, **constants):
+    """Why the op's first kernel does not serve this call."""
+    return " and ".join(op.candidates[0].unmet(*arguments, **constants))
+
+
+def start_up_error(op, *arguments, run=run_kernel, kernel=None, **constants):
+    """The check that an engine makes of the op's first kernel, for a call of these shapes."""
+    abstract = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), arguments)
+    return run(lambda: op.error(kernel or op.candidates[0].run, *abstract, **constants))
+
+
+def delta_shapes(key_heads, heads, width, tokens, dtype=jnp.bfloat16, head=128):
+    """Abstract (qkvz, ba, weights, state)."""
+    array, channels, capacity = jax.ShapeDtypeStruct, (2 * key_heads + heads) * head, pending_capacity(width)
+    weights = DeltaWeights(*(array(shape, jnp.float32) for shape in ((4, channels), (heads,), (heads,), (head,))))
+    state = DeltaState(
+        array((2, 9, 3 + width, channels), dtype),
+        array((2, 9, heads, head, head), jnp.float32),
+        array((2, 9, heads, capacity, 2 * head), dtype),
+        array((2, 9, heads, capacity), jnp.float32),
+        array((1,), jnp.int32),
+    )
+    return array((tokens, channels + heads * head), dtype), array((tokens, 2 * heads), dtype), weights, state
+
+
+def as_second(x):
+    return np.stack([np.full_like(x, np.nan), x])

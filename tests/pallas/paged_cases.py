@@ -8,10 +8,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jgdn.pallas.mosaic import pl, plgpu
+from jgdn.pallas.hopper.mosaic import pl, plgpu
+from jgdn.pallas.pages import Pages
 from jgdn.pallas.rows import DecodeRows, PrefillRows
 from jgdn.pallas.sizes import BLOCK
-from tests.pallas.conftest import run_kernel
+from tests.pallas.conftest import SECOND, as_second, run_kernel
 
 SMALL = {"heads": 4, "kv_heads": 2, "d": 16, "page_size": 8, "dtype": jnp.float32}  # for the references
 
@@ -35,15 +36,15 @@ def run_attention(function, *args):
 @dataclass
 class Case:
     q: jnp.ndarray
-    cache: jnp.ndarray
-    pages: jnp.ndarray
+    pages: Pages
+    tables: jnp.ndarray
     rows: DecodeRows | PrefillRows
     live: np.ndarray  # bool[T]
     want: np.ndarray  # f64[T, Hq*d], defined where live
 
     def error(self, got) -> float:
         """The worst relative error of any live token's head, so that one wrong row cannot hide among the others."""
-        d = self.cache.shape[-1]
+        d = self.pages.head_dim
         got, want = np.asarray(got, np.float64)[self.live].reshape(-1, d), self.want[self.live].reshape(-1, d)
         return float(np.max(np.linalg.norm(got - want, axis=1) / np.linalg.norm(want, axis=1)))
 
@@ -52,7 +53,7 @@ def decode_case(spans: Sequence[tuple[int, int] | None], width: int, **shape) ->
     """A span is a row's (position, count); None is a dead row, whose other fields hold stale numbers."""
     position, count = np.array([span or (70, width) for span in spans], np.int32).T
     slot = np.array([-1 if span is None else r for r, span in enumerate(spans)], np.int32)
-    rows = DecodeRows(*map(jnp.asarray, (slot, position, count, np.zeros_like(slot))), width=width)
+    rows = DecodeRows(*map(jnp.asarray, (slot, position, count, 0 * slot, 0 * slot)), width=width)
     tokens = -(-len(spans) * width // 8) * 8
     return _case(rows, tokens, np.arange(len(spans)) * width, position, np.where(slot >= 0, count, 0), **shape)
 
@@ -95,9 +96,15 @@ def _case(rows, tokens, start, position, count, heads=6, kv_heads=1, d=256, page
     q, want = q.reshape(tokens, -1), want.reshape(tokens, -1)
     return Case(
         jnp.asarray(q.astype(dtype)),
-        jnp.asarray(cache.astype(dtype)),
+        Pages(jnp.asarray(as_second(cache).astype(dtype)), SECOND),
         jnp.asarray(pages),
         rows,
         ~np.isnan(q[:, 0]),
         want,
+    )
+
+
+def abstract_pages(kv_heads, dtype=jnp.bfloat16, page_size=64):
+    return Pages(
+        jax.ShapeDtypeStruct((2, 100, 2, kv_heads, page_size, 256), dtype), jax.ShapeDtypeStruct((1,), jnp.int32)
     )

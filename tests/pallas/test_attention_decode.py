@@ -4,11 +4,11 @@ import jax
 import jax.numpy as jnp
 import pytest
 
-from jgdn.model.config import SHAPES
-from jgdn.pallas.attention_decode import attention_decode_check, attention_decode_kernel, attention_decode_reference
+from jgdn.pallas.attention import attention_decode, attention_decode_reference
+from jgdn.pallas.hopper.attention_decode import attention_decode as attention_decode_kernel
 from jgdn.pallas.rows import DecodeRows
-from tests.pallas.conftest import lower_for_cuda, needs_mosaic, relative_error
-from tests.pallas.paged_cases import SMALL, decode_case, run_attention
+from tests.pallas.conftest import lower_for_cuda, needs_mosaic, start_up_error, unmet
+from tests.pallas.paged_cases import SMALL, abstract_pages, decode_case, run_attention
 
 slow = partial(pytest.param, marks=pytest.mark.slow)
 
@@ -16,7 +16,7 @@ slow = partial(pytest.param, marks=pytest.mark.slow)
 def test_reference_matches_dense_attention():
     boundaries = [(position, count) for position in range(252, 258) for count in (1, 2, 3)]
     case = decode_case([(0, 1), None, (600, 3), (5, 0), *boundaries], 3, **SMALL)
-    assert case.error(jax.jit(attention_decode_reference)(case.q, case.cache, case.pages, case.rows)) < 1e-5
+    assert case.error(jax.jit(attention_decode_reference)(case.q, case.pages, case.tables, case.rows)) < 1e-5
 
 
 @needs_mosaic
@@ -35,7 +35,7 @@ def test_reference_matches_dense_attention():
 )
 def test_kernel_matches_dense_attention(spans, width, heads, kv_heads, blocks):
     case = decode_case(spans, width, heads=heads, kv_heads=kv_heads)
-    got = run_attention(partial(attention_decode_kernel, blocks=blocks), case.q, case.cache, case.pages, case.rows)
+    got = run_attention(partial(attention_decode_kernel, blocks=blocks), case.q, case.pages, case.tables, case.rows)
     assert case.error(got) < 1e-2
 
 
@@ -43,16 +43,16 @@ def test_kernel_matches_dense_attention(spans, width, heads, kv_heads, blocks):
 @pytest.mark.slow
 def test_start_up_check_passes():
     kernel = partial(attention_decode_kernel, blocks=2)
-    assert relative_error(*run_attention(lambda: attention_decode_check(SHAPES["0.8B"].shard(4), kernel))) < 1e-2
+    assert start_up_error(attention_decode, *arguments(2, 1, 3, 4), run=run_attention, kernel=kernel) < 1e-2
 
 
 def arguments(heads, kv_heads, rows, width, page_size=64):
     table = jax.ShapeDtypeStruct((rows,), jnp.int32)
     return (
         jax.ShapeDtypeStruct((-(-rows * width // 8) * 8, heads * 256), jnp.bfloat16),
-        jax.ShapeDtypeStruct((100, 2, kv_heads, page_size, 256), jnp.bfloat16),
+        abstract_pages(kv_heads, page_size=page_size),
         jax.ShapeDtypeStruct((rows, 4096), jnp.int32),
-        DecodeRows(table, table, table, table, width),
+        DecodeRows(*[table] * 5, width),
     )
 
 
@@ -66,5 +66,4 @@ def test_kernel_lowers_for_a_gpu(heads, kv_heads, rows, width):
 
 
 def test_kernel_refuses_other_pages():
-    with pytest.raises(ValueError, match="pages of 16"):
-        attention_decode_kernel(*arguments(8, 2, 1, 1, page_size=16))
+    assert "pages of 64" in unmet(attention_decode, *arguments(8, 2, 1, 1, page_size=16))

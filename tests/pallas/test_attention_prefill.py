@@ -5,18 +5,18 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jgdn.model.config import SHAPES
-from jgdn.pallas.attention_prefill import attention_prefill_check, attention_prefill_kernel, attention_prefill_reference
+from jgdn.pallas.attention import attention_prefill, attention_prefill_reference
+from jgdn.pallas.hopper.attention_prefill import attention_prefill as attention_prefill_kernel
 from jgdn.pallas.rows import PrefillRows
 from jgdn.pallas.sizes import BLOCK
-from tests.pallas.conftest import lower_for_cuda, needs_mosaic, relative_error
-from tests.pallas.paged_cases import SMALL, prefill_case, run_attention
+from tests.pallas.conftest import lower_for_cuda, needs_mosaic, start_up_error, unmet
+from tests.pallas.paged_cases import SMALL, abstract_pages, prefill_case, run_attention
 
 slow = partial(pytest.param, marks=pytest.mark.slow)
 
 
 def check(run, op, case, tolerance):
-    got = np.asarray(run(op, case.q, case.cache, case.pages, case.rows, jnp.full_like(case.q, 7)))
+    got = np.asarray(run(op, case.q, case.pages, case.tables, case.rows, jnp.full_like(case.q, 7)))
     assert case.error(got) < tolerance
     assert (got[np.repeat(case.rows.owner < 0, BLOCK)] == 7).all(), "a block of decode rows was overwritten"
 
@@ -44,13 +44,12 @@ def test_kernel_matches_dense_attention(spans, heads, kv_heads):
 @needs_mosaic
 @pytest.mark.slow
 def test_start_up_check_passes():
-    config = SHAPES["0.8B"].shard(4)
-    assert relative_error(*run_attention(lambda: attention_prefill_check(config, attention_prefill_kernel))) < 1e-2
+    assert start_up_error(attention_prefill, *arguments(2, 1), run=run_attention) < 1e-2
 
 
 def arguments(heads, kv_heads, dtype=jnp.bfloat16):
     q = jax.ShapeDtypeStruct((2048, heads * 256), dtype)
-    cache = jax.ShapeDtypeStruct((100, 2, kv_heads, 64, 256), dtype)
+    cache = abstract_pages(kv_heads, dtype)
     table = jax.ShapeDtypeStruct((32,), jnp.int32)
     return q, cache, jax.ShapeDtypeStruct((32, 4096), jnp.int32), PrefillRows(*[table] * 7), q
 
@@ -62,5 +61,4 @@ def test_kernel_lowers_for_a_gpu_in_place(heads, kv_heads):
 
 
 def test_kernel_refuses_float32():
-    with pytest.raises(ValueError, match="bfloat16"):
-        attention_prefill_kernel(*arguments(8, 2, jnp.float32))
+    assert "bfloat16" in unmet(attention_prefill, *arguments(8, 2, jnp.float32))

@@ -1,6 +1,5 @@
 """The prefill convolution, reference and kernel, against each row convolved on its own."""
 
-import dataclasses
 import functools
 
 import jax
@@ -8,20 +7,35 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jgdn.model.config import SHAPES
-from jgdn.pallas.conv_prefill import conv_prefill_check, conv_prefill_kernel, conv_prefill_reference
-from jgdn.pallas.prefill_case import Row, prefill_case
+from jgdn.pallas.conv_prefill import conv_prefill, conv_prefill_reference
+from jgdn.pallas.delta_state import DeltaState
+from jgdn.pallas.hopper.conv_prefill import conv_prefill as conv_prefill_kernel
+from jgdn.pallas.rows import Row, example_prefill, prefill_rows
 from jgdn.pallas.sizes import BLOCK
-from tests.pallas.conftest import kernel_runner, lower_for_cuda, needs_mosaic, relative_error, run_kernel
+from tests.pallas.conftest import (
+    SECOND,
+    as_second,
+    delta_shapes,
+    kernel_runner,
+    lower_for_cuda,
+    needs_mosaic,
+    relative_error,
+    start_up_error,
+    unmet,
+)
 
 BLOCKS, SLOTS, CHANNELS = 7, 8, 256
 DEAD = Row(0, 0, -1, -1)
 CASES = {
-    "lengths": ([Row(5, 65, 0, 0), DEAD, Row(1, 63, 2, 2), Row(3, 64, 3, 3)], {}),
-    "shorter than the window": ([Row(0, 1, 0, 0), Row(1, 2, 1, 1), Row(2, 3, 2, 2), Row(3, 1, -1, 3)], {1: 6}),
-    "sources and snapshots": ([Row(0, 130, 5, 1), Row(3, 66, -1, 0), DEAD, DEAD], {0: 2, 1: 5, 4: 4}),
+    "lengths": ([Row(5, 65, 0, 0, 7), DEAD, Row(1, 63, 2, 2, 1), Row(3, 64, 3, 3, 100)], {}),
+    "shorter than the window": ([Row(0, 1, 0, 0), Row(1, 2, 1, 1, 4), Row(2, 3, 2, 2, 3), Row(3, 1, -1, 3)], {1: 6}),
+    "sources and snapshots": ([Row(0, 130, 5, 1, 9), Row(3, 66, -1, 0), DEAD, DEAD], {0: 2, 1: 5, 4: 4}),
     "no live row": ([DEAD] * 4, {}),
 }
+
+
+def last_three(position):
+    return np.arange(position - 3, position) % 5
 
 
 @functools.cache
@@ -43,45 +57,44 @@ def test_matches_each_row_alone(name, case):
     for row in rows:
         qkvz[row.block * BLOCK :][: row.length, :CHANNELS] = random.normal(size=(row.length, CHANNELS))
         if row.source >= 0:
-            window[row.source, :3] = random.normal(size=(3, CHANNELS))
+            window[row.source, last_three(row.position)] = random.normal(size=(3, CHANNELS))
 
-    table, _ = prefill_case(BLOCKS, rows, snapshots)
-    y, got_window = map(np.float64, op(qkvz, weight, window, table, np.full((len(qkvz), CHANNELS), 7, dtype)))
+    table, _ = prefill_rows(BLOCKS, rows, snapshots)
+    y, state = op(qkvz, weight, DeltaState(as_second(window), None, None, None, SECOND), table)
+    y, got_window = np.float64(y), np.float64(state.window)
 
     want_window = np.float64(window)
     for row in (row for row in rows if row.length):
         tokens = slice(row.block * BLOCK, row.block * BLOCK + row.length)
-        before = window[row.source, :3] if row.source >= 0 else np.zeros((3, CHANNELS))
+        before = window[row.source, last_three(row.position)] if row.source >= 0 else np.zeros((3, CHANNELS))
         x = np.vstack([np.float64(before), np.float64(qkvz[tokens, :CHANNELS])])
         want = sum(weight[tap] * x[tap : tap + row.length] for tap in range(4))
         assert np.max([*map(relative_error, y[tokens], want / (1 + np.exp(-want)))]) < tolerance
-        want_window[row.slot, :3] = x[-3:]
+        want_window[row.slot, last_three(row.position + row.length)] = x[-3:]
         for step in range(-(-row.length // BLOCK)):
             if row.block + step in snapshots:
-                want_window[snapshots[row.block + step], :3] = x[: 3 + (step + 1) * BLOCK][-3:]
-    np.testing.assert_array_equal(got_window, want_window)
-    assert (y.reshape(BLOCKS, -1)[np.asarray(table.owner) < 0] == 7).all()
+                read = min(row.length, (step + 1) * BLOCK)
+                want_window[snapshots[row.block + step], last_three(row.position + read)] = x[read : read + 3]
+    np.testing.assert_array_equal(got_window, as_second(want_window))
+
+
+def arguments(key_heads, heads, **shape):
+    qkvz, _, weights, state = delta_shapes(key_heads, heads, 9, 256, **shape)
+    return qkvz, weights.conv, state, example_prefill()[0]
 
 
 @needs_mosaic
 @pytest.mark.slow
 def test_start_up_check_passes():
-    config = dataclasses.replace(SHAPES["27B"], linear_num_key_heads=1, linear_num_value_heads=1)
-    got, want = run_kernel(lambda: conv_prefill_check(config, conv_prefill_kernel))
-    assert all(relative_error(*pair) < 5e-3 for pair in zip(got, want, strict=True))
+    assert start_up_error(conv_prefill, *arguments(1, 1)) < 5e-3
 
 
 @needs_mosaic
-@pytest.mark.parametrize("config", [SHAPES["27B"], SHAPES["27B"].shard(8), SHAPES["0.8B"]])
-def test_lowers_for_cuda_in_place(config):
-    text = lower_for_cuda(lambda: conv_prefill_check(config, conv_prefill_kernel)[0])
-    assert text.count("stablehlo.output_operand_alias<") == 2
+@pytest.mark.parametrize("heads", [(16, 48), (2, 6), (16, 16)])
+def test_lowers_for_cuda_in_place(heads):
+    assert lower_for_cuda(conv_prefill_kernel, *arguments(*heads)).count("stablehlo.output_operand_alias<") == 1
 
 
-@pytest.mark.parametrize(
-    ("channels", "dtype", "message"), [(96, jnp.bfloat16, "128 ch"), (128, np.float32, "bfloat16")]
-)
-def test_kernel_refuses_what_it_cannot_serve(channels, dtype, message):
-    x, window = np.zeros((BLOCK, channels), dtype), np.zeros((1, 4, channels), dtype)
-    with pytest.raises(ValueError, match=message):
-        conv_prefill_kernel(x, np.zeros((4, channels), np.float32), window, prefill_case(1, [DEAD])[0], x)
+@pytest.mark.parametrize(("shape", "need"), [({"head": 32}, "128 ch"), ({"dtype": np.float32}, "bfloat16")])
+def test_kernel_refuses_what_it_cannot_serve(shape, need):
+    assert need in unmet(conv_prefill, *arguments(1, 1, **shape))

@@ -8,12 +8,22 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jgdn.model.config import SHAPES
-from jgdn.pallas import delta_scan
-from jgdn.pallas.delta_chunk import delta_chunk_check, delta_chunk_kernel, delta_chunk_reference
-from jgdn.pallas.prefill_case import Row, prefill_case
+from jgdn.pallas.delta_chunk import delta_chunk, delta_chunk_reference
+from jgdn.pallas.delta_state import DeltaState, DeltaWeights
+from jgdn.pallas.hopper import delta_scan
+from jgdn.pallas.rows import Row, example_prefill, prefill_rows
 from jgdn.pallas.sizes import BLOCK
-from tests.pallas.conftest import kernel_runner, lower_for_cuda, needs_mosaic, relative_error, run_kernel
+from tests.pallas.conftest import (
+    SECOND,
+    as_second,
+    delta_shapes,
+    kernel_runner,
+    lower_for_cuda,
+    needs_mosaic,
+    relative_error,
+    start_up_error,
+    unmet,
+)
 
 HEAD, SLOTS = 128, 8
 DEAD = Row(0, 0, -1, -1)
@@ -43,7 +53,7 @@ class Case:
                 self.memory[row.source] = self.random.normal(size=self.memory.shape[1:]) / 4
 
     def arguments(self, dtype):
-        table, _ = prefill_case(self.blocks, self.rows + [DEAD] * (6 - len(self.rows)), self.snapshots)
+        table, _ = prefill_rows(self.blocks, self.rows + [DEAD] * (6 - len(self.rows)), self.snapshots)
         live = np.zeros((self.blocks * BLOCK, 1), bool)
         for row in self.rows:
             live[row.block * BLOCK :][: row.length] = True
@@ -51,9 +61,9 @@ class Case:
         def packed(*parts):
             return np.where(live, np.hstack([x.reshape(live.size, -1) for x in parts]), np.nan).astype(dtype)
 
-        out = np.full((live.size, self.heads * HEAD), 7, dtype)
-        gates = np.float32(self.A_log), np.float32(self.dt_bias)
-        return packed(self.q, self.k, self.v), packed(self.b, self.a), *gates, self.memory, table, out
+        weights = DeltaWeights(None, np.float32(self.A_log), np.float32(self.dt_bias), None)
+        state = DeltaState(None, as_second(self.memory), None, None, SECOND)
+        return packed(self.q, self.k, self.v), packed(self.b, self.a), weights, state, table
 
     def recurrence(self, qkv, ba, row):
         """Yields (token, o, state)."""
@@ -70,8 +80,9 @@ class Case:
     def check(self, op, dtype, tolerance):
         """Judges each head of each block and of each state on its own, so that no error hides in a larger sum."""
         arguments = self.arguments(dtype)
-        o, memory = map(np.asarray, op(*arguments))
-        o = o.reshape(self.blocks, BLOCK, self.heads, HEAD)
+        o, left = op(*arguments)
+        untouched, memory = np.asarray(left.memory)
+        o = np.asarray(o).reshape(self.blocks, BLOCK, self.heads, HEAD)
         outputs, states = {}, {}
         for row in self.rows:
             for token, output, state in self.recurrence(*arguments[:2], row):
@@ -83,19 +94,21 @@ class Case:
             errors += [relative_error(memory[slot, head], state[head]) for slot, state in states.items()]
         print(np.round(errors, 4))
         assert np.max(errors) < tolerance
-        assert (np.delete(o, list(outputs), axis=0) == 7).all()
+        assert np.isnan(untouched).all()
         np.testing.assert_array_equal(np.delete(memory, list(states), 0), np.delete(self.memory, list(states), 0))
         return np.max(errors)
 
 
 @functools.cache
 def kernel():
-    return kernel_runner(delta_chunk_kernel)
+    return kernel_runner(delta_scan.delta_chunk)
 
 
 @pytest.fixture(params=["reference", pytest.param("kernel", marks=[needs_mosaic, pytest.mark.slow])])
 def check(request, monkeypatch):
-    monkeypatch.setattr(delta_scan, "SMS", 8)  # two lanes, so that rows run both side by side and one after another
+    monkeypatch.setattr(
+        delta_scan, "PROCESSORS", 8
+    )  # two lanes, so that rows run both side by side and one after another
     if request.param == "reference":
         return lambda case: case.check(jax.jit(delta_chunk_reference), np.float32, 1e-5)
     return lambda case: case.check(kernel(), jnp.bfloat16, 2e-2)
@@ -111,9 +124,7 @@ def test_starts_from_zero_or_another_slot_and_takes_snapshots(check):
 
 def test_no_live_row_touches_nothing():
     case = Case([DEAD])
-    o, memory = jax.jit(delta_chunk_reference)(*case.arguments(np.float32))
-    assert (o == 7).all()
-    assert np.isnan(memory).all()
+    assert np.isnan(jax.jit(delta_chunk_reference)(*case.arguments(np.float32))[1].memory).all()
 
 
 def test_decay_of_minus_100_and_of_nearly_nothing(check):
@@ -145,25 +156,25 @@ def test_three_value_heads_on_each_of_two_key_heads(check):
     check(Case([Row(0, 70, 0, 1)], blocks=2, key_heads=2, heads=6))
 
 
+def arguments(key_heads, heads, **shape):
+    qkvz, ba, weights, state = delta_shapes(key_heads, heads, 9, 256, **shape)
+    return qkvz.update(shape=(256, weights.conv.shape[1])), ba, weights, state, example_prefill()[0]
+
+
 @needs_mosaic
 @pytest.mark.slow
 def test_start_up_check_passes():
-    config = dataclasses.replace(SHAPES["27B"], linear_num_key_heads=1, linear_num_value_heads=1)
-    got, want = run_kernel(lambda: delta_chunk_check(config, delta_chunk_kernel))
-    assert all(relative_error(*pair) < 2e-2 for pair in zip(got, want, strict=True))
+    assert start_up_error(delta_chunk, *arguments(1, 1)) < 2e-2
 
 
 @needs_mosaic
-@pytest.mark.parametrize("config", [SHAPES["27B"], SHAPES["27B"].shard(8), SHAPES["0.8B"]])
-def test_lowers_for_cuda_in_place(config):
-    text = lower_for_cuda(lambda: delta_chunk_check(config, delta_chunk_kernel)[0])
+@pytest.mark.parametrize("heads", [(16, 48), (2, 6), (16, 16)])
+def test_lowers_for_cuda_in_place(heads):
+    text = lower_for_cuda(delta_scan.delta_chunk, *arguments(*heads))
     assert "delta_factors" in text
-    assert text.count("stablehlo.output_operand_alias<") == 2
+    assert text.count("stablehlo.output_operand_alias<") == 1
 
 
 def test_kernel_refuses_what_it_cannot_serve():
-    qkv, ba, A_log, dt_bias, memory, rows, out = Case([DEAD]).arguments(np.float32)
-    with pytest.raises(ValueError, match="bfloat16"):
-        delta_chunk_kernel(qkv, ba, A_log, dt_bias, memory, rows, out)
-    with pytest.raises(ValueError, match="heads of 128"):
-        delta_chunk_kernel(qkv, ba, A_log, dt_bias, memory[..., :64], rows, out)
+    assert "bfloat16" in unmet(delta_chunk, *arguments(1, 2, dtype=np.float32))
+    assert "heads of 128" in unmet(delta_chunk, *arguments(1, 2, head=64))

@@ -7,40 +7,49 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jgdn.model.config import SHAPES
 from jgdn.pallas.activation import Activation
-from jgdn.pallas.expert_routing import arrange
-from jgdn.pallas.experts import experts_check, experts_kernel, experts_reference, random_experts
-from tests.pallas.conftest import lower_for_cuda, needs_mosaic, relative_error, run_kernel
+from jgdn.pallas.experts import differentiable_experts, experts, experts_reference
+from jgdn.pallas.hopper.expert_routing import arrange
+from jgdn.pallas.hopper.experts import experts as experts_kernel
+from jgdn.pallas.noise import Noise
+from jgdn.pallas.op import random_like
+from jgdn.pallas.weights import BlockFP8, Experts
+from scripts.bench.kernels.experts import abstract_experts
+from tests.pallas.conftest import lower_for_cuda, needs_mosaic, relative_error, run_kernel, start_up_error, unmet
 
 
-def matrix(linear, *expert):
-    w = linear["w"][expert].astype(np.float64)
-    return w * np.kron(linear["scale"][expert], np.ones((128, 128))) if "scale" in linear else w
+def matrix(weight, *expert):
+    w = weight.w[expert].astype(np.float64)
+    return w * np.kron(weight.scale[expert], np.ones((128, 128))) if isinstance(weight, BlockFP8) else w
+
+
+def random_experts(*shape, fp8):
+    moe = random_like(Noise(), *abstract_experts(*shape, fp8=fp8))
+    return Experts(*(gate * shape[1] ** -0.5 for gate in moe[:2]), *moe[2:])
 
 
 def definition(x, moe, top_k):
     """One token's output, and the experts that it chose."""
 
     def mlp(weights, *expert):
-        gate, up = np.split(matrix(weights["gate_up"], *expert) @ x, 2)
-        return matrix(weights["down"], *expert) @ (gate / (1 + np.exp(-gate)) * up)
+        gate, up = np.split(matrix(weights.gate_up, *expert) @ x, 2)
+        return matrix(weights.down, *expert) @ (gate / (1 + np.exp(-gate)) * up)
 
-    odds = np.exp(moe["router"].astype(np.float64) @ x)
+    odds = np.exp(moe.router.astype(np.float64) @ x)
     chosen = np.argsort(-odds, kind="stable")[:top_k]
-    routed = sum(odds[e] / odds[chosen].sum() * mlp(moe, e) for e in chosen)
-    return routed + mlp(moe["shared"]) / (1 + np.exp(-moe["shared_gate"][0].astype(np.float64) @ x)), chosen
+    routed = sum(odds[e] / odds[chosen].sum() * mlp(moe.routed, e) for e in chosen)
+    return routed + mlp(moe.shared) / (1 + np.exp(-moe.shared_gate[0].astype(np.float64) @ x)), chosen
 
 
-def compare(run, op, shape, fp8, tokens, live, top_k, dtype, tolerance):
+def compare(run, op, shape, fp8, tokens, live, top_k, dtype, tolerance, poison=True):
     """Dead tokens and experts that nobody chose hold NaN. Every other live token is alike, to share experts."""
     moe = jax.tree.map(np.array, jax.jit(functools.partial(random_experts, *shape, fp8=fp8))())
     x, normal = np.full((tokens, shape[1]), np.nan, dtype), np.random.default_rng(0).standard_normal
     x[live] = normal((len(live), shape[1]))
     x[live[::2]] = normal(shape[1]) + 0.1 * x[live[::2]]
     want, chosen = zip(*(definition(x[t].astype(np.float64), moe, top_k) for t in live), strict=True)
-    for name in ("gate_up", "down"):
-        moe[name]["w"][np.setdiff1d(np.arange(shape[0]), chosen)] = np.nan
+    for weight in moe.routed if poison else ():
+        weight.w[np.setdiff1d(np.arange(shape[0]), chosen)] = np.nan
 
     got = run(functools.partial(op, top_k=top_k), Activation(x), moe, np.isin(np.arange(tokens), live))
     got = np.asarray(got, np.float32).reshape(-1, *x.shape).sum(0)
@@ -52,6 +61,13 @@ def compare(run, op, shape, fp8, tokens, live, top_k, dtype, tolerance):
 def test_reference_follows_the_definition(shape, fp8):
     live = [t for t in range(40) if t % 7]
     compare(lambda f, *args: jax.jit(f)(*args), experts_reference, shape, fp8, 40, live, 2, np.float32, 1e-5)
+
+
+def test_the_differentiable_form_follows_the_definition():
+    def op(a, moe, live, top_k):
+        return differentiable_experts(a.values, moe, top_k)
+
+    compare(lambda f, *args: jax.jit(f)(*args), op, (6, 24, 8), False, 40, [*range(40)], 2, np.float32, 1e-5, False)
 
 
 @pytest.mark.parametrize("choices", [[[0, 2]] * 9, [[0, 2], [-1, -1], [1, 2]], [[-1, -1]] * 4])
@@ -82,13 +98,13 @@ def test_kernel_follows_the_definition(shape, fp8, tokens, live, tolerance):
 
 @needs_mosaic
 @pytest.mark.skipif(jax.default_backend() != "gpu", reason="too large to interpret")
-def test_start_up_check():
-    got, want = run_kernel(lambda: experts_check(SHAPES["35B-A3B"], experts_kernel))
-    assert all(error < 6e-2 for error in map(relative_error, got, want))
+@pytest.mark.parametrize("tokens", [8, 64])
+def test_start_up_check(tokens):
+    assert start_up_error(experts, *abstract_arguments(tokens, 256, 2048, 512, fp8=True), top_k=8) < 6e-2
 
 
 def abstract_arguments(tokens, *shape, fp8):
-    moe = jax.eval_shape(lambda: random_experts(*shape, fp8=fp8))
+    moe = abstract_experts(*shape, fp8=fp8)
     return (
         Activation(jax.ShapeDtypeStruct((tokens, shape[1]), jnp.bfloat16)),
         moe,
@@ -107,5 +123,4 @@ def test_kernel_lowers(tokens, inner, fp8):
 
 @pytest.mark.parametrize(("shape", "need"), [((8, 128, 64), "64 experts"), ((64, 128, 32), "whole tiles")])
 def test_kernel_refuses_what_it_cannot_serve(shape, need):
-    with pytest.raises(ValueError, match=need):
-        experts_kernel(*abstract_arguments(8, *shape, fp8=False), top_k=2)
+    assert need in unmet(experts, *abstract_arguments(8, *shape, fp8=False), top_k=2)

@@ -5,9 +5,20 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jgdn.model.config import SHAPES
-from jgdn.pallas.kv_write import kv_write_check, kv_write_kernel, kv_write_reference
-from tests.pallas.conftest import lower_for_cuda, needs_mosaic, relative_error, run_kernel
+from jgdn.pallas.hopper.kv_write import kv_write as kv_write_kernel
+from jgdn.pallas.kv_write import kv_write, kv_write_reference
+from jgdn.pallas.pages import Pages
+from tests.pallas.conftest import (
+    SECOND,
+    as_second,
+    lower_for_cuda,
+    needs_mosaic,
+    relative_error,
+    run_kernel,
+    start_up_error,
+    unmet,
+)
+from tests.pallas.paged_cases import abstract_pages
 
 EPS = 1e-6
 
@@ -37,8 +48,11 @@ def check(run, op, heads, kv_heads, d, page_size, dtype, tolerance):
         want_cache[page, :, :, offset] = prepare(k, k_norm, angles[t]), v
 
     inputs = (qkv.reshape(16, -1).astype(dtype), q_norm, k_norm, np.cos(angles), np.sin(angles), destination)
-    q, cache = run(partial(op, eps=EPS), *map(jnp.asarray, inputs), jnp.full(want_cache.shape, jnp.nan, dtype))
-    q, cache, written = np.asarray(q, np.float64), np.asarray(cache, np.float64), ~np.isnan(want_cache)
+    want_cache = as_second(want_cache)
+    q, pages = run(
+        partial(op, eps=EPS), *map(jnp.asarray, inputs), Pages(jnp.full(want_cache.shape, jnp.nan, dtype), SECOND)
+    )
+    q, cache, written = np.asarray(q, np.float64), np.asarray(pages.data, np.float64), ~np.isnan(want_cache)
     assert relative_error(q[live], want_q[live].reshape(live.sum(), -1)) < tolerance
     assert relative_error(cache[written], want_cache[written]) < tolerance
     assert np.isnan(cache[~written]).all()
@@ -57,21 +71,20 @@ def test_kernel_matches_the_definition(heads, kv_heads):
 @needs_mosaic
 @pytest.mark.slow
 def test_start_up_check_passes():
-    got, want = run_kernel(lambda: kv_write_check(SHAPES["0.8B"].shard(4), kv_write_kernel))
-    assert max(map(relative_error, got, want)) < 4e-3
+    assert start_up_error(kv_write, *arguments(8, heads=4), eps=EPS) < 4e-3
 
 
-def arguments(tokens, dtype=jnp.bfloat16):
+def arguments(tokens, dtype=jnp.bfloat16, heads=24):
     shape = jax.ShapeDtypeStruct
     norm, angles = shape((256,), jnp.float32), shape((tokens, 32), jnp.float32)
-    qkv, cache = shape((tokens, 56 * 256), dtype), shape((1000, 2, 4, 64, 256), dtype)
+    qkv, cache = shape((tokens, (2 * heads + 8) * 256), dtype), abstract_pages(4, dtype)
     return qkv, norm, norm, angles, angles, shape((tokens,), jnp.int32), cache
 
 
 def test_reference_does_not_copy_the_cache():
     inputs = arguments(8, jnp.float32)
     compiled = jax.jit(partial(kv_write_reference, eps=EPS), donate_argnums=6).lower(*inputs).compile()
-    assert compiled.memory_analysis().temp_size_in_bytes < inputs[6].size // 10
+    assert compiled.memory_analysis().temp_size_in_bytes < inputs[6].data.size // 10
 
 
 @needs_mosaic
@@ -80,5 +93,4 @@ def test_kernel_lowers_for_a_gpu_in_place():
 
 
 def test_kernel_refuses_a_ragged_buffer():
-    with pytest.raises(ValueError, match="9 tokens"):
-        kv_write_kernel(*arguments(9), eps=EPS)
+    assert "8 tokens" in unmet(kv_write, *arguments(9), eps=EPS)

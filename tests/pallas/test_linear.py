@@ -1,4 +1,3 @@
-import dataclasses
 import functools
 
 import jax
@@ -6,12 +5,14 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jgdn.model.config import SHAPES
-from jgdn.pallas import draft_head, linear, tilings
-from jgdn.pallas.activation import FP8, SCALE_RUN, Activation, widened
-from jgdn.pallas.matmul import Operands, Tiling
-from jgdn.pallas.products import gated_product, product
-from tests.pallas.conftest import lower_for_cuda, needs_mosaic, relative_error, run_kernel
+from jgdn.pallas import linear
+from jgdn.pallas.activation import SCALE_RUN, Activation
+from jgdn.pallas.hopper import linear as hopper
+from jgdn.pallas.hopper import tilings
+from jgdn.pallas.hopper.matmul import Operands, Tiling
+from jgdn.pallas.hopper.products import gated_product, product
+from jgdn.pallas.weights import FP8, BlockFP8, Dense
+from tests.pallas.conftest import lower_for_cuda, needs_mosaic, relative_error, run_kernel, unmet
 
 pytestmark = needs_mosaic
 slow = functools.partial(pytest.param, marks=pytest.mark.slow)
@@ -27,15 +28,15 @@ def case(tokens, rows, width):
     scale[:, :tokens] = random.uniform(0.2, 2, (width // 128, tokens)) / 50
     w_scale = random.uniform(0.2, 2, (rows // 128, width // 128)) / 50 / width**0.5
     a = Activation(None, fp8, jnp.asarray(scale))
-    return a.replace(values=widened(a).astype(jnp.bfloat16)), {"w": w, "scale": jnp.asarray(w_scale, jnp.float32)}
+    return a.replace(values=a.rounded().astype(jnp.bfloat16)), BlockFP8(w, jnp.asarray(w_scale, jnp.float32))
 
 
 def exact(a):
-    return Activation(widened(a))
+    return Activation(a.rounded())
 
 
 def operands(a, w):
-    return Operands(w["w"], a.fp8, w["scale"], a.scale)
+    return Operands(w.w, a.fp8, w.scale, a.scale)
 
 
 @pytest.mark.parametrize(
@@ -54,31 +55,31 @@ def test_product(shape, tiling):
 
 
 @pytest.mark.parametrize(
-    ("shape", "tiling", "quantize"),
+    ("shape", "tiling", "fp8"),
     [
         pytest.param((16, 512, 384), Tiling(128, 16, 2, batch=2), True, id="streaming"),
         slow((48, 512, 256), Tiling(128, 24, 2, blocks=2), False, id="persistent"),
         pytest.param((128, 512, 256), Tiling(128, 128, 2, blocks=1, tokens_left=True), True, id="tokens on the left"),
     ],
 )
-def test_gated_product(shape, tiling, quantize):
+def test_gated_product(shape, tiling, fp8):
     a, w = case(*shape)
-    got = run_kernel(lambda source: gated_product(source, tiling, quantize), operands(a, w))
-    want = linear.swiglu_reference(exact(a), w, quantize=False).values
-    assert relative_error(widened(got), want) < (ROUNDED if quantize else BF16)
+    got = run_kernel(lambda source: gated_product(source, tiling, fp8), operands(a, w))
+    want = linear.swiglu_reference(exact(a), w, fp8=False).values
+    assert relative_error(got.rounded(), want) < (ROUNDED if fp8 else BF16)
 
 
 def test_linear_rounds_a_plain_activation_and_keeps_nan_to_its_token():
     a, w = case(8, 128, 384)
-    got = run_kernel(linear.linear_kernel, Activation(a.values.at[7].set(jnp.nan)), w)
+    got = run_kernel(hopper.linear, Activation(a.values.at[7].set(jnp.nan)), w)
     assert relative_error(got[:7], linear.linear_reference(exact(a), w)[:7]) < ROUNDED
 
 
 def test_delta_projection_is_one_launch():
     a, w = case(8, 128, 256)
-    ba = linear.dequantize(w, jnp.bfloat16)[::-1][:64]
-    assert "dot_general" not in lower_for_cuda(linear.delta_projection_kernel, a, w, ba)
-    got = run_kernel(linear.delta_projection_kernel, a, w, ba)
+    ba = Dense(w.dense(jnp.bfloat16)[::-1][:64])
+    assert "dot_general" not in lower_for_cuda(hopper.delta_projection, a, w, ba)
+    got = run_kernel(hopper.delta_projection, a, w, ba)
     for mine, want in zip(got, linear.delta_projection_reference(exact(a), w, ba), strict=True):
         assert relative_error(mine, want) < BF16
 
@@ -86,26 +87,18 @@ def test_delta_projection_is_one_launch():
 @pytest.mark.slow
 def test_bf16_mlp():
     a, up = case(8, 256, 256)
-    up, down = ({"w": linear.dequantize(w, jnp.bfloat16)} for w in (up, case(8, 128, 128)[1]))
+    up, down = (Dense(w.dense(jnp.bfloat16)) for w in (up, case(8, 128, 128)[1]))
 
     def mlp(swiglu, project, a):
-        return project(swiglu(a, up, quantize=False), down).sum(0)
+        return project(swiglu(a, up, fp8=False), down).sum(0)
 
-    got = run_kernel(functools.partial(mlp, linear.swiglu_kernel, linear.output_projection_kernel), a)
+    got = run_kernel(functools.partial(mlp, hopper.swiglu, hopper.output_projection), a)
     assert relative_error(got, mlp(linear.swiglu_reference, linear.output_projection_reference, exact(a))) < 2 * BF16
 
 
-def test_draft_logits():
-    config = dataclasses.replace(SHAPES["27B"], hidden_size=256)
-    got, want = run_kernel(lambda: draft_head.draft_logits_check(config, draft_head.draft_logits_kernel))
-    assert got.dtype == np.float32
-    assert relative_error(got, want) < ROUNDED
-
-
 def test_partial_blocks_are_refused():
-    w = {"w": jnp.zeros((192, 128), FP8), "scale": jnp.ones((2, 1))}
-    with pytest.raises(ValueError, match="whole blocks"):
-        linear.linear_kernel(Activation(jnp.zeros((8, 128), jnp.bfloat16)), w)
+    a, w = Activation(jnp.zeros((8, 128), jnp.bfloat16)), BlockFP8(jnp.zeros((192, 128), FP8), jnp.ones((2, 1)))
+    assert "whole tiles" in unmet(linear.linear, a, w)
 
 
 def abstract(tokens, rows, width):

@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 
 from jgdn.pallas import norm
-from jgdn.pallas.activation import widened
-from tests.pallas.conftest import lower_for_cuda, needs_mosaic, relative_error, run_kernel
+from jgdn.pallas.activation import Activation
+from jgdn.pallas.hopper import norm as hopper
+from tests.pallas.conftest import lower_for_cuda, needs_mosaic, relative_error, run_kernel, unmet
 
 pytestmark = needs_mosaic
 
@@ -22,42 +23,42 @@ def noise(*shape, seed=0):
 
 
 def exact(reference, *inputs, **options):
-    return reference(*(x.astype(jnp.float32) for x in inputs), quantize=False, **options)
+    return reference(*(x.astype(jnp.float32) for x in inputs), fp8=False, **options)
 
 
 @pytest.mark.parametrize("shape", [(8, 384), (3, 8, 1024)])
 def test_add_norm_sums_shares_and_keeps_nan_to_its_token(shape):
     x, residual = noise(*shape).at[..., 7, :].set(jnp.nan), noise(*shape[-2:], seed=1)
     weight = noise(shape[-1], seed=2).astype(jnp.float32)
-    got, total = run_kernel(functools.partial(norm.add_norm_kernel, eps=0.5, quantize=True), x, residual, weight)
+    got, total = run_kernel(functools.partial(hopper.add_norm, eps=0.5, fp8=True), x, residual, weight)
     want, want_total = exact(norm.add_norm_reference, x, residual, weight, eps=0.5)
     assert relative_error(total[:7], want_total[:7]) < BF16
     assert relative_error(got.values[:7], want.values[:7]) < BF16
-    assert relative_error(widened(got)[:7], want.values[:7]) < FP8
+    assert relative_error(got.rounded()[:7], want.values[:7]) < FP8
 
 
-@pytest.mark.parametrize(("quantize", "tolerance"), [(False, BF16), (True, FP8)])
-def test_gated_norm(quantize, tolerance):
-    o = noise(16, 256).at[3].set(0)  # a group of zeros must not get a scale of zero
-    inputs = o, noise(16, 768, seed=1), noise(128, seed=2).astype(jnp.float32)
-    got = run_kernel(functools.partial(norm.gated_norm_kernel, eps=0.5, quantize=quantize), *inputs)
-    assert (got.fp8 is not None) == quantize
-    assert relative_error(widened(got), exact(norm.gated_norm_reference, *inputs, eps=0.5).values) < tolerance
+@pytest.mark.parametrize(("fp8", "tolerance"), [(False, BF16), (True, FP8)])
+def test_gated_norm_replaces_the_blocks_that_are_owned(fp8, tolerance):
+    o = noise(128, 256).at[:64].set(jnp.nan).at[67].set(0)  # a group of zeros must not get a scale of zero
+    qkvz, weight = noise(128, 768, seed=1), noise(128, seed=2).astype(jnp.float32)
+    out = (Activation(None, True) if fp8 else Activation(o)).holding(noise(128, 256, seed=3))
+    got = run_kernel(functools.partial(hopper.gated_norm, eps=0.5), o, qkvz, weight, jnp.array([-1, 0]), out)
+    assert (got.fp8 is not None) == fp8 and (got.rounded()[:64] == out.rounded()[:64]).all()
+    assert relative_error(got.rounded()[64:], norm.gate_heads(o.astype("f"), qkvz, weight, 0.5)[64:]) < tolerance
 
 
 def test_gated_output():
     inputs = noise(8, 512), noise(8, 1536, seed=1)
-    got = run_kernel(functools.partial(norm.gated_output_kernel, head_dim=256, quantize=True), *inputs)
-    assert relative_error(widened(got), exact(norm.gated_output_reference, *inputs, head_dim=256).values) < FP8
+    got = run_kernel(functools.partial(hopper.gated_output, head_dim=256, fp8=True), *inputs)
+    assert relative_error(got.rounded(), exact(norm.gated_output_reference, *inputs, head_dim=256).values) < FP8
 
 
 @pytest.mark.parametrize("width", [256, 2560, 5120])
 def test_add_norm_lowers(width):
     x, weight = jax.ShapeDtypeStruct((72, width), jnp.bfloat16), jax.ShapeDtypeStruct((width,), jnp.float32)
-    lower_for_cuda(functools.partial(norm.add_norm_kernel, eps=1e-6, quantize=True), x, x, weight)
+    lower_for_cuda(functools.partial(hopper.add_norm, eps=1e-6, fp8=True), x, x, weight)
 
 
 def test_ragged_width_is_refused():
     x = jnp.zeros((8, 192), jnp.bfloat16)
-    with pytest.raises(ValueError, match="128 columns"):
-        norm.add_norm_kernel(x, x, jnp.zeros(192), eps=1e-6, quantize=False)
+    assert "128 columns" in unmet(norm.add_norm, x, x, jnp.zeros(192))

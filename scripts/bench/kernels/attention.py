@@ -14,9 +14,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from jgdn.model.config import SHAPES, ModelConfig
-from jgdn.pallas.attention_decode import attention_decode_kernel, attention_decode_reference
-from jgdn.pallas.attention_prefill import attention_prefill_kernel, attention_prefill_reference
-from jgdn.pallas.kv_write import kv_write_kernel, kv_write_reference
+from jgdn.pallas.attention import attention_decode_reference, attention_prefill_reference
+from jgdn.pallas.hopper.attention_decode import attention_decode
+from jgdn.pallas.hopper.attention_prefill import attention_prefill
+from jgdn.pallas.hopper.kv_write import kv_write
+from jgdn.pallas.kv_write import kv_write_reference
+from jgdn.pallas.pages import Pages
 from jgdn.pallas.rows import DecodeRows, PrefillRows
 from jgdn.pallas.sizes import BLOCK
 from scripts.bench.timing import Row, Timer, ceilings, checked, torch_seconds
@@ -45,9 +48,11 @@ def normal(*shape: int) -> jax.Array:
     return jax.device_put(np.resize(_noise(), shape))
 
 
-@functools.cache
-def pool(config: ModelConfig) -> jax.Array:
-    return normal(POOL, 2, config.num_key_value_heads, BLOCK, config.head_dim)
+def new_pool(config: ModelConfig, pages: int = POOL) -> Pages:
+    return Pages(normal(1, pages, 2, config.num_key_value_heads, BLOCK, config.head_dim), _table([0]))
+
+
+pool = functools.cache(new_pool)
 
 
 def _table(values: Any) -> jax.Array:
@@ -68,19 +73,19 @@ def _answers(kernel: Any, reference: Any, live: Any, *arguments: Any) -> Callabl
     return functools.partial(jax.jit(both).lower(*arguments).compile(), *arguments)
 
 
-def decode(
-    positions: Sequence[int], width: int, kernel: Any = attention_decode_kernel, config: ModelConfig = CONFIG
-) -> Case:
+def decode(positions: Sequence[int], width: int, kernel: Any = attention_decode, config: ModelConfig = CONFIG) -> Case:
     count, lengths, kv_heads = len(positions), [p + width for p in positions], config.num_key_value_heads
     calls = 48 if sum(lengths) < 20_000 else 16
-    rows = DecodeRows(_table(range(count)), _table(positions), _table([width] * count), _table([0] * count), width)
+    rows = DecodeRows(
+        _table(range(count)), _table(positions), _table([width] * count), *[_table([0] * count)] * 2, width
+    )
     q, tables = (
         normal(-(-count * width // 8) * 8, config.num_attention_heads * config.head_dim),
         page_tables(lengths, calls),
     )
     kernel = jax.jit(kernel)
 
-    def chain(q: jax.Array, cache: jax.Array, tables: list[jax.Array], rows: DecodeRows) -> jax.Array:
+    def chain(q: jax.Array, cache: Pages, tables: list[jax.Array], rows: DecodeRows) -> jax.Array:
         return functools.reduce(lambda q, pages: kernel(q, cache, pages, rows), tables, q)
 
     equal = len(set(positions)) == 1
@@ -96,14 +101,14 @@ def decode(
     )
 
 
-def prefill(tokens: int, position: int, kernel: Any = attention_prefill_kernel, config: ModelConfig = CONFIG) -> Case:
+def prefill(tokens: int, position: int, kernel: Any = attention_prefill, config: ModelConfig = CONFIG) -> Case:
     calls, heads = 8 if position < 10_000 else 1, config.num_attention_heads
     blocks = tokens // BLOCK
     rows = PrefillRows(*map(_table, ([0], [tokens], [position], [0], [0], [0] * blocks, [-1] * blocks)))
     q, tables = normal(tokens, heads * config.head_dim), page_tables([position + tokens], calls)
     kernel = jax.jit(kernel)
 
-    def chain(out: jax.Array, q: jax.Array, cache: jax.Array, tables: list[jax.Array], rows: PrefillRows) -> jax.Array:
+    def chain(out: jax.Array, q: jax.Array, cache: Pages, tables: list[jax.Array], rows: PrefillRows) -> jax.Array:
         return functools.reduce(lambda out, pages: kernel(q, cache, pages, rows, out), tables, out)
 
     seen = position + tokens // 2
@@ -118,7 +123,7 @@ def prefill(tokens: int, position: int, kernel: Any = attention_prefill_kernel, 
     )
 
 
-def write(tokens: int, kernel: Any = kv_write_kernel, config: ModelConfig = CONFIG) -> Case:
+def write(tokens: int, kernel: Any = kv_write, config: ModelConfig = CONFIG) -> Case:
     calls, d, kv_heads = 6 if tokens > 512 else 96, config.head_dim, config.num_key_value_heads
     qkv, norm = (
         normal(tokens, 2 * (config.num_attention_heads + kv_heads) * d),
@@ -126,17 +131,17 @@ def write(tokens: int, kernel: Any = kv_write_kernel, config: ModelConfig = CONF
     )
     angles = np.arange(tokens, dtype=np.float32)[:, None] * config.rope_frequencies()[0]
     shared = jax.device_put((norm, -norm, np.cos(angles), np.sin(angles), np.arange(tokens, dtype=np.int32) + 70))
-    cache = normal(tokens // BLOCK + 3, 2, kv_heads, BLOCK, d)
+    cache = new_pool(config, tokens // BLOCK + 3)
     kernel, reference = (jax.jit(functools.partial(f, eps=1e-6)) for f in (kernel, kv_write_reference))
 
-    def chain(cache: jax.Array, inputs: list[jax.Array], shared: tuple[jax.Array, ...]) -> jax.Array:
+    def chain(cache: Pages, inputs: list[jax.Array], shared: tuple[jax.Array, ...]) -> Pages:
         return functools.reduce(lambda cache, qkv: kernel(qkv, *shared, cache)[1], inputs, cache)
 
     return Case(
         "kv_write",
         f"{tokens:,} tokens",
-        _answers(kernel, reference, lambda both: both, qkv, *shared, cache),
-        Timer(chain, normal(*cache.shape), [normal(*qkv.shape) for _ in range(calls)], shared, calls=calls),
+        _answers(kernel, reference, lambda both: (both[0], both[1].data), qkv, *shared, cache),
+        Timer(chain, jax.tree.map(jnp.copy, cache), [normal(*qkv.shape) for _ in range(calls)], shared, calls=calls),
         bytes_moved=4 * tokens * (config.num_attention_heads + 2 * kv_heads) * d,
     )
 

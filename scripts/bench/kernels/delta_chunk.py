@@ -6,64 +6,46 @@ The peers are handed q, k and v as separate arrays, and FlashInfer also its norm
 import functools
 import sys
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jgdn.model.config import SHAPES
-from jgdn.pallas import prefill_case
-from jgdn.pallas.conv_prefill import conv_prefill_kernel, conv_prefill_reference
-from jgdn.pallas.delta_chunk import delta_chunk_kernel, delta_chunk_reference
-from jgdn.pallas.rows import PrefillRows
+from jgdn.pallas import rows as prefill
+from jgdn.pallas.conv_prefill import conv_prefill_reference
+from jgdn.pallas.delta_chunk import delta_chunk_reference
+from jgdn.pallas.hopper.conv_prefill import conv_prefill
+from jgdn.pallas.hopper.delta_scan import delta_chunk
 from jgdn.pallas.sizes import BLOCK
+from scripts.bench.kernels.delta_decode import DIM, HEADS, KEY_HEADS, inputs
 from scripts.bench.timing import Row, Timer, ceilings, checked, torch_seconds
 
-CONFIG = SHAPES["27B"]
-HEADS, KEY_HEADS, HEAD = CONFIG.linear_num_value_heads, CONFIG.linear_num_key_heads, CONFIG.linear_key_head_dim
 LAYERS = 8  # each with its own buffers, so that none is found in the L2 cache
 
 
-def normal(seed: int, *shape: int, dtype: Any = jnp.bfloat16) -> jax.Array:
-    return jax.random.normal(jax.random.key(seed), shape, dtype)
-
-
-def table(tokens: int, rows: int) -> PrefillRows:
+def table(tokens: int, rows: int) -> prefill.PrefillRows:
     length = tokens // rows
-    live = [prefill_case.Row(row * length // BLOCK, length, source=row, slot=row) for row in range(rows)]
-    return prefill_case.prefill_case(tokens // BLOCK, live + [prefill_case.Row(0, 0, -1, -1)] * (32 - rows))[0]
-
-
-def delta_case(tokens: int, rows: int = 1) -> tuple:
-    qkv = jax.nn.silu(normal(0, tokens, CONFIG.conv_channels))
-    gates = normal(1, tokens, 2 * HEADS), jnp.linspace(-6.0, 1.0, HEADS), jnp.linspace(-1.0, 1.0, HEADS)
-    memory = normal(2, rows, HEADS, HEAD, HEAD, dtype=jnp.float32) / 8
-    return qkv, *gates, memory, table(tokens, rows), jnp.zeros((tokens, HEADS * HEAD), jnp.bfloat16)
-
-
-def conv_case(tokens: int, rows: int = 1) -> tuple:
-    channels = CONFIG.conv_channels
-    qkvz, weight = normal(0, tokens, channels + HEADS * HEAD), normal(1, 4, channels, dtype=jnp.float32)
-    return qkvz, weight, normal(2, rows, 12, channels), table(tokens, rows), jnp.zeros((tokens, channels), jnp.bfloat16)
+    live = [prefill.Row(row * length // BLOCK, length, source=row, slot=row) for row in range(rows)]
+    return prefill.prefill_rows(tokens // BLOCK, live + [prefill.Row(0, 0, -1, -1)] * (32 - rows))[0]
 
 
 def layers_timer(op: Callable[..., tuple], case: tuple) -> Timer:
-    """Both ops take (activations, ..., state, rows, out) and return (out, state)."""
-    activations, *others, state, rows, out = case
+    """Both ops take (activations, ..., state, rows) and return (out, state)."""
+    activations, *others, _, rows = case
 
-    def chain(carried: list, layers: list, others: list, rows: PrefillRows) -> list:
-        return [op(x, *others, state, rows, out) for x, (out, state) in zip(layers, carried, strict=True)]
+    def chain(carried: list, layers: list, others: list, rows: prefill.PrefillRows) -> list:
+        return [op(x, *others, state, rows) for x, (_, state) in zip(layers, carried, strict=True)]
 
-    carried = [(out.copy(), state.copy()) for _ in range(LAYERS)]
+    carried = [jax.tree.map(jnp.copy, op(*case)) for _ in range(LAYERS)]
     return Timer(chain, carried, [activations.copy() for _ in range(LAYERS)], others, rows, calls=LAYERS)
 
 
 def _torch_inputs(case: tuple) -> tuple:
     import torch
 
-    qkv, ba, A_log, dt_bias, memory = (torch.tensor(np.asarray(x, np.float32), device="cuda") for x in case[:5])
-    q, k, v = qkv.bfloat16().view(len(qkv), -1, HEAD).split([KEY_HEADS, KEY_HEADS, HEADS], dim=1)
+    arrays = *case[:2], case[2].A_log, case[2].dt_bias, case[3].memory[1]
+    qkv, ba, A_log, dt_bias, memory = (torch.tensor(np.asarray(x, np.float32), device="cuda") for x in arrays)
+    q, k, v = qkv.bfloat16().view(len(qkv), -1, DIM).split([KEY_HEADS, KEY_HEADS, HEADS], dim=1)
     b, a = ba.chunk(2, dim=1)
     g = -A_log.exp() * torch.nn.functional.softplus(a + dt_bias)
     return *(x.contiguous() for x in (q, k, v, g, b.sigmoid())), memory
@@ -106,15 +88,16 @@ def _peers(case: tuple, want: tuple) -> dict[str, float | None]:
 def run() -> Iterator[Row]:
     for tokens, rows in (2048, 1), (8192, 1), (2048, 16):
         name = f"{rows} × {tokens // rows} tokens"
-        case = delta_case(tokens, rows)
-        qkv, ba, *_, memory, _, out = case
-        want = jax.jit(delta_chunk_reference)(*case)
-        error = checked(jax.jit(delta_chunk_kernel)(*case), want)
-        floor = ceilings().floor(bytes_moved=qkv.nbytes + ba.nbytes + out.nbytes + 2 * memory.nbytes)
-        seconds = layers_timer(delta_chunk_kernel, case).seconds()
-        yield Row("delta_chunk", name, seconds, floor, error, _peers(case, want) if rows == 1 else {})
+        qkvz, ba, weights, state = inputs(tokens, rows, 1)
+        case: tuple = qkvz, weights.conv, state, table(tokens, rows)
+        (qkv, got), (want_qkv, want) = (jax.jit(op)(*case) for op in (conv_prefill, conv_prefill_reference))
+        error, floor = checked((qkv, got.window), (want_qkv, want.window)), ceilings().floor(2 * qkv.nbytes)
+        yield Row("conv_prefill", name, layers_timer(jax.jit(conv_prefill), case).seconds(), floor, error)
 
-        case = conv_case(tokens, rows)
-        error = checked(jax.jit(conv_prefill_kernel)(*case), jax.jit(conv_prefill_reference)(*case))
-        floor = ceilings().floor(bytes_moved=2 * case[-1].nbytes)
-        yield Row("conv_prefill", name, layers_timer(conv_prefill_kernel, case).seconds(), floor, error)
+        case = qkv, ba, weights, state, table(tokens, rows)
+        got, want = (
+            (o, left.memory[1]) for o, left in (jax.jit(op)(*case) for op in (delta_chunk, delta_chunk_reference))
+        )
+        floor = ceilings().floor(qkv.nbytes + ba.nbytes + got[0].nbytes + 2 * got[1].nbytes)
+        seconds = layers_timer(jax.jit(delta_chunk), case).seconds()
+        yield Row("delta_chunk", name, seconds, floor, checked(got, want), _peers(case, want) if rows == 1 else {})

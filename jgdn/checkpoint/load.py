@@ -1,0 +1,22 @@
+"""`jgdn.load`: a checkpoint as a Flax module and its parameters."""
+
+import os
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
+
+from jgdn.checkpoint.layout import Tree
+from jgdn.checkpoint.opening import open_checkpoint
+from jgdn.model.transformer import Transformer
+
+
+def load(model: str | os.PathLike[str] = "demo", *, dtype: DTypeLike = "auto") -> tuple[Transformer, Tree]:
+    """`model` is "demo", a folder or a hub id. `dtype` is bfloat16 or float32; auto is bfloat16 except on a CPU."""
+    if isinstance(dtype, str) and dtype == "auto":
+        dtype = jnp.float32 if jax.default_backend() == "cpu" else jnp.bfloat16
+    if dtype not in ("bfloat16", "float32", jnp.bfloat16, jnp.float32, np.float32):
+        raise ValueError(f"dtype must be one of auto, bfloat16, float32, not {dtype!r}")
+    checkpoint = open_checkpoint(model)
+    return Transformer(checkpoint.config, jnp.dtype(dtype)), checkpoint.dense(dtype)

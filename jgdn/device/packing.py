@@ -1,0 +1,110 @@
+"""Where each row's tokens lie in a step's buffer: the host's table and the device's progress, put together."""
+
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jgdn.device.cache import Cache, Progress
+from jgdn.device.table import DECODE, PREFILL, ROW, Bucket, Table
+from jgdn.model.batch import Batch
+from jgdn.model.config import ModelConfig
+from jgdn.pallas.rows import DecodeRows, PrefillRows
+from jgdn.pallas.sizes import round_up
+
+Rows = Any  # the fields of `table.ROW`, each an array over R
+
+
+def read_rows(words: jax.Array) -> Rows:
+    """From i32[R, words in a row]."""
+    rows = SimpleNamespace()
+    for name, (kind, offset, *_) in dict(ROW.fields or {}).items():
+        field = words[:, offset // 4 : (offset + kind.itemsize) // 4].reshape(-1, *kind.shape)
+        setattr(rows, name, lax.bitcast_convert_type(field, kind.base))
+    return rows
+
+
+def progress_of(rows: Rows, progress: Progress, width: int) -> Progress:
+    """By row. A prefill row stands as if it had just drawn its chunk's last token."""
+    own, decodes = jax.tree.map(lambda x: x[rows.slot], progress), rows.kind == DECODE
+    return Progress(
+        position=jnp.where(decodes, own.position, rows.position + rows.length - 1),
+        pending=jnp.where(decodes, own.pending, 0),
+        count=jnp.where(decodes, jnp.minimum(own.count, width), rows.samples),
+        tokens=own.tokens[:, :width],
+    )
+
+
+def draw_positions(before: Progress) -> jax.Array:
+    """i32[R, W]: where in its request each token drawn would stand."""
+    return before.position[:, None] + 1 + jnp.arange(before.tokens.shape[1])
+
+
+@dataclass(frozen=True)
+class Packed:
+    config: ModelConfig
+    bucket: Bucket
+    words: jax.Array  # i32[R, words in a row]
+    rows: Rows
+    before: Progress  # by row, as the step begins
+    prompt: jax.Array  # i32[T]  prompt tokens, at their places in the buffer
+    following: jax.Array  # i32[T]  the token after each, where the prompt has one
+    batch: Batch
+
+    @classmethod
+    def of(cls, config: ModelConfig, bucket: Bucket, cache: Cache, table: jax.Array, tables: jax.Array) -> "Packed":
+        words, prompt, following, owner, snapshot = jnp.split(table, Table.cuts(bucket))
+        words = words.reshape(bucket.rows, -1)
+        rows = read_rows(words)
+        before, slot = progress_of(rows, cache.progress, bucket.width), jnp.where(rows.kind == DECODE, rows.slot, -1)
+        # A request that has ended folds too, which leaves its state whole for the prefix cache.
+        fold = (before.pending + bucket.width > cache.state.decay.shape[-1]) | (before.count == 0)
+        decode = DecodeRows(slot, before.position, before.count, before.pending, fold.astype(jnp.int32), bucket.width)
+        prefill = PrefillRows(rows.start, rows.length, rows.position, rows.source, rows.slot, owner, snapshot)
+        batch = Batch.of(config, bucket.tokens, decode, prefill if bucket.prefill else None, tables)
+        return cls(config, bucket, words, rows, before, prompt, following, batch)
+
+    @property
+    def tokens(self) -> jax.Array:
+        """The buffer i32[T]."""
+        return self._over(self.prompt, self.before.tokens)
+
+    @property
+    def places(self) -> jax.Array:
+        """i32[R, W]: the tokens of the buffer that each row draws after. For a prefill row, its last."""
+        places = jnp.arange(self.bucket.rows * self.bucket.width).reshape(self.bucket.rows, -1)
+        return jnp.where(
+            (self.rows.kind == PREFILL)[:, None], (self.rows.start + self.rows.length - 1)[:, None], places
+        )
+
+    def next_tokens(self, drawn: jax.Array) -> jax.Array:
+        """i32[T]: the token after each of the buffer's, given those drawn i32[R, W]."""
+        following = self.following
+        if self.bucket.prefill:
+            ends_prompt = (self.rows.kind == PREFILL) & (self.rows.samples > 0)
+            place = jnp.where(ends_prompt, self.places[:, 0], self.bucket.tokens)
+            following = following.at[place].set(drawn[:, 0], mode="drop")
+        return self._over(following, drawn)
+
+    def one_each(self, position: jax.Array, wanted: jax.Array) -> Batch:
+        """A batch of one token for each row that wants one."""
+        slot, count = jnp.where(wanted, self.rows.slot, -1), wanted.astype(jnp.int32)
+        rows = DecodeRows(slot, position, count, 0 * count, 0 * count, 1)
+        return Batch.of(self.config, round_up(len(slot), 8), rows, None, self.batch.tables)
+
+    def _over(self, prompt: jax.Array, decoded: jax.Array) -> jax.Array:
+        """Lays decode rows' tokens i32[R, W] over prompt tokens that are already in their places."""
+
+        def spread(values: jax.Array) -> jax.Array:
+            return jnp.pad(values.reshape(-1), (0, self.bucket.tokens - values.size))
+
+        decoding = spread(jnp.repeat(self.rows.kind == DECODE, self.bucket.width))
+        return jnp.where(decoding, spread(decoded), prompt if self.bucket.prefill else 0)
+
+
+def in_eights(x: jax.Array) -> jax.Array:
+    """Pads the first axis to what the kernels take."""
+    return jnp.pad(x, [(0, -len(x) % 8)] + [(0, 0)] * (x.ndim - 1))

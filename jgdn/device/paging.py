@@ -1,0 +1,73 @@
+"""Moving whole pages, and keeping recurrent states in them, on one device's share of the cache.
+
+A state that the prefix cache keeps is only bytes. It is laid over as many KV pages as it needs, so states and keys
+come from one pool. The kernels never read a page's unwritten part, so what such a page leaves behind does no harm.
+"""
+
+import math
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jgdn.pallas.delta_state import HISTORY, DeltaState
+from jgdn.pallas.pages import Pages
+
+
+def read_pages(pages: Pages, ids: jax.Array) -> jax.Array:
+    """[L, len(ids), ...]"""
+    layers, count, *page = pages.data.shape
+    return pages.data.reshape(layers * count, -1)[_rows(pages, ids)].reshape(layers, len(ids), *page)
+
+
+def write_pages(pages: Pages, ids: jax.Array, data: jax.Array) -> Pages:
+    rows = _rows(pages, ids)
+    return pages.with_rows(rows, data.reshape(len(rows), -1))
+
+
+def _rows(pages: Pages, ids: jax.Array) -> jax.Array:
+    layers, count = pages.data.shape[:2]
+    return (jnp.arange(layers)[:, None] * count + ids).ravel()
+
+
+def copy_page(pages: Pages, source_and_target: jax.Array) -> Pages:
+    return write_pages(pages, source_and_target[1:], read_pages(pages, source_and_target[:1]))
+
+
+def pages_for_state(state: DeltaState, pages: Pages) -> int:
+    return -(-sum(_sizes(state)) // _page_size(pages))
+
+
+def _sizes(state: DeltaState) -> tuple[int, int]:
+    """Of one slot's memory and of its convolution's history, in values of the pages' type."""
+    (layers, _, *memory), channels = state.memory.shape, state.window.shape[3]
+    return layers * math.prod(memory) * 4 // state.window.dtype.itemsize, layers * HISTORY * channels
+
+
+def _page_size(pages: Pages) -> int:
+    return pages.data.shape[0] * math.prod(pages.data.shape[2:])
+
+
+def _history(state: DeltaState, position: jax.Array) -> jax.Array:
+    return (position + jnp.arange(-HISTORY, 0)) % state.window.shape[2]
+
+
+def save_state(pages: Pages, state: DeltaState, order: jax.Array) -> Pages:
+    """`order` is a slot, the tokens that it has read, and then the pages."""
+    slot, position, ids = order[0], order[1], order[2:]
+    memory = lax.bitcast_convert_type(state.memory[:, slot], pages.data.dtype)
+    flat = jnp.concatenate([memory.ravel(), state.window[:, slot][:, _history(state, position)].ravel()])
+    return write_pages(pages, ids, jnp.pad(flat, (0, len(ids) * _page_size(pages) - len(flat))))
+
+
+def load_state(state: DeltaState, pages: Pages, order: jax.Array) -> DeltaState:
+    slot, position, ids = order[0], order[1], order[2:]
+    (memory_size, history_size), flat = _sizes(state), read_pages(pages, ids).ravel()
+    memory = flat[:memory_size] if flat.dtype == jnp.float32 else flat[:memory_size].reshape(-1, 2)
+    memory = lax.bitcast_convert_type(memory, jnp.float32).reshape(state.memory[:, 0].shape)
+    history = flat[memory_size:][:history_size].reshape(len(memory), HISTORY, state.window.shape[3])
+    window = state.window[:, slot].at[:, _history(state, position)].set(history)
+    return state.replace(
+        window=lax.dynamic_update_index_in_dim(state.window, window, slot, 1),
+        memory=lax.dynamic_update_index_in_dim(state.memory, memory, slot, 1),
+    )

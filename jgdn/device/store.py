@@ -1,0 +1,114 @@
+"""Compiled programs on disk.
+
+JAX's persistent cache is keyed by the lowered program, and lowering takes most of a start. So each executable is filed
+under what it was made from instead.
+"""
+
+import contextlib
+import hashlib
+import importlib.metadata
+import logging
+import os
+import pickle
+import platform
+import re
+import tempfile
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import jax
+from jax.experimental import serialize_executable
+
+log = logging.getLogger("jgdn")
+
+MAX_BYTES = 4 << 30
+_PACKAGES = re.compile(
+    r"jax|flax|numpy|ml.dtypes|nvidia", re.IGNORECASE
+)  # with jaxlib, its plugins and CUDA's libraries
+_SETTINGS = ("XLA_FLAGS", "MOSAIC_GPU_", "NVIDIA_TF32_OVERRIDE")
+_DIGEST = hashlib.sha256().digest_size
+
+
+def default_folder(device: Any) -> Path | None:
+    """JAX's own cache folder if the user has chosen one, and none if they have turned that cache off."""
+    chosen = jax.config.values["jax_compilation_cache_dir"]
+    if not jax.config.values["jax_enable_compilation_cache"]:
+        return None
+    if not chosen:
+        return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "jgdn", "programs")
+    # On a CPU, an executable that came from JAX's cache cannot be stored again.
+    return None if "://" in chosen or device.platform == "cpu" else Path(chosen, "programs")
+
+
+@cache
+def _installation() -> str:
+    """This package's source, the libraries that compile it, and the processor that runs the result."""
+    source = b"".join(file.read_bytes() for file in sorted(Path(__file__).parents[1].rglob("*.py")))
+    names = {
+        (found.name, found.version) for found in importlib.metadata.distributions() if _PACKAGES.match(found.name or "")
+    }
+    return repr((hashlib.sha256(source).hexdigest(), sorted(names), platform.python_version(), platform.machine()))
+
+
+def _processor(device: Any) -> str:
+    """For a CPU, the instructions that it has: XLA compiles for those."""
+    if device.platform != "cpu":
+        return repr((device.device_kind, getattr(device, "core_count", None), device.client.platform_version))
+    with contextlib.suppress(OSError):
+        return repr(re.findall(r"^(?:flags|Features)\s*:.*", Path("/proc/cpuinfo").read_text(), re.MULTILINE)[:1])
+    return platform.processor()
+
+
+class Store:
+    """The least recently used entries go when the folder outgrows `max_bytes`. Processes may share it."""
+
+    def __init__(self, folder: Path, devices: list[Any], max_bytes: int = MAX_BYTES) -> None:
+        self._folder, self._devices, self._max_bytes = folder, devices, max_bytes
+        settings = sorted((name, value) for name, value in os.environ.items() if name.startswith(_SETTINGS))
+        tracing = sorted((name, str(value)) for name, value in jax.config.values.items())
+        self._made_with = repr((_installation(), _processor(devices[0]), [d.id for d in devices], settings, tracing))
+
+    def load(self, identity: str) -> tuple[Any, Any] | None:
+        """The executable, and the notes that were saved with it."""
+        file = self._file(identity)
+        try:
+            content = file.read_bytes()
+            if hashlib.sha256(content[_DIGEST:]).digest() != content[:_DIGEST]:
+                raise ValueError("it is damaged")
+            executable, notes = pickle.loads(content[_DIGEST:])
+            compiled = serialize_executable.deserialize_and_load(*executable, execution_devices=self._devices)
+        except FileNotFoundError:
+            return None
+        except Exception as error:
+            log.warning("Compiling again, since %s cannot be loaded: %s", file, error)
+            return None
+        with contextlib.suppress(OSError):  # the folder may be read-only
+            os.utime(file)
+        return compiled, notes
+
+    def save(self, identity: str, compiled: Any, notes: Any) -> None:
+        file = self._file(identity)
+        try:
+            content = pickle.dumps((serialize_executable.serialize(compiled), notes))
+            self._folder.mkdir(parents=True, exist_ok=True, mode=0o700)
+            with tempfile.NamedTemporaryFile(dir=self._folder, delete=False) as partial:
+                partial.write(hashlib.sha256(content).digest() + content)
+            os.replace(partial.name, file)
+            self._prune()
+        except Exception as error:
+            log.warning("The next start will be slower, since %s cannot be written: %s", file, error)
+
+    def _file(self, identity: str) -> Path:
+        return self._folder / hashlib.sha256((self._made_with + identity).encode()).hexdigest()
+
+    def _prune(self) -> None:
+        entries = []
+        for file in self._folder.iterdir():
+            with contextlib.suppress(FileNotFoundError):  # another writer was quicker
+                if re.fullmatch(r"[0-9a-f]{64}|tmp\w{8}", file.name):
+                    entries.append((file.stat().st_mtime, file.stat().st_size, file))
+        kept = 0
+        for _, size, file in sorted(entries, reverse=True):
+            if (kept := kept + size) > self._max_bytes:
+                file.unlink(missing_ok=True)

@@ -1,0 +1,65 @@
+"""The gated attention mixer."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jgdn.model.batch import Batch, Sequences
+from jgdn.model.part import Part
+from jgdn.pallas.activation import Activation
+from jgdn.pallas.attention import attention_decode, attention_prefill
+from jgdn.pallas.kv_write import kv_write, rotated_heads
+from jgdn.pallas.linear import linear, output_projection
+from jgdn.pallas.norm import gated_output
+from jgdn.pallas.pages import Pages
+from jgdn.pallas.weights import Weight
+
+Passes = tuple[tuple[jax.Array, jax.Array], ...]  # keys and values [B, length, H, d] of each pass over the sequences
+
+
+class GatedAttention(Part):
+    def setup(self) -> None:
+        c = self.config
+        queries, keys = c.num_attention_heads * c.head_dim, c.num_key_value_heads * c.head_dim
+        self.qkv = self.weight("qkv", 2 * queries + 2 * keys, c.hidden_size)  # each head's query and gate | k | v
+        self.norms = self.vector("q_norm", c.head_dim), self.vector("k_norm", c.head_dim)
+        self.out = self.weight("out", c.hidden_size, queries, gain=0.1)
+
+    @property
+    def first(self) -> Weight:
+        return self.qkv
+
+    def __call__(self, x: Activation, cache: Any, batch: Batch | Sequences) -> tuple[jax.Array, Any]:
+        qkv = self.kernels(linear, x, self.qkv)
+        o, cache = self._whole(qkv, cache, batch) if isinstance(batch, Sequences) else self._step(qkv, cache, batch)
+        gated = self.kernels(gated_output, o, qkv, head_dim=self.config.head_dim, fp8=self.out.takes_fp8)
+        return self.kernels(output_projection, gated, self.out), cache
+
+    def _step(self, qkv: jax.Array, pages: Pages, batch: Batch) -> tuple[jax.Array, Pages]:
+        run, eps = self.kernels, self.config.rms_norm_eps
+        q, pages = run(kv_write, qkv, *self.norms, batch.cos, batch.sin, batch.destination, pages, eps=eps)
+        o = run(attention_decode, q, pages, batch.tables, batch.decode)
+        if batch.prefill is not None:
+            o = run(attention_prefill, q, pages, batch.tables, batch.prefill, o)
+        return o, pages
+
+    def _whole(self, qkv: jax.Array, earlier: Passes, batch: Sequences) -> tuple[jax.Array, Passes]:
+        """The first pass is causal attention. The MTP head makes a pass for each draft: as when decoding, the draft
+        from a token sees the first pass up to that token, and then its own chain of drafts."""
+        c, exact = self.config, "highest" if qkv.dtype == jnp.float32 else None
+        heads = rotated_heads(qkv, *self.norms, batch.cos, batch.sin, c.num_key_value_heads, c.rms_norm_eps)
+        q, k, v = map(batch.apart, heads)
+        (keys, values), *chain = passes = (*earlier, (k, v))
+        q, length = q.reshape(*k.shape[:3], -1, c.head_dim), k.shape[1]
+
+        def einsum(subscripts: str, first: jax.Array, second: jax.Array) -> jax.Array:
+            return jnp.einsum(subscripts, first, second, precision=exact, preferred_element_type=jnp.float32)
+
+        causal = jnp.where(jnp.tri(length, dtype=bool), einsum("bthgd,bshd->bhgts", q, keys), -jnp.inf)
+        chained = [einsum("bthgd,bthd->bhgt", q, key)[..., None] for key, _ in chain]
+        shares = jax.nn.softmax(jnp.concatenate([causal, *chained], axis=-1) * c.head_dim**-0.5).astype(q.dtype)
+        o = einsum("bhgts,bshd->bthgd", shares[..., :length], values)
+        for index, (_, value) in enumerate(chain):
+            o += einsum("bhgt,bthd->bthgd", shares[..., length + index], value)
+        return o.reshape(len(qkv), -1).astype(qkv.dtype), passes

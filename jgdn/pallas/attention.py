@@ -1,0 +1,117 @@
+"""Causal attention over pages. Query i of a row sees the positions up to `position + i`, whose keys are all cached."""
+
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jgdn.pallas.hopper import CARDS, flash
+from jgdn.pallas.hopper import attention_decode as hopper_decode
+from jgdn.pallas.hopper import attention_prefill as hopper_prefill
+from jgdn.pallas.noise import Noise
+from jgdn.pallas.op import Candidate, Example, Op
+from jgdn.pallas.pages import Pages
+from jgdn.pallas.rows import DecodeRows, PrefillRows, example_prefill
+from jgdn.pallas.sizes import BLOCK
+
+_EXACT = jax.lax.Precision.HIGHEST
+
+
+def attention_decode_reference(q: jax.Array, pages: Pages, tables: jax.Array, rows: DecodeRows) -> jax.Array:
+    """q [T, Hq*d], tables i32[R, max_pages] -> o [T, Hq*d]."""
+    owned = tables.shape[0] * rows.width
+    count = jnp.where(rows.slot >= 0, rows.count, 0)
+    o = _attend(q[:owned].reshape(-1, rows.width, q.shape[1]), pages, tables, rows.position, count)
+    return jnp.pad(o.reshape(owned, -1), ((0, q.shape[0] - owned), (0, 0)))
+
+
+def attention_prefill_reference(
+    q: jax.Array, pages: Pages, tables: jax.Array, rows: PrefillRows, out: jax.Array
+) -> jax.Array:
+    """q [T, Hq*d], tables i32[R, max_pages] -> `out` with the rows' blocks replaced."""
+    owned = rows.owner >= 0
+    row = jnp.maximum(rows.owner, 0)
+    offset = jnp.arange(row.shape[0]) * BLOCK - rows.start[row]
+    count = jnp.where(owned, jnp.clip(rows.length[row] - offset, 0, BLOCK), 0)
+    o = _attend(q.reshape(-1, BLOCK, q.shape[1]), pages, tables[row], rows.position[row] + offset, count)
+    return jnp.where(jnp.repeat(owned, BLOCK)[:, None], o.reshape(q.shape), out)
+
+
+def _attend(q: jax.Array, pages: Pages, tables: jax.Array, position: jax.Array, count: jax.Array) -> jax.Array:
+    """Run n of `q` [N, Q, Hq*d] holds `count[n]` live queries from `position[n]` on, over `tables[n]`.
+
+    A CPU takes the runs one by one, so that each costs its own length. An accelerator takes them together.
+    """
+    runs = (q, tables, position, count)
+    if jax.default_backend() == "cpu":
+        return jax.lax.map(lambda run: _attend_run(pages, 256, *run), runs)
+    return jax.vmap(partial(_attend_run, pages, 1024))(*runs)
+
+
+def _attend_run(
+    pages: Pages, keys_per_pass: int, q: jax.Array, tables: jax.Array, position: jax.Array, count: jax.Array
+) -> jax.Array:
+    """Online softmax over as many groups of pages as the run's length needs."""
+    kv_heads, page_size, d = pages.data.shape[3:]
+    group = min(max(keys_per_pass // page_size, 1), tables.shape[0])
+    keys = group * page_size
+    length = jnp.where(count > 0, position + count, 0)
+    tokens = q.shape[0]
+    live = jnp.arange(tokens) < count
+    heads = jnp.where(live[:, None], q, 0).astype(jnp.float32).reshape(tokens, kv_heads, -1, d) * d**-0.5
+    heads = heads.transpose(1, 2, 0, 3)  # [Hkv, G, Q, d]
+    last_seen = position + jnp.arange(tokens)
+
+    def add_group(i: jax.Array, carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+        peak, total, weighted = carry
+        ids = jnp.take(tables, i * group + jnp.arange(group), mode="clip")
+        at = i * keys + jnp.arange(keys)
+        kv = pages.data[pages.layer[0], ids].transpose(1, 2, 0, 3, 4).reshape(2, kv_heads, keys, d)
+        k, v = jnp.where((at < length)[:, None], kv, 0).astype(jnp.float32)
+        scores = jnp.einsum("hgqd,hkd->hgqk", heads, k, precision=_EXACT)
+        scores = jnp.where(at <= last_seen[:, None], scores, -jnp.inf)
+        new_peak = jnp.maximum(peak, scores.max(-1, keepdims=True))  # finite: every query sees position 0
+        weights, fade = jnp.exp(scores - new_peak), jnp.exp(peak - new_peak)
+        weighted = fade * weighted + jnp.einsum("hgqk,hkd->hgqd", weights, v, precision=_EXACT)
+        return new_peak, fade * total + weights.sum(-1, keepdims=True), weighted
+
+    zero = jnp.zeros_like(heads[..., :1])
+    start = (zero - jnp.inf, zero, jnp.zeros_like(heads))
+    _, total, weighted = jax.lax.fori_loop(0, (length + keys - 1) // keys, add_group, start)
+    o = weighted / jnp.where(length > 0, total, 1)
+    return o.transpose(2, 0, 1, 3).reshape(q.shape).astype(q.dtype)
+
+
+def _decode_example(noise: Noise, q: Any, pages: Pages, tables: Any, rows: DecodeRows) -> Example:
+    """Rows of unequal lengths, the first crossing into another page. Every third is dead."""
+    index, width = np.arange(len(rows.slot)), rows.width
+    position, live = np.resize([3 * BLOCK - 1, 4, 70, 100], len(index)), index % 3 < 2
+    pages, tables = pages.example(noise, tuple(np.where(live, position + width, 0)))
+    fields = np.where(live, index, -1), position, np.full_like(index, width), 0 * index, 0 * index
+    rows = DecodeRows(*(jnp.asarray(field, jnp.int32) for field in fields), width=width)
+    return Example((noise.like(q, 2), pages, tables, rows), lambda o: o[np.flatnonzero(live.repeat(width))])
+
+
+def _prefill_example(noise: Noise, q: Any, pages: Pages, *_: Any) -> Example:
+    rows, defined, _ = example_prefill()
+    pages, tables = pages.example(noise, (70 + BLOCK + 37, 0, 2))
+    q = noise((defined.size, q.shape[1]), q.dtype, 2)
+    return Example((q, pages, tables, rows, q / 8), lambda o: o[defined])
+
+
+attention_decode = Op(
+    "attention_decode",
+    attention_decode_reference,
+    (Candidate(hopper_decode.attention_decode, CARDS, flash.attention_needs),),
+    example=_decode_example,
+    variant=lambda q, pages, tables, rows: (q.shape[1], rows.width, hopper_decode.tiling(q, pages, rows)),
+)
+attention_prefill = Op(
+    "attention_prefill",
+    attention_prefill_reference,
+    (Candidate(hopper_prefill.attention_prefill, CARDS, flash.attention_needs),),
+    example=_prefill_example,
+    variant=lambda q, *_: q.shape[1],
+)

@@ -1,0 +1,132 @@
+"""A Gated DeltaNet layer's mixer for decode rows: the convolution, the delta rule and the gated norm.
+
+With a head's memory M [V, K], a decay α, and q and k as convolved, before their L2 norms r(q) and r(k):
+
+    M ← α M        w = r(k) β (v − r(k) M k)        M ← M + w kᵀ        o = r(q) M q / √K
+
+A step leaves its tokens' (α, w, k) pending, and M as it was. Rolling back is then only counting fewer of them. The
+next step folds those that stand into a copy of M, and stores that copy only if it is told to, as when the list is
+full: so most steps read the memory and do not write it.
+
+The new tokens never need M itself, only its products with their own q and k. Those are one matrix product, and the
+recurrence then runs on them: M x ← α M x + w (k · x).
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jgdn.pallas.activation import Activation
+from jgdn.pallas.conv_prefill import convolve
+from jgdn.pallas.delta_chunk import gates
+from jgdn.pallas.delta_state import HISTORY, L2_EPSILON, DeltaState, DeltaWeights
+from jgdn.pallas.hopper import CARDS
+from jgdn.pallas.hopper import delta_decode as hopper
+from jgdn.pallas.noise import Noise
+from jgdn.pallas.norm import gate_heads
+from jgdn.pallas.op import ROUNDED, Candidate, Example, Op
+from jgdn.pallas.rows import DecodeRows
+
+
+def _einsum(subscripts: str, *operands: jax.Array) -> jax.Array:
+    return jnp.einsum(subscripts, *operands, precision="highest")
+
+
+def _fold(memory: jax.Array, update: jax.Array, decay: jax.Array, count: jax.Array) -> jax.Array:
+    """One slot's memory [Hv, V, K] after the first `count` of its pending tokens."""
+    stands = jnp.arange(decay.shape[1]) < count
+    k, w = jnp.split(jnp.where(stands[:, None], update, 0).astype(jnp.float32), [memory.shape[2]], axis=2)
+    decay = jnp.pad(jnp.where(stands, decay, 1), ((0, 0), (0, 1)), constant_values=1)
+    since = lax.cumprod(decay, axis=1, reverse=True)[..., None]  # [Hv, W + 1, 1]  the decay from each token on
+    return since[:, :1] * memory + _einsum("hwv,hwk->hvk", since[:, 1:] * w, k)
+
+
+def _verify(memory: jax.Array, qkv: jax.Array, decay: jax.Array, beta: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """One row's outputs [W, Hv * V] and its updates [Hv, W, K + V]. `decay` and `beta` are [W, Hv]."""
+    (heads, value_dim, key_dim), width = memory.shape, len(qkv)
+    qk, v = jnp.split(qkv.astype(jnp.float32), [qkv.shape[1] - heads * value_dim], axis=1)
+    qk = qk.reshape(width, 2, -1, key_dim)
+    qk = jnp.repeat(qk, heads // qk.shape[2], axis=2)  # [W, 2, Hv, K]
+    norms = lax.rsqrt(jnp.sum(qk * qk, axis=3, keepdims=True) + L2_EPSILON)
+    overlaps = _einsum("ihk,jchk->ijch", qk[:, 1], qk)[..., None]
+
+    def token(products: jax.Array, inputs: Any) -> tuple[jax.Array, Any]:
+        i, v, decay, beta, (q_norm, k_norm), overlap = inputs
+        products = decay * products  # [W, 2, Hv, V]  M q and M k of every token
+        w = (k_norm * beta * (v - k_norm * products[i, 1])).astype(qkv.dtype)
+        products += overlap * w
+        return products, (q_norm * key_dim**-0.5 * products[i, 0], w)
+
+    inputs = (jnp.arange(width), v.reshape(width, heads, value_dim), decay[..., None], beta[..., None], norms, overlaps)
+    _, (out, w) = lax.scan(token, _einsum("hvk,wchk->wchv", memory, qk), inputs)
+    update = jnp.concatenate([qk[:, 1].astype(qkv.dtype), w], axis=2)
+    return out.reshape(width, -1).astype(qkv.dtype), update.swapaxes(0, 1)
+
+
+def delta_decode_reference(
+    qkvz: jax.Array,  # [T, C + Hv * V]
+    ba: jax.Array,  # [T, 2 * Hv]
+    weights: DeltaWeights,
+    state: DeltaState,
+    rows: DecodeRows,
+    *,
+    eps: float,
+    fp8: bool,
+) -> tuple[Activation, DeltaState]:
+    """The new tokens are left pending after those that stand, or first in the list if the row folds."""
+    layer, (slots, ring, channels), live = state.layer[0], state.window.shape[1:], rows.slot >= 0
+    each = jnp.arange(len(live))[:, None]
+    x, own_ba = (x[: len(live) * rows.width].reshape(len(live), rows.width, -1) for x in (qkvz[:, :channels], ba))
+    window, decay = state.window[layer, rows.slot], state.decay[layer, rows.slot]
+    places = (rows.position[:, None] + jnp.arange(-HISTORY, rows.width)) % ring
+    qkv = convolve(jnp.concatenate([window[each, places[:, :HISTORY]], x], axis=1), weights.conv)
+    g, beta = gates(own_ba, weights)
+    at, (live_rows,) = jnp.where(rows.fold > 0, 0, rows.pending), jnp.nonzero(live, size=len(live))
+
+    def row(i: jax.Array, carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+        (out, memory, update, window, decay), r = carry, live_rows[i]
+        own = layer, rows.slot[r]
+        folded = _fold(memory[own], update[own], decay[r], rows.pending[r])
+        o, new = _verify(folded, qkv[r], jnp.exp(g[r]), beta[r])
+        # Without this, the writes do not depend on the last reads, and XLA copies the whole pool to be safe.
+        o, kept, new = lax.optimization_barrier((o, jnp.where(rows.fold[r] > 0, folded, memory[own]), new))
+        window = window.at[r, places[r, HISTORY:]].set(x[r])
+        decay = lax.dynamic_update_slice(decay, jnp.exp(g[r]).T[None], (r, 0, at[r]))
+        update = lax.dynamic_update_slice(update, new[None, None], (*own, 0, at[r], 0))
+        return (
+            lax.dynamic_update_slice_in_dim(out, o, r * rows.width, 0),
+            memory.at[own].set(kept),
+            update,
+            window,
+            decay,
+        )
+
+    out = jnp.zeros((len(qkvz), qkvz.shape[1] - channels), qkvz.dtype)
+    out, memory, update, window, decay = lax.fori_loop(
+        0, live.sum(), row, (out, state.memory, state.update, window, decay)
+    )
+    own = layer, jnp.where(live, rows.slot, slots)
+    window = state.window.at[own].set(window, mode="drop")
+    decay = state.decay.at[own].set(decay, mode="drop")
+    return Activation(gate_heads(out, qkvz, weights.norm, eps)), DeltaState(window, memory, update, decay, state.layer)
+
+
+def _example(noise: Noise, qkvz: Any, ba: Any, weights: DeltaWeights, state: DeltaState, rows: DecodeRows) -> Example:
+    """A row that folds a full list, one that adds to its list, and one that has none."""
+    width, capacity = rows.width, state.decay.shape[3]
+    fields = [2, 0, 1], [70, 2, 11], [width] * 3, [capacity, 3, 0], [1, 0, 0]
+    tokens = (noise((8 * width, x.shape[1]), x.dtype) for x in (qkvz, ba))
+    arguments = *tokens, weights.random(noise), state.example(noise, 3), DecodeRows(*jnp.array(fields), width=width)
+    return Example(arguments, lambda outputs: (outputs[0][: 3 * width], outputs[1]))
+
+
+delta_decode = Op(
+    "delta_decode",
+    delta_decode_reference,
+    (Candidate(hopper.delta_decode, CARDS, hopper.delta_decode_needs),),
+    ROUNDED,
+    _example,
+    variant=lambda qkvz, *rest: (qkvz.shape[1], rest[-1].width),
+)

@@ -1,0 +1,49 @@
+"""What the Gated DeltaNet layers remember of each request, and the small weights that go with it."""
+
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from flax import struct
+
+from jgdn.pallas.noise import Noise
+from jgdn.pallas.sizes import round_up
+
+HISTORY = 3  # the inputs before a token that its convolution reads
+L2_EPSILON = 1e-6
+
+
+class DeltaWeights(NamedTuple):
+    conv: Any  # f32[HISTORY + 1, C]  the last tap is on the current token
+    A_log: Any  # f32[H]
+    dt_bias: Any  # f32[H]
+    norm: Any  # f32[V]
+
+    def random(self, noise: Noise) -> "DeltaWeights":
+        """From heads that forget at once to heads that hardly do."""
+        rates = jnp.linspace(-6.0, 1.0, self.A_log.shape[0])
+        return DeltaWeights(noise.like(self.conv, 0.5), rates, noise.like(self.dt_bias), noise.like(self.norm))
+
+
+def pending_capacity(width: int) -> int:
+    """N: room for a row's tokens and at least seven before them, in whole tiles of the tensor cores."""
+    return round_up(width + 7, 16)
+
+
+class DeltaState(struct.PyTreeNode):
+    """Every such layer's state in one set of arrays, and which layer is meant."""
+
+    window: Any  # [L, S, HISTORY + W, C]  the convolution's inputs, each at its position modulo the length
+    memory: Any  # f32[L, S, H, V, K]  float32, since rounding here compounds with every token
+    # The tokens that are not in the memory yet. Each value head has its own keys, so that no two share data.
+    update: Any  # [L, S, H, N, K + V]  k, then w
+    decay: Any  # f32[L, S, H, N]  α
+    layer: Any = None  # i32[1]  data and not a constant, so that all layers share one kernel
+
+    def example(self, noise: Noise, slots: int) -> "DeltaState":
+        """A small pool of this kind, in the second of two layers."""
+
+        def make(x: Any, size: float) -> Any:
+            return noise((2, slots, *x.shape[2:]), x.dtype, size)
+
+        decay = 0.9 + make(self.decay, 0.05)
+        return DeltaState(make(self.window, 1), make(self.memory, 0.1), make(self.update, 0.2), decay, jnp.ones(1, int))

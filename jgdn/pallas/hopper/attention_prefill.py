@@ -1,0 +1,73 @@
+"""Causal attention for prompt chunks, which may start at any position and are already in the cache."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jgdn.pallas.hopper import flash
+from jgdn.pallas.hopper.flash import HEAD, PAGE
+from jgdn.pallas.hopper.mosaic import pl, plgpu
+from jgdn.pallas.pages import Pages
+from jgdn.pallas.rows import PrefillRows
+from jgdn.pallas.sizes import BLOCK
+
+
+def attention_prefill(q: jax.Array, pages: Pages, tables: jax.Array, rows: PrefillRows, out: jax.Array) -> jax.Array:
+    """A block of the grid takes 64 tokens of two query heads, a warpgroup each, over their shared KV head."""
+    group = flash.group_size(q, pages)
+    blocks, pairs = q.shape[0] // BLOCK, pl.cdiv(group, 2)
+
+    def body(*refs: Any) -> None:
+        q, pages, tables, start, lengths, position, owner, out, ring, tiles, loaded = refs
+        block = blocks - 1 - lax.axis_index("block")  # a row's later blocks see more keys, so they go first
+        kv_head, pair = lax.div(lax.axis_index("pair"), pairs), lax.rem(lax.axis_index("pair"), pairs)
+        thread = lax.axis_index("thread")
+        row, layer = owner[block], pages.data.at[pages.layer[0]]
+
+        @pl.when(row >= 0)
+        def _() -> None:
+            first = position[row] + block * BLOCK - start[row]  # the position of the block's first query
+            length = position[row] + lengths[row]
+            steps = lax.div(jnp.minimum(first + BLOCK, length) + PAGE - 1, PAGE)
+
+            def copy() -> None:
+                plgpu.set_max_registers(40, action="decrease")
+                pl.loop(0, steps)(lambda i: ring.load(i, layer, tables[row, i], kv_head, length - i * PAGE))
+                ring.drain(steps)
+
+            def compute() -> None:
+                plgpu.set_max_registers(232, action="increase")
+                member = 2 * pair + thread  # an odd group's last pair works one head twice and stores it once
+                head = kv_head * group + jnp.minimum(member, group - 1)
+                mine, tile = (pl.ds(block * BLOCK, BLOCK), pl.ds(head * HEAD, HEAD)), tiles.at[thread]
+                plgpu.copy_gmem_to_smem(q.at[mine], tile, loaded.at[thread])
+                plgpu.barrier_wait(loaded.at[thread])
+
+                def fold(i: jax.Array, state: flash.Softmax) -> flash.Softmax:
+                    return ring.attend(i, tile, state, first - i * PAGE)
+
+                state = lax.fori_loop(0, steps, fold, flash.Softmax.empty())
+
+                @pl.when(member < group)
+                def _() -> None:
+                    tile[...] = state.output()
+                    plgpu.commit_smem()
+                    plgpu.copy_smem_to_gmem(tile, out.at[mine])
+                    plgpu.wait_smem_to_gmem(0)
+
+            lax.cond(thread < 2, compute, copy)
+
+    result = jax.new_ref(out)
+    plgpu.kernel(
+        body,
+        scratch_types=(flash.Ring.scratch(readers=2), flash.operand(2, BLOCK, HEAD), plgpu.Barrier(num_barriers=2)),
+        grid=(blocks, pages.heads * pairs),
+        grid_names=("block", "pair"),
+        num_threads=3,
+        thread_name="thread",
+        kernel_name="attention_prefill",
+        compiler_params=flash.compiler_params(),
+    )(q, pages, tables, rows.start, rows.length, rows.position, rows.owner, result)
+    return jax.freeze(result)

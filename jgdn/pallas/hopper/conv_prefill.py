@@ -1,0 +1,104 @@
+"""The convolution over prefill rows."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jgdn.pallas.delta_state import DeltaState
+from jgdn.pallas.hopper.mosaic import pl, plgpu
+from jgdn.pallas.hopper.registers import THREADS
+from jgdn.pallas.rows import PrefillRows
+from jgdn.pallas.sizes import BLOCK
+
+SPAN, STRIDE = 32, 8  # the tokens that a thread walks down, and how many of them it loads at once
+
+
+def conv_prefill_needs(qkvz: Array, weight: Array, state: DeltaState, _: Any) -> dict[str, bool]:
+    return {
+        "bfloat16": qkvz.dtype == state.window.dtype == jnp.bfloat16,
+        f"a multiple of {THREADS} channels": weight.shape[1] % THREADS == 0,
+    }
+
+
+def conv_prefill(qkvz: Array, weight: Array, state: DeltaState, rows: PrefillRows) -> tuple[Array, DeltaState]:
+    """Each thread keeps a few channels, with the last three tokens in its registers."""
+    taps, channels = weight.shape
+    history, ring = taps - 1, state.window.shape[2]
+    vector = next(n for n in (4, 2, 1) if channels % (n * THREADS) == qkvz.shape[1] % n == 0)
+    width = vector * THREADS
+
+    def body(x: Any, weight: Any, rows: Any, layer: Any, windows: Any, out: Any) -> None:
+        first, columns = lax.axis_index("span") * SPAN, pl.ds(lax.axis_index("columns") * width, width)
+        row, window = rows.owner[lax.div(first, BLOCK)], windows.at[layer[0]]
+
+        def place(offset: Any) -> Array:
+            """Where a window keeps the token so far from the row's first."""
+            return lax.rem(rows.position[row] + offset + ring, ring)
+
+        def load(ref: Any, *where: Any) -> Array:
+            return plgpu.load(ref.at[*where, columns], layout=plgpu.Layout.WG_STRIDED((width,), vec_size=vector))
+
+        def stored() -> list[Array]:
+            origin = rows.source[row]
+            return lax.cond(
+                origin >= 0,
+                lambda: [load(window, origin, place(index - history)) for index in range(history)],
+                lambda: (
+                    [plgpu.layout_cast(jnp.zeros(width, x.dtype), plgpu.Layout.WG_STRIDED((width,), vec_size=vector))]
+                    * history
+                ),
+            )
+
+        def write_windows(before: list[Array]) -> None:
+            """Left to the threads that read the row's old window, since a new one may take its place."""
+            blocks = lax.div(rows.length[row] + BLOCK - 1, BLOCK)
+
+            @pl.loop(0, blocks + 1)
+            def _(step: Array) -> None:
+                block = lax.div(first, BLOCK) + jnp.minimum(step, blocks - 1)
+                target = lax.select(step < blocks, rows.snapshot[block], rows.slot[row])
+
+                @pl.when(target >= 0)
+                def _() -> None:
+                    done = jnp.minimum(rows.length[row], (step + 1) * BLOCK)
+                    for index in range(history):
+                        value = load(x, first + jnp.maximum(done - history + index, 0))
+                        for old in range(index + 1, history):  # a row of one or two tokens keeps some of the old ones
+                            value = jnp.where(done + index == old, before[old], value)
+                        window[target, place(done - history + index), columns] = value
+
+        @pl.when(row >= 0)
+        def _() -> None:
+            # silu(y) = h + h·tanh(h) with h = y/2, which costs one special-function instruction and no division.
+            halves = [load(weight, tap) * 0.5 for tap in range(taps)]
+
+            def advance(step: Array, recent: list[Array]) -> list[Array]:
+                token = first + step * STRIDE
+                recent = recent + [load(x, token + index).astype(jnp.float32) for index in range(STRIDE)]
+                for index in range(STRIDE):
+                    h = halves[0] * recent[index]
+                    for tap in range(1, taps):
+                        h += halves[tap] * recent[index + tap]
+                    out[token + index, columns] = (h + h * jnp.tanh(h)).astype(out.dtype)
+                return recent[STRIDE:]
+
+            opens_row = first == rows.start[row]
+            before = lax.cond(opens_row, stored, lambda: [load(x, first - history + index) for index in range(history)])
+            lax.fori_loop(0, SPAN // STRIDE, advance, [value.astype(jnp.float32) for value in before])
+            pl.when(opens_row)(lambda: write_windows(before))
+
+    window = jax.new_ref(state.window)
+    out = plgpu.kernel(
+        body,
+        out_type=jax.ShapeDtypeStruct((len(qkvz), channels), qkvz.dtype),
+        grid=(qkvz.shape[0] // SPAN, channels // width),
+        grid_names=("span", "columns"),
+        kernel_name="conv_prefill",
+        # No thread reads what another wrote.
+        compiler_params=plgpu.CompilerParams(
+            approx_math=True, unsafe_no_auto_barriers=True, lowering_semantics=plgpu.LoweringSemantics.Lane
+        ),
+    )(qkvz, weight, rows, state.layer, window)
+    return out, state.replace(window=jax.freeze(window))

@@ -1,0 +1,217 @@
+"""The first half of the chunked delta rule: what a block's tokens do to each other, whatever the state.
+
+With q and k normalised, and D and d as in `delta_chunk`, the decay factors out of the triangular system:
+
+    Z = (diag(1/β) + tril(K Kᵀ, −1))⁻¹        E = V − d·K Sᵀ
+    O = d·Q Sᵀ + P E                          P = D ∘ (tril(Q Kᵀ) Z)
+    S ← d[last]·S + Eᵀ M                      M = D[last]·Zᵀ K
+
+No block waits for another here, so this kernel fills the card. It leaves P, M and d for `delta_scan`.
+
+When keys repeat, the entries of Z nearly cancel. Rounded to bfloat16 they would all err the same way, and put the
+state off by a fifth. In P and M the cancelling is already done, so those are safe to round.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jgdn.pallas.delta_state import L2_EPSILON
+from jgdn.pallas.hopper.mosaic import pl, plgpu
+from jgdn.pallas.hopper.registers import swizzled, times
+from jgdn.pallas.rows import PrefillRows
+from jgdn.pallas.sizes import BLOCK
+
+HEAD = 128  # K and V
+SQUARE = (BLOCK, BLOCK)
+KEY_SCALE, QUERY_SCALE, DECAY = range(3)  # the rows of `scales`
+LEAST_LOG2_DECAY = -40.0  # as good as zero, and it keeps the running sums small enough to subtract
+
+
+class Factors(NamedTuple):
+    """Defined for the blocks that a row owns."""
+
+    to_output: Any  # bf16[T / BLOCK, Hv, BLOCK, BLOCK]  P
+    to_state: Any  # bf16[T / BLOCK, Hv, BLOCK, K]  M
+    scales: Any  # f32[T / BLOCK, Hv, 3, BLOCK]  d/|k|, d/(|q|·√K) and d: the scan multiplies q and k as they are stored
+
+
+def tiles(*shape: int, dtype: Any = jnp.bfloat16) -> Any:
+    return swizzled(shape, dtype)
+
+
+def index(axis: int, shape: tuple[int, ...] = SQUARE) -> Array:
+    return plgpu.broadcasted_iota(jnp.int32, shape, axis, layout=plgpu.Layout.WGMMA)
+
+
+def by_row(x: Array, columns: int = BLOCK) -> Array:
+    return lax.broadcast_in_dim(x, (BLOCK, columns), [0])
+
+
+def by_column(x: Array) -> Array:
+    return lax.broadcast_in_dim(x, SQUARE, [1])
+
+
+def load_for_columns(ref: Any) -> Array:
+    return plgpu.load(ref, layout=plgpu.Layout.WGMMA.reduce(0), optimized=False)
+
+
+def _tokens(axis: int) -> Array:
+    """0 to BLOCK − 1, held as the rows (0) or the columns (1) of a tile are."""
+    return plgpu.broadcasted_iota(jnp.int32, (BLOCK,), 0, layout=plgpu.Layout.WGMMA.reduce(1 - axis))
+
+
+def _normalised(x: Array, is_live: Array) -> tuple[Array, Array]:
+    """The unit rows in float16, zero where dead, and 1/|x|."""
+    x = lax.select(by_row(is_live, HEAD), x.astype(jnp.float32), jnp.zeros(x.shape, jnp.float32))
+    scale = lax.rsqrt(jnp.sum(x * x, axis=1) + L2_EPSILON)
+    return (x * by_row(scale, HEAD)).astype(jnp.float16), scale
+
+
+def _column(ref: Any, first: Array, column: Array) -> Array:
+    """A block's entries in one column of a bf16 matrix in global memory, whose width is even."""
+    layout = plgpu.Layout.TILED(
+        plgpu.Tiling(((64, 2), (16, 2), (8, 2))), warp_dims=(-6,), lane_dims=(-2, plgpu.Replicated(4)), vector_dim=-1
+    )
+    pair = plgpu.load(ref.at[pl.ds(first, BLOCK), pl.ds(column & -2, 2)], layout=layout, optimized=False)
+    wanted = plgpu.broadcasted_iota(jnp.int32, pair.shape, 1, layout=layout) == column & 1
+    return jnp.sum(jnp.where(wanted, pair.astype(jnp.float32), 0.0), axis=1)
+
+
+def _softplus(x: Array) -> Array:
+    """The fast logarithm is too coarse near 1, so small values, which are the long memories, take a series."""
+    e = jnp.exp(-jnp.abs(x))
+    return jnp.maximum(x, 0.0) + jnp.where(e < 0.03, e * (1 - e * (1 / 2 - e * (1 / 3))), jnp.log(1 + e))
+
+
+def _band(first: Array, width: Array | int) -> Array:
+    """f16[BLOCK, BLOCK]: 1 in `width` columns from each row's `first`, else 0.
+
+    As float16 arithmetic a mask costs half of what comparing and selecting does.
+    """
+    reach = (jnp.float32(width) + 1) * 0.5
+    centre = first.astype(jnp.float32) + (reach - 1)
+    distance = jnp.abs(by_column(_tokens(1).astype(jnp.float16)) - by_row(centre.astype(jnp.float16)))
+    return jnp.clip(reach.astype(jnp.float16) - distance, 0.0, 1.0)
+
+
+def _invert(beta: Array, overlap: Any, inverse: Any) -> None:
+    """Leaves Z in `inverse`, given β and `overlap` = −tril(K Kᵀ, −1).
+
+    Diagonal blocks are merged in pairs, from 1 × 1 up: the corner of a pair is Z₂ · overlap₂₁ · Z₁. Every value on the
+    way is about 1 at most, so float16 holds it. A power series would need fewer products, but for equal keys its terms
+    reach 10¹⁷ before they cancel.
+    """
+
+    def publish(z: Array) -> None:
+        inverse[...] = z
+        plgpu.commit_smem()
+
+    def merge(level: Array, z: Array) -> Array:
+        size = 1 << level
+
+        def multiply(left: Any, merged: Any) -> Array:
+            plgpu.wgmma(left, z, overlap)
+            publish(z)
+            corners = _band((_tokens(0) & -size) ^ size, size) * left[...]
+            merged[...] = z
+            plgpu.wgmma(merged, corners, inverse)
+            return merged[...]
+
+        return pl.run_scoped(multiply, *[plgpu.ACC(SQUARE, jnp.float16)] * 2)
+
+    diagonal = _band(_tokens(0), 1) * by_row(beta.astype(jnp.float16))
+    publish(lax.fori_loop(0, BLOCK.bit_length() - 1, merge, diagonal))
+
+
+def delta_factors(qkv: Array, ba: Array, A_log: Array, dt_bias: Array, rows: PrefillRows) -> Factors:
+    """One warpgroup takes one key head of one block, and the value heads that share it in turn."""
+    blocks, heads = ba.shape[0] // BLOCK, ba.shape[1] // 2
+    key_heads = (qkv.shape[1] // HEAD - heads) // 2
+    group = heads // key_heads
+
+    def body(
+        qkv: Any, ba: Any, A_log: Any, dt_bias: Any, start: Any, length: Any, owner: Any,
+        to_output: Any, to_state: Any, scales: Any, *scratch: Any,
+    ) -> None:  # fmt: skip
+        wide, square, k, overlap, inverse, turn, loaded = scratch
+        # Last block first: the scan starts with the factors that were written last, and are still in the L2 cache.
+        block, key_head = blocks - 1 - lax.axis_index("block"), lax.axis_index("key_head")
+        row, first = owner[block], block * BLOCK
+
+        def turned(x: Array) -> Array:
+            """A vector held by row, spread over the columns of a tile."""
+            turn[...] = x
+            return by_column(load_for_columns(turn))
+
+        def head_tile(column: Array) -> Any:
+            return qkv.at[pl.ds(first, BLOCK), pl.ds(column * HEAD, HEAD)]
+
+        @pl.when(row >= 0)
+        def _() -> None:
+            plgpu.copy_gmem_to_smem(head_tile(key_heads + key_head), wide, loaded)
+            q = plgpu.load(head_tile(key_head), layout=plgpu.Layout.WGMMA, optimized=False)
+            is_live = _tokens(0) < start[row] + length[row] - first
+            q, q_scale = _normalised(q, is_live)
+            plgpu.barrier_wait(loaded)
+            k[...], k_scale = _normalised(wide[...], is_live)
+            plgpu.commit_smem()
+
+            earlier = _band(_tokens(0) - BLOCK, BLOCK)
+            overlap[...] = -times(k, k.transpose((1, 0))).astype(jnp.float16) * earlier
+            plgpu.commit_smem()
+            seen = _band(_tokens(0) - (BLOCK - 1), BLOCK)
+            qk = times(q, k.transpose((1, 0))).astype(jnp.float16) * seen
+
+            @pl.loop(key_head * group, (key_head + 1) * group)
+            def _(head: Array) -> None:
+                b, a = _column(ba, first, head), _column(ba, first, heads + head) + dt_bias[head]
+                g = -math.log2(math.e) * jnp.exp(A_log[head]) * _softplus(a)
+                g = jnp.where(is_live, jnp.maximum(g, LEAST_LOG2_DECAY), 0.0)
+                total = jnp.sum(jnp.where(index(0) >= index(1), turned(g), 0.0), axis=1)
+                decay = jnp.exp2(total)
+                scales[block, head, KEY_SCALE] = decay * k_scale
+                scales[block, head, QUERY_SCALE] = decay * q_scale * HEAD**-0.5
+                scales[block, head, DECAY] = decay
+
+                _invert(jnp.where(is_live, lax.logistic(b), 0.0), overlap, inverse)
+
+                plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+                spans = jnp.minimum(by_row(total) - turned(total), 0.0)
+                square[...] = (times(qk, inverse) * jnp.exp2(spans) * HEAD**-0.5).astype(square.dtype)
+                to_end = by_row(jnp.exp2(turn[BLOCK - 1] - total))
+                for half in pl.ds(0, BLOCK), pl.ds(BLOCK, BLOCK):  # one product would hold twice the registers
+                    wide[:, half] = (times(inverse.transpose((1, 0)), k.at[:, half]) * to_end).astype(wide.dtype)
+                plgpu.commit_smem()
+                plgpu.copy_smem_to_gmem(square, to_output.at[block, head])
+                plgpu.copy_smem_to_gmem(wide, to_state.at[block, head])
+
+            plgpu.wait_smem_to_gmem(0)
+
+    factors = plgpu.kernel(
+        body,
+        out_type=(
+            jax.ShapeDtypeStruct((blocks, heads, *SQUARE), qkv.dtype),
+            jax.ShapeDtypeStruct((blocks, heads, BLOCK, HEAD), qkv.dtype),
+            jax.ShapeDtypeStruct((blocks, heads, 3, BLOCK), jnp.float32),
+        ),
+        scratch_types=(
+            tiles(BLOCK, HEAD),  # k as it arrives, then each M as it leaves
+            tiles(*SQUARE),  # each P as it leaves
+            tiles(BLOCK, HEAD, dtype=jnp.float16),
+            tiles(*SQUARE, dtype=jnp.float16),
+            tiles(*SQUARE, dtype=jnp.float16),
+            plgpu.SMEM((BLOCK,), jnp.float32),
+            plgpu.Barrier(),
+        ),
+        grid=(blocks, key_heads),
+        grid_names=("block", "key_head"),
+        kernel_name="delta_factors",
+        compiler_params=plgpu.CompilerParams(
+            approx_math=True, reduction_scratch_bytes=0, lowering_semantics=plgpu.LoweringSemantics.Lane
+        ),
+    )(qkv, ba, A_log, dt_bias, rows.start, rows.length, rows.owner)
+    return Factors(*factors)

@@ -1,0 +1,188 @@
+"""The second half of the chunked delta rule: the state's walk through a row's blocks.
+
+This is the serial part. One SM takes half of a head's value channels and keeps that half of the state, [64, K], in
+registers, where it is both an accumulator and the next product's left operand. Everything is therefore transposed,
+with channels down and tokens across. A second warpgroup only fetches.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jgdn.pallas.delta_state import DeltaState, DeltaWeights
+from jgdn.pallas.hopper import PROCESSORS
+from jgdn.pallas.hopper.delta_factors import (
+    DECAY,
+    HEAD,
+    KEY_SCALE,
+    QUERY_SCALE,
+    SQUARE,
+    Factors,
+    by_column,
+    delta_factors,
+    index,
+    load_for_columns,
+    tiles,
+)
+from jgdn.pallas.hopper.mosaic import pl, plgpu
+from jgdn.pallas.rows import PrefillRows
+from jgdn.pallas.sizes import BLOCK
+
+PART = 64  # value channels on one SM: the height of a wgmma
+STAGES = 3
+
+
+def _clear_dead_tokens(live: Array, *refs: Any) -> None:
+    """Zeroes the rows of [BLOCK, _] tiles from `live` on: they may hold NaN, which a product would spread."""
+
+    @pl.when(live < BLOCK)
+    def _() -> None:
+        for ref in refs:
+            ref[...] = lax.select(index(0, ref.shape) < live, ref[...], jnp.zeros(ref.shape, ref.dtype))
+        plgpu.commit_smem()
+
+
+def _advance(state: Array, q: Any, k: Any, v: Any, factors: Factors, emit: Callable[[Array], None]) -> Array:
+    """One block. The products are queued so that the tensor cores run one while the last one's result is converted."""
+
+    def queue(recalled: Any, output: Any, next_state: Any) -> Array:
+        rounded = state.astype(k.dtype)
+        plgpu.wgmma(recalled, rounded, k.transpose((1, 0)))
+        plgpu.wgmma(output, rounded, q.transpose((1, 0)))
+        values = plgpu.load(v.transpose((1, 0)), layout=plgpu.Layout.WGMMA).astype(jnp.float32)
+        key_scale = by_column(load_for_columns(factors.scales.at[KEY_SCALE]))
+        error = (values - plgpu.wgmma_accumulator_load(recalled, wait_n=1) * key_scale).astype(k.dtype)
+
+        query_scale = by_column(load_for_columns(factors.scales.at[QUERY_SCALE]))
+        output[...] = output[...] * query_scale
+        plgpu.wgmma(output, error, factors.to_output.transpose((1, 0)))
+        next_state[...] = state * factors.scales[DECAY, BLOCK - 1]
+        plgpu.wgmma(next_state, error, factors.to_state)
+        emit(plgpu.wgmma_accumulator_load(output, wait_n=1))
+        return next_state[...]
+
+    return pl.run_scoped(queue, *(plgpu.ACC(shape, jnp.float32) for shape in (SQUARE, SQUARE, state.shape)))
+
+
+def delta_chunk_needs(qkv: Array, ba: Array, weights: Any, state: DeltaState, _: Any) -> dict[str, bool]:
+    return {
+        "bfloat16": qkv.dtype == ba.dtype == jnp.bfloat16,
+        f"heads of {HEAD} × {HEAD}": state.memory.shape[3:] == (HEAD, HEAD),
+    }
+
+
+def delta_chunk(
+    qkv: Array, ba: Array, weights: DeltaWeights, state: DeltaState, rows: PrefillRows
+) -> tuple[Array, DeltaState]:
+    factors = delta_factors(qkv, ba, weights.A_log, weights.dt_bias, rows)
+    heads, parts = state.memory.shape[2], HEAD // PART
+    key_heads = (qkv.shape[1] // HEAD - heads) // 2
+    # Rows are dealt out to as many lanes as fit the card at once. A grid over all rows would be mostly dead.
+    table_size = rows.length.size
+    lanes = max(1, min(PROCESSORS // (heads * parts), table_size))
+
+    def body(
+        qkv_gmem: Any, factors_gmem: Factors, layer: Any, memory_gmem: Any,
+        start: Any, length: Any, source: Any, slot: Any, snapshot: Any, out_gmem: Any,
+        q: Any, k: Any, v: Any, factors: Factors, o: Any, filled: Any, drained: Any,
+    ) -> None:  # fmt: skip
+        lane, head, part = (lax.axis_index(name) for name in ("lane", "head", "part"))
+        key_head = lax.div(head, heads // key_heads)
+        channel, memories = head * HEAD + part * PART, memory_gmem.at[layer[0]]
+
+        def each_row(visit: Callable[[Array, Array, Array, Array], None]) -> None:
+            """Calls visit(row, first block, blocks, blocks in the rows before) for this lane's live rows."""
+
+            def one_row(turn: Array, done: Array) -> Array:
+                row = lane + turn * lanes
+                blocks = lax.div(length[row] + BLOCK - 1, BLOCK)
+                pl.when(blocks > 0)(lambda: visit(row, lax.div(start[row], BLOCK), blocks, done))
+                return done + blocks
+
+            lax.fori_loop(0, lax.div(table_size - lane + lanes - 1, lanes), one_row, jnp.int32(0))
+
+        def fetch(row: Array, first: Array, blocks: Array, done: Array) -> None:
+            @pl.loop(0, blocks)
+            def _(step: Array) -> None:
+                block, stage = first + step, lax.rem(done + step, STAGES)
+                tokens = pl.ds(block * BLOCK, BLOCK)
+                plgpu.barrier_wait(drained.at[stage])
+                for gmem, smem in (
+                    (qkv_gmem.at[tokens, pl.ds((key_heads + key_head) * HEAD, HEAD)], k),
+                    (qkv_gmem.at[tokens, pl.ds(key_head * HEAD, HEAD)], q),
+                    (qkv_gmem.at[tokens, pl.ds(2 * key_heads * HEAD + channel, PART)], v),
+                    *zip((ref.at[block, head] for ref in factors_gmem), factors, strict=True),
+                ):
+                    plgpu.copy_gmem_to_smem(gmem, smem.at[stage], filled.at[stage])
+
+        def stored(slot: Array) -> Any:
+            return memories.at[slot, head, pl.ds(part * PART, PART)]
+
+        def walk(row: Array, first: Array, blocks: Array, done: Array) -> None:
+            own_slot, origin, row_length = slot[row], source[row], length[row]
+
+            def one_block(step: Array, state: Array) -> Array:
+                block, stage = first + step, lax.rem(done + step, STAGES)
+                snapshot_slot = snapshot[block]
+
+                def emit(output: Array) -> None:
+                    plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+                    o.transpose((1, 0))[...] = output.astype(o.dtype)
+                    plgpu.commit_smem()
+                    plgpu.copy_smem_to_gmem(o, out_gmem.at[pl.ds(block * BLOCK, BLOCK), pl.ds(channel, PART)])
+
+                plgpu.barrier_wait(filled.at[stage])
+                _clear_dead_tokens(row_length - step * BLOCK, k.at[stage], v.at[stage])
+                state = _advance(
+                    state, q.at[stage], k.at[stage], v.at[stage], Factors(*(ref.at[stage] for ref in factors)), emit
+                )
+                plgpu.barrier_arrive(drained.at[stage])
+
+                @pl.when(snapshot_slot >= 0)
+                def _() -> None:
+                    stored(snapshot_slot)[...] = state
+
+                return state
+
+            state = plgpu.load(
+                stored(lax.select(origin >= 0, origin, own_slot)), layout=plgpu.Layout.WGMMA, optimized=False
+            )
+            stored(own_slot)[...] = lax.fori_loop(0, blocks, one_block, jnp.where(origin >= 0, state, 0.0))
+
+        @pl.when(lax.axis_index("role") == 0)
+        def _() -> None:
+            for stage in range(STAGES):
+                plgpu.barrier_arrive(drained.at[stage])
+            each_row(walk)
+            plgpu.wait_smem_to_gmem(0)
+
+        @pl.when(lax.axis_index("role") == 1)
+        def _() -> None:
+            each_row(fetch)
+            for stage in range(STAGES):
+                plgpu.barrier_wait(drained.at[stage])
+
+    memory = jax.new_ref(state.memory)
+    out = plgpu.kernel(
+        body,
+        out_type=jax.ShapeDtypeStruct((len(qkv), heads * HEAD), qkv.dtype),
+        scratch_types=(
+            tiles(STAGES, BLOCK, HEAD),
+            tiles(STAGES, BLOCK, HEAD),
+            tiles(STAGES, BLOCK, PART),
+            Factors(tiles(STAGES, *SQUARE), tiles(STAGES, BLOCK, HEAD), plgpu.SMEM((STAGES, 3, BLOCK), jnp.float32)),
+            tiles(BLOCK, PART),
+            plgpu.Barrier(num_arrivals=6, num_barriers=STAGES),
+            plgpu.Barrier(num_barriers=STAGES),
+        ),
+        grid=(lanes, heads, parts),
+        grid_names=("lane", "head", "part"),
+        num_threads=2,
+        thread_name="role",
+        kernel_name="delta_scan",
+        compiler_params=plgpu.CompilerParams(lowering_semantics=plgpu.LoweringSemantics.Lane),
+    )(qkv, factors, state.layer, memory, rows.start, rows.length, rows.source, rows.slot, rows.snapshot)
+    return out, state.replace(memory=jax.freeze(memory))

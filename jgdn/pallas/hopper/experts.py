@@ -1,0 +1,56 @@
+"""The mixture-of-experts block: its routing and its products, put together."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+
+from jgdn.pallas.activation import Activation
+from jgdn.pallas.hopper import expert_products, expert_routing
+from jgdn.pallas.hopper.groups import activation_needs, with_fp8
+from jgdn.pallas.hopper.registers import TILE
+from jgdn.pallas.sizes import GROUP
+from jgdn.pallas.weights import BlockFP8, Dense, Experts
+
+FEW = 32  # tokens that one tile holds without being sorted
+
+
+def experts_needs(a: Activation, moe: Experts, live: jax.Array, *, top_k: int) -> dict[str, bool]:
+    (count, width, inner), formats = moe.routed.down.shape, {type(w) for w in (*moe.routed, *moe.shared)}
+    return activation_needs(a) | {
+        "all weights dense or all in block FP8": formats in ({Dense}, {BlockFP8}),
+        f"a multiple of {TILE} experts": count % TILE == 0,
+        f"fewer than {expert_routing.CHOICES} of them a token": top_k < expert_routing.CHOICES,
+        "whole tiles of weights": inner % (GROUP if BlockFP8 in formats else TILE) == 0,
+        "a shared expert of the others' size": moe.shared.down.shape == (width, inner),
+    }
+
+
+def _tile(load: float) -> int:
+    """Rows of a tile, when an expert gets `load` tokens on average: most experts should need only one."""
+    return next((rows for rows in (8, 16, 32, 64) if rows >= 1.75 * load), 96)
+
+
+def experts(a: Activation, moe: Experts, live: jax.Array, *, top_k: int) -> jax.Array:
+    """Returns partial sums [shares, T, D], which the norm that follows adds up as it reads them.
+
+    A few tokens fit one tile, so each chosen expert multiplies all of them and nothing is moved. More are first copied
+    into expert order.
+    """
+    x, count = a.dense(), len(moe.router)
+    router, (gate_up, down) = moe.router.astype(x.dtype), zip(moe.routed, moe.shared, strict=True)
+    tokens = expert_routing.Tokens(x)
+    if moe.routed.gate_up.takes_fp8:
+        a = with_fp8(a)
+        tokens = expert_routing.Tokens(a.fp8, a.scale)
+    choose = functools.partial(expert_routing.choose, x=x, shared_gate=moe.shared_gate, live=live, top_k=top_k)
+
+    if len(x) <= FEW:
+        routes = choose(expert_routing.partial_logits(x, router))
+        return expert_products.few_tokens(tokens, gate_up, down, routes, top_k + 1)
+
+    routes = choose(jnp.einsum("td,ed->te", x, router, preferred_element_type=jnp.float32)[None])
+    tile = _tile(len(x) * top_k / count)
+    rows, owners = expert_routing.arrange(routes.expert[:, : top_k + 1], count + 1, tile)
+    y = expert_products.sorted_tokens(expert_routing.dispatch(tokens, rows, len(owners) * tile), gate_up, down, owners)
+    return expert_routing.combine(y, rows, routes.share)[None]

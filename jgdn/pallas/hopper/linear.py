@@ -1,0 +1,56 @@
+"""The dense products: which kernel and tiling each op takes."""
+
+from typing import Any
+
+import jax
+
+from jgdn.pallas.activation import Activation
+from jgdn.pallas.hopper import tilings
+from jgdn.pallas.hopper.groups import activation_needs, with_fp8
+from jgdn.pallas.hopper.matmul import ROWS, Operands
+from jgdn.pallas.hopper.products import gated_product, product
+from jgdn.pallas.sizes import GROUP
+from jgdn.pallas.weights import BlockFP8, Dense, Weight
+
+
+def product_needs(a: Activation, w: Weight, *_: Any, parts: int = 1) -> dict[str, bool]:
+    return activation_needs(a) | {
+        f"whole tiles of {GROUP} weight rows": w.shape[0] % (parts * GROUP) == 0,
+        f"block FP8, or dense weights and at most {tilings.FEW} tokens": isinstance(w, BlockFP8)
+        or (isinstance(w, Dense) and a.shape[0] <= tilings.FEW),
+    }
+
+
+def swiglu_needs(a: Activation, gate_up: Weight, *, fp8: bool) -> dict[str, bool]:
+    return product_needs(a, gate_up, parts=2)
+
+
+def _operands(a: Activation, w: Weight) -> Operands:
+    if isinstance(w, Dense):
+        return Operands(w.w, a.dense())
+    a = with_fp8(a)
+    return Operands(w.w, a.fp8, w.scale, a.scale)
+
+
+def linear(a: Activation, w: Weight) -> jax.Array:
+    source = _operands(a, w)
+    return product(source, tilings.for_product(source))[0]
+
+
+def output_projection(a: Activation, w: Weight) -> jax.Array:
+    source = _operands(a, w)
+    return product(source, tilings.for_product(source, may_split=True))
+
+
+def delta_projection(a: Activation, qkvz: Weight, ba: Dense) -> tuple[jax.Array, jax.Array]:
+    """With few tokens both products share a launch."""
+    if a.shape[0] > tilings.FEW or ba.shape[0] < ROWS or ba.shape[0] % 8:
+        return linear(a, qkvz), a.dense() @ ba.w.T
+    source, side = _operands(a, qkvz), _operands(a, ba)
+    main, small = product(source, tilings.for_product(source), side, tilings.for_side(side))
+    return main[0], small[0]
+
+
+def swiglu(a: Activation, gate_up: Weight, *, fp8: bool) -> Activation:
+    source = _operands(a, gate_up)
+    return gated_product(source, tilings.for_gated_product(source, fp8), fp8)

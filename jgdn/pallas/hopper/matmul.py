@@ -1,0 +1,288 @@
+"""The pipeline under every dense product: it streams tiles of weights and tokens, and sums their scaled products.
+
+The tensor cores multiply one group of 128 inner columns at a time. The result is scaled by that group's weight scale
+and token scales and added to a float32 total in registers. What becomes of the total is the caller's business.
+"""
+
+import contextlib
+import dataclasses
+import functools
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jgdn.pallas.activation import SCALE_RUN
+from jgdn.pallas.hopper.groups import Ref
+from jgdn.pallas.hopper.mosaic import pl, plgpu
+from jgdn.pallas.hopper.registers import lane_layout, spread, swizzled
+from jgdn.pallas.sizes import GROUP
+
+ROWS = 64  # of one wgmma's left operand
+SWIZZLE = 128  # bytes in a row of a shared-memory tile
+
+
+@dataclasses.dataclass(frozen=True)
+class Tiling:
+    rows: int  # weight rows of a tile, in each part (gate and up are two parts)
+    tokens: int
+    stages: int
+    depth: int = 1  # groups of inner columns in a stage
+    split: int = 1  # shares of the inner dimension, each giving a partial sum
+    batch: int = 1  # products issued before the first is awaited
+    blocks: int = 0  # so many of one warpgroup that copies and two that multiply; 0 is a lone warpgroup a tile
+    tokens_left: bool = False  # the two warpgroups share the tile by tokens, not by weight rows
+
+    @property
+    def warpgroups(self) -> int:
+        """Those that multiply."""
+        return 2 if self.blocks else 1
+
+
+class Operands(NamedTuple):
+    w: Ref  # [parts * N, K]
+    x: Ref  # [T, K]
+    w_scale: Ref = None  # f32[parts * N / GROUP, K / GROUP]
+    x_scale: Ref = None  # f32[K / GROUP, T + SCALE_RUN]
+
+
+class Place(NamedTuple):
+    """Where a tile starts. The last tile along an axis overlaps its neighbour rather than cross the edge."""
+
+    row: jax.Array
+    token: jax.Array
+    share: jax.Array
+
+
+def _fence_code() -> None:
+    """Keeps ptxas from starting a product before the last is added up, which takes registers that are not there.
+
+    It moves nothing across a branch, so this is one that it cannot see through: no grid here has a third axis.
+    """
+
+    def fence(_: Any) -> None:
+        from jax.extend.mlir import ir
+        from jaxlib.mlir.dialects import llvm
+
+        branch = "{ .reg .pred p; .reg .b32 r; mov.u32 r, %nctaid.z; setp.ne.u32 p, r, 7; @p bra.uni ON; trap; ON: }"
+        llvm.inline_asm(ir.Type.parse("!llvm.void"), [], branch, "", has_side_effects=True)
+
+    fence.meaning = lambda: None  # type: ignore[attr-defined]
+    plgpu.inline_mgpu()(fence)()
+
+
+def tile_count(tiling: Tiling, tokens: int, rows: int) -> int:
+    return pl.cdiv(tokens, tiling.tokens) * pl.cdiv(rows, tiling.rows) * tiling.split
+
+
+@dataclasses.dataclass
+class _Pipeline:
+    """One block's ring of stages."""
+
+    tiling: Tiling
+    parts: int
+    source: Operands
+    ring: Operands  # the same in shared memory, with a leading axis of stages; `w_scale` has one of tiles
+    full: Ref
+    empty: Ref
+
+    @property
+    def group(self) -> int:
+        return SWIZZLE // self.source.w.dtype.itemsize
+
+    @property
+    def span(self) -> int:
+        """Inner columns in a stage."""
+        return self.tiling.depth * self.group
+
+    @property
+    def part_rows(self) -> int:
+        return self.source.w.shape[0] // self.parts
+
+    def place(self, tile: jax.Array) -> Place:
+        t, tokens = self.tiling, self.source.x.shape[0]
+        rest, token = lax.div(tile, pl.cdiv(tokens, t.tokens)), lax.rem(tile, pl.cdiv(tokens, t.tokens))
+        row = jnp.minimum(lax.div(rest, t.split) * t.rows, self.part_rows - t.rows)
+        return Place(row, jnp.minimum(token * t.tokens, tokens - t.tokens), lax.rem(rest, t.split))
+
+    def steps(self, at: Place) -> tuple[Any, Any]:
+        """The first step of a tile's share, and how many it takes."""
+        steps, split = self.source.w.shape[1] // self.span, self.tiling.split
+        if split == 1:
+            return 0, steps
+        first = lax.div(at.share * steps, split)
+        return first, lax.div((at.share + 1) * steps, split) - first
+
+    @contextlib.contextmanager
+    def fetching_weight_scales(self, at: Place, turn: Any) -> Iterator[None]:
+        """They are asked for first and stored last, so that what runs in between does not wait for them."""
+        source, loaded = self.source.w_scale, {}
+        if source is not None:
+            for part, i in itertools.product(range(self.parts), range(pl.cdiv(self.tiling.rows, GROUP))):
+                row = source.at[lax.div(part * self.part_rows + at.row, GROUP) + i]
+                loaded[part, i] = plgpu.load(row, layout=lane_layout(source.shape[1]), optimized=False)
+        yield
+        for block, scales in loaded.items():
+            self.ring.w_scale[lax.rem(turn, self.ring.w_scale.shape[0]), *block] = scales
+
+    def fetch(self, at: Place, step: Any, stage: Any) -> None:
+        for part in range(self.parts):
+            rows, columns = pl.ds(part * self.part_rows + at.row, self.tiling.rows), pl.ds(step * self.span, self.span)
+            source = self.source.w.at[rows, columns]
+            plgpu.copy_gmem_to_smem(source, self.ring.w.at[stage, part], self.full.at[stage])
+        t, full = self.tiling, self.full.at[stage]
+        x = self.source.x.at[pl.ds(at.token, t.tokens), pl.ds(step * self.span, self.span)]
+        plgpu.copy_gmem_to_smem(x, self.ring.x.at[stage], full)
+        if self.source.x_scale is not None:
+            scales = self.source.x_scale.at[pl.ds(step * t.depth, t.depth), pl.ds(at.token, self.ring.x_scale.shape[2])]
+            plgpu.copy_gmem_to_smem(scales, self.ring.x_scale.at[stage], full)
+
+    def fill(self, at: Place) -> None:
+        first, _ = self.steps(at)
+        with self.fetching_weight_scales(at, 0):
+            pl.loop(0, self.tiling.stages)(lambda stage: self.fetch(at, first + stage, stage))
+
+    def pieces(self) -> list[tuple[int, int]]:
+        """(part, weight row) of each of a warpgroup's totals."""
+        t = self.tiling
+        rows = range(0, t.rows, GROUP) if t.tokens_left else range(0, t.rows // t.warpgroups, ROWS)
+        return [(part, row) for part in range(self.parts) for row in rows]
+
+    def multiply(self, totals: list[jax.Array], stage: Any, step: Any, turn: Any, warpgroup: Any) -> list[jax.Array]:
+        t, ring, shape, layout = self.tiling, self.ring, totals[0].shape, plgpu.Layout.WGMMA
+        if t.tokens_left:
+            first_row, rows, tokens, axis = 0, GROUP, pl.ds(warpgroup * ROWS, ROWS), 0
+        else:
+            first_row, rows, tokens, axis = warpgroup * (t.rows // t.warpgroups), ROWS, pl.ds(0, t.tokens), 1
+        totals, pieces = list(totals), self.pieces()
+
+        @functools.cache
+        def token_scales(group: int) -> jax.Array:
+            return plgpu.load(ring.x_scale.at[stage, group, tokens], layout=layout.reduce(1 - axis), optimized=False)
+
+        def scales(group: int, part: int, row: int) -> jax.Array:
+            block = lax.rem(turn, ring.w_scale.shape[0]), part, lax.div(first_row + row, GROUP)
+            return token_scales(group) * ring.w_scale[*block, step * t.depth + group]
+
+        def issue(batch: list[tuple[int, int]], *products: Ref) -> list[jax.Array]:
+            for (group, piece), product in zip(batch, products, strict=True):
+                (part, row), columns = pieces[piece], pl.ds(group * self.group, self.group)
+                w, x = ring.w.at[stage, part, pl.ds(first_row + row, rows), columns], ring.x.at[stage, tokens, columns]
+                left, right = (x, w) if t.tokens_left else (w, x)
+                plgpu.wgmma(product, left, right.transpose((1, 0)))
+            return [product[...] for product in products]
+
+        work = [(group, piece) for group in range(t.depth) for piece in range(len(pieces))]
+        known: dict[tuple[int, int, int], jax.Array] = {}
+        for start in range(0, len(work), t.batch):
+            batch = work[start : start + t.batch]
+            keys = [(group, pieces[piece][0], pieces[piece][1] // GROUP * GROUP) for group, piece in batch]
+            if ring.x_scale is not None:
+                known |= {key: scales(*key) for key in dict.fromkeys(keys) if key not in known}
+            products = pl.run_scoped(functools.partial(issue, batch), *[plgpu.ACC(shape)] * len(batch))
+            for key, (_, piece), product in zip(keys, batch, products, strict=True):
+                totals[piece] += product * spread(known[key], shape, axis, layout) if known else product
+                totals[piece] = lax.optimization_barrier(totals[piece])  # or every product is kept until the end
+            if start + t.batch < len(work):
+                _fence_code()
+        return totals
+
+    def total(self, at: Place, turn: Any, done: Any, warpgroup: Any, release: Callable[[Any, Any], None]) -> Any:
+        """One tile, after `done` steps of others. `release(i, stage)` is called as each stage is used up."""
+        t, (first, steps) = self.tiling, self.steps(at)
+
+        def step(i: jax.Array, totals: list[jax.Array]) -> list[jax.Array]:
+            stage = lax.rem(done + i, t.stages)
+            plgpu.barrier_wait(self.full.at[stage])
+            totals = self.multiply(totals, stage, first + i, turn, warpgroup)
+            release(i, stage)
+            return totals
+
+        shape = (ROWS, GROUP if t.tokens_left else t.tokens)
+        zeros = [plgpu.layout_cast(jnp.zeros(shape, jnp.float32), plgpu.Layout.WGMMA) for _ in self.pieces()]
+        return lax.fori_loop(0, steps, step, zeros)
+
+
+Finish = Callable[[list[jax.Array], Place, Any], None]  # (one warpgroup's totals, the tile, the warpgroup)
+
+
+def _run_alone(line: _Pipeline, tile: jax.Array, finish: Finish) -> None:
+    """One warpgroup refills its own stages. Such blocks are small enough to share a multiprocessor."""
+    at = line.place(tile)
+    first, steps = line.steps(at)
+
+    def refill(i: jax.Array, stage: jax.Array) -> None:
+        @pl.when(i + line.tiling.stages < steps)
+        def _() -> None:
+            plgpu.commit_smem()
+            line.fetch(at, first + i + line.tiling.stages, stage)
+
+    line.fill(at)
+    finish(line.total(at, 0, 0, 0, refill), at, 0)
+
+
+def _run_specialized(line: _Pipeline, block: jax.Array, finish: Finish) -> None:
+    """One warpgroup copies, tile after tile. Of the other two, one scales while the other has the tensor cores."""
+    t, warpgroup = line.tiling, lax.axis_index("warpgroup")
+    turns = lax.div(tile_count(t, line.source.x.shape[0], line.part_rows) - block + t.blocks - 1, t.blocks)
+
+    def produce(turn: jax.Array, done: jax.Array) -> jax.Array:
+        at = line.place(block + turn * t.blocks)
+        first, steps = line.steps(at)
+        with line.fetching_weight_scales(at, turn):
+            pass
+
+        @pl.loop(0, steps)
+        def _(i: jax.Array) -> None:
+            stage = lax.rem(done + i, t.stages)
+            pl.when(done + i >= t.stages)(lambda: plgpu.barrier_wait(line.empty.at[stage]))
+            plgpu.commit_smem()  # the scales were read by ordinary loads
+            line.fetch(at, first + i, stage)
+
+        return done + steps
+
+    def consume(turn: jax.Array, done: jax.Array) -> jax.Array:
+        at = line.place(block + turn * t.blocks)
+        finish(
+            line.total(at, turn, done, warpgroup, lambda _, s: plgpu.barrier_arrive(line.empty.at[s])), at, warpgroup
+        )
+        return done + line.steps(at)[1]
+
+    def producer() -> None:
+        plgpu.set_max_registers(40, action="decrease")
+        lax.fori_loop(0, turns, produce, 0)
+        pl.loop(0, t.stages)(lambda stage: plgpu.barrier_wait(line.empty.at[stage]))  # leave no arrival unawaited
+
+    def consumer() -> None:
+        plgpu.set_max_registers(232, action="increase")
+        lax.fori_loop(0, turns, consume, 0)
+
+    lax.cond(warpgroup == t.warpgroups, producer, consumer)
+
+
+def multiply_tiles(
+    tiling: Tiling, source: Operands, block: jax.Array, finish: Callable[..., None], *scratch: Any, parts: int = 1
+) -> None:
+    """A kernel's body. It calls `finish(totals, place, warpgroup, *scratch)` for each tile of this block."""
+    t, span, groups = tiling, tiling.depth * SWIZZLE // source.w.dtype.itemsize, source.w.shape[1] // GROUP
+    scaled = source.x_scale is not None
+    ring = Operands(
+        swizzled((t.stages, parts, t.rows, span), source.w.dtype),
+        swizzled((t.stages, t.tokens, span), source.x.dtype),
+        # The copying warpgroup can be ahead by a whole tile and one step.
+        None
+        if source.w_scale is None
+        else plgpu.SMEM((3 if t.blocks else 1, parts, pl.cdiv(t.rows, GROUP), groups), jnp.float32),
+        plgpu.SMEM((t.stages, t.depth, pl.cdiv(t.tokens, SCALE_RUN) * SCALE_RUN), jnp.float32) if scaled else None,
+    )
+    full = plgpu.Barrier(num_arrivals=parts + 1 + scaled, num_barriers=t.stages)
+    empty = plgpu.Barrier(num_arrivals=t.warpgroups, num_barriers=t.stages) if t.blocks else None
+
+    def scoped(ring: Operands, full: Ref, empty: Ref, *scratch: Ref) -> None:
+        run = _run_specialized if t.blocks else _run_alone
+        run(_Pipeline(t, parts, source, ring, full, empty), block, lambda *args: finish(*args, *scratch))
+
+    pl.run_scoped(scoped, ring, full, empty, *scratch, collective_axes="warpgroup")

@@ -1,0 +1,103 @@
+"""The residual norm, and the two mixers' output gates."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jgdn.pallas.activation import Activation
+from jgdn.pallas.hopper.groups import (
+    Ref,
+    activation_needs,
+    activation_type,
+    compiler_params,
+    group_layout,
+    load_groups,
+    map_groups,
+    map_owned_groups,
+    round_groups,
+    sigmoid,
+)
+from jgdn.pallas.hopper.mosaic import pl, plgpu
+from jgdn.pallas.hopper.registers import lane_layout, spread
+from jgdn.pallas.sizes import GROUP
+
+
+def add_norm_needs(x: jax.Array, residual: jax.Array, weight: jax.Array, **_: Any) -> dict[str, bool]:
+    return activation_needs(residual) | {f"more than {GROUP} columns": len(weight) > GROUP}
+
+
+def add_norm(
+    x: jax.Array, residual: jax.Array, weight: jax.Array, *, eps: float, fp8: bool
+) -> tuple[Activation, jax.Array]:
+    """A block for each token, whose row it sees as [groups, GROUP]."""
+    tokens, width = residual.shape
+    out_type = activation_type(tokens, width, values=True, fp8=fp8)
+    shape = (tokens, width // GROUP, GROUP)
+    rows = math.gcd(width // GROUP, 8)
+    if rows == 1 or width // GROUP > 5 * rows:
+        rows = width // GROUP
+
+    def body(x: Ref, residual: Ref, weight: Ref, out: Activation, total_out: Ref, squares: Ref, summed: Ref) -> None:
+        token, mine = jax.lax.axis_index("token"), pl.ds(jax.lax.axis_index("warpgroup") * rows, rows)
+        gain = load_groups(weight.at[mine])
+        terms = [load_groups(x.at[share, token, mine]) for share in range(x.shape[0])]
+        total = sum(terms, load_groups(residual.at[token, mine])).astype(jnp.bfloat16)
+        wide = total.astype(jnp.float32)
+        squares[mine] = (wide * wide).sum(axis=1)
+        plgpu.barrier_arrive(summed)
+        total_out[token, mine] = total
+        plgpu.barrier_wait(summed)
+        mean = plgpu.load(squares, layout=lane_layout(shape[1]), optimized=False).sum() * (1 / width)
+        normed = wide * (1 + gain) * jax.lax.rsqrt(mean + eps)
+        out.values[token, mine] = normed.astype(jnp.bfloat16)
+        if fp8:
+            out.fp8[token, mine], out.scale[mine, token] = round_groups(normed)
+
+    grouped = out_type.replace(
+        values=out_type.values.update(shape=shape), fp8=out_type.fp8 and out_type.fp8.update(shape=shape)
+    )
+    out, total = plgpu.kernel(
+        body,
+        out_type=(grouped, grouped.values),
+        scratch_types=(plgpu.SMEM(shape[1:2], jnp.float32), plgpu.Barrier(num_arrivals=shape[1] // rows)),
+        num_threads=shape[1] // rows,
+        thread_name="warpgroup",
+        grid=(tokens,),
+        grid_names=("token",),
+        compiler_params=compiler_params(unsafe_no_auto_barriers=True),
+        kernel_name="add_norm",
+    )(x.reshape(-1, *shape), residual.reshape(shape), weight.reshape(shape[1:]))
+    return jax.tree.map(lambda array, kind: array.reshape(kind.shape), out, out_type), total.reshape(residual.shape)
+
+
+def gated_norm_needs(o: jax.Array, qkvz: jax.Array, weight: jax.Array, *_: Any, eps: float) -> dict[str, bool]:
+    return activation_needs(o) | {f"value heads of {GROUP}": len(weight) == GROUP}
+
+
+def gated_norm(
+    o: jax.Array, qkvz: jax.Array, weight: jax.Array, owner: jax.Array, out: Activation, *, eps: float
+) -> Activation:
+    def compute(tokens: Any, head: jax.Array, o: Ref, qkvz: Ref, weight: Ref) -> jax.Array:
+        x = load_groups(o.at[tokens, pl.ds(head * GROUP, GROUP)])
+        z = load_groups(qkvz.at[tokens, pl.ds(qkvz.shape[1] - o.shape[1] + head * GROUP, GROUP)])
+        layout = group_layout(len(x))
+        gain = spread(plgpu.load(weight, layout=layout.reduce(0), optimized=False), x.shape, 1, layout)
+        size = spread(jax.lax.rsqrt((x * x).sum(axis=1) * (1 / GROUP) + eps), x.shape, 0, layout)
+        return x * size * gain * z * sigmoid(z)
+
+    return map_owned_groups(compute, o, qkvz, weight, owner=owner, out=out, name="gated_norm")
+
+
+def gated_output_needs(o: jax.Array, qkv: jax.Array, *, head_dim: int, fp8: bool) -> dict[str, bool]:
+    return activation_needs(o) | {f"heads of a multiple of {GROUP}": head_dim % GROUP == 0}
+
+
+def gated_output(o: jax.Array, qkv: jax.Array, *, head_dim: int, fp8: bool) -> Activation:
+    def compute(tokens: Any, group: jax.Array, o: Ref, qkv: Ref) -> jax.Array:
+        head = jax.lax.div(group, head_dim // GROUP)
+        gate = load_groups(qkv.at[tokens, pl.ds(group * GROUP + (head + 1) * head_dim, GROUP)])
+        return load_groups(o.at[tokens, pl.ds(group * GROUP, GROUP)]) * sigmoid(gate)
+
+    return map_groups(compute, o, qkv, shape=o.shape, fp8=fp8, name="gated_output")

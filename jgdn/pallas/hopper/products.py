@@ -1,0 +1,140 @@
+"""The dense products' kernels: each is the pipeline of `matmul` with its own way to write a tile out."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jgdn.pallas.activation import Activation
+from jgdn.pallas.hopper.groups import Ref, activation_type, compiler_params, load_groups, sigmoid, store_group
+from jgdn.pallas.hopper.matmul import ROWS, Operands, Place, Tiling, multiply_tiles, tile_count
+from jgdn.pallas.hopper.mosaic import pl, plgpu
+from jgdn.pallas.hopper.registers import spread, swizzled
+from jgdn.pallas.sizes import FP8_MAX, GROUP
+from jgdn.pallas.weights import FP8
+
+
+def _launch(body: Callable[..., None], tiling: Tiling, tiles: int, out_type: Any, name: str) -> Any:
+    """`body` takes the block's number and then the references."""
+    return plgpu.kernel(
+        lambda *refs: body(lax.axis_index("block"), *refs),
+        out_type=out_type,
+        grid=(tiling.blocks or tiles,),
+        grid_names=("block",),
+        num_threads=3 if tiling.blocks else 1,
+        thread_name="warpgroup",
+        compiler_params=compiler_params(reduction_scratch_bytes=0),
+        kernel_name=name,
+    )
+
+
+def _transposed(total: jax.Array, dtype: Any = jnp.bfloat16) -> jax.Array:
+    return plgpu.layout_cast(total.astype(dtype), plgpu.Layout.WGMMA_TRANSPOSED)
+
+
+def _write_directly(out: Ref, totals: list[jax.Array], at: Place) -> None:
+    for i, total in enumerate(totals):
+        target = out.at[pl.ds(at.token, total.shape[1]), pl.ds(at.row + i * ROWS, ROWS)]
+        target.transpose((1, 0))[...] = _transposed(total, out.dtype)
+
+
+def _write_staged(tiling: Tiling, out: Ref, totals: list[jax.Array], at: Place, warpgroup: Any, staging: Ref) -> None:
+    staging = staging.at[warpgroup]
+    if tiling.tokens_left:
+        totals = [total[:, start : start + ROWS] for total in totals for start in (0, ROWS)]
+        token, row = at.token + warpgroup * ROWS, at.row
+    else:
+        token, row = at.token, at.row + warpgroup * len(totals) * ROWS
+    for i, total in enumerate(totals):
+        if tiling.tokens_left:
+            staging[...] = total.astype(out.dtype)
+        else:
+            staging.transpose((1, 0))[...] = total.astype(out.dtype)
+        plgpu.commit_smem()
+        plgpu.copy_smem_to_gmem(staging, out.at[at.share, pl.ds(token, staging.shape[0]), pl.ds(row + i * ROWS, ROWS)])
+        plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+
+
+@functools.partial(jax.jit, static_argnames=("tiling", "side_tiling"))
+def product(source: Operands, tiling: Tiling, side: Operands | None = None, side_tiling: Tiling | None = None) -> Any:
+    """bf16[split, T, N], and the same of a small side product that further blocks compute meanwhile."""
+
+    def out_type(source: Operands, tiling: Tiling) -> Any:
+        return jax.ShapeDtypeStruct((tiling.split, source.x.shape[0], source.w.shape[0]), jnp.bfloat16)
+
+    def run(block: jax.Array, source: Operands, out: Ref, tiling: Tiling) -> None:
+        if tiling.blocks:
+            staging = swizzled((2, ROWS if tiling.tokens_left else tiling.tokens, ROWS), jnp.bfloat16)
+            multiply_tiles(tiling, source, block, functools.partial(_write_staged, tiling, out), staging)
+        else:
+            multiply_tiles(tiling, source, block, lambda totals, at, _: _write_directly(out.at[at.share], totals, at))
+
+    name = "fp8_product" if source.w.dtype == FP8 else "bf16_product"
+    tiles = tile_count(tiling, len(source.x), len(source.w))
+    if side is None or side_tiling is None:
+        return _launch(functools.partial(run, tiling=tiling), tiling, tiles, out_type(source, tiling), name)(source)
+    side_tiles = tile_count(side_tiling, len(side.x), len(side.w))
+
+    def both(block: jax.Array, source: Operands, side: Operands, out: Ref, side_out: Ref) -> None:
+        lax.cond(
+            block < side_tiles,
+            lambda: run(block, side, side_out, side_tiling),
+            lambda: run(block - side_tiles, source, out, tiling),
+        )
+
+    out_types = out_type(source, tiling), out_type(side, side_tiling)
+    return _launch(both, tiling, tiles + side_tiles, out_types, name + "_pair")(source, side)
+
+
+@functools.partial(jax.jit, static_argnames=("tiling", "fp8"))
+def gated_product(source: Operands, tiling: Tiling, fp8: bool) -> Activation:
+    """silu(x gateᵀ) * (x upᵀ). A tile is one group of the result's columns, so it can be rounded on the spot."""
+    tokens, width = len(source.x), len(source.w) // 2
+
+    def gated(totals: list[jax.Array]) -> list[jax.Array]:
+        half = len(totals) // 2
+        return [gate * sigmoid(gate) * up for gate, up in zip(totals[:half], totals[half:], strict=True)]
+
+    def finish(out: Activation, totals: list[jax.Array], at: Place, warpgroup: Any, staging: Ref, meeting: Ref) -> None:
+        def meet() -> None:
+            if tiling.warpgroups > 1:
+                plgpu.barrier_arrive(meeting)
+                plgpu.barrier_wait(meeting)
+
+        meet()
+        for i, piece in enumerate(gated(totals)):
+            staging.at[:, pl.ds((warpgroup + i) * ROWS, ROWS)].transpose((1, 0))[...] = piece.astype(staging.dtype)
+        meet()
+
+        def store(i: jax.Array) -> None:
+            x = load_groups(staging.at[pl.ds(i * 8, 8)])
+            store_group(x, out, pl.ds(at.token + i * 8, 8), lax.div(at.row, GROUP))
+
+        pl.loop(warpgroup, tiling.tokens // 8, step=tiling.warpgroups)(store)
+
+    def finish_left(out: Activation, totals: list[jax.Array], at: Place, warpgroup: Any, staging: Ref) -> None:
+        (x,), rows, staging = gated(totals), pl.ds(at.token + warpgroup * ROWS, ROWS), staging.at[warpgroup]
+        peak = jnp.maximum(jnp.abs(x).max(axis=1), 1e-30)
+        staging[...] = (x * spread(FP8_MAX / peak, x.shape, 0, plgpu.Layout.WGMMA)).astype(FP8)
+        plgpu.commit_smem()
+        plgpu.copy_smem_to_gmem(staging, out.fp8.at[rows, pl.ds(at.row, GROUP)])
+        out.scale[lax.div(at.row, GROUP), rows] = peak * (1 / FP8_MAX)
+        plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+
+    def body(block: jax.Array, source: Operands, out: Activation) -> None:
+        if tiling.tokens_left:
+            multiply_tiles(
+                tiling, source, block, functools.partial(finish_left, out), swizzled((2, ROWS, GROUP), FP8), parts=2
+            )
+            return
+        scratch = (
+            swizzled((tiling.tokens, GROUP), jnp.bfloat16),
+            plgpu.Barrier(num_arrivals=2) if tiling.blocks else None,
+        )
+        multiply_tiles(tiling, source, block, functools.partial(finish, out), *scratch, parts=2)
+
+    out_type = activation_type(tokens, width, values=not fp8, fp8=fp8)
+    return _launch(body, tiling, tile_count(tiling, tokens, width), out_type, "swiglu")(source)

@@ -1,0 +1,76 @@
+"""Which tiling serves a product of a given shape."""
+
+from dataclasses import replace
+
+from jgdn.pallas.hopper import PROCESSORS
+from jgdn.pallas.hopper.matmul import ROWS, SWIZZLE, Operands, Tiling, tile_count
+from jgdn.pallas.sizes import GROUP
+
+KIB = 1024
+FEW = 72  # up to this many tokens, a block of one warpgroup keeps up with memory
+
+
+def _even_tile(tokens: int, most: int) -> int:
+    """The smallest multiple of 8 that covers the tokens in as few tiles as `most` would."""
+    tiles = -(-tokens // most)
+    return -(-tokens // (8 * tiles)) * 8
+
+
+def _groups(source: Operands) -> int:
+    return source.w.shape[1] * source.w.dtype.itemsize // SWIZZLE
+
+
+def _with_stages(tiling: Tiling, source: Operands, room: int, parts: int = 1) -> Tiling:
+    stage = (parts * tiling.rows + tiling.tokens + 4) * tiling.depth * SWIZZLE
+    steps = _groups(source) // (tiling.depth * tiling.split)
+    return replace(tiling, stages=min(room // stage, steps, 8))
+
+
+def _streaming(source: Operands, rows: int, split: int = 1) -> Tiling:
+    tokens, depth = _even_tile(len(source.x), FEW), 2 - _groups(source) % 2
+    tiling = Tiling(rows, tokens, 0, depth, split, batch=4 if tokens <= 24 else 2)
+    alone = tile_count(tiling, len(source.x), len(source.w)) <= PROCESSORS
+    return _with_stages(tiling, source, (210 if alone and tokens > 24 else 112) * KIB)
+
+
+def _cost(tiling: Tiling, source: Operands, parts: int) -> float:
+    """Roughly, the nanoseconds that the busiest multiprocessor takes, and that adding up the shares takes later."""
+    tokens, rows = len(source.x), len(source.w) // parts
+    waves = -(-tile_count(tiling, tokens, rows) // PROCESSORS)
+    step = 210 + parts * tiling.rows * tiling.tokens / (55 if tiling.tokens_left else 45)
+    return waves * (step * _groups(source) / tiling.split + 1500) + (tiling.split - 1) * tokens * rows / 1000
+
+
+def _persistent(source: Operands, parts: int, splits: range, tokens_left: bool) -> Tiling:
+    tokens, rows = len(source.x), len(source.w) // parts
+    options = []
+    for tile_rows in (2 * GROUP // parts, GROUP):
+        most = 112 if parts * tile_rows > GROUP else 160  # what the registers hold
+        shapes = [Tiling(tile_rows, _even_tile(tokens, size), 0) for size in range(most, 40, -8)]
+        if tokens_left and tokens >= 2 * ROWS:
+            shapes.append(Tiling(tile_rows, 2 * ROWS, 0, tokens_left=True))
+        options += [replace(shape, split=split) for shape in shapes for split in splits if tile_rows <= rows]
+    best = min(options, key=lambda tiling: _cost(tiling, source, parts))
+    best = replace(best, blocks=min(PROCESSORS, tile_count(best, tokens, rows)))
+    staging = 16 * KIB if best.tokens_left else best.tokens * 2 * GROUP
+    return _with_stages(best, source, 218 * KIB - staging, parts)
+
+
+def for_product(source: Operands, may_split: bool = False) -> Tiling:
+    most = max(1, min(4, _groups(source) // 8)) if may_split else 1
+    if len(source.x) > FEW:
+        return _persistent(source, 1, range(1, most + 1), tokens_left=True)
+    return _streaming(source, GROUP, max(1, min(most, PROCESSORS * GROUP // len(source.w))))
+
+
+def for_gated_product(source: Operands, fp8: bool) -> Tiling:
+    tokens = len(source.x)
+    if tokens > FEW:
+        return _persistent(source, 2, range(1, 2), tokens_left=fp8)
+    tiling = Tiling(GROUP, tokens, 0, batch=4 if tokens <= 24 else 1)
+    return _with_stages(tiling, source, 110 * KIB - tokens * 2 * GROUP, parts=2)
+
+
+def for_side(source: Operands) -> Tiling:
+    """For a small product in the same launch as a large one."""
+    return _streaming(source, ROWS)

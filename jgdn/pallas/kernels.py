@@ -1,0 +1,75 @@
+"""Chooses what runs each op while a program is traced, and notes what it chose."""
+
+from collections.abc import Hashable, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jgdn.pallas import hopper
+from jgdn.pallas.op import Candidate, Op
+from jgdn.pallas.reuse import lowered_once
+
+
+class Choice(NamedTuple):
+    """A kernel that was chosen for a call, and is to be checked before it is trusted."""
+
+    op: Op
+    candidate: Candidate
+    arguments: tuple[Any, ...]  # abstract
+    constants: dict[str, Any]
+
+    def error(self, seed: Any = 0) -> jax.Array:
+        return self.op.error(lowered_once(self.candidate.run), *self.arguments, seed=seed, **self.constants)
+
+
+class Kernels:
+    """`kernels(op, *arguments)` runs the first candidate that serves the call on this card, or else the reference."""
+
+    def __init__(self, card: str | None = None, failed: Mapping[Candidate, str] | None = None) -> None:
+        self.card = card  # a compute capability. With none, every op runs its reference
+        self.failed = dict(failed or {})  # candidates that are not to be used, and why
+        self.choices: dict[Hashable, Choice] = {}
+        self.fallbacks: dict[str, str] = {}  # ops that ran their reference for want of a kernel, and why
+
+    def __call__(self, op: Op, *arguments: Any, **constants: Any) -> Any:
+        if self.card is None:
+            return op.reference(*arguments, **constants)
+        reasons = []
+        for candidate in op.candidates:
+            if self.card not in candidate.cards:
+                continue
+            if unmet := candidate.unmet(*arguments, **constants):
+                reasons.append(f"{candidate.name} needs {' and '.join(unmet)}")
+                continue
+            if candidate.run is op.reference:
+                return op.reference(*arguments, **constants)
+            if candidate not in self.failed:
+                try:
+                    return self._run(op, candidate, arguments, constants)
+                except Exception as error:
+                    self.failed[candidate] = f"{candidate.name} cannot be lowered: {error}"
+            reasons.append(self.failed[candidate])
+        self.fallbacks.setdefault(op.name, "; ".join(reasons) or "no kernel is written for this card")
+        return op.reference(*arguments, **constants)
+
+    def _run(self, op: Op, candidate: Candidate, arguments: Any, constants: dict[str, Any]) -> Any:
+        outputs = lowered_once(candidate.run)(*arguments, **constants)
+        abstract = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), arguments)
+        variant = op.variant(*abstract) if op.variant else repr(abstract)
+        self.choices.setdefault((candidate, variant, *constants.items()), Choice(op, candidate, abstract, constants))
+        return outputs
+
+
+REFERENCES = Kernels()
+
+
+def obstacle(device: Any, dtype: Any) -> str | None:
+    """Why no kernel can run at all, if none can."""
+    if device.platform != "gpu":
+        return f"the device is a {device.platform.upper()}"
+    if getattr(device, "compute_capability", None) not in hopper.CARDS:
+        return f"they are written for Hopper GPUs, and this is {device.device_kind}"
+    if jax.__version_info__ < (0, 11, 2):
+        return f"they need jax 0.11.2 or later, on Python 3.12 or later, and this is jax {jax.__version__}"
+    return None if dtype == jnp.bfloat16 else f"they compute in bfloat16, not {jnp.dtype(dtype).name}"

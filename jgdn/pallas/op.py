@@ -1,0 +1,74 @@
+"""What an op is: a reference that defines it, the kernels that may stand in for that, and a way to compare them."""
+
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jgdn.pallas.activation import Activation
+from jgdn.pallas.noise import Noise
+
+ROUNDED = 6e-2  # the tolerance where activations pass through FP8: each rounding costs about 2.7%
+
+
+@dataclass(frozen=True)
+class Candidate:
+    run: Callable[..., Any]  # has the reference's signature
+    cards: tuple[str, ...]  # the compute capabilities that it runs on
+    needs: Callable[..., dict[str, bool]]  # for a call: each thing that it needs, and whether the call has it
+
+    @property
+    def name(self) -> str:
+        return ".".join([self.run.__module__.split(".")[-2], self.run.__name__])
+
+    def unmet(self, *arguments: Any, **constants: Any) -> list[str]:
+        return [need for need, met in self.needs(*arguments, **constants).items() if not met]
+
+
+class Example(NamedTuple):
+    arguments: tuple[Any, ...]
+    defined: Callable[[Any], Any] = lambda outputs: outputs  # the part of the outputs that the op's contract fixes
+
+
+def random_like(noise: Noise, *arguments: Any) -> tuple[Any, ...]:
+    """Random values for arrays, and for the typed values that can make their own."""
+
+    def is_typed(x: Any) -> bool:
+        return hasattr(x, "random")
+
+    return jax.tree.map(lambda x: x.random(noise) if is_typed(x) else noise.like(x), arguments, is_leaf=is_typed)
+
+
+def any_values(noise: Noise, *arguments: Any) -> Example:
+    return Example(random_like(noise, *arguments))
+
+
+@dataclass(frozen=True, eq=False)
+class Op:
+    """Its positional arguments are trees of arrays, and its keywords are constants."""
+
+    name: str
+    reference: Callable[..., Any]
+    candidates: tuple[Candidate, ...]  # the best first. One that runs the reference says that XLA is the best there
+    tolerance: float = 2e-2
+    # Inputs for a check, given a call's abstract arguments. They have its shapes, less the size of any pool.
+    example: Callable[..., Example] = any_values
+    # Calls that agree in this share one check. By default they must agree in every shape.
+    variant: Callable[..., Hashable] | None = None
+
+    def error(self, run: Callable[..., Any], *abstract: Any, seed: Any = 0, **constants: Any) -> jax.Array:
+        """The worst relative error among the outputs of `run` on an example."""
+        arguments, defined = self.example(Noise(seed), *abstract)
+        arguments = jax.lax.optimization_barrier(arguments)  # or XLA would make the noise again wherever it is read
+        got, want = (defined(_widened(f(*arguments, **constants))) for f in (run, self.reference))
+        norm = jnp.linalg.vector_norm
+        return jnp.stack(jax.tree.leaves(jax.tree.map(lambda a, b: norm(a - b) / (norm(b) + 1e-30), got, want))).max()
+
+
+def _widened(outputs: Any) -> Any:
+    def widen(x: Any) -> jax.Array:
+        return x.rounded() if isinstance(x, Activation) else x.astype(jnp.float32)
+
+    return jax.tree.map(widen, outputs, is_leaf=lambda x: isinstance(x, Activation))

@@ -1,0 +1,49 @@
+"""The KV cache: the pages of every attention layer in one array, and which layer is meant."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+from jax.experimental.layout import Layout, with_layout_constraint
+
+from jgdn.pallas.noise import Noise
+
+
+class Pages(struct.PyTreeNode):
+    """A row's page table lists its pages in order. Its later entries are valid ids, and those pages, like the tail of
+    its last one, may hold anything."""
+
+    data: Any  # [L, P, 2, H, BLOCK, head width]  keys, then values
+    layer: Any = None  # i32[1]  data and not a constant, so that all layers share one kernel
+
+    @property
+    def heads(self) -> int:
+        return self.data.shape[3]
+
+    @property
+    def page_size(self) -> int:
+        return self.data.shape[4]
+
+    @property
+    def head_dim(self) -> int:
+        return self.data.shape[5]
+
+    def with_rows(self, index: jax.Array, rows: jax.Array) -> "Pages":
+        """Sets rows of the data, seen as a matrix of their width: the one scatter that XLA does in place everywhere."""
+        matrix = self.data.reshape(-1, rows.shape[1]).at[index].set(rows.astype(self.data.dtype), mode="drop")
+        data = matrix.reshape(self.data.shape)
+        if jax.default_backend() == "cpu":  # XLA would move an axis of size one, and copy all pages to move it back
+            data = with_layout_constraint(data, Layout(tuple(range(data.ndim))))
+        return self.replace(data=data)
+
+    def example(self, noise: Noise, lengths: tuple[int, ...]) -> tuple["Pages", jax.Array]:
+        """A small pool of this kind and the page tables of rows so long, with NaN past each row's end."""
+        per_row = -(-max(lengths) // self.page_size)
+        tables = np.random.default_rng(0).permutation(len(lengths) * per_row).reshape(-1, per_row)
+        written = np.zeros((2, tables.size, 1, 1, self.page_size, 1), bool)
+        for table, length in zip(tables, lengths, strict=True):
+            written[1, table[np.arange(length) // self.page_size], 0, 0, np.arange(length) % self.page_size] = True
+        data = jnp.where(written, noise((2, tables.size, *self.data.shape[2:]), self.data.dtype), jnp.nan)
+        return Pages(data, jnp.ones(1, jnp.int32)), jnp.asarray(tables, jnp.int32)

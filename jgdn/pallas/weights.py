@@ -1,0 +1,93 @@
+"""A weight matrix [..., out, in], in each format that the device holds."""
+
+from typing import Any, ClassVar, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+
+from jgdn.pallas.noise import Noise
+from jgdn.pallas.sizes import GROUP
+
+FP8 = jnp.float8_e4m3fn
+
+
+class Dense(struct.PyTreeNode):
+    w: Any
+
+    takes_fp8: ClassVar[bool] = False  # then whatever feeds its product also rounds the input, which saves a launch
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.w.shape
+
+    def dense(self, dtype: Any) -> jax.Array:
+        return self.w.astype(dtype)
+
+    def random(self, noise: Noise) -> "Dense":
+        """One of the same shape, whose product keeps the size of its input."""
+        return Dense(noise.like(self.w, self.shape[-1] ** -0.5))
+
+
+class BlockFP8(struct.PyTreeNode):
+    w: Any  # e4m3
+    scale: Any  # f32[..., out / GROUP, in / GROUP]  multiplies one square block
+
+    takes_fp8: ClassVar[bool] = True
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.w.shape
+
+    def dense(self, dtype: Any) -> jax.Array:
+        scale = jnp.repeat(jnp.repeat(self.scale, GROUP, axis=-2), GROUP, axis=-1)
+        return (self.w.astype(jnp.float32) * scale).astype(dtype)
+
+    def random(self, noise: Noise) -> "BlockFP8":
+        return BlockFP8(noise.like(self.w, 64), jnp.exp(noise.like(self.scale, 0.3)) * (self.shape[-1] ** -0.5 / 64))
+
+
+class TwoBit(struct.PyTreeNode):
+    """A weight is (q - 1.5) × its row's scale, with q from 0 to 3. Bits 2i and 2i + 1 of a row's bytes hold the i-th
+    quarter of its columns, which are padded to a multiple of `COLUMNS`."""
+
+    q: Any  # i8[out, in / 4]
+    scale: Any  # f32[out]
+
+    COLUMNS: ClassVar[int] = 4 * GROUP
+
+    @classmethod
+    def of(cls, w: jax.Array) -> "TwoBit":
+        """Steps of one deviation are the best for normal values. The scale then keeps a row's product with itself."""
+        w = w.astype(jnp.float32)
+        step = jnp.sqrt(jnp.mean(w * w, axis=1, keepdims=True)) + 1e-20
+        q = jnp.clip(jnp.floor(w / step) + 2, 0, 3)
+        scale = (w * w).sum(axis=1) / (((q - 1.5) * w).sum(axis=1) + 1e-20)
+        quarters = jnp.split(jnp.pad(q.astype(jnp.int8), ((0, 0), (0, -w.shape[1] % cls.COLUMNS))), 4, axis=1)
+        return cls(sum(quarter << 2 * i for i, quarter in enumerate(quarters)), scale)
+
+    def levels(self) -> jax.Array:
+        return jnp.concatenate([(self.q >> 2 * i) & 3 for i in range(4)], axis=1).astype(jnp.float32) - 1.5
+
+    def random(self, noise: Noise) -> "TwoBit":
+        return TwoBit(noise.like(self.q, 73), jnp.exp(noise.like(self.scale, 0.3)))
+
+
+Weight = Dense | BlockFP8
+
+
+def typed(param: Any) -> Weight:
+    """In a parameter tree a dense weight is a bare array, as the tools of JAX's users expect."""
+    return param if isinstance(param, Weight) else Dense(param)
+
+
+class Mlp(NamedTuple):
+    gate_up: Any  # a Weight: the gate's rows, then the others
+    down: Any
+
+
+class Experts(NamedTuple):
+    router: Any  # [E, D]
+    shared_gate: Any  # [1, D]
+    routed: Mlp  # with a leading E
+    shared: Mlp

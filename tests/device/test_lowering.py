@@ -1,0 +1,53 @@
+"""The whole step, kernels included, lowers for CUDA at the published shapes."""
+
+import jax
+import pytest
+
+from jgdn.device.table import Bucket
+from jgdn.model.config import SHAPES
+from jgdn.pallas.kernels import Kernels
+from tests.device.shapes import abstract_programs
+from tests.pallas.conftest import lower_for_cuda, needs_mosaic
+
+pytestmark = needs_mosaic
+slow = pytest.mark.slow
+DECODE, MIXED = Bucket(72, 8, False, 9), Bucket(2048, 32, True, 9)
+
+
+@pytest.mark.parametrize(
+    ("shape", "quantization", "devices", "bucket"),
+    [
+        ("27B", "fp8", 1, DECODE),
+        *(pytest.param("27B", "fp8", n, b, marks=slow) for n in (2, 4, 8) for b in (DECODE, MIXED)),
+        pytest.param("35B-A3B", "fp8", 4, DECODE, marks=slow),
+        *(pytest.param(shape, None, 1, MIXED, marks=slow) for shape in SHAPES),
+        *(pytest.param(shape, "fp8", 1, DECODE, marks=slow) for shape in SHAPES if shape != "27B"),
+    ],
+)
+def test_it_lowers(shape, quantization, devices, bucket):
+    programs = abstract_programs(SHAPES[shape], [bucket], devices=devices, quantization=quantization)
+    kernels = Kernels("9.0")
+    traced = (programs[name, bucket].trace(kernels) for name in ("forward", "finish"))
+    forward, finish = (program.lower(lowering_platforms=("cuda",)).as_text() for program in traced)
+    assert not kernels.fallbacks and not kernels.failed
+    mixers = ["delta_decode", "kv_write", "attention_decode"]
+    for kernel in mixers + ["conv_prefill", "delta_scan", "attention_prefill"] * bucket.prefill:
+        assert kernel in forward
+    assert "rough_logits" in finish and "mosaic_gpu" in finish
+    assert ("all_reduce" in forward) == (devices > 1)
+
+
+@slow
+@pytest.mark.parametrize("shape", ["27B", "35B-A3B"])
+def test_each_kernel_that_a_step_runs_is_checked_at_its_own_widths(shape):
+    config, kernels = SHAPES[shape], Kernels("9.0")
+    programs = abstract_programs(config, [MIXED], quantization="fp8")
+    for name in ("forward", "finish"):
+        programs[name, MIXED].trace(kernels)
+    by_op = {choice.op.name: choice for choice in kernels.choices.values()}
+    assert len(by_op) == 14 and ("experts" in by_op) != ("swiglu" in by_op)
+    x, qkvz, _ = by_op["delta_projection"].arguments
+    assert x.shape == (MIXED.tokens, config.hidden_size) and qkvz.takes_fp8
+    for choice in by_op.values():
+        assert jax.eval_shape(choice.error).shape == ()
+        lower_for_cuda(choice.error)

@@ -1,0 +1,65 @@
+"""Dividing memory, the ladder of buckets, and that no program copies a pool."""
+
+import jax.numpy as jnp
+import pytest
+
+from jgdn.checkpoint import open_checkpoint
+from jgdn.device import memory
+from jgdn.device.table import Bucket, ladder
+from jgdn.model.config import SHAPES
+from jgdn.pallas.kernels import Kernels
+from jgdn.pallas.sizes import BLOCK
+from scripts.bench.floors import state_bytes
+from tests.checkpoints import write_checkpoint
+from tests.device.shapes import abstract_programs
+
+
+def divide(total, **options):
+    return memory.divide(SHAPES["27B"], ladder([9] * 32, 2048, 2), jnp.bfloat16, 29 << 30, total << 30, **options)
+
+
+def test_a_request_holds_one_state_and_sixteen_pending_tokens_and_a_cached_prefix_only_the_state():
+    sizes, one = divide(71), state_bytes(SHAPES["27B"])
+    assert sizes.slot_size <= 1.2 * one
+    assert one <= sizes.state_pages * sizes.page_size <= 1.02 * one
+
+
+def test_memory_is_divided_within_its_budget_and_gives_the_longest_context_that_fits():
+    for total in (42, 50, 71):
+        sizes = divide(total)
+        used = sizes.weights + sizes.workspace + sizes.slots * sizes.slot_size + sizes.pages * sizes.page_size
+        assert 0 <= (total << 30) - used < sizes.page_size
+        assert sizes.max_model_len == min(sizes.pages * BLOCK, 262_144)
+    assert divide(71).max_model_len == 262_144 > divide(50).max_model_len
+    assert divide(71, prefix_caching=False).slots == 32 < divide(71).slots
+
+
+@pytest.mark.parametrize("width", [1, 2, 9, 16])
+@pytest.mark.parametrize(("rows", "tokens"), [(1, 1), (3, 100), (32, 2048), (256, 512)])
+def test_the_last_bucket_holds_every_row_and_a_chunk(width, rows, tokens):
+    buckets = ladder([width] * rows, tokens, 2)
+    assert all(b.rows * width <= b.tokens and b.tokens % (BLOCK if b.prefill else 8) == 0 for b in buckets)
+    assert buckets[-1].rows == rows and buckets[-1].tokens >= max(tokens, rows * width + BLOCK)
+
+
+def test_the_first_bucket_for_any_number_of_rows_has_their_width():
+    widths = [9] * 3 + [4] * 9 + [1] * 20
+    buckets = [bucket for bucket in ladder(widths, 2048, 2) if not bucket.prefill]
+    assert [next(b.width for b in buckets if b.rows >= rows) for rows in range(1, 33)] == widths
+
+
+@pytest.mark.parametrize("model", ["one KV head", "two"])
+def test_the_cache_is_updated_in_place_and_no_program_copies_a_pool(tmp_path, model):
+    config, bucket = (
+        open_checkpoint(write_checkpoint(tmp_path) if model == "two" else "demo").config,
+        Bucket(128, 1, True, 9),
+    )
+    sizes = {"slots": 4096 if model == "two" else 512, "pages": 2048, "prefix_caching": True, "offloading": True}
+    programs = abstract_programs(config, [bucket], dtype=jnp.float32, **sizes)
+    cache = programs["forward", bucket].arguments[2]
+    least = min(map(memory.bytes_on_device, (cache.pages, cache.state.memory, cache.state.update, cache.state.window)))
+    for program in programs.values():
+        if program.donated or program.key == ("read_pages",):
+            used = program.trace(Kernels()).lower().compile().memory_analysis()
+            assert used.alias_size_in_bytes >= memory.bytes_on_device([program.arguments[i] for i in program.donated])
+            assert used.temp_size_in_bytes < least / 4, program.key

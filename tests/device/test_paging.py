@@ -1,0 +1,37 @@
+"""A state comes back from the pages as it was, whatever was written to other pages meanwhile."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from jgdn.device import paging
+from jgdn.device.cache import empty_cache
+from jgdn.model.config import ModelConfig, interleave_layers
+from jgdn.pallas.kv_write import kv_write_reference
+from jgdn.pallas.noise import Noise
+
+CONFIG = ModelConfig(
+    hidden_size=64, layer_types=interleave_layers(8), num_attention_heads=2, num_key_value_heads=1, head_dim=64,
+    linear_num_key_heads=1, linear_num_value_heads=2,
+)  # fmt: skip
+
+
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+def test_a_state_survives_in_the_pages(dtype):
+    cache, noise = empty_cache(CONFIG, 8, 3, 40, 4, dtype, drafts=False), Noise()
+    state = jax.tree.map(noise.like, cache.state)
+    ids = np.random.default_rng(0).permutation(np.arange(1, 40))[: paging.pages_for_state(state, cache.pages)]
+    assert len(ids) > 5
+    pages = jax.jit(paging.save_state)(cache.pages, state, np.int32([1, 71, *ids]))
+
+    token = noise((8, 6 * 64), dtype), *[jnp.zeros(64)] * 2, *[jnp.ones((8, 8))] * 2, jnp.arange(8)
+    _, pages = jax.jit(lambda pages: kv_write_reference(*token, pages.replace(layer=jnp.array([1])), eps=1e-6))(pages)
+    loaded = jax.jit(paging.load_state)(cache.state, pages, np.int32([2, 71, *ids]))
+
+    history = np.arange(68, 71) % 7
+    # A CPU moves bfloat16 as float32, which changes a value's lower half if that is the pattern of a NaN.
+    exact = dtype == jnp.float32 or jax.default_backend() == "gpu"
+    np.testing.assert_allclose(loaded.memory[:, 2], state.memory[:, 1], rtol=0 if exact else 2**-16)
+    np.testing.assert_array_equal(loaded.window[:, 2, history], state.window[:, 1, history])
+    assert not loaded.memory[:, :2].any() and not loaded.window[:, :2].any()

@@ -1,0 +1,115 @@
+"""The sampler against plain numpy that sorts."""
+
+from types import SimpleNamespace
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from scipy import special, stats
+
+from jgdn.device import sampling
+from jgdn.device.cache import Penalties
+from jgdn.pallas.noise import mix
+
+
+def rows_of(**fields):
+    return SimpleNamespace(**{name: jnp.asarray(value) for name, value in fields.items()})
+
+
+def kept_by_sorting(logits, temperature, top_k, top_p, min_p):
+    order = np.argsort(-logits)
+    odds = special.softmax(logits[order].astype(np.float64) / temperature)
+    odds = odds[odds >= min_p * odds[0]][: top_k or None]
+    return set(order[: len(odds)][(odds.cumsum() - odds < top_p * odds.sum()) | (top_p == 1)])
+
+
+def test_filters_keep_what_sorting_keeps():
+    cases = [
+        (t, k, p, m)
+        for t in (0.5, 2.0)
+        for k in (0, 1, 20, 64, 65, 3000)
+        for p in (1.0, 0.9, 1e-6)
+        for m in (0.0, 0.01)
+    ]
+    logits = np.random.default_rng(0).normal(-3, 2, (len(cases), 2, 8192)).astype(np.float32)
+    logits[:, 1, 100:] = -np.inf  # as a grammar leaves them
+    rows = rows_of(**dict(zip(("temperature", "top_k", "top_p", "min_p"), zip(*cases, strict=True), strict=True)))
+    floor = jax.jit(lambda x: sampling.short_floor(x, rows))(logits)
+    wide = jax.jit(lambda x, floor, by_mass: sampling.wide_floor(x, rows, floor, by_mass))
+    floor = np.asarray(wide(logits, wide(logits, floor, False), True))
+    for row, case in enumerate(cases):
+        for x, least in zip(logits[row], floor[row], strict=True):
+            finite = set(np.flatnonzero(x > -np.inf))
+            assert set(np.flatnonzero(x >= least)) & finite == kept_by_sorting(x, *case) & finite, case
+
+
+def test_draws_follow_the_softmax_across_seeds_and_across_positions():
+    logits, size = np.random.default_rng(1).normal(0, 1, 40).astype(np.float32), 300
+    rows = rows_of(seed=np.stack([np.zeros(size), np.arange(size)], 1).astype(np.uint32), temperature=[0.7] * size)
+    positions = jnp.broadcast_to(jnp.arange(size), (size, size))
+    drawn = np.asarray(sampling.draw(jnp.broadcast_to(logits, (size, size, 40)), rows, positions, jnp.arange(40)))
+    odds = special.softmax(logits.astype(np.float64) / 0.7)
+    assert stats.chisquare(np.bincount(drawn.ravel(), minlength=40), odds * drawn.size).pvalue > 0.01
+    for same in (drawn[1:] == drawn[:-1], drawn[:, 1:] == drawn[:, :-1], drawn[1:, :-1] == drawn[:-1, 1:]):
+        assert abs(same.mean() - (odds**2).sum()) < 0.004  # neighbours agree only by chance
+
+
+def test_the_noise_is_finite_and_falls_steadily_over_the_extremes_of_its_bits():
+    bits = np.uint32([0, 1, 2, 255, 2**16, 2**31 - 1, 2**31, 2**32 - 257, 2**32 - 129, 2**32 - 2, 2**32 - 1])
+    noise = np.asarray(jax.jit(sampling.gumbel_of)(bits))
+    assert (np.diff(noise) <= 0).all()
+    np.testing.assert_allclose(noise[:7], -np.log(-np.log1p(-(bits[:7] + 0.5) / 2**32)), rtol=1e-4)
+    assert -3 < noise[-1] < -2.7 and noise[0] < 23
+
+
+def unmix(x):
+    x ^= x >> 16
+    x = x * pow(0xC2B2AE35, -1, 2**32) % 2**32
+    x = (x ^ x >> 13 ^ x >> 26) * pow(0x85EBCA6B, -1, 2**32) % 2**32
+    return x ^ x >> 16
+
+
+def test_no_seed_gives_a_token_the_same_noise_at_every_position():
+    """A seed's lower half becomes an offset. These are the seeds whose offset is a token's id, or near an extreme."""
+    offsets = [0, 1, 3682, 248_319, sampling.MAX_VOCAB - 1, sampling.MAX_VOCAB, 2**31, 2**32 - 1]
+    assert mix(jnp.uint32([unmix(offset) for offset in offsets])).tolist() == offsets
+    seeds = np.uint32([(high, (unmix(offset) - 1) % 2**32) for high in (0, 2**32 - 1) for offset in offsets])
+    positions = jnp.broadcast_to(jnp.arange(2000), (len(seeds), 2000))
+    noise = np.asarray(sampling.gumbel(seeds, positions, jnp.array(offsets[:5])))
+    np.testing.assert_allclose(noise.mean(axis=1), np.euler_gamma, atol=0.12)
+    np.testing.assert_allclose(noise.std(axis=1), np.pi / 6**0.5, atol=0.14)
+
+
+def test_other_seeds_keep_the_noise_that_they_were_released_with():
+    noise = sampling.gumbel(jnp.uint32([[0, 1], [7, 2**31]]), jnp.array([[5], [90_000]]), jnp.array([0, 248_319]))
+    np.testing.assert_allclose(noise.ravel(), [-1.047231, 0.315221, 2.257015, 0.486743], rtol=1e-5)
+
+
+def test_penalties_count_the_drafts_before_each_position():
+    rng, vocab = np.random.default_rng(2), 70
+    logits, bias = rng.normal(0, 2, (1, 4, vocab)).astype(np.float32), rng.normal(0, 1, vocab).astype(np.float32)
+    prompt, output, drafts = [1, 2, 3], [3, 4, 4], [4, 9, 9]
+    seen = 2 * np.bincount(output, minlength=vocab) + np.isin(np.arange(vocab), prompt)
+    rows = rows_of(
+        slot=[0], penalised=[1], presence_penalty=[0.5], frequency_penalty=[0.25], repetition_penalty=[1.5],
+        stop=[[60, -1]], min_length=[12], think_limit=[0], think_tags=[[0, 0]], starts_thinking=[0],
+    )  # fmt: skip
+    masks = np.full((1, 4, 3), -1, np.int32)
+    masks[0, 3, 1] = 2**31 - 1
+    tables = Penalties(jnp.asarray(seen)[None], jnp.asarray(bias)[None])
+    got = sampling.penalise(logits, rows, jnp.arange(10, 14)[None], jnp.array([drafts]), tables, masks)
+    for index in range(4):
+        want, counts = logits[0, index] + bias, np.bincount(output + drafts[:index], minlength=vocab)
+        for token in {*prompt, *np.flatnonzero(counts)}:
+            want[token] *= 1 / 1.5 if want[token] > 0 else 1.5
+        want -= 0.25 * counts + 0.5 * (counts > 0)
+        want[60], want[63] = -1e30 if index < 2 else want[60], -np.inf if index == 3 else want[63]
+        np.testing.assert_allclose(got[0, index], want, rtol=1e-5, atol=1e-6)
+
+
+def test_logprobs():
+    logits = np.random.default_rng(3).normal(0, 3, (3, 4096)).astype(np.float32)
+    values, ids = sampling.logprobs(logits, jnp.array([0, 7, 4095]))
+    want = special.log_softmax(logits, axis=1)
+    np.testing.assert_array_equal(ids, np.argsort(-logits)[:, :20])
+    np.testing.assert_allclose(values, np.c_[want[range(3), [0, 7, 4095]], -np.sort(-want)[:, :20]], atol=1e-5)

@@ -1,0 +1,172 @@
+"""Several steps with rollback, against the layer's definition run in float64 on the accepted tokens alone."""
+
+from functools import cache, partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from jgdn.pallas.delta_decode import delta_decode, delta_decode_reference
+from jgdn.pallas.delta_state import DeltaWeights
+from jgdn.pallas.hopper.delta_decode import delta_decode as delta_decode_kernel
+from jgdn.pallas.rows import DecodeRows
+from tests.pallas.conftest import (
+    SECOND,
+    delta_shapes,
+    kernel_runner,
+    lower_for_cuda,
+    needs_mosaic,
+    relative_error,
+    start_up_error,
+    unmet,
+)
+
+EPS = 1e-6
+
+
+def silu(x):
+    return x / (1 + np.exp(-x))
+
+
+def definition(weights, history, memory, qkvz, ba):
+    """The outputs, and (history, memory) after each number of tokens."""
+    (heads, dim, _), channels = memory.shape, history.shape[1]
+    outputs, states = [], [(history, memory)]
+    for token, gates in zip(qkvz.astype(np.float64), ba.astype(np.float64), strict=True):
+        inputs = np.vstack([history, token[:channels]])
+        qk, v = np.split(silu((weights.conv * inputs).sum(0)).reshape(-1, dim), [-heads])
+        qk = qk.repeat(2 * heads // len(qk), axis=0).reshape(2, heads, dim)
+        q, k = qk / np.sqrt((qk**2).sum(-1, keepdims=True) + 1e-6)
+        decay = np.exp(-np.exp(weights.A_log) * np.logaddexp(0, gates[heads:] + weights.dt_bias))
+        memory, beta = memory * decay[:, None, None], 1 / (1 + np.exp(-gates[:heads, None]))
+        memory = memory + (beta * (v - np.einsum("hvk,hk->hv", memory, k)))[..., None] * k[:, None]
+        o = np.einsum("hvk,hk->hv", memory, q) / np.sqrt(dim)
+        outputs.append(
+            (o / np.sqrt((o**2).mean(-1, keepdims=True) + EPS) * weights.norm).ravel() * silu(token[channels:])
+        )
+        states.append((history := inputs[1:], memory))
+    return np.array(outputs), states
+
+
+def play(op, heads, dtype, width, script, tolerance, *, head=128, log_rate=-2.0, equal_keys=False):
+    """Each step of the script gives each row (slot, count, accepted), or None. All that is not live holds NaN."""
+    random, tokens = np.random.default_rng(0), -(-len(script[0]) * width // 8) * 8
+    *shapes, weights, state = delta_shapes(*heads, width, tokens, dtype, head)
+    weights = DeltaWeights(
+        *(random.normal(mean, 0.5, w.shape).astype("f") for w, mean in zip(weights, (0, log_rate, 0, 1), strict=True))
+    )
+    state = jax.tree.map(lambda x: np.full(x.shape, np.nan, x.dtype), state.replace(layer=None)).replace(layer=SECOND)
+    (ring, channels), capacity, keys = state.window.shape[2:], state.decay.shape[3], 2 * heads[0] * head
+    repeated, position, pending, after = random.normal(size=keys), {}, {}, {}
+    for slot in sorted({row[0] for step in script for row in step if row}):
+        history = random.normal(size=(3, channels))
+        history[:, :keys] = repeated if equal_keys else history[:, :keys]
+        position[slot], pending[slot] = slot + 1, 0
+        state.window[1, slot, np.arange(slot - 2, slot + 1) % ring] = history
+        state.memory[1, slot] = random.normal(0, 0.1, state.memory.shape[2:])
+        after[slot] = [(np.float64(history.astype(dtype)), np.float64(state.memory[1, slot]))]
+
+    folds = []
+    for step in script:
+        qkvz, ba = (np.full(x.shape, np.nan, dtype) for x in shapes)
+        live, table = [], np.array([(-1, 70, width, capacity, 1)] * len(step), np.int32)
+        for r, (slot, count, accepted) in ((r, row) for r, row in enumerate(step) if row):
+            span = slice(r * width, r * width + count)
+            qkvz[span], ba[span] = random.normal(size=qkvz[span].shape), random.normal(size=ba[span].shape)
+            if equal_keys:
+                qkvz[span, :keys], ba[span, : heads[1]] = repeated, 8
+            position[slot], waiting = position[slot] + accepted, pending[slot] + accepted
+            folds.append(waiting + width > capacity or not count)
+            table[r], pending[slot] = (slot, position[slot], count, waiting, folds[-1]), 0 if folds[-1] else waiting
+            live.append((span, slot, after[slot][accepted], folds[-1]))
+        before = state
+        out, state = jax.tree.map(np.asarray, op(qkvz, ba, weights, state, DecodeRows(*table.T, width)))
+
+        idle = np.setdiff1d(np.arange(9), table[:, 0])
+        for old, new in zip(*(jax.tree.leaves(x.replace(layer=None)) for x in (before, state)), strict=True):
+            assert old[0].tobytes() == new[0].tobytes() and old[1, idle].tobytes() == new[1, idle].tobytes()
+        for span, slot, (history, memory), folded in live:
+            if folded:
+                assert relative_error(state.memory[1, slot], memory) < tolerance
+            else:
+                assert state.memory[1, slot].tobytes() == before.memory[1, slot].tobytes()
+            want, after[slot] = definition(weights, history, memory, qkvz[span], ba[span])
+            if len(want):
+                assert relative_error(out.rounded()[span], want) < (tolerance if out.fp8 is None else 3.2e-2)
+    assert any(folds) and not all(folds)
+
+
+def every_accepted_length(width):
+    """Slot 0 is live only at first and at last, slot 1 never, and the rows trade places."""
+    script = [[(2, width, 0), None, (0, width, 0)]]
+    for n in range(width // 2 + 1):
+        script.append([None, (2, width, n), (3, width, width + 1 - n if n else 0)])
+    script.append([(3, 0, (width + 1) // 2), (2, 1, width), None])  # no tokens, and no drafts
+    script.append([(2, width, 1), (0, width, width), (3, width, 0)])
+    assert {row[2] for step in script for row in step if row} == set(range(width + 1))
+    return script
+
+
+A_FULL_LIST = [[(0, 9, 0), None, None], [(3, 0, 0), (0, 9, 7), None], [None, None, (0, 9, 9)]]
+EXTREMES = [{"log_rate": 5.0}, {"log_rate": -30.0, "equal_keys": True}]
+reference = jax.jit(partial(delta_decode_reference, eps=EPS, fp8=False))
+
+
+@pytest.mark.parametrize("width", [1, 9, 16])
+def test_reference_follows_the_definition(width):
+    play(reference, (2, 6), np.float32, width, every_accepted_length(width), 1e-5, head=16)
+
+
+def test_without_drafts_the_memory_is_written_once_in_sixteen_steps():
+    play(reference, (1, 2), np.float32, 1, [[(0, 1, int(step > 0))] for step in range(18)], 1e-5, head=16)
+
+
+@pytest.mark.parametrize("extreme", EXTREMES)
+def test_reference_at_extreme_gates(extreme):
+    play(reference, (1, 2), np.float32, 9, A_FULL_LIST, 1e-5, head=16, **extreme)
+
+
+@cache
+def kernel(fp8=False):
+    return kernel_runner(partial(delta_decode_kernel, eps=EPS, fp8=fp8))
+
+
+@needs_mosaic
+@pytest.mark.parametrize(("width", "heads", "fp8"), [(1, (2, 4), True), (9, (1, 2), False), (16, (1, 1), True)])
+def test_kernel_follows_the_definition(width, heads, fp8):
+    script = every_accepted_length(width)
+    play(kernel(fp8), heads, jnp.bfloat16, width, script if width < 16 else script[:4], 1e-2)
+
+
+@needs_mosaic
+@pytest.mark.parametrize("extreme", EXTREMES)
+def test_kernel_at_extreme_gates(extreme):
+    play(kernel(), (1, 2), jnp.bfloat16, 9, A_FULL_LIST, 1e-2, **extreme)
+
+
+def arguments(heads, width, **shape):
+    return *delta_shapes(*heads, width, 8 * width, **shape), DecodeRows(
+        *[jax.ShapeDtypeStruct((8,), jnp.int32)] * 5, width
+    )
+
+
+@needs_mosaic
+@pytest.mark.slow
+def test_start_up_check_passes():
+    heads = (16, 48) if jax.default_backend() == "gpu" else (1, 1)
+    assert start_up_error(delta_decode, *arguments(heads, 4), eps=EPS, fp8=False) < 1e-2
+
+
+@needs_mosaic
+@pytest.mark.parametrize(("heads", "width"), [((16, 48), 9), ((16, 16), 1), ((2, 6), 5), ((2, 6), 2)])
+def test_kernel_lowers_in_place(heads, width):
+    text = lower_for_cuda(partial(delta_decode_kernel, eps=EPS, fp8=True), *arguments(heads, width))
+    assert text.count("stablehlo.output_operand_alias<") == 4
+
+
+@pytest.mark.parametrize(
+    ("width", "shape", "need"), [(9, {"head": 64}, "heads"), (33, {}, "tokens a row"), (9, {"dtype": "f"}, "bfloat16")]
+)
+def test_kernel_refuses_what_it_cannot_serve(width, shape, need):
+    assert need in unmet(delta_decode, *arguments((1, 2), width, **shape))
