@@ -5,4 +5,5 @@ import jax
 
 # Compiling takes most of the suite's time. Servers that tests start share this cache through the environment.
 os.environ.setdefault("XDG_CACHE_HOME", str(Path(__file__).parent.parent / ".pytest_cache"))
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # on a GPU, PyTorch and other workers need room too
 jax.config.update("jax_num_cpu_devices", 8)

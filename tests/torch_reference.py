@@ -20,7 +20,11 @@ def randomise(module: torch.nn.Module, seed: int) -> None:
     """transformers starts every norm at its neutral value, which would hide a missing `1 +` or a swapped pair."""
     rng = np.random.default_rng(seed)
     for name, parameter in module.named_parameters():
-        parameter.data = torch.from_numpy(random_tensor(name, tuple(parameter.shape), rng))
+        if parameter.numel() > 2**20:  # NumPy would take minutes at real widths
+            generator = torch.Generator(parameter.device).manual_seed(int(rng.integers(2**31)))
+            parameter.data.normal_(0, parameter.shape[-1] ** -0.5, generator=generator)
+        else:
+            parameter.data.copy_(torch.from_numpy(random_tensor(name, tuple(parameter.shape), rng)))
     module.eval().requires_grad_(False)
 
 

@@ -28,6 +28,8 @@ GPU_OPTIONS: dict[str, Any] = {
     "xla_gpu_graph_min_graph_size": 1,
     # Merged products concatenate their operands, and XLA has miscompiled that for grouped heads.
     "xla_gpu_dot_merger_threshold_mb": 0,
+    # This pass counts a pool that is updated in place several times over, and warns that it cannot fit.
+    "xla_disable_hlo_passes": "rematerialization",
 }
 _tracing = threading.Lock()  # tracing holds the GIL anyway; in turn, the first programs reach the compiler sooner
 

@@ -31,7 +31,8 @@ def _rows(pages: Pages, ids: jax.Array) -> jax.Array:
 
 
 def copy_page(pages: Pages, source_and_target: jax.Array) -> Pages:
-    return write_pages(pages, source_and_target[1:], read_pages(pages, source_and_target[:1]))
+    page = lax.optimization_barrier(read_pages(pages, source_and_target[:1]))  # fused, it would copy the whole pool
+    return write_pages(pages, source_and_target[1:], page)
 
 
 def pages_for_state(state: DeltaState, pages: Pages) -> int:

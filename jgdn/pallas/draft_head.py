@@ -1,12 +1,15 @@
 """Rough logits from a copy of the output head with two bits a weight. They only pick the tokens worth a closer look."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 
 from jgdn.pallas.hopper import CARDS
 from jgdn.pallas.hopper import draft_head as hopper
 from jgdn.pallas.linear import matmul
-from jgdn.pallas.op import ROUNDED, Candidate, Op
+from jgdn.pallas.noise import Noise
+from jgdn.pallas.op import ROUNDED, Candidate, Example, Op, any_values
 from jgdn.pallas.weights import TwoBit
 
 
@@ -15,6 +18,16 @@ def rough_logits_reference(hidden: jax.Array, head: TwoBit) -> jax.Array:
     return matmul(hidden, head.levels()[:, : hidden.shape[1]], jnp.float32) * head.scale
 
 
+def _example(noise: Noise, hidden: Any, head: TwoBit) -> Example:
+    """Enough rows for some warpgroups to take two tiles. The reference would widen a whole head to gigabytes."""
+    fewer = jax.tree.map(lambda x: x.update(shape=(min(x.shape[0], 40_960), *x.shape[1:])), head)
+    return any_values(noise, hidden, fewer)
+
+
 rough_logits = Op(
-    "rough_logits", rough_logits_reference, (Candidate(hopper.rough_logits, CARDS, hopper.rough_logits_needs),), ROUNDED
+    "rough_logits",
+    rough_logits_reference,
+    (Candidate(hopper.rough_logits, CARDS, hopper.rough_logits_needs),),
+    ROUNDED,
+    _example,
 )

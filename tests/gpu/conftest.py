@@ -1,0 +1,15 @@
+"""The path that users get: the whole engine on the Pallas kernels. These tests need a Hopper GPU and PyTorch."""
+
+import shutil
+
+import pytest
+
+
+@pytest.fixture
+def make_reference(tmp_path):
+    if not shutil.which("nvidia-smi") or not pytest.importorskip("torch").cuda.is_available():
+        pytest.skip("there is no GPU")
+    from tests.gpu.reference import Reference
+
+    yield lambda shape, fp8: Reference(shape, fp8, tmp_path / "model")
+    shutil.rmtree(tmp_path)  # gigabytes

@@ -1,0 +1,67 @@
+"""Traffic with real acceptance, prefix hits and preemption, against transformers' log-probabilities."""
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jgdn
+from jgdn.device import sampling
+from tests.checkpoints import IM_START
+from tests.engine.driver import forget_prefixes, on_its_thread, prompt_of, submit
+
+# So hot that the noise, which the drafter shares, decides most draws: random weights then accept runs of any length.
+HOT = {"temperature": 6.0, "ignore_eos": True}
+OPTIONS = {"kernels": "pallas", "max_num_seqs": 4, "max_num_batched_tokens": 256, "gpu_memory_utilization": 0.2}
+
+
+def traffic(engine):
+    """(prompt, seed, reply) of each request. Those of the last round ask for no log-probabilities, so run in bursts."""
+    sent = []
+
+    def together(prompts, **options):
+        seeds = range(len(sent), len(sent) + len(prompts))
+        replies = on_its_thread(
+            engine, lambda: [submit(engine, p, **HOT, seed=s, **options) for p, s in zip(prompts, seeds, strict=True)]
+        )
+        sent.extend(zip(prompts, seeds, [reply.wait() for reply in replies], strict=True))
+        return [prompt + reply.ids for prompt, reply in zip(prompts, replies, strict=True)]
+
+    (history,) = together([[IM_START, *prompt_of(300), IM_START, 1]], max_tokens=40, logprobs=0)
+    together([history + prompt_of(9), [*history[:303], *prompt_of(70)]], max_tokens=40, logprobs=0)
+    assert [reply.updates[-1].usage.cached_tokens for *_, reply in sent] == [0, len(history) - 1, 256]
+    forget_prefixes(engine)
+    together([prompt_of(length) for length in (1, 9, 130, 200, 65)], max_tokens=engine._memory.pages * 16, logprobs=0)
+    assert engine.stats().preemptions
+    together([prompt_of(length, 1) for length in (3, 100, 64)], max_tokens=150)
+    return sent
+
+
+@pytest.mark.parametrize("fp8", [False, True], ids=["bf16", "fp8"])
+@pytest.mark.parametrize("shape", ["27B", "35B-A3B"])
+def test_the_engine_is_as_close_to_float32_as_transformers_at_its_precision(make_reference, shape, fp8):
+    reference = make_reference(shape, fp8)
+    with jgdn.Engine(reference.folder, num_gpu_blocks_override=64, num_scheduler_steps=3, **OPTIONS) as engine:
+        sent = traffic(engine)
+        assert engine.backend == OPTIONS["kernels"] and engine.stats().compilations_after_ready == 0
+        assert engine._loop.runner.params["layers_0"]["delta"]["qkvz"].takes_fp8 if fp8 else True
+    assert {run for *_, reply in sent for run in reply.runs} == set(range(1, 10))
+
+    ours, theirs, regrets = [], [], []
+    scored = reference.logprobs([prompt + reply.ids[:-1] for prompt, _, reply in sent])
+    for (prompt, seed, reply), want, peer in zip(sent, *scored, strict=True):
+        want, peer, drawn = want[len(prompt) - 1 :], peer[len(prompt) - 1 :], (np.arange(len(reply.ids)), reply.ids)
+        if reply.tokens[0].logprobs:
+            ours.append(np.abs([token.logprobs.logprob for token in reply.tokens] - want[drawn]))
+            theirs.append(np.abs(peer[drawn] - want[drawn]))
+        # How far each token fell short of the one that float32 draws with the same noise.
+        noise = sampling.gumbel(jnp.uint32([[0, seed]]), len(prompt) + drawn[0][None], jnp.arange(want.shape[1]))
+        scores = want + HOT["temperature"] * np.asarray(noise[0])
+        regrets.append((scores.max(axis=1) - scores[drawn]).mean())
+
+    distance, allowed = np.concatenate(ours).mean(), np.concatenate(theirs).mean()
+    runs, worst = [run for *_, reply in sent for run in reply.runs], max(map(np.mean, ours))
+    print(f"\n{shape} {'FP8' if fp8 else 'bf16'}: {distance:.4f} nats from float32, transformers {allowed:.4f}")
+    print(f"worst reply {worst:.4f}, worst regret {max(regrets):.4f}, {np.mean(runs):.1f} tokens a step")
+    assert distance < 1.15 * allowed
+    assert worst < 2 * allowed
+    assert max(regrets) < allowed / 4
