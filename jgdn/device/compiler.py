@@ -14,6 +14,7 @@ from jax.sharding import PartitionSpec as P
 
 from jgdn.device.store import Store
 from jgdn.errors import EngineError
+from jgdn.pallas import reuse
 from jgdn.pallas.kernels import Choice, Kernels
 from jgdn.pallas.op import Candidate
 
@@ -31,7 +32,6 @@ GPU_OPTIONS: dict[str, Any] = {
     # This pass counts a pool that is updated in place several times over, and warns that it cannot fit.
     "xla_disable_hlo_passes": "rematerialization",
 }
-_tracing = threading.Lock()  # tracing holds the GIL anyway; in turn, the first programs reach the compiler sooner
 
 
 class Program(NamedTuple):
@@ -86,6 +86,7 @@ class Compiler:
 
     def start(self, program: Program) -> Future[Any]:
         self._started.append(self._threads.submit(self._build, program))
+        self._started[-1].add_done_callback(lambda _: None if self.busy else reuse.WORKERS.dismiss())
         return self._started[-1]
 
     def close(self) -> None:
@@ -120,7 +121,7 @@ class Compiler:
         return compiled
 
     def _lower(self, program: Program, kernels: Kernels) -> Any:
-        with _tracing, jax.default_matmul_precision("highest" if self._exact else None):
+        with jax.default_matmul_precision("highest" if self._exact else None):
             if self._closed:
                 raise CancelledError
             return program.trace(kernels).lower()

@@ -1,35 +1,47 @@
 """Lowers a kernel once for each shape, however many programs call it.
 
-JAX lowers every program from scratch, in Python, and a kernel takes a third of a second. The drafter's kernels are
-mostly the model's own, so this nearly halves a cold start.
+JAX lowers every program from scratch, in Python, and a kernel takes a third of a second. That is three quarters of a
+cold start, and threads cannot share it. So with cores to spare it is done in other processes.
 """
 
+import dataclasses
 import functools
+import os
+import threading
+from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
 import jax
 from jax.sharding import AbstractMesh
 
+from jgdn.pallas.workers import Workers
+
 PLATFORM = "cuda"
+WORKERS = Workers(min((os.cpu_count() or 1) // 4 * 3, 12))
+
+
+def _export(kernel: Callable[..., Any], arguments: Any, constants: dict[str, Any], platform: str) -> Any:
+    unversioned = [jax.export.DisabledSafetyCheck.custom_call("mosaic_gpu_v2")]  # it never leaves this installation
+    one_share = jax.sharding.use_abstract_mesh(AbstractMesh((), ()))
+    with one_share, jax._src.config.export_ignore_forward_compatibility(True):
+        function = jax.jit(functools.partial(kernel, **constants))
+        exported = jax.export.export(function, platforms=[platform], disabled_checks=unversioned)(*arguments)
+    return dataclasses.replace(exported, _get_vjp=None)  # the one part that cannot be pickled
 
 
 @functools.cache
 def lowered_once(kernel: Callable[..., Any]) -> Callable[..., Any]:
     """For a function of trees of arrays, whose keywords are constants."""
-
-    @functools.cache
-    def exported(tree: Any, shapes: tuple[Any, ...], constants: tuple[Any, ...]) -> jax.export.Exported:
-        arguments = jax.tree.unflatten(tree, [jax.ShapeDtypeStruct(*shape) for shape in shapes])
-        unversioned = [jax.export.DisabledSafetyCheck.custom_call("mosaic_gpu_v2")]  # it never leaves this process
-        one_share = jax.sharding.use_abstract_mesh(AbstractMesh((), ()))
-        with one_share, jax._src.config.export_ignore_forward_compatibility(True):
-            function = jax.jit(functools.partial(kernel, **dict(constants)))
-            return jax.export.export(function, platforms=[PLATFORM], disabled_checks=unversioned)(*arguments)
+    exported: dict[Any, jax.export.Exported] = {}
+    turns: dict[Any, threading.Lock] = defaultdict(threading.Lock)
 
     def call(*arguments: Any, **constants: Any) -> Any:
-        leaves, tree = jax.tree.flatten(arguments)
-        shapes = tuple((leaf.shape, leaf.dtype) for leaf in leaves)
-        return exported(tree, shapes, tuple(constants.items())).call(*arguments)
+        abstract = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), arguments)
+        with turns[key := repr((abstract, constants))]:
+            if key not in exported:
+                task = kernel, abstract, constants, PLATFORM
+                exported[key] = WORKERS.call(_export, *task) if WORKERS.most else _export(*task)
+        return exported[key].call(*arguments)
 
     return call

@@ -48,6 +48,7 @@ def unlowerable(x):
 @pytest.fixture(autouse=True)
 def on_this_platform(monkeypatch):
     monkeypatch.setattr(reuse, "PLATFORM", "cuda" if jax.default_backend() == "gpu" else "cpu")
+    monkeypatch.setattr(reuse.WORKERS, "most", 0)
 
 
 def double(*kernels, cards=("9.0",)):

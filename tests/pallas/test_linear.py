@@ -75,9 +75,10 @@ def test_linear_rounds_a_plain_activation_and_keeps_nan_to_its_token():
     assert relative_error(got[:7], linear.linear_reference(exact(a), w)[:7]) < ROUNDED
 
 
-def test_delta_projection_is_one_launch():
+@pytest.mark.parametrize("rows", [64, 32])
+def test_delta_projection_is_one_launch(rows):
     a, w = case(8, 128, 256)
-    ba = Dense(w.dense(jnp.bfloat16)[::-1][:64])
+    ba = Dense(w.dense(jnp.bfloat16)[::-1][:rows])
     assert "dot_general" not in lower_for_cuda(hopper.delta_projection, a, w, ba)
     got = run_kernel(hopper.delta_projection, a, w, ba)
     for mine, want in zip(got, linear.delta_projection_reference(exact(a), w, ba), strict=True):

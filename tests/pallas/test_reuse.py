@@ -1,3 +1,5 @@
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -5,12 +7,15 @@ from jax.sharding import PartitionSpec as P
 
 from jgdn.model.sharding import AXIS, make_mesh
 from jgdn.pallas import reuse
-from tests.pallas.conftest import needs_mosaic
+from jgdn.pallas.hopper.norm import add_norm
+from jgdn.pallas.workers import Workers
+from tests.pallas.conftest import lower_for_cuda, needs_mosaic
 
 
 @needs_mosaic
 def test_programs_share_a_lowering_for_each_shape_and_constant(monkeypatch):
     monkeypatch.setattr(reuse, "PLATFORM", "cuda" if jax.default_backend() == "gpu" else "cpu")
+    monkeypatch.setattr(reuse.WORKERS, "most", 0)
     traced, mesh = [], make_mesh(min(2, jax.device_count()))
 
     @reuse.lowered_once
@@ -23,3 +28,17 @@ def test_programs_share_a_lowering_for_each_shape_and_constant(monkeypatch):
         program = jax.jit(jax.shard_map(share, mesh=mesh, in_specs=P(AXIS), out_specs=P(AXIS), check_vma=False))
         np.testing.assert_array_equal(program(jnp.arange(size)), np.arange(size) * by + shift)
     assert traced == [2, 3, 2]
+
+
+@needs_mosaic
+def test_another_process_lowers_a_kernel_to_the_same_call(monkeypatch):
+    def lowered(workers):
+        monkeypatch.setattr(reuse, "WORKERS", workers)
+        kernel, x = reuse.lowered_once.__wrapped__(add_norm), jnp.zeros((1, 8, 256), jnp.bfloat16)
+        text = lower_for_cuda(lambda x: kernel(x, x[0], jnp.ones(256), eps=1e-6, fp8=True), x)
+        return re.findall(r"custom_call @mosaic_gpu.*} (: .*)", text)
+
+    workers = Workers(1)
+    there, here = lowered(workers), lowered(Workers(0))
+    assert workers._idle and there and there == here
+    workers.dismiss()

@@ -44,7 +44,7 @@ def output_projection(a: Activation, w: Weight) -> jax.Array:
 
 def delta_projection(a: Activation, qkvz: Weight, ba: Dense) -> tuple[jax.Array, jax.Array]:
     """With few tokens both products share a launch."""
-    if a.shape[0] > tilings.FEW or ba.shape[0] < ROWS or ba.shape[0] % 8:
+    if a.shape[0] > tilings.FEW or ba.shape[0] % (16 if ba.shape[0] < ROWS else 8):
         return linear(a, qkvz), a.dense() @ ba.w.T
     source, side = _operands(a, qkvz), _operands(a, ba)
     main, small = product(source, tilings.for_product(source), side, tilings.for_side(side))

@@ -52,9 +52,9 @@ class Operands(NamedTuple):
 class Place(NamedTuple):
     """Where a tile starts. The last tile along an axis overlaps its neighbour rather than cross the edge."""
 
-    row: jax.Array
-    token: jax.Array
-    share: jax.Array
+    row: Any
+    token: Any
+    share: Any
 
 
 def _fence_code() -> None:
@@ -102,10 +102,15 @@ class _Pipeline:
     def part_rows(self) -> int:
         return self.source.w.shape[0] // self.parts
 
+    @property
+    def tile_rows(self) -> int:
+        """A weight with fewer rows than a tile fills only its top. The rest of the totals then mean nothing."""
+        return min(self.tiling.rows, self.part_rows)
+
     def place(self, tile: jax.Array) -> Place:
         t, tokens = self.tiling, self.source.x.shape[0]
         rest, token = lax.div(tile, pl.cdiv(tokens, t.tokens)), lax.rem(tile, pl.cdiv(tokens, t.tokens))
-        row = jnp.minimum(lax.div(rest, t.split) * t.rows, self.part_rows - t.rows)
+        row = jnp.minimum(lax.div(rest, t.split) * t.rows, self.part_rows - self.tile_rows)
         return Place(row, jnp.minimum(token * t.tokens, tokens - t.tokens), lax.rem(rest, t.split))
 
     def steps(self, at: Place) -> tuple[Any, Any]:
@@ -130,9 +135,9 @@ class _Pipeline:
 
     def fetch(self, at: Place, step: Any, stage: Any) -> None:
         for part in range(self.parts):
-            rows, columns = pl.ds(part * self.part_rows + at.row, self.tiling.rows), pl.ds(step * self.span, self.span)
+            rows, columns = pl.ds(part * self.part_rows + at.row, self.tile_rows), pl.ds(step * self.span, self.span)
             source = self.source.w.at[rows, columns]
-            plgpu.copy_gmem_to_smem(source, self.ring.w.at[stage, part], self.full.at[stage])
+            plgpu.copy_gmem_to_smem(source, self.ring.w.at[stage, part, : self.tile_rows], self.full.at[stage])
         t, full = self.tiling, self.full.at[stage]
         x = self.source.x.at[pl.ds(at.token, t.tokens), pl.ds(step * self.span, self.span)]
         plgpu.copy_gmem_to_smem(x, self.ring.x.at[stage], full)

@@ -12,7 +12,7 @@ from jgdn.pallas.activation import Activation
 from jgdn.pallas.hopper.groups import Ref, activation_type, compiler_params, load_groups, sigmoid, store_group
 from jgdn.pallas.hopper.matmul import ROWS, Operands, Place, Tiling, multiply_tiles, tile_count
 from jgdn.pallas.hopper.mosaic import pl, plgpu
-from jgdn.pallas.hopper.registers import spread, swizzled
+from jgdn.pallas.hopper.registers import load, spread, swizzled
 from jgdn.pallas.sizes import FP8_MAX, GROUP
 from jgdn.pallas.weights import FP8
 
@@ -39,6 +39,14 @@ def _write_directly(out: Ref, totals: list[jax.Array], at: Place) -> None:
     for i, total in enumerate(totals):
         target = out.at[pl.ds(at.token, total.shape[1]), pl.ds(at.row + i * ROWS, ROWS)]
         target.transpose((1, 0))[...] = _transposed(total, out.dtype)
+
+
+def _write_narrow(out: Ref, totals: list[jax.Array], at: Place, _: Any, staging: Ref) -> None:
+    """For a weight with fewer rows than one product on the tensor cores has."""
+    _write_directly(staging, totals, Place(0, 0, 0))
+    plgpu.commit_smem()
+    lanes = plgpu.Layout.TILED(plgpu.Tiling(((8, 16), (2, 16), (1,))), (-5,), (-3, -2), -1)
+    out[0, pl.ds(at.token, staging.shape[0])] = load(staging.at[:, : out.shape[2]], lanes)
 
 
 def _write_staged(tiling: Tiling, out: Ref, totals: list[jax.Array], at: Place, warpgroup: Any, staging: Ref) -> None:
@@ -69,6 +77,9 @@ def product(source: Operands, tiling: Tiling, side: Operands | None = None, side
         if tiling.blocks:
             staging = swizzled((2, ROWS if tiling.tokens_left else tiling.tokens, ROWS), jnp.bfloat16)
             multiply_tiles(tiling, source, block, functools.partial(_write_staged, tiling, out), staging)
+        elif out.shape[2] < ROWS:
+            staging = plgpu.SMEM((tiling.tokens, ROWS), jnp.bfloat16)
+            multiply_tiles(tiling, source, block, functools.partial(_write_narrow, out), staging)
         else:
             multiply_tiles(tiling, source, block, lambda totals, at, _: _write_directly(out.at[at.share], totals, at))
 
