@@ -32,6 +32,8 @@ GPU_OPTIONS: dict[str, Any] = {
     # This pass counts a pool that is updated in place several times over, and warns that it cannot fit.
     "xla_disable_hlo_passes": "rematerialization",
 }
+# XLA's own list of what a CUDA graph may hold, and loops. Otherwise the host is asked after each turn whether to go on.
+_WITH_LOOPS = {"xla_gpu_enable_command_buffer": "CONDITIONAL,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,DYNAMIC_SLICE_FUSION,FUSION,WHILE"}
 
 
 class Program(NamedTuple):
@@ -41,6 +43,7 @@ class Program(NamedTuple):
     outputs: Any  # their shardings
     donated: tuple[int, ...] = ()
     keep_unused: bool = False
+    is_loop: bool = False
 
     def trace(self, kernels: Kernels) -> Any:
         def run(*arguments: Any) -> Any:
@@ -101,12 +104,13 @@ class Compiler:
         if found := self._store and self._store.load(identity):
             self._report(found[1])
             return found[0]
+        options = self._options | (_WITH_LOOPS if program.is_loop and self._options and self._card else {})
         while True:
             kernels = Kernels(self._card, self._failed)
             lowered = self._lower(program, kernels)
             checks = [self._check_once(key, choice) for key, choice in kernels.choices.items()]
             try:
-                compiled, error = lowered.compile(self._options or None), None
+                compiled, error = lowered.compile(options or None), None
             except Exception as cause:  # if a kernel is at fault, its check says which
                 error = cause
             for check in checks:

@@ -137,7 +137,7 @@ def _steps(shapes: Shapes, bucket: Bucket, cache: Cache) -> Iterator[Program]:
         yield Program(("score", bucket), method("score"), (outside, None, verified.hidden, table), whole)
     elif shapes.bursts:
         inputs = shapes.params, head, cache, table, tables, shapes.array(jnp.int32)
-        yield Program(("burst", bucket), method("burst"), inputs, outputs, (2,))
+        yield Program(("burst", bucket), method("burst"), inputs, outputs, (2,), is_loop=True)
 
 
 def _samplers(shapes: Shapes, bucket: Bucket, cache: Cache) -> Iterator[Program]:

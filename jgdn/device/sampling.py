@@ -5,7 +5,6 @@ same in any batch and however the position was reached, which is what lets specu
 comes down to a floor under the logits, found without sorting the vocabulary.
 """
 
-import math
 from typing import Any
 
 import jax
@@ -19,6 +18,7 @@ from jgdn.pallas.noise import mix
 
 MAX_VOCAB = 2**22  # above any token id
 SHORTLIST = 64  # a top-k up to this is exact from the largest logits alone
+FAN = 16  # logits in a group
 UNLESS_ALONE = -1e30  # the logit of a token that is drawn only if a grammar allows nothing else
 
 
@@ -47,14 +47,16 @@ def draw(logits: jax.Array, rows: Rows, positions: jax.Array, ids: jax.Array) ->
 
 
 def largest(logits: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:
-    """The largest values and their ids. They lie in the `count` groups with the largest maxima."""
-    *lead, vocab = logits.shape
-    size = math.gcd(vocab, 64)
-    groups = logits.reshape(*lead, vocab // size, size)
-    _, best = lax.top_k(groups.max(axis=-1), min(count, vocab // size))
-    candidates = jnp.take_along_axis(groups, best[..., None], axis=-2, mode="promise_in_bounds")
-    values, index = lax.top_k(candidates.reshape(*lead, -1), min(count, vocab))
-    return values, jnp.take_along_axis(best, index // size, axis=-1) * size + index % size
+    """The largest values and their ids. They lie in the `count` groups with the largest maxima, so no sort is long."""
+    *lead, size = logits.shape
+    if size <= count * FAN:
+        return lax.top_k(logits, min(count, size))
+    padded = jnp.pad(logits, [(0, 0)] * len(lead) + [(0, -size % FAN)], constant_values=-jnp.inf)
+    groups = padded.reshape(*lead, -1, FAN)
+    _, best = largest(groups.max(axis=-1), count)
+    candidates = jnp.take_along_axis(groups, best[..., None], axis=-2, mode="fill", fill_value=-jnp.inf)
+    values, index = lax.top_k(candidates.reshape(*lead, -1), count)
+    return values, jnp.take_along_axis(best, index // FAN, axis=-1) * FAN + index % FAN
 
 
 def _odds(logits: jax.Array, peak: jax.Array, rows: Rows) -> jax.Array:

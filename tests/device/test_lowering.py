@@ -51,3 +51,14 @@ def test_each_kernel_that_a_step_runs_is_checked_at_its_own_widths(shape):
     for choice in by_op.values():
         assert jax.eval_shape(choice.error).shape == ()
         lower_for_cuda(choice.error)
+
+
+@slow
+def test_a_share_too_narrow_for_a_kernel_falls_back_and_says_why():
+    """What each of 16 devices holds of 35B-A3B: experts 32 wide."""
+    programs, kernels = abstract_programs(SHAPES["35B-A3B"].shard(16), [DECODE, MIXED]), Kernels("9.0")
+    for bucket in (DECODE, MIXED):
+        for name in ("forward", "finish"):
+            programs[name, bucket].trace(kernels).lower(lowering_platforms=("cuda",))
+    assert list(kernels.fallbacks) == ["experts"] and "whole tiles" in kernels.fallbacks["experts"]
+    assert not kernels.failed

@@ -5,8 +5,9 @@ import inspect
 
 import pytest
 
+import jgdn
 from tests.checkpoints import IM_START
-from tests.engine.conftest import HOT
+from tests.engine.conftest import HOT, start
 from tests.engine.driver import forget_prefixes, prompt_of, submit
 
 SAMPLING = HOT | {"seed": 1, "max_tokens": 40}
@@ -78,3 +79,38 @@ def test_the_second_turn_of_a_long_conversation_computes_under_a_tenth(demo, dem
     assert second.usage.prompt_tokens > 8000
     assert second.usage.prompt_tokens - second.usage.cached_tokens < second.usage.prompt_tokens / 10
     assert second.token_ids == demo_solo.generate(messages, max_tokens=30).token_ids
+
+
+def test_salts_keep_prompts_apart(crowded):
+    def cached(salt):
+        return crowded.generate(prompt_of(100), max_tokens=1, cache_salt=salt).usage.cached_tokens
+
+    assert [bool(cached(salt)) for salt in ("a", "b", None, "a")] == [False, False, False, True]
+
+
+def test_a_turn_that_went_to_the_host_comes_back_whole(tiny, solo):
+    with start(tiny, max_num_seqs=1, num_gpu_blocks_override=10, kv_offloading_size=0.01) as engine:
+        prompts = [[IM_START, *prompt_of(200, user), IM_START, 1] for user in range(5)]
+        engine.generate(prompts, **SAMPLING)
+        for prompt in prompts[:2]:
+            assert engine._loop.runner._on_host
+            hit = engine.generate(prompt + prompt_of(30), **SAMPLING)
+            assert hit.usage.cached_tokens == 192
+            assert hit.token_ids == solo.generate(prompt + prompt_of(30), **SAMPLING).token_ids
+
+
+@pytest.mark.slow
+def test_four_times_as_many_users_as_slots_take_turns_and_drop_the_thinking():
+    source, earlier, reused = inspect.getsource(argparse), 0, 0
+    with jgdn.Engine("demo", max_num_seqs=4, warmup=False) as engine:
+        chats, lengths = [[] for _ in range(16)], [0] * 16
+        for turn in range(3):
+            for user, chat in enumerate(chats):
+                start_of = 4000 * user + 3000 * (turn > 0) + 200 * turn
+                chat.append({"role": "user", "content": source[start_of : start_of + (200 if turn else 3000)]})
+            replies = engine.generate(chats, max_tokens=12)
+            for chat, reply in zip(chats, replies, strict=True):
+                chat.append({"role": "assistant", "content": reply.text.rpartition("</think>")[2]})
+            earlier, reused = earlier + sum(lengths), reused + sum(reply.usage.cached_tokens for reply in replies)
+            lengths = [reply.usage.prompt_tokens for reply in replies]
+    assert 0.9 * earlier <= reused <= earlier

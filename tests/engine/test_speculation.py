@@ -5,8 +5,9 @@ from concurrent.futures import Future
 import numpy as np
 import pytest
 
+from tests.checkpoints import END_THINK, THINK, write_checkpoint
 from tests.engine.conftest import HOT, start
-from tests.engine.driver import prompt_of, submit
+from tests.engine.driver import on_its_thread, prompt_of, submit
 
 CODE = [
     "class Point:\n    def __init__(self, x, y):\n",
@@ -76,3 +77,38 @@ def test_drafts_are_checked_against_a_grammar(crowded, solo):
     assert bound.ids == submit(solo, [3], EvenAfterOdd(), **sampling).wait().ids
     assert max(bound.runs) > 2
     assert free.wait().ids == solo.generate([4], **sampling).token_ids
+
+
+def test_a_grammar_that_is_late_holds_up_its_own_row_alone(crowded, solo):
+    class Late(EvenAfterOdd):
+        """Its third answer comes only when the other request has ended."""
+
+        asked, held = 0, Future()
+
+        def masks(self, taken, drafts):
+            self.asked, self.answer = self.asked + 1, super().masks(taken, drafts)
+            return self.held if self.asked == 3 else self.answer
+
+    sampling, late = HOT | {"seed": 7, "max_tokens": 200}, Late()
+    bound, free = on_its_thread(
+        crowded, lambda: (submit(crowded, [3], late, **sampling), submit(crowded, [4], **sampling))
+    )
+    assert free.wait().ids == solo.generate([4], **sampling).token_ids and len(bound.updates) == 2
+    late.held.set_result(late.answer.result())
+    assert bound.wait().ids == submit(solo, [3], EvenAfterOdd(), **sampling).wait().ids
+
+
+@pytest.mark.parametrize("budget", [0, 1, 5, 13])
+def test_a_thinking_budget_is_exact_inside_an_accepted_run(crowded, solo, budget):
+    unasked = {THINK: -100, END_THINK: -100}
+    sampling = HOT | {"seed": 8, "max_tokens": 30, "thinking_token_budget": budget, "logit_bias": unasked}
+    reply = crowded.generate([1, THINK], **sampling)
+    assert [i for i, token in enumerate(reply.token_ids) if token == END_THINK] == [budget]
+    assert reply.token_ids == solo.generate([1, THINK], **sampling).token_ids and reply.tokens_per_step > 2
+    assert END_THINK not in crowded.generate([1, THINK, END_THINK], **sampling).token_ids
+
+
+def test_drafts_come_from_the_whole_vocabulary(tmp_path):
+    with start(write_checkpoint(tmp_path, vocab_size=131_072), max_num_seqs=1, num_speculative_tokens=2) as engine:
+        drafted = [token.id for token in engine.stream([1], **HOT, seed=0, max_tokens=150) if token.drafted]
+    assert {token // 16_384 for token in drafted} == set(range(8))

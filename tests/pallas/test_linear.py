@@ -69,6 +69,14 @@ def test_gated_product(shape, tiling, fp8):
     assert relative_error(got.rounded(), want) < (ROUNDED if fp8 else BF16)
 
 
+def test_a_gate_apart_from_its_product(monkeypatch):
+    assert tilings.for_gate_apart(abstract(128, 34816, 5120)) and not tilings.for_gate_apart(abstract(128, 24576, 4096))
+    monkeypatch.setattr(tilings, "for_gate_apart", lambda _: Tiling(128, 8, 2))
+    a, w = case(8, 512, 256)
+    got = run_kernel(functools.partial(hopper.swiglu, fp8=True), a, w)
+    assert relative_error(got.rounded(), linear.swiglu_reference(exact(a), w, fp8=False).values) < ROUNDED
+
+
 def test_linear_rounds_a_plain_activation_and_keeps_nan_to_its_token():
     a, w = case(8, 128, 384)
     got = run_kernel(hopper.linear, Activation(a.values.at[7].set(jnp.nan)), w)

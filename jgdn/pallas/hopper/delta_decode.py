@@ -25,15 +25,14 @@ from jgdn.pallas.hopper.registers import (
     spread,
     swizzled,
     take,
-    times,
     times_transposed,
 )
 from jgdn.pallas.rows import DecodeRows
 from jgdn.pallas.sizes import FP8_MAX, round_up
 
 HEAD = 128  # K and V; also the threads of a block
-HALF = 64  # the rows of M that are in registers at a time, one wgmma tile
-AHEAD = 2 * PROCESSORS  # a block asks the L2 cache for the state of the block this much later
+HALF = 64  # the rows of M that are on the chip at a time: with so few, three blocks share a multiprocessor
+AHEAD = PROCESSORS // 2  # a block asks the L2 cache for the state of the block this much later
 
 
 def delta_decode_needs(
@@ -55,6 +54,7 @@ class _Head:
     state: DeltaState  # the row's own slot
     smem: Any
     head: jax.Array
+    prefetched: jax.Array
     position: jax.Array
     pending: jax.Array
     folds: jax.Array
@@ -111,9 +111,15 @@ class _Head:
         @pl.loop(0, 2)
         def _(half: jax.Array) -> None:
             span = pl.ds(pl.multiple_of(half * HALF, HALF), HALF)
-            added = times(smem.old_w.at[:, span].T, smem.old_k)
             plgpu.barrier_wait(smem.loaded.at[half])
-            m = kept * smem.memory[span] + added
+            m = kept * smem.memory[...]
+
+            @pl.when(half == 0)
+            def _() -> None:
+                plgpu.commit_smem()
+                plgpu.copy_gmem_to_smem(self.state.memory.at[self.head, HALF:], smem.memory, smem.loaded.at[1])
+
+            m = pl.run_state(lambda acc: plgpu.wgmma(acc, smem.old_w.at[:, span].T, smem.old_k))(plgpu.ACC.init(m))
 
             @pl.when(self.folds)
             def _() -> None:
@@ -165,9 +171,8 @@ class _Head:
 
     def run(self, out: Activation, start: jax.Array, eps: float, prefetch: Callable[[], None]) -> None:
         smem, state, head, width = self.smem, self.state, self.head, self.width
-        for half in range(2):
-            span = pl.ds(half * HALF, HALF)
-            plgpu.copy_gmem_to_smem(state.memory.at[head, span], smem.memory.at[span], smem.loaded.at[half])
+        plgpu.copy_gmem_to_smem(state.memory.at[head, :HALF], smem.memory, smem.loaded.at[0])
+        plgpu.async_prefetch(state.memory.at[head], predicate=~self.prefetched)
         # Every load is asked for before the first store, which the compiler would not let it pass.
         old_k, old_w = (load(state.update.at[head, :, pl.ds(i * HEAD, HEAD)], column_layout()) for i in range(2))
         old_decay = [state.decay[head, i] for i in range(len(old_k))]
@@ -206,7 +211,16 @@ def delta_decode(
         def _() -> None:
             tokens = pl.ds(row * width, width)
             own = DeltaState(*(x.at[layer, slot] for x in (pool.window, pool.memory, pool.update, pool.decay)))
-            block = _Head(qkvz.at[tokens], ba.at[tokens], weights, own, SimpleNamespace(**smem), head, *scalars)
+            block = _Head(
+                qkvz.at[tokens],
+                ba.at[tokens],
+                weights,
+                own,
+                SimpleNamespace(**smem),
+                head,
+                later >= 2 * AHEAD,
+                *scalars,
+            )
             block.run(out, row * width, eps, prefetch)
 
     padded, pool = round_up(2 * width, 8), jax.tree.map(jax.new_ref, state.replace(layer=None))
@@ -214,7 +228,7 @@ def delta_decode(
         body,
         out_type=activation_type(len(qkvz), heads * HEAD, values=not fp8, fp8=fp8),
         scratch_types={
-            "memory": swizzled((HEAD, HEAD), jnp.float32),
+            "memory": swizzled((HALF, HEAD), jnp.float32),
             "kq": swizzled((HALF, HEAD), qkvz.dtype),
             "old_k": swizzled((capacity, HEAD), qkvz.dtype, 32),
             "old_w": swizzled((capacity, HEAD), qkvz.dtype, 32),

@@ -6,8 +6,9 @@ import jax
 
 from jgdn.pallas.activation import Activation
 from jgdn.pallas.hopper import tilings
-from jgdn.pallas.hopper.groups import activation_needs, with_fp8
+from jgdn.pallas.hopper.groups import Ref, activation_needs, load_groups, map_groups, sigmoid, with_fp8
 from jgdn.pallas.hopper.matmul import ROWS, Operands
+from jgdn.pallas.hopper.mosaic import pl
 from jgdn.pallas.hopper.products import gated_product, product
 from jgdn.pallas.sizes import GROUP
 from jgdn.pallas.weights import BlockFP8, Dense, Weight
@@ -44,13 +45,25 @@ def output_projection(a: Activation, w: Weight) -> jax.Array:
 
 def delta_projection(a: Activation, qkvz: Weight, ba: Dense) -> tuple[jax.Array, jax.Array]:
     """With few tokens both products share a launch."""
-    if a.shape[0] > tilings.FEW or ba.shape[0] % (16 if ba.shape[0] < ROWS else 8):
+    if a.shape[0] > tilings.STREAMED or ba.shape[0] % (16 if ba.shape[0] < ROWS else 8):
         return linear(a, qkvz), a.dense() @ ba.w.T
     source, side = _operands(a, qkvz), _operands(a, ba)
     main, small = product(source, tilings.for_product(source), side, tilings.for_side(side))
     return main[0], small[0]
 
 
+def _gate(gate_up: jax.Array, fp8: bool) -> Activation:
+    width = gate_up.shape[1] // 2
+
+    def compute(tokens: Any, group: jax.Array, both: Ref) -> jax.Array:
+        gate, up = (load_groups(both.at[tokens, pl.ds(start + group * GROUP, GROUP)]) for start in (0, width))
+        return gate * sigmoid(gate) * up
+
+    return map_groups(compute, gate_up, shape=(len(gate_up), width), fp8=fp8, name="gate")
+
+
 def swiglu(a: Activation, gate_up: Weight, *, fp8: bool) -> Activation:
     source = _operands(a, gate_up)
+    if tiling := tilings.for_gate_apart(source):
+        return _gate(product(source, tiling)[0], fp8)
     return gated_product(source, tilings.for_gated_product(source, fp8), fp8)

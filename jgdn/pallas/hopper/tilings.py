@@ -8,6 +8,7 @@ from jgdn.pallas.sizes import GROUP
 
 KIB = 1024
 FEW = 72  # up to this many tokens, a block of one warpgroup keeps up with memory
+STREAMED = 2 * FEW  # and in FP8 two such blocks, which read the same weights, still do
 
 
 def _even_tile(tokens: int, most: int) -> int:
@@ -58,7 +59,7 @@ def _persistent(source: Operands, parts: int, splits: range, tokens_left: bool) 
 
 def for_product(source: Operands, may_split: bool = False) -> Tiling:
     most = max(1, min(4, _groups(source) // 8)) if may_split else 1
-    if len(source.x) > FEW:
+    if len(source.x) > STREAMED:
         return _persistent(source, 1, range(1, most + 1), tokens_left=True)
     return _streaming(source, GROUP, max(1, min(most, PROCESSORS * GROUP // len(source.w))))
 
@@ -69,6 +70,14 @@ def for_gated_product(source: Operands, fp8: bool) -> Tiling:
         return _persistent(source, 2, range(1, 2), tokens_left=fp8)
     tiling = Tiling(GROUP, tokens, 0, batch=4 if tokens <= 24 else 1)
     return _with_stages(tiling, source, 110 * KIB - tokens * 2 * GROUP, parts=2)
+
+
+def for_gate_apart(source: Operands) -> Tiling | None:
+    """Where a few gated tiles would be left for a second wave, a plain product in small tiles ends sooner."""
+    tokens, left_over = len(source.x), len(source.w) // (2 * GROUP) - PROCESSORS
+    if FEW < tokens <= STREAMED and 0 < left_over < PROCESSORS // 4:
+        return _with_stages(Tiling(GROUP, _even_tile(tokens, FEW), 0), source, 77 * KIB)
+    return None
 
 
 def for_side(source: Operands) -> Tiling:
