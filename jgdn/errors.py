@@ -1,5 +1,11 @@
 """The two ways in which a request fails: it was wrong, or the engine was."""
 
+import re
+import reprlib
+from typing import Any
+
+import msgspec
+
 FORKED = (
     "This process was forked after JAX had started, and JAX's threads do not survive a fork. "
     "Make the engine after forking, or start processes with multiprocessing's 'spawn' method."
@@ -17,3 +23,21 @@ class RequestError(ValueError):
 
 class EngineError(RuntimeError):
     """The engine failed or was closed, and serves nothing more."""
+
+
+def refusal(name: str, expected: str, value: object) -> RequestError:
+    return RequestError(f"{name} must be {expected}, not {reprlib.repr(value)}.", name)
+
+
+def declared(value: Any, kind: Any, name: str = "") -> Any:
+    """`value` as the declared type `kind`, or a refusal that names the field at fault. `name` is the value's own."""
+    try:
+        return msgspec.convert(value, kind)
+    except msgspec.ValidationError as error:
+        fault, _, place = str(error).partition(" - at `")
+        path = name + place.rpartition("$")[2].rstrip("`")
+        if missing := re.fullmatch(r"Object missing required field `(\w+)`", fault):
+            path, fault = f"{path}.{missing[1]}", "It is required"
+        path = path.removeprefix(".")
+        field = re.sub(r"(\[[\d.]+\])+$", "", path)
+        raise RequestError(f"{path} is not valid. {fault[:200]}.", field) from None

@@ -1,1 +1,1 @@
-"""An OpenAI-compatible server for a jgdn engine. Start with service.py, which holds the routes."""
+"""An HTTP server for a jgdn engine. app.py starts it, service.py holds the routes, and api/ speaks each dialect."""

@@ -1,33 +1,50 @@
-"""What stands before every route, apart from any HTTP library: the key, web origins, and limits on bodies and load."""
+"""What stands around every route, apart from any HTTP library: the key, web origins, limits, and the log's line."""
 
 import asyncio
 import contextlib
 import hashlib
 import hmac
+import logging
+import re
+import time
+import uuid
+import zlib
 from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Iterator, Mapping
 from dataclasses import dataclass, field
+from urllib.parse import quote
 
 from jgdn.errors import RequestError
+from serve.api.errors import HttpError, too_large
 from serve.api.protocol import MAX_BODY_BYTES, Json, to_json
-from serve.errors import HttpError
+from serve.api.routes import errors_of
 from serve.settings import Settings
 
+log = logging.getLogger("jgdn.serve")
+
 STALL_SECONDS = 60.0  # for a client to send its body, or to make room for one write
-_OPEN_PATHS = ("/", "/health", "/metrics")
+_OPEN_PATHS = ("/", "/health", "/metrics", "/version")
+_CLIENTS_ID = re.compile(r"[\w.:-]{1,128}", re.ASCII)
 
 
-@dataclass(frozen=True)
-class Request:
+@dataclass
+class Incoming:
+    """An HTTP request."""
+
     method: str
     path: str
     headers: Mapping[str, str]  # looked up by lower-case names
     body: AsyncIterable[bytes]  # read only after the key has been checked
+    id: str = field(init=False)
+    outcome: str | None = ""  # what its line in the log says besides the status. None: it has no line unless it fails
+
+    def __post_init__(self) -> None:
+        given = self.headers.get("x-request-id", "")
+        self.id = given if _CLIENTS_ID.fullmatch(given) else uuid.uuid4().hex
 
     async def read(self) -> bytes:
-        too_large = HttpError(413, f"The body is larger than {MAX_BODY_BYTES // 2**20} MiB.", code="request_too_large")
+        """The body, inflated if it came compressed."""
         declared = self.headers.get("content-length", "")
-        if declared.isdecimal() and int(declared) > MAX_BODY_BYTES:
-            raise too_large
+        _check_size(int(declared) if declared.isdecimal() else 0)
         data = bytearray()
         try:
             async with asyncio.timeout(STALL_SECONDS):
@@ -37,11 +54,27 @@ class Request:
                         break
         except TimeoutError:
             raise HttpError(408, f"The body did not arrive within {STALL_SECONDS:g} seconds.") from None
-        except Exception as error:  # each transport has its own errors for a broken encoding or a lost connection
+        except Exception as error:  # each transport has its own errors for a lost connection
             raise RequestError(f"The body could not be read: {error}") from None
-        if len(data) > MAX_BODY_BYTES:
-            raise too_large
-        return bytes(data)
+        _check_size(len(data))
+        encoding = self.headers.get("content-encoding", "identity").lower()
+        if encoding not in ("identity", "gzip", "deflate", ""):
+            raise HttpError(415, "Content-Encoding must be gzip or deflate.", code="unsupported_encoding")
+        return await asyncio.to_thread(_inflate, data) if encoding in ("gzip", "deflate") else bytes(data)
+
+
+def _check_size(size: int) -> None:
+    if size > MAX_BODY_BYTES:
+        raise too_large(f"The body is larger than {MAX_BODY_BYTES // 2**20} MiB.")
+
+
+def _inflate(data: bytearray) -> bytes:
+    try:
+        inflated = zlib.decompressobj(32 + zlib.MAX_WBITS).decompress(data, MAX_BODY_BYTES + 1)  # either header
+    except zlib.error as error:
+        raise RequestError(f"The body could not be read: {error}") from None
+    _check_size(len(inflated))
+    return inflated
 
 
 @dataclass
@@ -53,11 +86,11 @@ class Response:
 
     @classmethod
     def json(cls, body: Json) -> "Response":
-        return cls(to_json(body).encode())
+        return cls(to_json(body))
 
 
 # A route puts whatever it holds on the stack, which is closed once the response has been sent or the client has left.
-Route = Callable[[Request, contextlib.AsyncExitStack], Awaitable[Response]]
+Route = Callable[[Incoming, contextlib.AsyncExitStack], Awaitable[Response]]
 
 
 class Gate:
@@ -70,21 +103,30 @@ class Gate:
         self.idle.set()
 
     @contextlib.asynccontextmanager
-    async def respond(self, request: Request) -> AsyncIterator[Response]:
+    async def respond(self, request: Incoming) -> AsyncIterator[Response]:
         """Send the response inside this block. Leaving it, by cancellation too, frees all that the request held."""
-        cross_origin = self._cross_origin(request)
-        async with contextlib.AsyncExitStack() as held:
-            try:
-                if request.method == "OPTIONS" and cross_origin:  # browsers send no key with a preflight
-                    response = Response(b"", "text/plain", 204)
-                else:
-                    self._check_key(request)
-                    response = await self._route(request, held)
-            except Exception as error:
-                failure = HttpError.of(error)
-                response = Response(to_json(failure.body).encode(), status=failure.status, headers=failure.headers)
-            response.headers |= cross_origin
-            yield response
+        cross_origin, arrived = self._cross_origin(request), time.monotonic()
+        status = 499  # what proxies log for a client that left before its answer
+        try:
+            async with contextlib.AsyncExitStack() as held:
+                try:
+                    if request.method == "OPTIONS" and cross_origin:  # browsers send no key with a preflight
+                        response = Response(b"", "text/plain", 204)
+                    else:
+                        self._check_key(request)
+                        response = await self._route(request, held)
+                except Exception as error:
+                    failure = HttpError.of(error)
+                    body, request.outcome = to_json(errors_of(request.path).body(failure)), failure.summary
+                    response = Response(body, status=failure.status, headers=failure.headers)
+                status = response.status
+                # OpenAI's clients read the first of these, and Anthropic's the second.
+                response.headers |= cross_origin | {"X-Request-Id": request.id, "Request-Id": request.id}
+                yield response
+        finally:
+            if request.outcome is not None:
+                line = f"{request.id} {request.method} {quote(request.path[:100], errors='replace')} {status}"
+                log.info("%s in %.2f s%s", line, time.monotonic() - arrived, request.outcome and f": {request.outcome}")
 
     @contextlib.contextmanager
     def places(self, count: int) -> Iterator[None]:
@@ -101,14 +143,14 @@ class Gate:
             if not self._admitted:
                 self.idle.set()
 
-    def _check_key(self, request: Request) -> None:
+    def _check_key(self, request: Incoming) -> None:
         if self._keys and request.path not in _OPEN_PATHS:
             scheme, _, key = request.headers.get("authorization", "").partition(" ")
-            given = _digest(key.strip())
-            if not sum(hmac.compare_digest(given, known) for known in self._keys) or scheme.lower() != "bearer":
+            keys = key if scheme.lower() == "bearer" else "", request.headers.get("x-api-key", "")
+            if not sum(hmac.compare_digest(_digest(key.strip()), known) for key in keys for known in self._keys):
                 raise HttpError(401, "The API key is missing or wrong.", code="invalid_api_key")
 
-    def _cross_origin(self, request: Request) -> dict[str, str]:
+    def _cross_origin(self, request: Incoming) -> dict[str, str]:
         origin, allowed = request.headers.get("origin"), self._settings.allowed_origins
         if origin is None or not (origin in allowed or "*" in allowed):
             return {}
@@ -120,4 +162,4 @@ class Gate:
 
 def _digest(key: str) -> bytes:
     """Digests are compared, and not keys, so that not even a key's length shows in the time taken."""
-    return hashlib.sha256(key.encode(errors="backslashreplace")).digest()
+    return hashlib.sha256(key.encode(errors="surrogateescape")).digest()

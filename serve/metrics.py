@@ -10,6 +10,7 @@ from types import SimpleNamespace
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
+from jgdn.engine.results import Usage
 from jgdn.schedule.stats import Stats
 
 log = logging.getLogger("jgdn.serve")
@@ -35,6 +36,7 @@ _COUNTERS = {
     "jgdn:compilations_after_ready": ("compilations_after_ready", "Programs compiled after start-up."),
 }
 _SECONDS = [round(step * 10**power, 4) for power in range(-3, 4) for step in (1, 1.5, 2, 3, 5, 7.5)]
+_TOKENS = [step * 10**power for power in range(7) for step in (1, 2, 5)]
 
 
 class Metrics:
@@ -48,6 +50,11 @@ class Metrics:
         self._between = self._histogram("inter_token_latency_seconds", "Between steps that gave a request tokens.")
         self._whole = self._histogram("e2e_request_latency_seconds", "From arrival to the end.")
         self._queued = self._histogram("request_queue_time_seconds", "Waiting for a slot.")
+        self._prefill = self._histogram("request_prefill_time_seconds", "From getting a slot to the first token.")
+        self._decode = self._histogram("request_decode_time_seconds", "From the first token to the last.")
+        self._prompt = self._histogram("request_prompt_tokens", "A request's prompt tokens.", _TOKENS)
+        self._generated = self._histogram("request_generation_tokens", "A request's generated tokens.", _TOKENS)
+        self._longest = self._histogram("request_max_num_generation_tokens", "The longest of `n` replies.", _TOKENS)
         labels = ["model_name", "finished_reason"]
         finished = Counter("vllm:request_success", "Requests that ended.", labels, registry=self._registry)
         self._finished = {why: finished.labels(model_name, why) for why in ("stop", "length", "abort", "error")}
@@ -62,6 +69,15 @@ class Metrics:
     def finished(self, reason: str, seconds: float) -> None:
         self._finished[reason].inc()
         self._whole.observe(seconds)
+
+    def completed(self, usage: Usage, to_first_token: float, since_first_token: float) -> None:
+        self._prefill.observe(max(0, to_first_token - usage.queue_seconds))
+        self._decode.observe(since_first_token)
+        self._prompt.observe(usage.prompt_tokens)
+        self._generated.observe(usage.completion_tokens)
+
+    def all_completed(self, most_tokens: int) -> None:
+        self._longest.observe(most_tokens)
 
     def render(self) -> bytes:
         return generate_latest(self._registry)
@@ -93,8 +109,8 @@ class Metrics:
                 log.info(status_line(before, stats, now - then))
             before, then = stats, now
 
-    def _histogram(self, name: str, text: str) -> Histogram:
-        histogram = Histogram(f"vllm:{name}", text, ["model_name"], buckets=_SECONDS, registry=self._registry)
+    def _histogram(self, name: str, text: str, buckets: Sequence[float] = _SECONDS) -> Histogram:
+        histogram = Histogram(f"vllm:{name}", text, ["model_name"], buckets=buckets, registry=self._registry)
         return histogram.labels(self._name)
 
 

@@ -1,6 +1,6 @@
-"""The command `python -m serve.replicas`. Its code is in serve/ray."""
+"""Several engines behind one address, on Ray Serve: python -m serve.replicas [MODEL] --num-replicas N [flags]."""
 
-from serve.ray.launch import main
+from serve.app import main
 
 if __name__ == "__main__":
-    main()
+    main(replicated=True)

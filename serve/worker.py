@@ -10,8 +10,9 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from jgdn.engine.results import Update
-from serve.api.choice import Choice
-from serve.errors import HttpError
+from jgdn.text.grammar import Grammar, GrammarConstraint
+from serve.api.errors import HttpError
+from serve.api.exchange import Choice
 from serve.metrics import Metrics
 
 if TYPE_CHECKING:
@@ -19,53 +20,69 @@ if TYPE_CHECKING:
 
 MAX_UNREAD_TOKENS = 32_768  # held for a client whose socket is full
 
-Batch = list[tuple[Choice, Update]]
+Batch = list[tuple[int, Update]]  # each with the index of its choice
 
 
 @dataclass
 class _Running:
     cancel: Callable[[], None]
-    last_update: float | None = None
+    constraint: GrammarConstraint | None
+    first_update: float | None = None
+    last_update: float = 0.0
 
 
 class Job:
     """The engine's requests for one HTTP request. Only the event loop touches it."""
 
     def __init__(self, metrics: Metrics, arrived: float) -> None:
-        self.running: dict[Choice, _Running] = {}
+        self.running: dict[int, _Running] = {}
         self._metrics = metrics
-        self._arrived = arrived
+        self._arrived, self._submitted = arrived, time.monotonic()
+        self._most_tokens = 0
         self._unread: Batch = []
         self._unread_tokens = 0
         self._error: BaseException | None = None
         self._changed = asyncio.Event()
 
-    async def batches(self) -> AsyncIterator[Batch]:
-        """Everything that has arrived since the last batch, until every choice has finished."""
-        while self.running or self._unread or self._error:
+    @property
+    def done(self) -> bool:
+        """Every choice has finished, and all of its updates have been read."""
+        return not (self.running or self._unread or self._error)
+
+    async def batches(self, patience: float) -> AsyncIterator[Batch]:
+        """Everything that has arrived since the last batch, which after `patience` seconds may be nothing."""
+        while not self.done:
+            timer = asyncio.get_running_loop().call_later(patience, self._changed.set)
             await self._changed.wait()
+            timer.cancel()
             self._changed.clear()
             batch, self._unread, self._unread_tokens = self._unread, [], 0
-            if batch:
-                yield batch
+            yield batch
             if self._error and not self._unread:
                 raise self._error
 
-    def receive(self, choice: Choice, update: Update, now: float) -> None:
+    def receive(self, choice: int, update: Update, now: float) -> None:
         running = self.running.get(choice)
         if running is None:  # cancelled while this update was on its way
             return
         if update.error:
             self.abort(update.error)
             return
-        if running.last_update is None:
+        if running.first_update is None:
+            running.first_update = now
             self._metrics.first_token(now - self._arrived, update.usage.queue_seconds)
         else:
             self._metrics.next_tokens(now - running.last_update)
         running.last_update = now
         if update.finish_reason:
             self._metrics.finished(update.finish_reason, now - self._arrived)
+            self._metrics.completed(update.usage, running.first_update - self._submitted, now - running.first_update)
+            self._most_tokens = max(self._most_tokens, update.usage.completion_tokens)
             del self.running[choice]
+            if not self.running:
+                self._metrics.all_completed(self._most_tokens)
+            elif running.constraint:
+                running.constraint.release()
         self._unread.append((choice, update))
         self._unread_tokens += len(update.tokens)
         self._changed.set()
@@ -91,19 +108,19 @@ class Worker:
         self._metrics = metrics
         self._loop = asyncio.get_running_loop()
         self._jobs: set[Job] = set()
-        self._mail: deque[tuple[Job, Choice, Update, float]] = deque()
+        self._mail: deque[tuple[Job, int, Update, float]] = deque()
         self._woken = False
 
     @contextlib.contextmanager
-    def run(self, choices: Sequence[Choice], arrived: float) -> Iterator[Job]:
+    def run(self, choices: Sequence[Choice], grammar: Grammar | None, arrived: float) -> Iterator[Job]:
         """Leaving the block, for any reason, frees the job's slots."""
         job = Job(self._metrics, arrived)
         self._jobs.add(job)
         try:
-            for choice in choices:
-                generation, sink = choice.generation, partial(self._post, job, choice)
-                request = self._engine.submit(generation.prompt, generation.params, sink, generation.grammar)
-                job.running[choice] = _Running(partial(self._engine.cancel, request))
+            for index, choice in enumerate(choices):
+                constraint = grammar.constraint() if grammar else None
+                request = self._engine.submit(choice.prompt, choice.params, partial(self._post, job, index), constraint)
+                job.running[index] = _Running(partial(self._engine.cancel, request), constraint)
             yield job
         finally:
             self._jobs.remove(job)
@@ -114,7 +131,7 @@ class Worker:
             if job.running:
                 job.abort(error)
 
-    def _post(self, job: Job, choice: Choice, update: Update) -> None:
+    def _post(self, job: Job, choice: int, update: Update) -> None:
         self._mail.append((job, choice, update, time.monotonic()))
         if not self._woken:
             self._woken = True

@@ -24,7 +24,7 @@ SMALL_FILES = (
 )
 
 
-def locate(model: str | os.PathLike[str]) -> tuple[Path, str | None]:
+def locate(model: str | os.PathLike[str], revision: str | None = None) -> tuple[Path, str | None]:
     """The folder, and the hub id if it has one. A hub model's weights wait until its config has been accepted."""
     if model == "demo":
         return DEMO, None
@@ -34,7 +34,8 @@ def locate(model: str | os.PathLike[str]) -> tuple[Path, str | None]:
     path = Path(os.path.expanduser(name))
     if os.path.isdir(path):
         if (path / "refs" / "main").is_file():  # a model's folder in the hub cache
-            return path / "snapshots" / (path / "refs" / "main").read_text().strip(), None
+            reference = path / "refs" / (revision or "main")
+            return path / "snapshots" / (reference.read_text().strip() if reference.is_file() else str(revision)), None
         return path, None
     if os.path.exists(path):
         if path.suffix == ".gguf":
@@ -44,10 +45,10 @@ def locate(model: str | os.PathLike[str]) -> tuple[Path, str | None]:
         raise CheckpointError(f'There is no folder {path}. A model is a folder, a hub id (owner/name) or "demo".')
     repo = name.rstrip("/")
     failure = f"There is no folder {repo}, and the hub did not give it"
-    return _download(repo, [*SMALL_FILES, INDEX, MANIFEST], failure), repo
+    return _download(repo, revision, [*SMALL_FILES, INDEX, MANIFEST], failure), repo
 
 
-def download_weights(folder: Path, repo: str, *, only_mtp: bool = False) -> None:
+def download_weights(folder: Path, repo: str, revision: str | None = None, *, only_mtp: bool = False) -> None:
     """Adds the weights to the snapshot that `locate` began."""
     patterns = ["*mtp*.safetensors", f"{PARAMS}/mtp.*" if only_mtp else f"{PARAMS}/*"]
     if index := read_index(folder):
@@ -55,18 +56,17 @@ def download_weights(folder: Path, repo: str, *, only_mtp: bool = False) -> None
     else:
         patterns.append("*.safetensors")
     # Naming the commit would be surer, but the hub's client then asks the network even in offline mode.
-    if _download(repo, patterns, f"Downloading {repo} failed") != folder:
+    if _download(repo, revision, patterns, f"Downloading {repo} failed") != folder:
         raise CheckpointError(f"{repo} changed on the hub while it was being downloaded. Try again.")
 
 
-def _download(repo: str, patterns: list[str], failure: str) -> Path:
+def _download(repo: str, revision: str | None, patterns: list[str], failure: str) -> Path:
     import huggingface_hub  # slow to import, and a folder has no need of it
 
     try:
-        return Path(huggingface_hub.snapshot_download(repo, allow_patterns=patterns))
+        return Path(huggingface_hub.snapshot_download(repo, revision=revision, allow_patterns=patterns))
     except Exception as error:  # the hub's errors and its HTTP client's have no common base
+        # Offline, with only some files cached. If one that matters is absent, it is named later.
         if partial := getattr(error, "snapshot_path", None):
-            return Path(
-                partial
-            )  # offline, with only some files cached: if one that matters is absent, it is named later
+            return Path(partial)
         raise CheckpointError(f"{failure}: {' '.join(str(error).split()) or type(error).__name__}") from error

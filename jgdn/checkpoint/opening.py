@@ -2,8 +2,10 @@
 
 import logging
 import os
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -21,11 +23,19 @@ logger = logging.getLogger(__name__)
 Name = str | os.PathLike[str]
 
 
-def open_checkpoint(model: Name, *, mtp_model: Name | None = None, load_format: str = "auto") -> Checkpoint:
+def open_checkpoint(
+    model: Name,
+    *,
+    mtp_model: Name | None = None,
+    load_format: str = "auto",
+    revision: str | None = None,
+    hf_overrides: Mapping[str, Any] | None = None,
+) -> Checkpoint:
     """Opens "demo", a Hugging Face folder, a converted folder or a hub id.
 
     `mtp_model` names another checkpoint, or one safetensors file, to take the MTP head from. With
-    `load_format="dummy"` the weights are random, and `model` may also be a key of `SHAPES`.
+    `load_format="dummy"` the weights are random, and `model` may also be a key of `SHAPES`. `revision` is a hub
+    model's branch, tag or commit, and `hf_overrides` replaces fields of its config.json.
     """
     if load_format not in ("auto", "dummy"):
         raise CheckpointError(f'load_format is {load_format!r}; it must be "auto" or "dummy"')
@@ -34,12 +44,15 @@ def open_checkpoint(model: Name, *, mtp_model: Name | None = None, load_format: 
     if isinstance(model, str) and model in SHAPES and not os.path.isdir(model):
         if load_format != "dummy":
             raise CheckpointError(f"{model} is a shape without weights. Name a checkpoint, or use --load-format dummy.")
+        if hf_overrides:
+            raise CheckpointError(f"hf_overrides needs a config.json, and the shape {model} has none")
         return Checkpoint(SHAPES[model])
 
-    folder, repo = locate(model)
+    folder, repo = locate(model, revision)
     converted.read_manifest(folder)  # first, since a newer format may have changed anything else
-    config = settings.read_config(folder)
-    checkpoint = Checkpoint(config, folder, settings.read_end_tokens(folder), settings.read_sampling_defaults(folder))
+    config = settings.read_config(folder, hf_overrides)
+    end_tokens = settings.read_end_tokens(folder, hf_overrides)
+    checkpoint = Checkpoint(config, folder, end_tokens, settings.read_sampling_defaults(folder))
     can_be_fp8 = sharding.obstacle(config, 1, quantized=True) is None
     if load_format == "dummy":
         with_tokenizer = folder if (folder / "tokenizer.json").exists() else None
@@ -47,7 +60,7 @@ def open_checkpoint(model: Name, *, mtp_model: Name | None = None, load_format: 
 
     head = {} if mtp_model is None else _borrow_head(mtp_model, config)
     if repo:
-        download_weights(folder, repo)
+        download_weights(folder, repo, revision)
     matrices = _find_matrices(folder, config, own_head=not head) | head
     if config.tie_word_embeddings and ("head",) in matrices:
         if _equal(matrices["embed",], matrices["head",], config.vocab_size):

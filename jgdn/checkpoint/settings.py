@@ -2,8 +2,11 @@
 
 import json
 import math
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
+
+import msgspec
 
 from jgdn.checkpoint.errors import CheckpointError
 from jgdn.model.config import ATTENTION, DELTA, FP8_BLOCK, ModelConfig, Rope, Yarn, interleave_layers
@@ -22,7 +25,8 @@ _SIZES = (
     "linear_value_head_dim",
 )
 _EXPERT_SIZES = ("num_experts", "num_experts_per_tok", "moe_intermediate_size", "shared_expert_intermediate_size")
-_SAMPLING = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "presence_penalty")
+GENERATION = "generation_config.json"
+SAMPLING = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty")
 
 # Fields that would change the arithmetic, with the values that the model implements.
 _FIXED: dict[str, tuple[Any, ...]] = {
@@ -66,7 +70,7 @@ def read_json(file: Path) -> Json:
 class _Fields:
     """A JSON object in which null means absent, and whose complaints name the file and the field."""
 
-    def __init__(self, file: Path, *layers: Json):
+    def __init__(self, file: Path | str, *layers: Mapping[str, Any]):
         self.file = file
         self.values = {name: value for layer in layers for name, value in layer.items() if value is not None}
 
@@ -102,8 +106,8 @@ class _Fields:
                 raise self.refuse(name, f"jgdn supports only {' or '.join(map(json.dumps, values))}")
 
 
-def _scopes(folder: Path) -> tuple[_Fields, _Fields]:
-    """The top of config.json, and its text_config with the top filling in."""
+def _scopes(folder: Path, overrides: Mapping[str, Any] | None = None) -> tuple[_Fields, _Fields]:
+    """The top of config.json, and its text_config with the top filling in. An override holds at either level."""
     file = folder / "config.json"
     if not file.exists():
         if (folder / "adapter_config.json").exists():
@@ -112,12 +116,26 @@ def _scopes(folder: Path) -> tuple[_Fields, _Fields]:
             raise CheckpointError(f"{folder} holds GGUF files, which jgdn does not read. Use the safetensors release.")
         raise CheckpointError(f"{folder} has no config.json")
     top = _Fields(file, read_json(file))
-    return top, _Fields(file, top.values, top.section("text_config"))
+    text = top.section("text_config")
+    if overrides:
+        asked = _Fields("hf_overrides", overrides)
+        changes = _overridden({**overrides, "text_config": None}, asked.section("text_config"))
+        top, text = _Fields(f"{file} with hf_overrides", _overridden(top.values, changes)), _overridden(text, changes)
+    return top, _Fields(top.file, top.values, text)
 
 
-def read_config(folder: Path) -> ModelConfig:
+def _overridden(values: Json, changes: Mapping[str, Any]) -> Json:
+    """An object among the changes is merged with the one that it meets."""
+    merged = dict(values)
+    for name, change in changes.items():
+        both = isinstance(change, Mapping) and isinstance(values.get(name), dict)
+        merged[name] = _overridden(values[name], change) if both else change
+    return merged
+
+
+def read_config(folder: Path, overrides: Mapping[str, Any] | None = None) -> ModelConfig:
     """`mtp` and `tie_word_embeddings` are what the config says; the tensors have the last word."""
-    top, text = _scopes(folder)
+    top, text = _scopes(folder, overrides)
     model_type = text.values.get("model_type")
     if model_type not in _MODEL_TYPES:
         raise text.refuse("model_type", f"jgdn runs only these architectures: {', '.join(_MODEL_TYPES)}")
@@ -223,13 +241,13 @@ def declares_fp8(folder: Path) -> bool:
 
 
 def _generation(folder: Path) -> _Fields:
-    file = folder / "generation_config.json"
+    file = folder / GENERATION
     return _Fields(file, read_json(file) if file.exists() or file.is_symlink() else {})
 
 
-def read_end_tokens(folder: Path) -> tuple[int, ...]:
+def read_end_tokens(folder: Path, overrides: Mapping[str, Any] | None = None) -> tuple[int, ...]:
     tokens = []
-    for scope in (_generation(folder), *_scopes(folder)):
+    for scope in (_generation(folder), *_scopes(folder, overrides)):
         value = scope.values.get("eos_token_id", [])
         tokens += value if isinstance(value, list) else [value]
         if not all(type(token) is int for token in tokens):
@@ -238,9 +256,15 @@ def read_end_tokens(folder: Path) -> tuple[int, ...]:
 
 
 def read_sampling_defaults(folder: Path) -> dict[str, float]:
-    generation = _generation(folder)
-    defaults = {name: generation.values[name] for name in _SAMPLING if name in generation.values}
-    for name, value in defaults.items():
-        if type(value) not in (int, float):
-            raise generation.refuse(name, "it must be a number")
+    return sampling_defaults(folder / GENERATION, _generation(folder).values)
+
+
+def sampling_defaults(source: Path | str, values: Mapping[str, Any]) -> dict[str, float]:
+    """The numbers in a generation config. The engine checks their ranges, which are those of a request's fields."""
+    generation, defaults = _Fields(source, values), {}
+    for name in (name for name in SAMPLING if name in generation.values):
+        try:  # not strict, so 20.0 is 20
+            defaults[name] = msgspec.convert(generation.values[name], int if name == "top_k" else float, strict=False)
+        except msgspec.ValidationError:
+            raise generation.refuse(name, f"it must be {'an integer' if name == 'top_k' else 'a number'}") from None
     return defaults if generation.flag("do_sample", True) else {**defaults, "temperature": 0.0}

@@ -6,11 +6,12 @@ import weakref
 from collections.abc import Generator, Iterable, Mapping, Sequence
 from dataclasses import fields, replace
 from numbers import Integral
+from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 
-from jgdn.checkpoint import open_checkpoint
+from jgdn.checkpoint import Checkpoint, CheckpointError, open_checkpoint, settings
 from jgdn.device.step import Step
 from jgdn.device.table import MAX_END_TOKENS
 from jgdn.engine.options import Options
@@ -21,10 +22,11 @@ from jgdn.errors import EngineError, RequestError
 from jgdn.schedule.request import Limits, Request
 from jgdn.schedule.sampling_params import SamplingParams
 from jgdn.schedule.stats import Stats
-from jgdn.text.template import END_THINK, THINK
+from jgdn.text.tags import END_THINK, THINK
 from jgdn.text.tokenizer import Tokenizer
 
 Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]  # text, token ids, or chat messages
+TokenIds = Sequence[int] | np.ndarray
 
 
 class Engine:
@@ -34,9 +36,16 @@ class Engine:
 
     def __init__(self, model: str | os.PathLike[str] = "demo", **options: Any) -> None:
         chosen = Options(**options)
-        checkpoint = open_checkpoint(model, mtp_model=chosen.mtp_model, load_format=chosen.load_format)
-        self.config, self.sampling_defaults = checkpoint.config, checkpoint.sampling_defaults
-        self.tokenizer = Tokenizer(checkpoint.folder)
+        checkpoint = open_checkpoint(
+            model,
+            mtp_model=chosen.mtp_model,
+            load_format=chosen.load_format,
+            revision=chosen.revision,
+            hf_overrides=chosen.hf_overrides,
+        )
+        self.config = checkpoint.config
+        self.sampling_defaults, self.max_new_tokens = _sampling_defaults(checkpoint, chosen)
+        self.tokenizer = Tokenizer(checkpoint.folder, chosen.chat_template)
         self.end_tokens = tuple(
             sorted({t for t in (*checkpoint.end_tokens, self.tokenizer.end_token) if t is not None})
         )
@@ -115,7 +124,7 @@ class Engine:
         given = {name: value for name, value in sampling.items() if value is not None}
         return SamplingParams(**{**self.sampling_defaults, **given})
 
-    def check(self, prompt_ids: Sequence[int], params: SamplingParams) -> None:
+    def check(self, prompt_ids: TokenIds, params: SamplingParams) -> None:
         """Refuses what could never run. Whatever passes fits in the KV pages, drafts included."""
         length, wanted = len(prompt_ids), 1 if params.max_tokens is None else params.max_tokens
         if not length:
@@ -137,11 +146,15 @@ class Engine:
                 raise RequestError(f"The token ids in {name} must be integers from 0 to {vocab - 1}.", name)
 
     def submit(
-        self, prompt_ids: Sequence[int], params: SamplingParams, sink: Sink, constraint: Constraint | None = None
+        self, prompt_ids: TokenIds, params: SamplingParams, sink: Sink, constraint: Constraint | None = None
     ) -> Request:
         """`sink` gets each step's update on the engine's thread, and must not block."""
         self.check(prompt_ids, params)
-        request = Request(prompt_ids, params, self._limits)
+        if self.max_new_tokens is not None:
+            most = min(self.max_new_tokens, self.max_model_len - len(prompt_ids))
+            if params.max_tokens is None or params.max_tokens > most:
+                params = params.changed(max_tokens=most, min_tokens=min(params.min_tokens, most))
+        request = Request(prompt_ids, params, self._limits)  # type: ignore[arg-type]
         self._loop.submit(Output(request, self.tokenizer, sink, constraint))
         return request
 
@@ -160,6 +173,36 @@ class Engine:
             prompt = self.tokenizer.encode_chat(messages, **(sampling.get("chat_template_kwargs") or {}))
         self.check(prompt, params)
         return prompt, params
+
+
+def _sampling_defaults(checkpoint: Checkpoint, options: Options) -> tuple[dict[str, Any], int | None]:
+    """The defaults, each checked as a request's field would be, and the cap on a reply's tokens, if there is one."""
+    folder, defaults = checkpoint.folder, dict(checkpoint.sampling_defaults)
+    if options.generation_config == "vllm":
+        defaults = {}
+    elif options.generation_config != "auto":
+        folder = Path(options.generation_config).expanduser()
+        if not (folder / settings.GENERATION).is_file():
+            raise CheckpointError(
+                f"generation_config must be auto, vllm or a folder with {settings.GENERATION}: {folder}"
+            )
+        defaults = settings.read_sampling_defaults(folder)
+    overrides = dict(options.override_generation_config or {})
+    cap = overrides.pop("max_new_tokens", None)
+    if cap is not None and (type(cap) is not int or cap < 1):
+        raise ValueError(f"override_generation_config: max_new_tokens must be a positive integer, not {cap!r}")
+    for name in overrides.keys() - {*settings.SAMPLING, "do_sample"}:
+        raise ValueError(
+            f"override_generation_config: {name} is not supported. It takes {', '.join(settings.SAMPLING)}."
+        )
+    chosen = settings.sampling_defaults("override_generation_config", overrides)
+    for name, value in (defaults | chosen).items():
+        try:
+            SamplingParams(**{name: value})  # type: ignore[arg-type]
+        except RequestError as error:
+            source = "override_generation_config" if name in chosen else Path(folder or "", settings.GENERATION)
+            raise CheckpointError(f"{source}: {error} It is {value}.") from None
+    return defaults | chosen, cap
 
 
 def _are_token_ids(values: Any, vocab: int) -> bool:

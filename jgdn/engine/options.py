@@ -3,15 +3,37 @@
 import argparse
 import json
 import math
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
+from decimal import Decimal
 from typing import Any
+
+
+def count(text: str) -> int | None:
+    """Tokens as vLLM's flags count them: 32k is 32,000 and 32K is 32,768. auto and -1 leave it to the engine."""
+    if text in ("auto", "-1"):
+        return None
+    if not (found := re.fullmatch(r"(\d+(?:\.\d+)?)([kKmM])", text.strip())):
+        return int(text)
+    return int(Decimal(found[1]) * {"k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20}[found[2]])
+
+
+def json_object(text: str) -> dict[str, Any]:
+    try:
+        value = json.loads(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(f"is not JSON: {error}") from None
+    if not isinstance(value, dict):
+        raise argparse.ArgumentTypeError("must be a JSON object")
+    return value
 
 
 def _option(
     default: Any, kind: Callable[[str], Any], text: str, *, choices: tuple[str, ...] = (), least: int = 1
 ) -> Any:
-    return field(default=default, metadata={"kind": kind, "help": text, "choices": choices, "least": least})
+    about = {"kind": kind, "help": text, "choices": choices, "least": least}
+    return field(default=default, hash=kind is not json_object, metadata=about)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,9 +44,18 @@ class Options:
     quantization: str | None = _option(None, str, "quantise the weights as they load", choices=("fp8",))
     load_format: str = _option("auto", str, "dummy makes random weights on the device", choices=("auto", "dummy"))
     mtp_model: str | None = _option(None, str, "borrow the MTP head from this checkpoint")
-    max_model_len: int | None = _option(None, int, "prompt plus output, in tokens; by default the longest that fits")
+    revision: str | None = _option(None, str, "the branch, tag or commit of a hub model")
+    hf_overrides: Mapping[str, Any] | None = _option(None, json_object, "fields to replace in config.json, as JSON")
+    generation_config: str = _option(
+        "auto", str, "where sampling defaults come from: auto is the checkpoint, vllm is nowhere, or name a folder"
+    )
+    override_generation_config: Mapping[str, Any] | None = _option(None, json_object, "sampling defaults, as JSON")
+    chat_template: str | None = _option(None, str, "a Jinja file, or the template itself, in place of the checkpoint's")
+    max_model_len: int | None = _option(
+        None, count, "prompt plus output, as 32768 or 32K; auto is the longest that fits"
+    )
     max_num_seqs: int = _option(32, int, "requests that run together")
-    max_num_batched_tokens: int | None = _option(None, int, "tokens in a step; by default 2048 on a GPU, else 512")
+    max_num_batched_tokens: int | None = _option(None, count, "tokens in a step; by default 2048 on a GPU, else 512")
     num_speculative_tokens: int | None = _option(None, int, "drafts a step; by default 8 with an MTP head", least=0)
     num_speculative_tokens_per_batch_size: tuple[tuple[int, int, int], ...] | None = _option(
         None, json.loads, "fewer drafts under load, as JSON: [[least requests, most requests, drafts], ...]"
@@ -49,10 +80,12 @@ class Options:
                 continue
             if about["choices"] and value not in about["choices"]:
                 raise ValueError(f"{option.name} must be one of {', '.join(about['choices'])}, not {value!r}")
-            if about["kind"] is int and (type(value) is not int or value < about["least"]):
+            if about["kind"] in (int, count) and (type(value) is not int or value < about["least"]):
                 raise ValueError(f"{option.name} must be an integer of at least {about['least']}, not {value!r}")
             if about["kind"] is bool and not isinstance(value, bool):
                 raise ValueError(f"{option.name} must be True or False, not {value!r}")
+            if about["kind"] is json_object and not isinstance(value, Mapping):
+                raise ValueError(f"{option.name} must be a mapping, not {value!r}")
         share = self.gpu_memory_utilization
         if not isinstance(share, int | float) or not 0 < share <= 1:
             raise ValueError(f"gpu_memory_utilization must be above 0 and at most 1, not {share!r}")

@@ -32,7 +32,9 @@ class Output:
         self.drafts: list[int] = []  # what its next step verifies
         self.prompt_logprobs: list[Logprobs | None] | None = [None] if request.scores_prompt else None
         self.stopped_by_text = False
-        self._detokenizer = Detokenizer(tokenizer, request.params)
+        self._stop_reason: str | int | None = None
+        thinking = not request.params.stop_in_thinking and tokenizer.ends_in_thinking(request.tokens)
+        self._detokenizer = Detokenizer(tokenizer, request.params, thinking=thinking)
         self._steps = self._accepted_drafts = self._rejected_drafts = 0
 
     def usage(self) -> Usage:
@@ -61,13 +63,18 @@ class Output:
         self._accepted_drafts += accepted
         self._rejected_drafts += offered - accepted
         scores, self.prompt_logprobs = self.prompt_logprobs, None
-        return Update(tuple(tokens), self.usage(), reason, None if scores is None else tuple(scores))
+        scored = None if scores is None else tuple(scores)
+        return Update(tuple(tokens), self.usage(), reason, scored, stop_reason=self._stop_reason)
 
     def _release(self, token: int) -> tuple[str, str | None]:
+        params = self.request.params
         if token in self.request.stop_tokens:
-            return self._detokenizer.flush(), "stop"
-        text, self.stopped_by_text = self._detokenizer.push(token)
-        if self.stopped_by_text:
+            self._stop_reason = token if token in params.stop_token_ids else None
+            text = self._detokenizer.push(token)[0] if params.include_stop_str_in_output else ""
+            return text + self._detokenizer.flush(), "stop"
+        text, self._stop_reason = self._detokenizer.push(token)
+        if self._stop_reason is not None:
+            self.stopped_by_text = True
             return text, "stop"
         if self.request.length == self.request.limit:
             return text + self._detokenizer.flush(), "length"

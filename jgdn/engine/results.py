@@ -42,6 +42,7 @@ class Update:
     finish_reason: str | None = None  # with max_tokens=0 it comes with no token
     prompt_logprobs: tuple[Logprobs | None, ...] | None = None  # whole, on the first update; the first entry is None
     error: BaseException | None = None
+    stop_reason: str | int | None = None  # the request's own stop string or stop token that ended it
 
 
 @dataclass(frozen=True)

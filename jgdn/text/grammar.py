@@ -1,138 +1,174 @@
-"""Grammars that hold a reply to a format, through llguidance. It is imported when the first one is compiled."""
+"""Grammars that hold a reply to a format. Each runs in a process of its own: see grammar_worker.py."""
 
+import contextlib
+import importlib.util
+import itertools
 import json
+import os
+import pickle
+import socket
+import subprocess
+import sys
 import threading
-from collections.abc import Mapping, Sequence
-from concurrent.futures import Future
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
 
 import numpy as np
 
-from jgdn.errors import RequestError
-from jgdn.text.template import END_THINK
+from jgdn.errors import EngineError, RequestError
+from jgdn.text.lark import Format
+from jgdn.text.tags import END_THINK
 from jgdn.text.tokenizer import Tokenizer
 
-if TYPE_CHECKING:
-    import llguidance
-
-# Room for indented JSON. With no bound, a model that is denied its next word can write spaces for ever.
-_JSON_OPTIONS = {"whitespace_pattern": r"[ ]|\n[ \t]{0,40}"}
-_MISSING = "Structured output needs the llguidance package, which this server lacks."
-
-
-def json_rule(schema: Mapping[str, Any]) -> str:
-    """The body of a Lark rule for JSON that is valid under `schema`."""
-    return "%json " + json.dumps({**schema, "x-guidance": _JSON_OPTIONS})
-
-
-def regex_terminal(pattern: str) -> str:
-    """A Lark terminal for text that matches `pattern` from end to end."""
-    try:
-        from llguidance import regex_to_lark
-    except ImportError:
-        raise RequestError(_MISSING) from None
-
-    # Half a surrogate pair becomes an escape, which the compiler then refuses.
-    return f"/{regex_to_lark(pattern.encode(errors='backslashreplace').decode(), 'dw')}/"
-
-
-class Grammar:
-    """One reply's `Constraint`. If the reply starts inside the thinking, the format holds from the end of it."""
-
-    def __init__(
-        self, matcher: "llguidance.LLMatcher", end_tokens: Sequence[int], end_think: int | None, words: int
-    ) -> None:
-        self._words = words
-        self._matcher = matcher
-        self._end_tokens = end_tokens
-        self._end_think = end_think  # None once the thinking is over
-
-    def copy(self) -> "Grammar":
-        return Grammar(self._matcher.deep_copy(), self._end_tokens, self._end_think, self._words)
-
-    def masks(self, taken: Sequence[int], drafts: Sequence[int]) -> Future[np.ndarray]:
-        for token in taken:
-            self.advance(token)
-        masks = np.full((len(drafts) + 1, self._words), -1, np.int32)
-        self.fill(drafts, masks)
-        done: Future[np.ndarray] = Future()
-        done.set_result(masks)
-        return done
-
-    def fill(self, drafts: Sequence[int], masks: np.ndarray) -> None:
-        bits = masks.view(np.uint32)
-        thinking, taken = self._end_think is not None, 0
-        for row, draft in zip(bits, [*map(int, drafts), None], strict=True):
-            if thinking:  # anything but ending the reply, which would leave it with no answer
-                for token in self._end_tokens:
-                    row[token // 32] &= ~np.uint32(1 << token % 32)
-                thinking = draft != self._end_think
-                continue
-            row[:] = np.frombuffer(self._matcher.compute_bitmask(), np.uint32, len(row))  # it may have a spare word
-            if draft is None or draft in self._end_tokens or not int(row[draft // 32]) >> draft % 32 & 1:
-                break
-            self._matcher.consume_token(draft)
-            taken += 1
-        if taken:
-            self._matcher.rollback(taken)
-        self._raise_if_failed()
-
-    def advance(self, token: int) -> None:
-        if self._end_think is not None:
-            if token == self._end_think:
-                self._end_think = None
-        elif token not in self._end_tokens:
-            self._matcher.consume_token(token)
-            self._raise_if_failed()
-
-    def _raise_if_failed(self) -> None:
-        if self._matcher.is_error():
-            raise RequestError(f"The grammar could not be followed: {self._matcher.get_error()[:500]}")
+MAX_SECONDS = 4  # to compile a grammar, or to say what one step may write
+MAX_MEMORY = 192 * 2**20
 
 
 class GrammarCompiler:
-    """Compiles grammars for one vocabulary. Safe to share between threads."""
+    """Compiles grammars for one vocabulary. Safe to share between threads. The first one starts its process."""
 
     def __init__(self, tokenizer: Tokenizer, vocab_size: int, end_tokens: Sequence[int]) -> None:
-        self._tokenizer = tokenizer
-        self._vocab_size = vocab_size
-        self._end_tokens = tuple(end_tokens)
+        self._tokenizer, self._vocab_size, self._end_tokens = tokenizer, vocab_size, tuple(end_tokens)
         self._lock = threading.Lock()
-        self._built: llguidance.LLTokenizer | None = None
+        self._worker: tuple[subprocess.Popen[bytes], socket.socket] | None = None
+        self._closed = False
 
-    def compile(self, lark: str, *, thinking: bool = False, param: str = "response_format") -> Grammar:
-        """`lark` is in llguidance's dialect. A grammar that cannot be enforced in full is refused, naming `param`."""
-        vocabulary = self._vocabulary(param)
-        from llguidance import LLMatcher, LLParserLimits
-
-        if thinking and END_THINK not in self._tokenizer.added:
+    def compile(self, wanted: Format) -> "Grammar":
+        """Returns at once. A grammar that cannot be enforced in full is refused through its `compiled` future."""
+        param, end_think = wanted.param, self._tokenizer.added.get(END_THINK)
+        if importlib.util.find_spec("llguidance") is None:
+            raise RequestError("Structured output needs the llguidance package, which this server lacks.", param)
+        if self._tokenizer.file is None or not self._end_tokens:
+            raise RequestError(f"{param} needs a model with a tokenizer and an end token.", param)
+        if wanted.thinking and end_think is None:
             raise RequestError(f"{param} needs thinking turned off: this model has no {END_THINK} token.", param)
-        matcher = LLMatcher(vocabulary, lark, log_level=0, limits=LLParserLimits(verbose_errors=False))
-        matcher.compute_bitmask()  # some faults show only now
-        if matcher.is_error():
-            raise RequestError(f"{param} cannot be enforced: {matcher.get_error()[:500]}", param)
-        return Grammar(
-            matcher,
-            self._end_tokens,
-            self._tokenizer.added[END_THINK] if thinking else None,
-            -(-self._vocab_size // 32),
-        )
+        while_thinking = np.full(-(-self._vocab_size // 32), -1, np.int32)
+        for token in self._end_tokens:  # ending there would leave the reply with no answer
+            while_thinking.view(np.uint32)[token // 32] &= ~np.uint32(1 << token % 32)
+        return Grammar(wanted, self._fork, end_think if wanted.thinking else None, while_thinking)
 
-    def tag(self, text: str, param: str) -> str:
-        """How a grammar spells a tag such as <tool_call>, which llguidance may treat as a token apart from text."""
-        token = self._tokenizer.added.get(text)
-        apart = token is not None and self._vocabulary(param).is_special_token(token)
-        return f"<[{token}]>" if apart else json.dumps(text)
-
-    def _vocabulary(self, param: str) -> "llguidance.LLTokenizer":
+    def close(self) -> None:
         with self._lock:
-            if self._built is None:
-                try:
-                    from llguidance import LLTokenizer
-                except ImportError:
-                    raise RequestError(_MISSING, param) from None
-                source = self._tokenizer.to_json()
-                if source is None or not self._end_tokens:
-                    raise RequestError(f"{param} needs a model with a tokenizer and an end token.", param)
-                self._built = LLTokenizer(source, n_vocab=self._vocab_size, eos_token=list(self._end_tokens))
-            return self._built
+            self._closed = True
+            self._stop()
+
+    def _fork(self, link: socket.socket) -> None:
+        """Have a new process serve the other end of this socket."""
+        with self._lock:
+            if self._closed:
+                raise EngineError("The server is shutting down.")
+            if self._worker is None or self._worker[0].poll() is not None:
+                self._stop()
+                self._worker = self._start()
+            socket.send_fds(self._worker[1], [b"."], [link.fileno()])
+
+    def _start(self) -> tuple[subprocess.Popen[bytes], socket.socket]:
+        setup = {"file": str(self._tokenizer.file), "size": self._vocab_size, "added": self._tokenizer.added}
+        setup |= {"end_tokens": self._end_tokens, "seconds": MAX_SECONDS, "bytes": MAX_MEMORY}
+        control, theirs = socket.socketpair()
+        with theirs:
+            process = subprocess.Popen(
+                [sys.executable, "-P", "-m", "jgdn.text.grammar_worker", str(theirs.fileno())],
+                stdin=subprocess.PIPE,
+                pass_fds=[theirs.fileno()],
+                env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
+                start_new_session=True,  # Ctrl-C is for the server, whose open requests still need their grammars
+            )
+        assert process.stdin
+        with process.stdin:
+            process.stdin.write(json.dumps(setup).encode())
+        return process, control
+
+    def _stop(self) -> None:
+        if self._worker:
+            process, control = self._worker
+            control.close()
+            process.kill()
+            process.wait()
+            self._worker = None
+
+
+class Grammar:
+    """One grammar's process, and the thread that waits for it. `close` ends both."""
+
+    def __init__(
+        self, wanted: Format, fork: Callable[[socket.socket], None], end_think: int | None, while_thinking: np.ndarray
+    ) -> None:
+        self.end_think, self.while_thinking = end_think, while_thinking
+        self._param = wanted.param
+        self._numbers = itertools.count()
+        self._link, theirs = socket.socketpair()
+        self._stream = self._link.makefile("rwb")
+        self._thread = ThreadPoolExecutor(1, "grammar")
+        self.compiled = self._thread.submit(self._compile, wanted, fork, theirs)
+
+    def constraint(self) -> "GrammarConstraint":
+        return GrammarConstraint(self, next(self._numbers))
+
+    def ask(self, *call: Any, then: Callable[[Any], Any] = lambda answer: answer) -> Future[Any]:
+        return self._thread.submit(lambda: then(self._exchange(call)))
+
+    def close(self) -> None:
+        with contextlib.suppress(OSError):
+            self._link.shutdown(socket.SHUT_RDWR)  # this ends the process, and wakes the thread
+        self._thread.submit(self._release)
+        self._thread.shutdown(wait=False)
+
+    def _release(self) -> None:
+        with self._link, contextlib.suppress(OSError):
+            self._stream.close()
+
+    def _compile(self, wanted: Format, fork: Callable[[socket.socket], None], theirs: socket.socket) -> None:
+        try:
+            with theirs:
+                fork(theirs)
+            pickle.load(self._stream)
+        except (EOFError, OSError) as error:
+            raise EngineError("The process that compiles grammars has failed. Send the request again.") from error
+        self._exchange(wanted)
+
+    def _exchange(self, message: Any) -> Any:
+        try:
+            pickle.dump(message, self._stream)
+            self._stream.flush()
+            answer = pickle.load(self._stream)
+        except (EOFError, OSError, pickle.UnpicklingError):
+            answer = ValueError(
+                f"it is too complex for a grammar's limits of {MAX_SECONDS} seconds a step and {MAX_MEMORY >> 20} MiB."
+            )
+        if isinstance(answer, ValueError):
+            raise RequestError(f"{self._param} cannot be enforced: {answer}", self._param)
+        return answer
+
+
+class GrammarConstraint:
+    """One reply's `Constraint`. The thinking needs no grammar, so its masks are made here."""
+
+    def __init__(self, grammar: Grammar, number: int) -> None:
+        self._grammar, self._number = grammar, number
+        self._end_think = grammar.end_think  # None once the thinking is over
+
+    def masks(self, taken: Sequence[int], drafts: Sequence[int]) -> Future[np.ndarray]:
+        taken, drafts = [*map(int, taken)], [*map(int, drafts)]
+        if self._end_think in taken:
+            taken, self._end_think = taken[taken.index(self._end_think) + 1 :], None
+        masks = np.tile(self._grammar.while_thinking, (len(drafts) + 1, 1))
+        first = 0  # the first row that the grammar decides
+        if self._end_think is not None:
+            if self._end_think not in drafts:
+                done: Future[np.ndarray] = Future()
+                done.set_result(masks)
+                return done
+            taken, first = [], drafts.index(self._end_think) + 1
+
+        def fill(rows: list[bytes]) -> np.ndarray:
+            for mask, row in zip(masks[first:], rows, strict=False):
+                mask[:] = np.frombuffer(row, np.int32, len(mask))  # it may have a spare word
+            return masks
+
+        return self._grammar.ask("masks", self._number, taken, drafts[first:], then=fill)
+
+    def release(self) -> None:
+        """The reply has ended."""
+        self._grammar.ask("forget", self._number)

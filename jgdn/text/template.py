@@ -1,34 +1,24 @@
-"""Turn the messages that clients send into the prompt that a checkpoint's chat template writes."""
+"""A checkpoint's chat template, rendered by transformers."""
 
-import json
-from collections.abc import Mapping, Sequence
-from datetime import datetime
-from functools import cached_property
-from typing import TYPE_CHECKING, Any, Literal, NoReturn
+import logging
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache
+from typing import Any, Literal
 
-from jgdn.errors import RequestError
-from jgdn.schedule.sampling_params import refusal
+from jgdn.errors import RequestError, refusal
+from jgdn.text.messages import Turn, last_question
+from jgdn.text.tags import END_THINK, FUNCTION, THINK, TOOL_CALL
 
-if TYPE_CHECKING:
-    import jinja2
-
-Message = Mapping[str, Any]
 ToolFormat = Literal["xml", "json"]
 
-THINK, END_THINK = "<think>", "</think>"
-TOOL_CALL, END_TOOL_CALL = "<tool_call>", "</tool_call>"
-MESSAGE_START = "<|im_start|>"
-
-_ROLES = {"developer": "system", "function": "tool"} | {role: role for role in ("system", "user", "assistant", "tool")}
 # Templates take only low, medium and xhigh.
-_EFFORTS = {"minimal": "low", "low": "low", "medium": "medium", "high": "xhigh", "xhigh": "xhigh", "max": "xhigh"}
-_TEXT_PARTS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}  # and its field
-_CONTINUE_HERE = "\ue000continue here\ue000"
+EFFORTS = {"minimal": "low", "low": "low", "medium": "medium", "high": "xhigh", "xhigh": "xhigh", "max": "xhigh"}
+
+_importing = threading.Lock()
 
 
 class ChatTemplate:
-    """A Jinja template, rendered in a sandbox with the settings and helpers that transformers gives it."""
-
     def __init__(self, source: str, special_tokens: Mapping[str, str] | None = None) -> None:
         self.source = source
         self._special_tokens = dict(special_tokens or {})
@@ -36,127 +26,67 @@ class ChatTemplate:
     @property
     def tool_format(self) -> ToolFormat | None:
         """What stands inside <tool_call>: function and parameter tags, or one JSON object."""
-        return "xml" if "<function=" in self.source else "json" if TOOL_CALL in self.source else None
+        return "xml" if FUNCTION in self.source else "json" if TOOL_CALL in self.source else None
+
+    def compile(self) -> None:
+        """Spares the first chat a second of importing, and raises a ValueError if this is not a Jinja template."""
+        try:
+            _renderer()([], chat_template=self.source)
+        except Exception as error:
+            raise ValueError(f"line {getattr(error, 'lineno', 1)} is not valid Jinja: {error}") from error
 
     def render(
         self,
-        messages: Sequence[Message],
+        turns: Sequence[Turn],
         /,
         *,
         add_generation_prompt: bool | None = None,
-        continue_final_message: bool = False,
-        **variables: Any,
+        continue_final_message: bool | None = None,
+        **given: Any,
     ) -> str:
-        """The prompt. `variables` go to the template: tools, enable_thinking, reasoning_effort or any other."""
-        turns = normalise(messages)
-        if continue_final_message:
-            if add_generation_prompt:
-                message = "continue_final_message and add_generation_prompt cannot both be true."
-                raise RequestError(message, "continue_final_message")
-            turns[-1]["content"] += _CONTINUE_HERE + " "  # the space shows whether the template trims
-        elif add_generation_prompt is None:
-            add_generation_prompt = True
-        context = self._special_tokens | _with_effort(variables)
+        """The prompt for normalised messages. `given` goes to the template: tools, enable_thinking or any other."""
+        if continue_final_message and add_generation_prompt:
+            message = "continue_final_message and add_generation_prompt cannot both be true."
+            raise RequestError(message, "continue_final_message")
+        variables = self._special_tokens | _with_effort(given)
+        if "preserve_thinking" in variables and "preserve_thinking" not in self.source:
+            turns = _with_earlier_thinking(turns, keep=bool(variables["preserve_thinking"]))
+        opens_reply = not continue_final_message and add_generation_prompt is not False
+        render = _renderer()
         try:
-            text = self._compiled.render(context, messages=turns, add_generation_prompt=bool(add_generation_prompt))
+            (text,), _ = render(
+                [turns],
+                chat_template=self.source,
+                add_generation_prompt=opens_reply,
+                continue_final_message=bool(continue_final_message),
+                **variables,
+            )
         except Exception as error:  # a template is a program, and fails on odd input in any way that Python can
-            raise RequestError(f"The chat template refused these messages: {error}", "messages") from error
-        if not continue_final_message:
-            return text
-        head, found, tail = text.rpartition(_CONTINUE_HERE)
-        if not found:
-            raise RequestError("The chat template leaves out the final message.", "continue_final_message")
-        return head if tail.startswith(" ") else head.rstrip()
-
-    @cached_property
-    def _compiled(self) -> "jinja2.Template":
-        from jinja2.sandbox import ImmutableSandboxedEnvironment
-
-        environment = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-        )
-        environment.filters["tojson"] = _to_json
-        environment.globals["raise_exception"] = _raise
-        environment.globals["strftime_now"] = lambda layout: datetime.now().strftime(layout)
-        return environment.from_string(self.source)
+            raise RequestError(f"The chat template refused these messages: {str(error)[:500]}", "messages") from error
+        if opens_reply and variables.get("enable_thinking") is False and text.endswith(f"{THINK}\n"):
+            text += f"\n{END_THINK}\n\n"  # this template has no switch of its own
+        return text
 
 
-def ends_in_thinking(prompt: str) -> bool:
-    """Whether the prompt's last message leaves a thinking block open, so that the reply starts inside it."""
-    last = prompt[prompt.rfind(MESSAGE_START) + 1 :]
-    return last.rfind(THINK) > last.rfind(END_THINK)
+def _renderer() -> Callable[..., Any]:
+    with _importing:
+        return _import_renderer()
 
 
-def normalise(messages: Sequence[Message]) -> list[dict[str, Any]]:
-    """Messages in the one form that Qwen's templates take: text content, and a system message first or nowhere."""
-    if not isinstance(messages, list | tuple) or not messages:
-        raise refusal("messages", "a list of at least one message", messages)
-    turns: list[dict[str, Any]] = []
-    for index, message in enumerate(messages):
-        turn = _turn(message, f"messages[{index}]")
-        if turn["role"] != "system" or not turns:
-            turns.append(turn)
-        elif turns[-1]["role"] == "system":
-            turns[-1]["content"] = "\n\n".join(filter(None, (turns[-1]["content"], turn["content"])))
-        else:  # moving it to the front would change its meaning, and the cached prefix
-            turns.append(turn | {"role": "user"})
-    return turns
+@cache
+def _import_renderer() -> Callable[..., Any]:
+    """Importing transformers takes a second, so it waits for the first chat. This module of it leaves torch alone."""
 
+    def about_something_else(record: logging.LogRecord) -> bool:
+        return "PyTorch was not found" not in record.getMessage()
 
-def _turn(message: Message, name: str) -> dict[str, Any]:
-    if not isinstance(message, Mapping):
-        raise refusal(name, "an object", message)
-    role = message.get("role")
-    if not isinstance(role, str) or role not in _ROLES:
-        raise refusal(f"{name}.role", "system, developer, user, assistant or tool", role)
-    for unsupported in ("audio", "function_call"):
-        if message.get(unsupported):
-            raise RequestError(f"{name}.{unsupported} is not supported.", f"{name}.{unsupported}")
-    turn: dict[str, Any] = {"role": _ROLES[role], "content": _text(message.get("content"), f"{name}.content")}
-    turn |= {key: message[key] for key in ("name", "tool_call_id") if message.get(key) is not None}
-    if role == "assistant":
-        if reasoning := message.get("reasoning_content") or message.get("reasoning"):
-            turn["reasoning_content"] = _text(reasoning, f"{name}.reasoning")
-        if calls := message.get("tool_calls"):
-            if not isinstance(calls, list | tuple):
-                raise refusal(f"{name}.tool_calls", "a list", calls)
-            turn["tool_calls"] = [_call(call, f"{name}.tool_calls[{i}]") for i, call in enumerate(calls)]
-    return turn
-
-
-def _text(content: Any, name: str) -> str:
-    if content is None or isinstance(content, str):
-        return content or ""
-    if not isinstance(content, list | tuple):
-        raise refusal(name, "text or a list of parts", content)
-    texts = []
-    for index, part in enumerate(content):
-        if isinstance(part, Mapping):
-            kind = str(part.get("type", "text"))
-            if kind not in _TEXT_PARTS:
-                message = f"Content of type {kind[:40]!r} is not supported: this model takes text only."
-                raise RequestError(message, f"{name}[{index}]")
-            part = part.get(_TEXT_PARTS[kind])
-        if not isinstance(part, str):
-            raise refusal(f"{name}[{index}]", "a text part", content[index])
-        texts.append(part)
-    return "".join(texts)  # as the templates join parts
-
-
-def _call(call: Any, name: str) -> dict[str, Any]:
-    function = call.get("function", call) if isinstance(call, Mapping) else None
-    if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
-        raise refusal(name, "a function call with a name", call)
-    arguments = function.get("arguments")
-    if isinstance(arguments, str):
-        try:
-            arguments = json.loads(arguments) if arguments.strip() else None
-        except (ValueError, RecursionError):
-            raise refusal(f"{name}.function.arguments", "valid JSON", arguments) from None
-    if not isinstance(arguments, Mapping | None):
-        raise refusal(f"{name}.function.arguments", "a JSON object", arguments)
-    function = {"name": function["name"], "arguments": arguments or {}}
-    return {"id": call.get("id"), "type": "function", "function": function}
+    logger = logging.getLogger("transformers")
+    logger.addFilter(about_something_else)
+    try:
+        from transformers.utils.chat_template_utils import render_jinja_template
+    finally:
+        logger.removeFilter(about_something_else)
+    return render_jinja_template
 
 
 def _with_effort(variables: Mapping[str, Any]) -> dict[str, Any]:
@@ -166,16 +96,17 @@ def _with_effort(variables: Mapping[str, Any]) -> dict[str, Any]:
     if effort == "none":
         given.setdefault("enable_thinking", False)
     elif effort is not None:
-        if not isinstance(effort, str) or effort not in _EFFORTS:
-            raise refusal("reasoning_effort", f"one of none, {', '.join(_EFFORTS)}", effort)
-        given["reasoning_effort"] = _EFFORTS[effort]
+        if not isinstance(effort, str) or effort not in EFFORTS:
+            raise refusal("reasoning_effort", f"one of none, {', '.join(EFFORTS)}", effort)
+        given["reasoning_effort"] = EFFORTS[effort]
     return given
 
 
-def _to_json(value: Any, ensure_ascii: bool = False, **layout: Any) -> str:
-    """Jinja's own filter sorts keys and escapes HTML, which the model never saw in training."""
-    return json.dumps(value, ensure_ascii=ensure_ascii, **layout)
-
-
-def _raise(message: str) -> NoReturn:
-    raise ValueError(message)
+def _with_earlier_thinking(turns: Sequence[Turn], *, keep: bool) -> list[Turn]:
+    """preserve_thinking, for a template that lacks it: thinking from before the last question is written in or cut."""
+    result = list(turns)
+    for index, turn in enumerate(turns[: last_question(turns)]):
+        if thinking := turn.get("reasoning_content"):
+            block = f"{THINK}\n{thinking.strip()}\n{END_THINK}\n\n" if keep else ""
+            result[index] = turn | {"content": block + turn["content"].strip(), "reasoning_content": ""}
+    return result

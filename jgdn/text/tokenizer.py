@@ -1,18 +1,29 @@
 """Text to tokens and back."""
 
 import json
+import math
 import os
-from collections.abc import Iterable, Sequence
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import tokenizers
+from numpy.typing import ArrayLike
 
 from jgdn.errors import RequestError
-from jgdn.text.template import END_THINK, END_TOOL_CALL, MESSAGE_START, THINK, TOOL_CALL, ChatTemplate, Message
+from jgdn.text.escapes import Escaper
+from jgdn.text.messages import normalise
+from jgdn.text.tags import END_THINK, END_TOOL_CALL, MESSAGE_START, THINK, TOOL_CALL
+from jgdn.text.template import ChatTemplate
 
 # Replies are parsed by these, so they keep their text even where a tokenizer marks them as special.
 _TAGS = (THINK, END_THINK, TOOL_CALL, END_TOOL_CALL)
+# The library needs some 400 bytes for each character, so long text is encoded this many characters at a time.
+_PIECE = 2**17
+# The last place where a word ends before a space, a comma or a full stop. No token reaches across such a place.
+_LAST_WORD_END = re.compile(r"(?s:.*)[^\W_](?=[\s,.，。])")
 
 
 def _byte_alphabet() -> dict[int, int]:
@@ -27,22 +38,24 @@ _ALPHABET = _byte_alphabet()
 class Tokenizer:
     """A checkpoint's byte-level tokenizer and chat template. Safe to share between threads.
 
-    With no folder, as for dummy weights, prompts must be token ids and no id has any text.
+    With no folder, as for dummy weights, prompts must be token ids and no id has any text. `chat_template` replaces the
+    checkpoint's: it is a file, or the template itself.
     """
 
-    def __init__(self, folder: str | os.PathLike[str] | None) -> None:
+    def __init__(self, folder: str | os.PathLike[str] | None, chat_template: str | None = None) -> None:
+        self.file = None if folder is None else Path(folder).absolute() / "tokenizer.json"
         self.template: ChatTemplate | None = None
         self.end_token: int | None = None
         self.added: dict[str, int] = {}  # tokens that are matched whole, such as <think>
         self.special: frozenset[int] = frozenset()  # those of them that skip_special_tokens hides
         self._backend: tokenizers.Tokenizer | None = None
         self._bytes: dict[int, bytes] = {}  # filled on use: the whole table takes a quarter of a second to build
-        if folder is not None:
-            self._load(Path(folder))
+        if self.file:
+            self._load(self.file, chat_template)
         self.message_start = self.added.get(MESSAGE_START)
 
-    def _load(self, folder: Path) -> None:
-        path = folder / "tokenizer.json"
+    def _load(self, path: Path, chat_template: str | None) -> None:
+        folder = path.parent
         if not path.is_file():
             raise FileNotFoundError(f"{folder} has no tokenizer.json.")
         backend = self._backend = tokenizers.Tokenizer.from_file(str(path))
@@ -54,6 +67,9 @@ class Tokenizer:
         self.added = {token.content: id for id, token in added.items()}
         self.special = frozenset(id for id, token in added.items() if token.special and token.content not in _TAGS)
         self._bytes = {id: token.content.encode() for id, token in added.items()}
+        self._escape_special = Escaper(added[id].content for id in self.special)
+        self._escape_added = Escaper(self.added)
+        self._escape_added.teach(backend)
 
         settings = _read_json(folder / "special_tokens_map.json") | _read_json(folder / "tokenizer_config.json")
         named = {
@@ -63,7 +79,9 @@ class Tokenizer:
         }
         if "eos_token" in named:
             self.end_token = backend.token_to_id(named["eos_token"])
-        if source := _template_source(folder, settings):
+        if chat_template is not None:
+            self.template = _chosen_template(chat_template, named)
+        elif source := _template_source(folder, settings):
             self.template = ChatTemplate(source, named)
 
     @property
@@ -71,27 +89,44 @@ class Tokenizer:
         """How many ids have text. The model's vocabulary may be larger."""
         return self._backend.get_vocab_size() if self._backend else 0
 
-    def to_json(self) -> str | None:
-        """The whole tokenizer, for a library that builds its own tables from it."""
-        return self._backend.to_str() if self._backend else None
-
-    def encode(self, text: str) -> list[int]:
+    def encode(self, text: str, most: float = math.inf) -> list[int]:
+        """Once there are more than `most` tokens, the rest of the text is left unread."""
         if self._backend is None:
             raise RequestError("This model has no tokenizer, so a prompt must be token ids and not text.", "prompt")
-        try:
-            text.encode()
-        except UnicodeEncodeError:
-            raise RequestError("The text is not valid Unicode: it holds half a surrogate pair.", "prompt") from None
-        # Only the batch calls release the GIL.
-        return self._backend.encode_batch_fast([text], add_special_tokens=False)[0].ids
+        ids: list[int] = []
+        for piece in _pieces(text):
+            try:
+                piece.encode()
+            except UnicodeEncodeError:
+                raise RequestError("The text is not valid Unicode: it holds half a surrogate pair.", "prompt") from None
+            # Only the batch calls release the GIL.
+            ids += self._backend.encode_batch_fast([piece], add_special_tokens=False)[0].ids
+            if len(ids) > most:
+                break
+        return ids
 
-    def render_chat(self, messages: Sequence[Message], /, **template_kwargs: Any) -> str:
+    def render_chat(
+        self, messages: Sequence[Mapping[str, Any]], /, *, split_special_tokens: bool = True, **variables: Any
+    ) -> str:
+        """The prompt, for `encode`. Unless `split_special_tokens` is false, a special token's text stays text.
+
+        Tags such as <think> are not special, and are written on purpose. They stay text only in tools and results.
+        """
         if self.template is None:
             raise RequestError("This model has no chat template, so it takes prompts and not messages.", "messages")
-        return self.template.render(messages, **template_kwargs)
+        turns = normalise(messages)
+        if split_special_tokens:
+            turns = [(self._escape_added if turn["role"] == "tool" else self._escape_special)(turn) for turn in turns]
+            variables = self._escape_added(variables)
+        return self.template.render(turns, **variables)
 
-    def encode_chat(self, messages: Sequence[Message], /, **template_kwargs: Any) -> list[int]:
+    def encode_chat(self, messages: Sequence[Mapping[str, Any]], /, **template_kwargs: Any) -> list[int]:
         return self.encode(self.render_chat(messages, **template_kwargs))
+
+    def ends_in_thinking(self, prompt: ArrayLike) -> bool:
+        """Whether the prompt's last message leaves a thinking block open, so that the reply starts inside it."""
+        ids, marks = np.asarray(prompt), [self.added.get(tag, -1) for tag in (THINK, END_THINK, MESSAGE_START)]
+        return ids[np.isin(ids, marks)][-1:].tolist() == marks[:1]
 
     def decode(self, ids: Iterable[int], *, skip_special_tokens: bool = False) -> str:
         hidden = self.special if skip_special_tokens else ()
@@ -109,14 +144,42 @@ class Tokenizer:
         return known
 
 
+def _pieces(text: str) -> Iterator[str]:
+    """Pieces that have the same tokens apart as together, unless no word ends in a whole piece's length."""
+    start = 0
+    while len(text) - start > _PIECE:
+        end = start + _PIECE
+        if word := _LAST_WORD_END.match(text, start, end):
+            end = word.end()
+        elif (tag := text.rfind("<", end - 64, end)) > 0:  # not through an added token
+            end = tag
+        yield text[start:end]
+        start = end
+    yield text[start:]
+
+
 def _read_json(path: Path) -> dict[str, Any]:
     return json.loads(path.read_bytes()) if path.is_file() else {}
 
 
 def _template_source(folder: Path, settings: dict[str, Any]) -> str | None:
     if (path := folder / "chat_template.jinja").is_file():
-        return path.read_text(encoding="utf-8")
+        return path.read_text(encoding="utf-8-sig")
     source = settings.get("chat_template") or _read_json(folder / "chat_template.json").get("chat_template")
     if isinstance(source, list):
         return next((entry["template"] for entry in source if entry["name"] == "default"), None)
     return source
+
+
+def _chosen_template(choice: str, special_tokens: Mapping[str, str]) -> ChatTemplate:
+    inline = "{{" in choice or "{%" in choice
+    try:
+        template = ChatTemplate(
+            choice if inline else Path(choice).expanduser().read_text(encoding="utf-8-sig"), special_tokens
+        )
+        template.compile()
+        if "messages" not in template.source:
+            raise ValueError("it never reads `messages`")
+    except (OSError, ValueError) as error:
+        raise ValueError(f"chat_template {'' if inline else choice + ' '}cannot be used: {error}") from error
+    return template

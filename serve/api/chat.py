@@ -1,114 +1,153 @@
 """/v1/chat/completions."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Annotated, Any, Literal
 
-from jgdn.device.table import MAX_LOGPROBS
+from msgspec import Meta, Struct, field
+
 from jgdn.engine.results import Token, Update
-from jgdn.errors import RequestError
-from jgdn.schedule.sampling_params import MAX_BIAS, SamplingParams, integer
-from jgdn.text.grammar import GrammarCompiler
-from jgdn.text.template import END_THINK, TOOL_CALL, ends_in_thinking
-from jgdn.text.tokenizer import Tokenizer
-from serve.api.choice import Choice, Generation, Plan, finite
-from serve.api.formats import asked_format, request_grammar
-from serve.api.protocol import Delivery, Json, optional, refuse_unsupported, sampling_fields
-from serve.reply import ReplyParser
-from serve.tools import ToolUse
+from jgdn.errors import RequestError, declared
+from jgdn.schedule.sampling_params import Alternatives
+from jgdn.text.events import Arguments, CallOpened, End, Event, Text, Thinking
+from jgdn.text.tools import Tool, ToolUse
+from serve.api.choices import UNSUPPORTED, ChoicesBody, ChoicesExchange, finite
+from serve.api.conversation import ChatPrompt, Conversation
+from serve.api.formats import ToolName, asked_format, tool_use
+from serve.api.model import ServedModel
+from serve.api.protocol import Json, new_id, refuse_unsupported
+from serve.api.thinking import ChatOptions
 
-if TYPE_CHECKING:
-    from jgdn.engine.engine import Engine
-
-
-def plan_chat(body: Json, engine: "Engine", compiler: GrammarCompiler, template_defaults: Mapping[str, Any]) -> Plan:
-    refuse_unsupported(body)
-    if body.get("echo"):
-        raise RequestError("echo is supported only on /v1/completions.", "echo", "unsupported_parameter")
-    tokenizer, delivery, use = engine.tokenizer, Delivery.parse(body), ToolUse.parse(body)
-    params = _params(body, engine)
-    text = render_prompt(body, tokenizer, template_defaults)
-    tool_format = tokenizer.template.tool_format if tokenizer.template else None
-    if use.tools and tool_format is None:
-        raise RequestError("This model's chat template has no format for tool calls.", "tools")
-    if body.get("tools") and not use.tools and TOOL_CALL in tokenizer.added:
-        # With tool_choice "none" the tools stay in the prompt, which keeps its cached prefix, and cannot be called.
-        params = replace(params, logit_bias={**params.logit_bias, tokenizer.added[TOOL_CALL]: -MAX_BIAS})
-    prompt = tokenizer.encode(text)
-    engine.check(prompt, params)
-
-    thinking, verbatim = ends_in_thinking(text), asked_format(body) is not None
-    grammar = request_grammar(body, compiler, use, tool_format, thinking=thinking)
-    with_reasoning = optional(body, "include_reasoning", True)
-    choices = []
-    for index, generation in enumerate(Generation(prompt, params, grammar).copies(delivery.n)):
-        parser = ReplyParser(thinking=thinking, use=use, end_think=tokenizer.added.get(END_THINK), verbatim=verbatim)
-        choices.append(ChatChoice(index, generation, tokenizer, delivery, parser, with_reasoning))
-    return Plan(choices, delivery, "chatcmpl", "chat.completion", "chat.completion.chunk", prompt_ids_on_top=True)
+Limit = Annotated[int, Meta(ge=1, lt=2**31)]
 
 
-def render_prompt(body: Json, tokenizer: Tokenizer, template_defaults: Mapping[str, Any]) -> str:
-    reasoning: Json = optional(body, "reasoning", {})
-    variables: Json = {"reasoning_effort": body.get("reasoning_effort", reasoning.get("effort"))}
-    for name in ("enable_thinking", "add_generation_prompt", "continue_final_message"):
-        variables[name] = optional(body, name, False) if name in body else None
-    variables["tools"] = optional(body, "tools", []) or None
-    given = {name: value for name, value in variables.items() if value is not None}
-    if "reasoning_effort" in given:  # asking for an effort overrides a server that does not think by default
-        given.setdefault("enable_thinking", given["reasoning_effort"] != "none")
-    variables = {**template_defaults, **given, **optional(body, "chat_template_kwargs", {})}
-    return tokenizer.render_chat(body.get("messages", ()), **variables)
+class _Function(Struct):
+    name: ToolName
+    parameters: Json | None = None
+    strict: bool | None = None
 
 
-def _params(body: Json, engine: "Engine") -> SamplingParams:
-    limit = "max_completion_tokens" if "max_completion_tokens" in body else "max_tokens"
-    logprobs = optional(body, "logprobs", False)
-    top = integer("top_logprobs", body.get("top_logprobs", 0), 0, MAX_LOGPROBS)
-    if top and not logprobs:
-        raise RequestError("top_logprobs needs logprobs to be true.", "top_logprobs")
-    max_tokens = integer(limit, body[limit], 1, 2**31 - 1) if limit in body else None
-    return engine.params(**sampling_fields(body), max_tokens=max_tokens, logprobs=top if logprobs else None)
+class _Tool(Struct):
+    type: Literal["function"] | None = None
+    function: _Function | None = None
 
 
-class ChatChoice(Choice):
-    def __init__(
-        self,
-        index: int,
-        generation: Generation,
-        tokenizer: Tokenizer,
-        delivery: Delivery,
-        parser: ReplyParser,
-        with_reasoning: bool,
-    ) -> None:
-        super().__init__(index, generation, tokenizer, delivery)
-        self._parser = parser
-        self._with_reasoning = with_reasoning
+class _AllowedTools(Struct):
+    tools: list[_Tool]
+    mode: Literal["auto", "required"] = "auto"
 
-    def _opening(self, update: Update) -> Iterator[Json]:
-        delta = {"role": "assistant", "content": ""}
-        yield {"index": self.index, "delta": delta, "logprobs": None, "finish_reason": None}
 
-    def _event(self, token: Token) -> Json:
-        parser, was_thinking = self._parser, self._parser.thinking
-        delta = parser.feed(token.text, token.id, token.finish_reason)
-        self.reasoning_tokens += was_thinking or parser.thinking
-        if not self._with_reasoning and "reasoning" in delta:
-            del delta["reasoning"], delta["reasoning_content"]
-        logprobs = None
+class _ToolChoice(Struct):
+    function: _Function | None = None
+    allowed_tools: _AllowedTools | None = None
+
+
+class _ToolFields(Struct):
+    tools: list[_Tool] = field(default_factory=list)
+    tool_choice: Literal["none", "auto", "required"] | _ToolChoice = "auto"
+    parallel_tool_calls: bool = True
+
+    @property
+    def use(self) -> ToolUse:
+        tools = [Tool(f.name, f.parameters or {}, bool(f.strict)) for f in _functions(self.tools, "tools")]
+        choice = self.tool_choice
+        if isinstance(choice, str):
+            return tool_use(tools, choice, self.parallel_tool_calls)
+        if allowed := choice.allowed_tools:
+            names = [function.name for function in _functions(allowed.tools, "tool_choice.allowed_tools.tools")]
+            return tool_use(tools, allowed.mode, self.parallel_tool_calls, names)
+        if choice.function is None:
+            raise RequestError("tool_choice must name a function, or have allowed_tools.", "tool_choice")
+        return tool_use(tools, "required", False, [choice.function.name])
+
+
+class _Body(ChoicesBody):
+    max_completion_tokens: Limit | None = None
+    max_tokens: Limit | None = None
+    logprobs: bool = False
+    top_logprobs: Alternatives = 0
+
+
+def _functions(tools: Sequence[_Tool], path: str) -> Iterator[_Function]:
+    for index, tool in enumerate(tools):
+        yield tool.function or declared({}, _Function, f"{path}[{index}].function")
+
+
+def conversation(model: ServedModel, fields: Json) -> Conversation:
+    options, use = ChatOptions.of(fields, model.template_defaults), declared(fields, _ToolFields).use
+    return Conversation(fields.get("messages", ()), options, fields.get("tools", ()), use, asked_format(fields))
+
+
+class ChatExchange(ChoicesExchange):
+    id_prefix, whole_object, event_object, prompt_on_top = "chatcmpl", "chat.completion", "chat.completion.chunk", True
+
+    def __init__(self, model: ServedModel, fields: Json, id: str) -> None:
+        refuse_unsupported(fields, UNSUPPORTED | {"echo": (False,)})
+        body: _Body = declared(fields, _Body)
+        if body.top_logprobs and not body.logprobs:
+            raise RequestError("top_logprobs needs logprobs to be true.", "top_logprobs")
+        chat = conversation(model, fields)
+        prompt = ChatPrompt(model, chat, fields)
+        params = prompt.params(
+            max_tokens=body.max_completion_tokens or body.max_tokens,
+            logprobs=body.top_logprobs if body.logprobs else None,
+            prompt_logprobs=body.prompt_logprobs,
+        )
+        choices = model.choices([prompt.ids], params, body.n)
+        super().__init__(model, body, id, choices, format=prompt.format, warnings=prompt.warnings)
+        self._replies = [prompt.reply() for _ in choices]
+        self._deltas = [Deltas(chat.options.shown) for _ in choices]
+
+    def _first_entries(self, index: int, update: Update) -> Iterator[Json]:
+        yield {"index": index, "delta": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None}
+
+    def _entry(self, index: int, token: Token, update: Update) -> Json:
+        deltas, logprobs = self._deltas[index], None
+        delta = deltas.of(self._replies[index].events(token, update))
         if token.logprobs:
             top = [self._logprob(*alternative) for alternative in token.logprobs.top]
             logprobs = {"content": [self._logprob(token.id, token.logprobs.logprob) | {"top_logprobs": top}]}
-        return {"index": self.index, "delta": delta, "logprobs": logprobs, "finish_reason": parser.finish_reason}
+        return {"index": index, "delta": delta, "logprobs": logprobs, "finish_reason": deltas.finish_reason}
 
-    def _joined(self, events: Sequence[Json]) -> Json:
-        return {"message": join_deltas([event["delta"] for event in events])}
+    def _joined(self, entries: Sequence[Json]) -> Json:
+        return {"message": _join_deltas([entry["delta"] for entry in entries])}
+
+    def _thinking_tokens(self) -> int:
+        return sum(reply.thinking_tokens for reply in self._replies)
 
     def _logprob(self, token: int, logprob: float) -> Json:
         data = list(self._tokenizer.token_bytes(token))
         return {"token": self._token_name(token), "logprob": finite(logprob), "bytes": data}
 
 
-def join_deltas(deltas: Sequence[Json]) -> Json:
+class Deltas:
+    """One reply's events as OpenAI's deltas."""
+
+    def __init__(self, with_thinking: bool) -> None:
+        self.finish_reason: str | None = None
+        self._with_thinking = with_thinking
+        self._calls = 0
+
+    def of(self, events: Iterable[Event]) -> Json:
+        delta: Json = {}
+        for event in events:
+            match event:
+                case Thinking(text) if self._with_thinking:
+                    delta["reasoning"] = delta["reasoning_content"] = delta.get("reasoning", "") + text
+                case Text(text):
+                    delta["content"] = delta.get("content", "") + text
+                case CallOpened(name):
+                    call: Any = {"index": self._calls, "id": new_id("call"), "type": "function"}
+                    delta.setdefault("tool_calls", []).append(call | {"function": {"name": name, "arguments": ""}})
+                    self._calls += 1
+                case Arguments(text):
+                    calls = delta.setdefault("tool_calls", [{"index": self._calls - 1, "function": {"arguments": ""}}])
+                    calls[-1]["function"]["arguments"] += text
+                case End(reason):
+                    self.finish_reason = reason
+        return delta
+
+
+def _join_deltas(deltas: Sequence[Json]) -> Json:
     """The message that a client builds from a stream."""
     content = "".join(delta.get("content", "") for delta in deltas)
     reasoning = "".join(delta.get("reasoning", "") for delta in deltas) or None

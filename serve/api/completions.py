@@ -1,103 +1,101 @@
 """/v1/completions."""
 
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from jgdn.engine.results import Logprobs, Token, Update
-from jgdn.errors import RequestError
-from jgdn.schedule.sampling_params import SamplingParams, refusal
+from jgdn.errors import RequestError, declared, refusal
+from jgdn.schedule.sampling_params import Alternatives, Count, SamplingParams
 from jgdn.text.detokenizer import Detokenizer
-from jgdn.text.grammar import GrammarCompiler
-from jgdn.text.tokenizer import Tokenizer
-from serve.api.choice import Choice, Generation, Plan, finite
-from serve.api.formats import request_grammar
-from serve.api.protocol import MAX_CHOICES, Delivery, Json, optional, refuse_unsupported, sampling_fields, token_ids
-
-if TYPE_CHECKING:
-    from jgdn.engine.engine import Engine
+from jgdn.text.tools import ToolUse
+from serve.api.choices import UNSUPPORTED, ChoicesBody, ChoicesExchange, finite
+from serve.api.formats import asked_format, grammar_format
+from serve.api.model import ServedModel, at_most
+from serve.api.protocol import Json, refuse_unsupported
+from serve.api.thinking import Budget
 
 DEFAULT_MAX_TOKENS = 16
+MAX_CHOICES = 1024  # prompts × n
+MAX_ECHOED = 2**26  # characters × n
 
 
-def plan_completion(body: Json, engine: "Engine", compiler: GrammarCompiler) -> Plan:
-    refuse_unsupported(body)
-    delivery, echo = Delivery.parse(body), optional(body, "echo", False)
-    logprobs = None if body.get("logprobs") is False else body.get("logprobs")
-    params = engine.params(
-        **sampling_fields(body),
-        max_tokens=body.get("max_tokens", body.get("max_completion_tokens", DEFAULT_MAX_TOKENS)),
-        logprobs=logprobs,
-        prompt_logprobs=logprobs if echo else None,
-    )
-    if params.max_tokens == 0 and not echo:
-        raise RequestError("max_tokens may be 0 only with echo.", "max_tokens")
-    prompts = _prompts(body.get("prompt"))
-    if len(prompts) * delivery.n > MAX_CHOICES:
-        raise RequestError(f"Prompts times n must be at most {MAX_CHOICES}.", "prompt")
+class _Body(ChoicesBody, kw_only=True):
+    prompt: str | list[Count | str | list[Count]]
+    max_tokens: Count | None = None
+    max_completion_tokens: Count = DEFAULT_MAX_TOKENS
+    echo: bool = False
+    logprobs: Alternatives | bool | None = None
+    thinking_token_budget: Budget = -1
 
-    tokenizer, grammar = engine.tokenizer, request_grammar(body, compiler)
-    choices: list[Choice] = []
-    for prompt in prompts:
-        ids = tokenizer.encode(prompt) if isinstance(prompt, str) else prompt
-        engine.check(ids, params)
-        echoed = None if not echo else prompt if isinstance(prompt, str) else tokenizer.decode(ids)
-        for generation in Generation(ids, params, grammar and grammar.copy()).copies(delivery.n):
-            choices.append(TextChoice(len(choices), generation, tokenizer, delivery, echoed))
-    return Plan(choices, delivery, "cmpl", "text_completion", "text_completion")
+    @property
+    def prompts(self) -> Sequence[Any]:
+        """Each is text or token ids."""
+        if isinstance(self.prompt, str):
+            return [self.prompt]
+        kinds = {type(entry) is int for entry in self.prompt}
+        if len(kinds) != 1:
+            raise refusal("prompt", "text, token ids, or a list of either", self.prompt)
+        return [self.prompt] if True in kinds else self.prompt
 
 
-def _prompts(prompt: Any) -> Sequence[str | list[int]]:
-    if isinstance(prompt, str):
-        return [prompt]
-    if not isinstance(prompt, list) or not prompt:
-        raise refusal("prompt", "text, token ids, or a list of either", prompt)
-    if isinstance(prompt[0], int):
-        return [token_ids("prompt", prompt)]
-    return [entry if isinstance(entry, str) else token_ids("prompt", entry) for entry in prompt]
+class CompletionExchange(ChoicesExchange):
+    id_prefix, whole_object, event_object, prompt_on_top = "cmpl", "text_completion", "text_completion", False
 
-
-class TextChoice(Choice):
-    def __init__(
-        self, index: int, generation: Generation, tokenizer: Tokenizer, delivery: Delivery, echoed: str | None
-    ) -> None:
-        super().__init__(index, generation, tokenizer, delivery)
-        self._echoed = echoed
-        self._offset = 0  # of the next token in the choice's text, counted before any text is held back
-        self._measure = Detokenizer(
-            tokenizer, SamplingParams(skip_special_tokens=generation.params.skip_special_tokens)
+    def __init__(self, model: ServedModel, fields: Json, id: str) -> None:
+        refuse_unsupported(fields, UNSUPPORTED)
+        body: _Body = declared(fields, _Body)
+        self._alternatives = None if body.logprobs is False else body.logprobs
+        scored = [
+            count for count in (body.prompt_logprobs, self._alternatives if body.echo else None) if count is not None
+        ]
+        params = model.params(
+            fields,
+            max_tokens=body.max_completion_tokens if body.max_tokens is None else body.max_tokens,
+            logprobs=self._alternatives,
+            prompt_logprobs=max(scored, default=None),
+            thinking_token_budget=None if body.thinking_token_budget < 0 else body.thinking_token_budget,
         )
+        if params.max_tokens == 0 and not body.echo:
+            raise RequestError("max_tokens may be 0 only with echo.", "max_tokens")
+        prompts, tokenizer = body.prompts, model.tokenizer
+        at_most("prompt", "Prompts × n", len(prompts) * body.n, MAX_CHOICES)
+        choices = model.choices((model.encode(p) if isinstance(p, str) else p for p in prompts), params, body.n)
+        super().__init__(model, body, id, choices, format=grammar_format(fields, asked_format(fields), ToolUse()))
 
-    def _opening(self, update: Update) -> Iterator[Json]:
-        if self._echoed is None:
+        self._echoed = [p if isinstance(p, str) else tokenizer.decode(p) for p in prompts] if body.echo else []
+        at_most("echo", "Echoed characters × n", sum(map(len, self._echoed)) * body.n, MAX_ECHOED)
+        # A token's offset in its choice's text is counted before any text is held back.
+        self._offsets = [0] * len(choices)
+        plain = SamplingParams(skip_special_tokens=params.skip_special_tokens)
+        self._measures = [Detokenizer(tokenizer, plain) for _ in choices]
+
+    def _first_entries(self, index: int, update: Update) -> Iterator[Json]:
+        if not self._echoed:
             return
-        logprobs = None
-        if update.prompt_logprobs is not None:
+        text, logprobs = self._echoed[index // self._body.n], None
+        if self._alternatives is not None and update.prompt_logprobs is not None:
             measure = Detokenizer(self._tokenizer, SamplingParams(skip_special_tokens=False))
-            logprobs = self._logprobs(self.generation.prompt, update.prompt_logprobs, measure)
-        self._offset = len(self._echoed)
+            logprobs = self._logprobs(index, self.choices[index].prompt.tolist(), update.prompt_logprobs, measure)
+        self._offsets[index] = len(text)
         finish_reason = None if update.tokens else update.finish_reason
-        yield {"index": self.index, "text": self._echoed, "logprobs": logprobs, "finish_reason": finish_reason}
+        yield {"index": index, "text": text, "logprobs": logprobs, "finish_reason": finish_reason}
 
-    def _event(self, token: Token) -> Json:
-        logprobs = token.logprobs and self._logprobs([token.id], [token.logprobs], self._measure)
-        event = {"index": self.index, "text": token.text, "logprobs": logprobs, "finish_reason": token.finish_reason}
-        if self._delivery.token_ids and self.sent == 1:
-            event["prompt_token_ids"] = self.generation.prompt
-        return event
+    def _entry(self, index: int, token: Token, update: Update) -> Json:
+        logprobs = token.logprobs and self._logprobs(index, [token.id], [token.logprobs], self._measures[index])
+        return {"index": index, "text": token.text, "logprobs": logprobs, "finish_reason": token.finish_reason}
 
-    def _joined(self, events: Sequence[Json]) -> Json:
-        joined: Json = {"text": "".join(event["text"] for event in events)}
-        if self._delivery.token_ids:
-            joined["prompt_token_ids"] = self.generation.prompt
-        return joined
+    def _joined(self, entries: Sequence[Json]) -> Json:
+        return {"text": "".join(entry["text"] for entry in entries)}
 
-    def _logprobs(self, tokens: Sequence[int], entries: Sequence[Logprobs | None], measure: Detokenizer) -> Json:
+    def _logprobs(
+        self, index: int, tokens: Sequence[int], scores: Sequence[Logprobs | None], measure: Detokenizer
+    ) -> Json:
         table: Json = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
-        for token, entry in zip(tokens, entries, strict=True):
-            top = entry and {self._token_name(id): finite(value) for id, value in (*entry.top, (token, entry.logprob))}
+        for token, score in zip(tokens, scores, strict=True):
+            named = (*score.top[: self._alternatives], (token, score.logprob)) if score else ()
             table["tokens"].append(self._token_name(token))
-            table["token_logprobs"].append(entry and finite(entry.logprob))
-            table["top_logprobs"].append(top)
-            table["text_offset"].append(self._offset)
-            self._offset += len(measure.push(token)[0])
+            table["token_logprobs"].append(score and finite(score.logprob))
+            table["top_logprobs"].append({self._token_name(id): finite(value) for id, value in named} or None)
+            table["text_offset"].append(self._offsets[index])
+            self._offsets[index] += len(measure.push(token)[0])
         return table

@@ -1,152 +1,112 @@
-"""The grammar that a request asks for, through response_format, tool_choice or a strict tool."""
+"""The fields in which OpenAI's and vLLM's clients declare tools and ask for a format."""
 
-import json
-from typing import Any
+from collections.abc import Iterable, Mapping
+from typing import Annotated, Any, Literal, NamedTuple
 
-from jgdn.errors import RequestError
-from jgdn.schedule.sampling_params import refusal
-from jgdn.text.grammar import Grammar, GrammarCompiler, json_rule, regex_terminal
-from jgdn.text.template import END_TOOL_CALL, TOOL_CALL, ToolFormat
-from serve.api.protocol import Json, optional, parse_body
-from serve.tools import Tool, ToolUse, listed_values
+from msgspec import Meta, Struct
 
-_KINDS: tuple[str, ...] = ("json", "regex", "choice")
-_ANY = "(?s:.*)"
-_END_VALUE = r'"\n</parameter>\n"'
-_PLAIN_TEXT = rf"/{_ANY}/ & ~/{_ANY}<\/parameter>{_ANY}/"
+from jgdn.errors import RequestError, declared, refusal
+from jgdn.text.lark import Format, Kind
+from jgdn.text.template import ToolFormat
+from jgdn.text.tools import NAME, Tool, ToolUse
+from serve.api.protocol import Json, parse_body
 
-
-def request_grammar(
-    body: Json,
-    compiler: GrammarCompiler,
-    use: ToolUse | None = None,
-    tool_format: ToolFormat | None = None,
-    *,
-    thinking: bool = False,
-) -> Grammar | None:
-    use = use or ToolUse()
-    asked = asked_format(body)
-    if not asked and not use.required and not any(tool.strict for tool in use.tools.values()):
-        return None
-    param = "tool_choice" if use.required else asked[0] if asked else "tools"
-    for name in ("ignore_eos", "min_tokens"):
-        if body.get(name):
-            raise RequestError(f"{name} cannot be used with {param}: the grammar decides where the reply ends.", name)
-
-    rules = _Rules()
-    options = [rules.add(_format_rule(*asked))] if asked and not use.required else []
-    if use.tools:
-        calls = _calls(rules, use, tool_format, compiler.tag(TOOL_CALL, param), compiler.tag(END_TOOL_CALL, param))
-        options.append(calls if asked or use.required else f"/{_ANY}/? {calls}?")
-    gap = r"/\n{1,2}/? " if thinking and (asked or use.required) else ""  # models put a blank line after </think>
-    lark = "\n".join([f"start: {gap}({' | '.join(options)})", *rules.lines])
-    return compiler.compile(lark, thinking=thinking, param=param)
+Strings = Annotated[list[str], Meta(min_length=1)]
+ToolName = Annotated[str, Meta(pattern=rf"\A{NAME.pattern}\Z")]
 
 
-def asked_format(body: Json) -> tuple[str, str, Any] | None:
-    """(the field that asks, "json" or "regex" or "choice", its value)."""
-    asked = [(f"guided_{kind}", kind, body[f"guided_{kind}"]) for kind in _KINDS if f"guided_{kind}" in body]
-    structured: Json = optional(body, "structured_outputs", {})
-    for kind, value in structured.items():
-        if kind in _KINDS and value is not None:
-            asked.append(("structured_outputs", kind, value))
-        elif kind == "json_object" and value:
-            asked.append(("structured_outputs", "json", {"type": "object"}))
-        elif value:
-            raise RequestError(f"structured_outputs.{kind[:40]} is not supported.", "structured_outputs")
-    response_format: Json = optional(body, "response_format", {})
-    kind = response_format.get("type", "text")
-    if kind == "json_object":
-        asked.append(("response_format", "json", {"type": "object"}))
-    elif kind == "json_schema":
-        described: Json = optional(response_format, "json_schema", {}, "response_format")
-        asked.append(("response_format", "json", described.get("schema")))
-    elif kind != "text":
-        raise refusal("response_format.type", "text, json_object or json_schema", kind)
+class Asked(NamedTuple):
+    """A format for the answer."""
+
+    param: str
+    kind: Kind
+    value: Any
+
+
+class _Described(Struct):
+    schema: Json | None = None
+
+
+class ResponseFormat(_Described):
+    """The schema is in `json_schema` for a chat, and beside the type in the other dialects."""
+
+    type: Literal["text", "json_object", "json_schema"] = "text"
+    json_schema: _Described | None = None
+
+    def asked(self, param: str) -> Asked | None:
+        if self.type == "text":
+            return None
+        schema = {"type": "object"} if self.type == "json_object" else (self.json_schema or self).schema
+        if schema is None:
+            raise refusal(param, "given a JSON schema", None)
+        return Asked(param, "json", schema)
+
+
+class _StructuredOutputs(Struct):
+    json: Json | str | None = None
+    json_object: bool | None = None
+    regex: str | None = None
+    choice: Strings | None = None
+
+
+class _FormatFields(Struct):
+    guided_json: Json | str | None = None
+    guided_regex: str | None = None
+    guided_choice: Strings | None = None
+    structured_outputs: _StructuredOutputs | None = None
+    response_format: ResponseFormat | None = None
+
+
+def asked_format(body: Json, *others: Asked | None) -> Asked | None:
+    """The one format that a request asks for. `others` are from its dialect's own fields."""
+    fields = declared(body, _FormatFields)
+    structured = fields.structured_outputs or _StructuredOutputs()
+    for name, value in body.get("structured_outputs", {}).items():
+        if value and name not in structured.__struct_fields__:
+            raise RequestError(f"structured_outputs.{name[:40]} is not supported.", "structured_outputs")
+    kinds: tuple[Kind, ...] = ("json", "regex", "choice")
+    candidates = [
+        *(Asked(f"guided_{kind}", kind, getattr(fields, f"guided_{kind}")) for kind in kinds),
+        *(Asked("structured_outputs", kind, getattr(structured, kind)) for kind in kinds),
+        Asked("structured_outputs", "json", {"type": "object"} if structured.json_object else None),
+        (fields.response_format or ResponseFormat()).asked("response_format"),
+        *others,
+    ]
+    asked = [each for each in candidates if each and each.value is not None]
     if len(asked) > 1:
-        raise RequestError(f"{asked[0][0]} and {asked[1][0]} each ask for a format. Give one.", asked[1][0])
+        raise RequestError(f"{asked[0].param} and {asked[1].param} each ask for a format. Give one.", asked[1].param)
+    if asked and asked[0].kind == "json" and isinstance(asked[0].value, str):
+        return asked[0]._replace(value=parse_body(asked[0].value.encode()))
     return asked[0] if asked else None
 
 
-def _format_rule(param: str, kind: str, value: Any) -> str:
-    if kind == "json":
-        schema = parse_body(value.encode(errors="replace")) if isinstance(value, str) else value
-        if not isinstance(schema, dict):
-            raise refusal(param, "given a JSON schema", value)
-        return json_rule(schema)
-    if kind == "regex":
-        if not isinstance(value, str):
-            raise refusal(param, "given a regular expression", value)
-        return regex_terminal(value)
-    if not isinstance(value, list) or not value or not all(isinstance(choice, str) for choice in value):
-        raise refusal(param, "given a list of strings", value)
-    return " | ".join(map(json.dumps, value))
+def grammar_format(
+    body: Json, asked: Asked | None, use: ToolUse, tool_format: ToolFormat | None = None, *, thinking: bool = False
+) -> Format | None:
+    """What a grammar must enforce, if anything."""
+    if not (asked or use.required or any(tool.strict or use.restricted for tool in use.tools.values())):
+        return None
+    param = "tool_choice" if use.required else asked.param if asked else "tools"
+    for name in ("ignore_eos", "min_tokens"):
+        if body.get(name):
+            raise RequestError(f"{name} cannot be used with {param}: the grammar decides where the reply ends.", name)
+    return Format(param, asked and (asked.kind, asked.value), use, tool_format, thinking)
 
 
-class _Rules:
-    """The lines of a Lark grammar, under made-up names."""
-
-    def __init__(self) -> None:
-        self.lines: list[str] = []
-
-    def add(self, body: str, *, terminal: bool = False) -> str:
-        name = f"{'T' if terminal else 'r'}{len(self.lines)}"
-        self.lines.append(f"{name}: {body}")
-        return name
-
-
-def _calls(rules: _Rules, use: ToolUse, tool_format: ToolFormat | None, opening: str, closing: str) -> str:
-    bodies = []
-    for tool in use.tools.values():
-        if tool_format == "xml":
-            head, arguments, tail = f"\n<function={tool.name}>\n", _xml_arguments(rules, tool), "</function>\n"
-        else:
-            head, tail = f'\n{{"name": {json.dumps(tool.name)}, "arguments": ', "}\n"
-            arguments = rules.add(json_rule({"type": "object", **tool.parameters}))
-        bodies.append(f"{json.dumps(head)} {arguments} {json.dumps(tail)}")
-    call = rules.add(f"{opening} ({' | '.join(bodies)}) {closing}")
-    return rules.add(rf'{call} ("\n" {call})*') if use.parallel else call
+def tool_use(tools: Iterable[Tool], mode: str, parallel: bool, only: Iterable[str] | None = None) -> ToolUse:
+    """`mode` is none, auto or required. `only` names the tools that may be called, if not all may."""
+    callable_tools: Mapping[str, Tool] = {tool.name: tool for tool in tools}
+    if only is not None:
+        try:
+            callable_tools = {name: callable_tools[name] for name in only}
+        except KeyError as error:
+            raise refusal("tool_choice", "a choice among the request's tools", error.args[0]) from None
+    if mode == "required" and not callable_tools:
+        raise RequestError("tool_choice asks for a call, but the request has no tools.", "tool_choice")
+    return ToolUse({} if mode == "none" else callable_tools, mode == "required", parallel, only is not None)
 
 
-def _xml_arguments(rules: _Rules, tool: Tool) -> str:
-    """The parameters in the schema's order, the required ones without fail."""
-    listed = tool.signature.get("required")
-    required = [key for key in listed if isinstance(key, str)] if isinstance(listed, list) else []
-    parts = []
-    for key in dict.fromkeys([*tool.properties, *required]):
-        values = [_xml_value(rules, tool, variant) for variant in tool.variants(tool.properties.get(key))]
-        if values:
-            opening = json.dumps(f"<parameter={key}>\n")
-            parts.append(rules.add(f"{opening} ({' | '.join(values)})") + ("" if key in required else "?"))
-    return " ".join(parts)
-
-
-def _xml_value(rules: _Rules, tool: Tool, schema: Json) -> str:
-    """A value and its closing tag. For bare text they are one terminal, since only the tag shows where it ends."""
-    if schema.get("type") not in ("string", None) or "allOf" in schema or "not" in schema:
-        rooted = _rebased(schema)
-        if rooted != schema:
-            rooted["$defs"] = {"tool": _rebased(tool.parameters)}
-        return f"{rules.add(json_rule(rooted))} {_END_VALUE}"
-    limits = [_PLAIN_TEXT]
-    if strings := [value for value in listed_values(schema) or () if isinstance(value, str)]:
-        limits = [f"({' | '.join(map(json.dumps, strings))})"]
-    low, high = schema.get("minLength", 0), schema.get("maxLength", "")
-    if type(low) is int and (type(high) is int or (low and high == "")):
-        limits.append(f"/(?s:.{{{low},{high}}})/")
-    if isinstance(pattern := schema.get("pattern"), str):  # a schema's pattern matches anywhere unless anchored
-        before, after = "" if pattern.startswith("^") else _ANY, "" if pattern.endswith("$") else _ANY
-        limits.append(regex_terminal(f"{before}(?:{pattern.removeprefix('^').removesuffix('$')}){after}"))
-    return rules.add(f"({' & '.join(limits)}) {_END_VALUE}", terminal=True)
-
-
-def _rebased(node: Any) -> Any:
-    """A part of a tool's schema whose references point into a copy of the whole, kept at $defs/tool."""
-    if isinstance(node, list):
-        return [_rebased(item) for item in node]
-    if not isinstance(node, dict):
-        return node
-    copy = {key: _rebased(value) for key, value in node.items()}
-    if isinstance(reference := node.get("$ref"), str) and reference.startswith("#"):
-        copy["$ref"] = f"#/$defs/tool{reference[1:]}"
-    return copy
+def function_entry(name: str, description: str | None, parameters: Json | None) -> Json:
+    """A tool of another dialect in the form that chat templates show to the model."""
+    function = {"name": name, "description": description, "parameters": parameters}
+    return {"type": "function", "function": {key: value for key, value in function.items() if value is not None}}

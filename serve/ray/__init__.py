@@ -1,1 +1,1 @@
-"""Replicas behind one address, on Ray Serve."""
+"""All that knows Ray: its cluster, the application's shape, and the routing. serve/deployments.py is what it runs."""

@@ -7,6 +7,7 @@ import shutil
 import numpy as np
 import pytest
 
+import jgdn
 from jgdn.checkpoint import CheckpointError, open_checkpoint
 from jgdn.model.sharding import make_mesh
 from tests.checkpoint.conftest import by_part, edit_config, numbered, store
@@ -203,3 +204,21 @@ def test_a_lender_without_a_head_or_of_another_shape(original, tmp_path):
 def test_quantising_on_load(original, quantization, words):
     with pytest.raises(CheckpointError, match=words):
         open_checkpoint(original).load("float32", quantization, make_mesh(1))
+
+
+@pytest.mark.parametrize(
+    ("field", "value"),
+    [("top_k", 2.5), ("top_k", -5), ("temperature", float("nan")), ("top_p", 0), ("min_p", 2), ("temperature", "hot")],
+)
+def test_a_sampling_default_that_no_request_could_have_stops_the_start(folder, field, value):
+    with pytest.raises(CheckpointError, match=f"override_generation_config: {field} is"):
+        jgdn.Engine(folder, override_generation_config={field: value})
+    (folder / "generation_config.json").write_text(json.dumps({field: value}))
+    with pytest.raises(CheckpointError, match=f"generation_config.json: {field} is"):
+        jgdn.Engine(folder)
+
+
+def test_an_override_that_cannot_be_served_is_named(folder):
+    assert "with hf_overrides: hidden_act" in refusal(folder, hf_overrides={"text_config": {"hidden_act": "gelu"}})
+    with pytest.raises(ValueError, match="num_beams is not supported"):
+        jgdn.Engine(folder, override_generation_config={"num_beams": 4})

@@ -14,6 +14,7 @@ from safetensors.numpy import save_file
 from jgdn.checkpoint import CheckpointError, open_checkpoint
 from jgdn.model.config import ATTENTION, DELTA, Rope
 from jgdn.model.sharding import make_mesh
+from jgdn.schedule.sampling_params import SamplingParams
 from tests.checkpoint.conftest import assert_same, by_part, edit_config, load, numbered, store
 from tests.checkpoints import END_OF_TEXT, IM_END, PREFIX, random_tensors, text_config, write_checkpoint
 
@@ -131,6 +132,18 @@ def test_yarn_wherever_it_is_put(folder, section, kind, at_top):
     assert (config.rope.yarn.factor, config.max_position_embeddings) == (4, 8192)
 
 
+@pytest.mark.parametrize("at_top", [False, True])
+def test_overrides_hold_at_either_level_and_keep_the_fields_beside_them(folder, at_top):
+    def overridden(**fields):
+        return open_checkpoint(folder, hf_overrides=fields if at_top else {"text_config": fields}).config
+
+    edit_config(folder, rope_parameters={"rope_theta": 5e6})
+    yarn = overridden(rope_parameters={"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 2048})
+    assert (yarn.rope.yarn.factor, yarn.max_position_embeddings) == (4, 8192)
+    assert yarn.rope.theta == 5e6
+    assert overridden(max_position_embeddings=5000).max_position_embeddings == 5000
+
+
 def test_end_tokens_come_from_both_files(folder):
     (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": [IM_END, 7]}))
     assert open_checkpoint(folder).end_tokens == (IM_END, 7, END_OF_TEXT)
@@ -140,9 +153,10 @@ def test_end_tokens_come_from_both_files(folder):
 
 @pytest.mark.parametrize(("do_sample", "temperature"), [(True, 0.6), (None, 0.6), (False, 0)])
 def test_sampling_defaults(folder, do_sample, temperature):
-    fields = {"do_sample": do_sample, "temperature": 0.6, "top_k": 20, "top_p": None, "pad_token_id": 1}
+    fields = {"do_sample": do_sample, "temperature": 0.6, "top_k": 20.0, "top_p": None, "pad_token_id": 1}
     (folder / "generation_config.json").write_text(json.dumps(fields))
-    assert open_checkpoint(folder).sampling_defaults == {"temperature": temperature, "top_k": 20}
+    defaults = open_checkpoint(folder).sampling_defaults
+    assert defaults == {"temperature": temperature, "top_k": 20} and SamplingParams(**defaults).top_k == 20
 
 
 @pytest.mark.parametrize(("top", "text", "warnings"), [(1, ..., 1), (..., 1, 1), (..., ..., 0), (..., 0, 0)])
@@ -192,6 +206,17 @@ def cached(folder, tensors, tmp_path, monkeypatch):
 def test_hub_cache_by_id_by_snapshot_and_by_its_folder(cached, expected):
     for name in ("owner/name", cached, cached.parent.parent):
         assert_same(load(name), expected)
+
+
+def test_a_revision_picks_its_snapshot(cached):
+    other = shutil.copytree(cached, cached.with_name("b" * 40), symlinks=True)
+    (cached.parent.parent / "refs" / "v2").write_text(other.name)
+    for name in ("owner/name", cached.parent.parent):
+        assert [open_checkpoint(name, revision=each).folder for each in (None, "v2", other.name)] == [
+            cached,
+            other,
+            other,
+        ]
 
 
 def test_hub_id_that_cannot_be_fetched(cached):

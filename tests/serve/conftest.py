@@ -1,6 +1,7 @@
 import pytest
 
 from tests.serve.process import running_server
+from tests.serve.scripted import ScriptedEngine, scripted_server
 
 MAX_MODEL_LEN = 1024
 DRAFTS = 4
@@ -21,3 +22,19 @@ def server():
 def client(server):
     with server.client() as client:
         yield client
+
+
+@pytest.fixture(scope="session")
+def _scripted():
+    engine = ScriptedEngine(context=4096)
+    with scripted_server(engine, api_keys=("secret",)) as server:
+        server.engine = engine
+        yield server
+
+
+@pytest.fixture
+def scripted(_scripted):
+    """A server with a key, whose `engine` takes a script."""
+    _scripted.engine.script, _scripted.engine.run, _scripted.engine.step_seconds = "one two three", 3, 0.001
+    _scripted.engine.submitted.clear()
+    return _scripted

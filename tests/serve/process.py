@@ -37,6 +37,15 @@ class Reply:
         assert all(event.startswith("data: ") for event in events)
         return [json.loads(event[6:], parse_constant=_not_json) for event in events]
 
+    @property
+    def named_events(self) -> list[Any]:
+        """The events of a stream in which each has an `event:` line, having checked that against its type."""
+        *blocks, rest = self.data.decode("ascii").split("\n\n")
+        pairs = [re.fullmatch(r"event: (.*)\ndata: (.*)", block).groups() for block in blocks]
+        events = [json.loads(data, parse_constant=_not_json) for _, data in pairs]
+        assert not rest and [name for name, _ in pairs] == [event["type"] for event in events]
+        return events
+
 
 def _not_json(constant: str) -> None:
     raise AssertionError(f"JSON has no {constant}")
@@ -69,6 +78,11 @@ class Server:
 
         return openai.OpenAI(base_url=f"{self.url}/v1", api_key=self.key or "none", max_retries=0, timeout=120)
 
+    def anthropic(self):
+        import anthropic
+
+        return anthropic.Anthropic(base_url=self.url, api_key=self.key or "none", max_retries=0, timeout=120)
+
     def samples(self) -> list[Any]:
         families = text_string_to_metric_families(self.call("/metrics").data.decode())
         return [sample for family in families for sample in family.samples]
@@ -91,6 +105,12 @@ def eventually(condition: Callable[[], Any], seconds: float = 60) -> Any:
     return result
 
 
+def run(module: str, *arguments: str) -> subprocess.CompletedProcess:
+    return subprocess.run(
+        [sys.executable, "-m", module, *arguments], cwd=ROOT, capture_output=True, text=True, timeout=300
+    )
+
+
 @contextlib.contextmanager
 def running_server(
     *arguments: str, module: str = "serve.app", env: Mapping[str, str] | None = None
@@ -99,7 +119,7 @@ def running_server(
     with tempfile.TemporaryDirectory() as folder:
         log = Path(folder) / "log.txt"
         with log.open("wb") as output:
-            command = [sys.executable, "-m", module, "--port", "0", *arguments]
+            command = [sys.executable, "-m", module, *arguments, "--port", "0"]
             process = subprocess.Popen(command, cwd=ROOT, env=env, stdout=output, stderr=subprocess.STDOUT)
 
         def ready() -> re.Match | None:

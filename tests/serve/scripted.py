@@ -1,87 +1,96 @@
 """An engine that says what it is told to, for replies and timings that a real model cannot be made to give."""
 
 import contextlib
+import itertools
 import threading
 import time
 from collections.abc import Iterator
-from pathlib import Path
+from dataclasses import replace
 from types import SimpleNamespace
 
-import jgdn
-from jgdn.engine.results import Logprobs, Token, Update, Usage
-from jgdn.schedule.sampling_params import SamplingParams
+from jgdn.engine.engine import Engine
+from jgdn.engine.results import Logprobs, Update
+from jgdn.errors import RequestError
+from jgdn.schedule.request import Limits
 from jgdn.schedule.stats import Stats
-from jgdn.text.detokenizer import Detokenizer
-from jgdn.text.tokenizer import Tokenizer
 from serve.app import serving
 from serve.settings import Settings
 from tests.serve.process import Server
-
-DEMO = Path(jgdn.__file__).parent / "demo"
-TOKENIZER = Tokenizer(DEMO)
+from tests.text.demo import TOKENIZER
 
 
-class ScriptedEngine:
-    """Answers every request with `script` and an end token, `run` tokens a step. With ignore_eos it says it again."""
+class ScriptedEngine(Engine):
+    """Answers with `script` and an end token, `run` tokens a step. With ignore_eos it says it again and again.
 
-    tokenizer, end_tokens, max_model_len = TOKENIZER, (TOKENIZER.end_token,), 2**22
-    config = SimpleNamespace(vocab_size=TOKENIZER.size)
-    error = None
+    Only the model and its scheduler are replaced. `script` is text, or a function from the prompt's text to that.
+    A token that the request's grammar does not allow ends the request with an error.
+    """
 
-    def __init__(self, script: str = "one two three", run: int = 3, step_seconds: float = 0.001) -> None:
+    def __init__(self, script="one two three", run=3, step_seconds=0.001, context=2**22, tokenizer=TOKENIZER):
         self.script, self.run, self.step_seconds = script, run, step_seconds
-        self.running: dict[Iterator[Update], object] = {}
-        self.submitted: list[SimpleNamespace] = []
-        self.closed = False
-        threading.Thread(target=self._loop, daemon=True).start()
+        self.tokenizer, self.end_tokens, self.max_model_len = tokenizer, (tokenizer.end_token,), context
+        self.config = SimpleNamespace(vocab_size=tokenizer.size)
+        self.sampling_defaults, self.max_new_tokens = {}, None
+        tags = tokenizer.added["<think>"], tokenizer.added["</think>"]
+        self._limits = Limits(context, tokenizer.size, self.end_tokens, tags, tokenizer.message_start)
+        self.running, self.submitted, self.closed = {}, [], False
+        self._loop = SimpleNamespace(
+            submit=self._add, cancel=lambda request: self.running.pop(request, None), error=None
+        )
+        threading.Thread(target=self._step_for_ever, daemon=True).start()
 
-    def params(self, **fields):
-        return SamplingParams(**{name: value for name, value in fields.items() if value is not None})
-
-    def check(self, prompt, params):
-        pass
+    @property
+    def prompt(self):
+        """The text of the last one."""
+        return self.tokenizer.decode(self.submitted[-1].prompt)
 
     def stats(self):
         return Stats(running=len(self.running))
 
-    def submit(self, prompt, params, sink, constraint=None):
-        self.submitted.append(SimpleNamespace(prompt=prompt, params=params, constraint=constraint))
-        updates = self._updates(prompt, params, TOKENIZER.encode(self.script))
-        self.running[updates] = sink
-        return updates
+    def close(self):
+        self.closed = True
 
-    def cancel(self, request):
-        self.running.pop(request, None)
+    def _add(self, output):
+        prompt = output.request.tokens.tolist()
+        self.submitted.append(
+            SimpleNamespace(prompt=prompt, params=output.request.params, constraint=output.constraint)
+        )
+        script = self.script if isinstance(self.script, str) else self.script(self.tokenizer.decode(prompt))
+        self.running[output.request] = output, self._updates(output, self.tokenizer.encode(script))
 
-    def _updates(self, prompt, params, script):
-        text, count, reason = Detokenizer(TOKENIZER, params), 0, None
-        while not reason:
-            tokens = []
-            while len(tokens) < self.run and not reason:
-                ended = count == len(script) and not params.ignore_eos
-                token = TOKENIZER.end_token if ended else script[count % len(script)]
-                released, stopped = (text.flush(), True) if ended else text.push(token)
-                count += 1
-                reason = "stop" if stopped else "length" if count == params.max_tokens else None
-                logprobs = None if params.logprobs is None else Logprobs(-1.0, ((0, float("-inf")),)[: params.logprobs])
-                released += text.flush() if reason else ""
-                tokens.append(Token(token, released, len(tokens) < self.run - 1, logprobs, reason))
-            yield Update(tuple(tokens), Usage(len(prompt), 0, count, 0, 0, 0, 0.0), reason)
+    def _updates(self, output, script):
+        params, run = output.request.params, []
+        tokens = itertools.cycle(script) if params.ignore_eos else iter([*script, self.tokenizer.end_token])
+        score = Logprobs(-1.0, tuple((id, float("-inf")) for id in range(params.logprobs or 0)))
+        if params.prompt_logprobs is not None:
+            top = tuple((id, -2.0) for id in range(params.prompt_logprobs))
+            output.prompt_logprobs += [replace(score, top=top)] * (output.request.prompt_length - 1)
+        while True:
+            taken, run = run, list(itertools.islice(tokens, self.run))
+            if output.constraint:
+                masks = output.constraint.masks(taken, run[:-1])
+                while not masks.done():
+                    yield None
+                for mask, token in zip(masks.result(), run, strict=True):
+                    if not int(mask[token // 32]) >> token % 32 & 1:
+                        raise RequestError(f"The grammar does not allow {self.tokenizer.decode([token])!r}.")
+            yield output.take(run, len(run) - 1, None if params.logprobs is None else [score] * len(run))
 
-    def _loop(self):
+    def _step_for_ever(self):
         while not self.closed:
             time.sleep(self.step_seconds)
-            for updates, sink in list(self.running.items()):
-                update = next(updates)
-                if update.finish_reason:
-                    self.running.pop(updates, None)
-                sink(update)
+            for request, (output, updates) in list(self.running.items()):
+                try:
+                    update = next(updates)
+                except Exception as error:
+                    update = Update((), output.usage(), error=error)
+                if update:
+                    if update.finish_reason or update.error:
+                        self.running.pop(request, None)
+                    output.sink(update)
 
 
 @contextlib.contextmanager
 def scripted_server(engine: ScriptedEngine, **settings) -> Iterator[Server]:
-    try:
-        with serving(engine, Settings(**{"model_names": ("demo",), "shutdown_timeout": 0.1, **settings})) as url:
-            yield Server(url, key=next(iter(settings.get("api_keys", ())), None))
-    finally:
-        engine.closed = True
+    with engine, serving(engine, Settings(**{"model_names": ("demo",), "shutdown_timeout": 0.1, **settings})) as url:
+        yield Server(url, key=next(iter(settings.get("api_keys", ())), None))

@@ -1,9 +1,11 @@
 """Keys, limits and badly behaved clients. The engine is scripted, so that timing is in the test's hands."""
 
 import contextlib
+import gzip
 import itertools
 import json
-import socket
+import logging
+import re
 import subprocess
 import sys
 import time
@@ -13,12 +15,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from serve import app, gate, worker
+from serve import gate, listener, worker
 from serve.api.protocol import MAX_BODY_BYTES
 from tests.serve.process import ROOT, eventually
-from tests.serve.scripted import TOKENIZER, ScriptedEngine, scripted_server
-from tests.serve.test_chat_completions import chat_both_ways, summary
-from tests.serve.test_reply import call
+from tests.serve.scripted import ScriptedEngine, scripted_server
 
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
 ENDLESS = {"prompt": "x", "max_tokens": 10**6, "ignore_eos": True, "stream": True}
@@ -44,7 +44,7 @@ def error_of(reply):
 
 def test_the_key_guards_all_but_health_metrics_and_the_page(engine):
     with scripted_server(engine, api_keys=("first", "second")) as server:
-        for path in ("/", "/health", "/metrics"):
+        for path in ("/", "/health", "/metrics", "/version"):
             assert server.call(path, headers={}).status == 200
         for path in ("/v1/models", "/v1/models/demo", COMPLETIONS, CHAT, "/tokenize", "/detokenize", "/x", "/health/"):
             for header in ("", "Bearer", "Bearer firs", "Bearer first1", "Basic first", "first", "Bearer é"):
@@ -52,6 +52,8 @@ def test_the_key_guards_all_but_health_metrics_and_the_page(engine):
         assert not engine.submitted
         for header in ("Bearer first", "bearer second"):
             assert server.call(COMPLETIONS, {"prompt": "x"}, {"Authorization": header}).status == 200
+        for key, status in (("second", 200), ("secon", 401), ("", 401)):
+            assert server.call(COMPLETIONS, {"prompt": "x"}, {"X-Api-Key": key}).status == status
 
 
 def test_only_listed_origins_may_call_from_a_browser(engine):
@@ -71,7 +73,8 @@ IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,"}}
         (COMPLETIONS, {"n": 129}, "n"),
         (COMPLETIONS, {"n": 128, "prompt": ["x"] * 9}, "prompt"),
         (COMPLETIONS, {"prompt": [1, True]}, "prompt"),
-        (COMPLETIONS, {"prompt": "\ud800"}, "prompt"),
+        (COMPLETIONS, {"prompt": [1, "x"]}, "prompt"),
+        (COMPLETIONS, {"prompt": None}, "prompt"),
         (COMPLETIONS, {"stop": list(map(str, range(65)))}, "stop"),
         (COMPLETIONS, {"stop": "x" * 1025}, "stop"),
         (COMPLETIONS, {"logprobs": 21}, "logprobs"),
@@ -79,7 +82,17 @@ IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,"}}
         (COMPLETIONS, {"stream": "yes"}, "stream"),
         (COMPLETIONS, {"best_of": 2}, "best_of"),
         (COMPLETIONS, {"suffix": "end"}, "suffix"),
-        (COMPLETIONS, {"prompt_logprobs": 0}, "prompt_logprobs"),
+        (COMPLETIONS, {"prompt_logprobs": -1}, "prompt_logprobs"),
+        (COMPLETIONS, {"stream_options": {"include_usage": 1}}, "stream_options.include_usage"),
+        (COMPLETIONS, {"response_format": {"type": "yaml"}}, "response_format.type"),
+        (COMPLETIONS, {"response_format": {"type": "json_schema"}}, "response_format"),
+        (COMPLETIONS, {"guided_regex": "("}, "guided_regex"),
+        (COMPLETIONS, {"guided_json": '{"type": "array", "uniqueItems": true}'}, "guided_json"),
+        (COMPLETIONS, {"structured_outputs": {"grammar": "root ::= 'a'"}}, "structured_outputs"),
+        (COMPLETIONS, {"response_format": {"type": "json_object"}, "guided_choice": ["a"]}, "response_format"),
+        (COMPLETIONS, {"guided_choice": ["a"], "ignore_eos": True}, "ignore_eos"),
+        (CHAT, {"tools": [{"type": "function", "function": {"name": "a b"}}]}, "tools[0].function.name"),
+        (CHAT, {"echo": True}, "echo"),
         (CHAT, {"messages": []}, "messages"),
         (CHAT, {"messages": [{"role": "user", "content": [IMAGE]}]}, "messages[0].content[0]"),
         (CHAT, {"max_completion_tokens": 0}, "max_completion_tokens"),
@@ -111,6 +124,21 @@ def test_a_large_body_is_refused_whether_or_not_it_declares_its_length(shared):
     assert error_of(shared.call(COMPLETIONS, itertools.repeat(b" " * 2**20, 17))) == (413, None)
 
 
+def test_a_body_may_be_compressed_or_have_a_byte_order_mark(shared):
+    body = '{"prompt": "é"}'
+    assert shared.call("/tokenize", gzip.compress(body.encode()), {"Content-Encoding": "gzip"}).status == 200
+    assert [shared.call("/tokenize", body.encode(encoding)).status for encoding in ("utf-8-sig", "utf-16")] == [
+        200,
+        200,
+    ]
+    for data, encoding, status in (
+        (gzip.compress(b" " * 2**25), "gzip", 413),
+        (b"{}", "gzip", 400),
+        (b"{}", "br", 415),
+    ):
+        assert error_of(shared.call("/tokenize", data, {"Content-Encoding": encoding})) == (status, None)
+
+
 def test_a_body_that_never_arrives_is_given_up(shared, monkeypatch):
     monkeypatch.setattr(gate, "STALL_SECONDS", 0.05)
     assert error_of(shared.call(COMPLETIONS, b"{", {"Content-Length": "9"})) == (408, None)
@@ -140,21 +168,53 @@ FULL = {
     "tools": [{"function": {"name": "run", "parameters": {"required": ["a"], "properties": {"a": {"enum": [1]}}}}}],
     "tool_choice": {"type": "function", "function": {"name": "run"}},
     "response_format": {"type": "json_schema", "json_schema": {"schema": {}}},
-    "chat_template_kwargs": {"messages": None, "tools": TOOLS, "reasoning_effort": None},
+    "chat_template_kwargs": {"chat_template": None, "tools": TOOLS, "reasoning_effort": None},
 }
 
 
-@settings(max_examples=400, deadline=None, derandomize=True)
-@given(st.sampled_from([COMPLETIONS, CHAT, CHAT, "/tokenize"]), st.data(), JSON)
+SCHEMA = {"required": ["a"], "properties": {"a": {"enum": [1]}}}
+BODIES = {
+    **dict.fromkeys([COMPLETIONS, CHAT, "/tokenize"], FULL),
+    "/v1/messages": {
+        **dict.fromkeys(("max_tokens", "stop_sequences", "stream", "output_format")),
+        "system": [{"type": "text", "text": "x"}],
+        "messages": [
+            {
+                "role": "assistant",
+                "content": [{"type": "thinking", "signature": "x"}, {"type": "tool_use", "input": {}}],
+            },
+            {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "1", "content": [{"text": "x"}]}]},
+        ],
+        "tools": [{"name": "run", "input_schema": SCHEMA}],
+        "tool_choice": {"type": "auto", "name": "run"},
+        "thinking": {"type": "enabled", "budget_tokens": 1},
+        "output_config": {"effort": "low", "format": {"type": "text", "schema": {}}},
+    },
+    "/v1/responses": {
+        **dict.fromkeys(("instructions", "max_output_tokens", "stream", "reasoning", "text", "metadata")),
+        "input": [
+            {"role": "user", "content": [{"type": "input_text", "text": "x"}]},
+            {"type": "reasoning", "summary": [{"type": "summary_text", "text": "x"}]},
+            {"type": "custom_tool_call", "call_id": "1", "name": "run", "input": "x"},
+            {"type": "function_call_output", "call_id": "1", "output": "x"},
+        ],
+        "tools": [{"type": "namespace", "name": "n", "tools": [{"name": "run", "parameters": SCHEMA, "format": {}}]}],
+        "tool_choice": {"type": "allowed_tools", "tools": []},
+    },
+}
+
+
+@settings(max_examples=600, deadline=None, derandomize=True)
+@given(st.sampled_from([*BODIES, CHAT]), st.data(), JSON)
 def test_no_value_in_any_place_gives_a_500(shared, path, data, value):
-    body = node = json.loads(json.dumps(FULL))
-    key = data.draw(st.sampled_from([*FULL, *["messages", "tools"] * 8]))
+    body = node = json.loads(json.dumps(BODIES[path]))
+    key = data.draw(st.sampled_from([*body, *["input" if "input" in body else "messages", "tools"] * 8]))
     while isinstance(node[key], dict | list) and node[key] and data.draw(st.integers(0, 5)) < 5:
         node = node[key]
         key = data.draw(st.sampled_from(list(node) if isinstance(node, dict) else range(len(node))))
     node[key] = value
     reply = shared.call(path, body)
-    assert reply.status in (200, 400, 404) and b"server_error" not in reply.data
+    assert reply.status in (200, 400, 404) and not re.search(b"server_error|api_error", reply.data)
 
 
 def test_a_full_server_answers_429_and_then_recovers(engine):
@@ -181,7 +241,7 @@ def test_a_client_that_stops_reading_is_cut_off_and_holds_up_nobody(monkeypatch)
 
 
 def test_a_client_that_never_reads_again_loses_its_connection(monkeypatch):
-    monkeypatch.setattr(app, "STALL_SECONDS", 0.1)
+    monkeypatch.setattr(listener, "STALL_SECONDS", 0.1)
     engine = ScriptedEngine(run=200, step_seconds=0.005)
     with (
         scripted_server(engine, max_concurrent_requests=1) as server,
@@ -197,7 +257,7 @@ def test_a_huge_prompt_stalls_neither_streams_nor_small_requests():
         events = connection.getresponse()
         with ThreadPoolExecutor() as pool:
             times = [time.monotonic()]
-            huge = pool.submit(server.call, COMPLETIONS, {"prompt": "def f(x): return x\n" * 80_000})
+            huge = pool.submit(server.call, COMPLETIONS, {"prompt": "def f(x): return x\n" * 120_000})
             while not huge.done():
                 assert events.read1() and server.call("/tokenize", {"prompt": "x"}).status == 200
                 times.append(time.monotonic())
@@ -216,50 +276,46 @@ def test_a_step_is_one_write():
         assert sum(chunks) == 20 and all(count and count % 5 == 0 for count in chunks)
 
 
-@pytest.mark.parametrize("run", [1, 2, 5, 1000])
-def test_parallel_calls_reach_the_client_at_any_run_length(run):
-    script = f"é😀\n</think>\n\nTwo.\n\n{call(a='007')}\n{call(a='😀', b=2)}"
-    with scripted_server(ScriptedEngine(script, run)) as server, server.client() as client:
-        reply = chat_both_ways(client, tools=TOOLS, max_tokens=None)
-    calls = [("run", '{"a": "007"}'), ("run", '{"a": "😀", "b": 2}')]
-    assert summary(reply.choices[0]) == ("é😀", "Two.", calls, "tool_calls")
-    assert len({entry.id for entry in reply.choices[0].message.tool_calls}) == 2
+def test_each_request_and_refusal_has_a_line_with_its_id_and_none_of_its_text(shared, caplog):
+    caplog.set_level(logging.INFO, "jgdn")
+    replies = [
+        shared.call(COMPLETIONS, {"prompt": "private words"}),
+        shared.call(CHAT, {"messages": [{"role": "private"}]}, {"X-Request-Id": "mine-1"}),
+        shared.call("/v1/messages", {"messages": [{"role": "user", "content": "private"}], "stream": True}),
+        shared.call("/a%0Ab", headers={"X-Request-Id": "not fit for a log"}),
+    ]
+    shared.call("/health")
+    ids = [reply.headers["X-Request-Id"] for reply in replies]
+    eventually(lambda: all(id in caplog.text for id in ids))
+    lines = [re.sub(r" in [\d.]+ s", "", next(line for line in caplog.messages if line.startswith(id))) for id in ids]
+    assert lines[:2] == [
+        f"{ids[0]} POST /v1/completions 200: 4 prompt tokens, 0 cached, 5 generated, stop",
+        "mine-1 POST /v1/chat/completions 400: error in messages[0].role",
+    ]
+    assert lines[2].endswith("5 generated, stop") and lines[3] == f"{ids[3]} GET /a%0Ab 404: error"
+    assert replies[0].json["id"] == f"cmpl-{ids[0]}" and not re.search("private|not fit|health", caplog.text)
 
 
-def test_minus_infinity_is_sent_as_a_number(shared):
-    events = shared.call(CHAT, HELLO | {"logprobs": True, "top_logprobs": 1, "stream": True}).events
-    assert events[1]["choices"][0]["logprobs"]["content"][0]["top_logprobs"][0]["logprob"] == -9999
-
-
-def test_a_request_overrides_the_servers_template_defaults(engine):
-    with scripted_server(engine, template_defaults={"enable_thinking": False}) as server:
-        for fields in ({}, {"reasoning_effort": "high"}, {"chat_template_kwargs": {"enable_thinking": True}}):
-            server.call(CHAT, HELLO | fields)
-    assert [TOKENIZER.decode(s.prompt).endswith("<think>\n") for s in engine.submitted] == [False, True, True]
-
-
-def test_a_busy_port_is_reported_before_the_model_loads():
-    with socket.create_server(("127.0.0.1", 0)) as taken, pytest.raises(SystemExit, match="Cannot listen"):
-        app.main(["no/such/model", "--port", str(taken.getsockname()[1])])
-
-
-@pytest.mark.parametrize(
-    ("flags", "message"),
-    [(["./no/such/model"], "no/such/model"), (["demo", "--gpu-memory-utilization", "1e-9"], "does not fit")],
-)
-def test_a_model_that_cannot_start_gets_one_line(flags, message):
-    command = [sys.executable, "-m", "serve.app", "--port", "0", *flags]
-    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=120)
-    assert done.returncode == 1 and message in done.stderr and "Traceback" not in done.stderr
+def test_the_servers_seed_and_stop_default_reach_requests_that_do_not_say():
+    seeds = []
+    for _ in range(2):
+        engine = ScriptedEngine()
+        with scripted_server(engine, seed=7, stop_in_thinking=False) as server:
+            for fields in ({}, {}, {"seed": 3, "stop_in_thinking": True}):
+                server.call(CHAT, HELLO | fields)
+        seeds.append([each.params.seed for each in engine.submitted])
+    assert seeds[0] == seeds[1] and len(set(seeds[0])) == 3 and seeds[0][2] == 3
+    assert [each.params.stop_in_thinking for each in engine.submitted] == [False, False, True]
 
 
 def test_serving_needs_none_of_the_optional_packages():
     script = """
 import sys
-sys.modules.update(dict.fromkeys(["llguidance", "pydantic", "openai", "ray", "transformers"]))
+sys.modules.update(dict.fromkeys(["llguidance", "pydantic", "openai", "ray", "torch"]))
 from tests.serve.scripted import ScriptedEngine, scripted_server
 with scripted_server(ScriptedEngine()) as server:
     assert server.call("/v1/completions", {"prompt": "x", "stream": True}).events
+    assert server.call("/v1/chat/completions", {"messages": [{"role": "user", "content": "x"}]}).status == 200
     assert b"llguidance" in server.call("/v1/completions", {"prompt": "x", "guided_choice": ["a"]}).data
 """
     subprocess.run([sys.executable, "-c", script], cwd=ROOT, check=True, timeout=120)

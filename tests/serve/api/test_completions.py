@@ -1,5 +1,6 @@
 """/v1/completions and the small routes, on a real server through the openai client."""
 
+import importlib.metadata
 import math
 from concurrent.futures import ThreadPoolExecutor
 
@@ -8,7 +9,7 @@ import pytest
 
 from tests.serve.conftest import DRAFTS, MAX_MODEL_LEN
 from tests.serve.process import eventually
-from tests.serve.scripted import TOKENIZER
+from tests.text.demo import TOKENIZER
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")  # OpenAI has retired this route
 
@@ -74,6 +75,42 @@ def test_echo_scores_a_prompt_as_generation_did(client):
     assert [max(top.values()) for top in scored.top_logprobs[-70:]] == scored.token_logprobs[-70:]
     events, _ = stream(client, prompt=ids, max_tokens=0, echo=True, logprobs=1)
     assert [(event.text, event.finish_reason) for event in events] == [(reply.choices[0].text, "length")]
+
+
+def test_prompt_logprobs_are_echos_in_vllms_form(client):
+    choice = complete(client, max_tokens=1, extra={"prompt_logprobs": 2}, echo=True, logprobs=0).choices[0]
+    first, *scored = choice.prompt_logprobs
+    assert first is None and all(len(top) == 1 for top in choice.logprobs.top_logprobs[1:])
+    for token, scores, logprob in zip(
+        choice.prompt_token_ids[1:], scored, choice.logprobs.token_logprobs[1:-1], strict=True
+    ):
+        assert (scores[str(token)]["logprob"], scores[str(token)]["decoded_token"]) == (
+            logprob,
+            TOKENIZER.decode([token]),
+        )
+        assert sorted(entry["rank"] for entry in scores.values() if entry["rank"]) == [1, 2]
+
+
+def test_stop_reason_names_the_requests_own_stop_whose_text_can_be_kept(scripted):
+    two = TOKENIZER.encode(scripted.engine.script)[1]
+    for fields, text, reason in (
+        ({}, "one two three", None),
+        ({"max_tokens": 1}, "one", None),
+        ({"stop": ["x", "wo"]}, "one t", "wo"),
+        ({"stop_token_ids": [two]}, "one", two),
+        ({"stop_token_ids": [two], "include_stop_str_in_output": True}, "one two", two),
+        ({"include_stop_str_in_output": True, "skip_special_tokens": False}, "one two three<|im_end|>", None),
+    ):
+        choice = scripted.call("/v1/completions", {"prompt": "x", **fields}).json["choices"][0]
+        last = scripted.call("/v1/completions", {"prompt": "x", "stream": True, **fields}).events[-1]["choices"][0]
+        assert (choice["text"], choice["stop_reason"], last["stop_reason"]) == (text, reason, reason)
+
+
+def test_a_cache_salt_reaches_the_engine_from_every_route(scripted):
+    body = {"prompt": "x", "input": "x", "messages": [{"role": "user", "content": "x"}], "cache_salt": "ours"}
+    for route in ("completions", "chat/completions", "messages", "responses"):
+        scripted.call(f"/v1/{route}", body | {"prompt": None} if route == "responses" else body)
+    assert [each.params.cache_salt for each in scripted.engine.submitted] == ["ours"] * 4
 
 
 def test_text_offsets_point_at_their_tokens(client):
@@ -144,7 +181,8 @@ def test_the_engines_refusals_name_the_field(server, field, value):
     assert (reply.status, reply.json["error"]["param"]) == (400, field)
 
 
-def test_models(client):
+def test_models_and_version(client, server):
+    assert server.call("/version").json == {"version": importlib.metadata.version("jgdn")}
     assert [(model.id, model.max_model_len) for model in client.models.list()] == [("demo", MAX_MODEL_LEN)]
     assert client.models.retrieve("demo").id == "demo"
     with pytest.raises(openai.NotFoundError):
@@ -179,6 +217,10 @@ def test_metrics_count_what_was_served(server, client):
     assert added("spec_decode_num_draft_tokens_total") >= added("spec_decode_num_drafts_total") > 0
     for name in ("time_to_first_token", "e2e_request_latency", "request_queue_time"):
         assert added(f"{name}_seconds_count") == 1
+    sizes = [added(f"request_{name}_tokens_sum") for name in ("prompt", "generation", "max_num_generation")]
+    assert sizes == [usage.prompt_tokens, 24, 24]
+    phases = [added(f"request_{name}_time_seconds_sum") for name in ("queue", "prefill", "decode")]
+    assert min(phases[1:]) > 0 and sum(phases) <= added("e2e_request_latency_seconds_sum")
     assert added("inter_token_latency_seconds_count") == 23 - accepted
     assert added("prefix_cache_queries_total") == usage.prompt_tokens
     assert added("prefix_cache_hits_total") == usage.prompt_tokens_details.cached_tokens

@@ -1,15 +1,17 @@
 """Known replies, cut at every place, parse to the same message."""
 
 import json
+import sys
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from serve.api.chat import join_deltas
-from serve.reply import ReplyParser
-from serve.tools import Tool, ToolUse
-from tests.serve.scripted import TOKENIZER
+from jgdn.text.events import Arguments, Text, Thinking
+from jgdn.text.reply import ReplyParser
+from jgdn.text.tools import Tool, ToolUse
+from tests.text.demo import TOKENIZER, call
+from tests.text.replies import CUT_OFF, parse_with
 
 PROPERTIES = {
     "text": {"type": "string"},
@@ -21,28 +23,16 @@ PROPERTIES = {
     "either": {"type": ["string", "integer"]},
     "code": {"$ref": "#/$defs/Code"},
     "level": {"enum": [1, 2]},
+    "words": {"type": "array", "items": {"type": "string"}},
+    "point": {"type": "object", "properties": {"x": {"type": "integer"}, "on": {"type": "boolean"}}},
+    "limit": {"type": ["integer", "null"]},
 }
 TOOL = Tool("run", {"type": "object", "properties": PROPERTIES, "$defs": {"Code": {"enum": ["007", "12"]}}})
 USE = ToolUse({"run": TOOL})
 
 
-def call(name="run", **values):
-    parameters = "".join(f"<parameter={key}>\n{value}\n</parameter>\n" for key, value in values.items())
-    return f"<tool_call>\n<function={name}>\n{parameters}</function>\n</tool_call>"
-
-
-def parse(pieces, finish="stop", *, thinking=False, use=USE, **options):
-    """(reasoning, content, [(name, arguments)], finish reason)."""
-    parser = ReplyParser(thinking=thinking, use=use, **options)
-    deltas = [parser.feed(piece) for piece in pieces[:-1]] + [parser.feed(pieces[-1], finish_reason=finish)]
-    seen = set()
-    for piece in (piece for delta in deltas for piece in delta.get("tool_calls", ())):
-        assert ("id" in piece) == ("name" in piece["function"]) == (piece["index"] not in seen)
-        seen.add(piece["index"])
-    message = join_deltas(deltas)
-    functions = [entry["function"] for entry in message.get("tool_calls", ())]
-    calls = [(function["name"], json.loads(function["arguments"])) for function in functions]
-    return message["reasoning"], message["content"], calls, parser.finish_reason
+def parse(pieces, finish="stop", *, use=USE, **options):
+    return parse_with(use, pieces, finish, **options)
 
 
 def parse_at_every_cut(text, *args, **options):
@@ -84,6 +74,29 @@ def test_thinking_is_split_from_the_answer(text, thinking, reasoning, content):
         ("ratio", "2", 2),
         ("flag", "true", True),
         ("flag", "False", False),
+        ("flag", " TRUE ", True),
+        ("flag", '"true"', True),
+        ("flag", "0", False),
+        ("flag", "perhaps", "perhaps"),
+        *(("count", written, 7) for written in ("007", "+7", "7.0", '"7"', "'7'", " 7\n")),
+        ("count", "7.5", 7.5),
+        ("count", "1e999", "1e999"),
+        ("ratio", ".5", 0.5),
+        ("limit", "None", None),
+        ("words", "['*.py', '*.md']", ["*.py", "*.md"]),
+        ("words", '["a", "b",]', ["a", "b"]),
+        ("words", "('a', 2)", ["a", "2"]),
+        ("words", '"[\\"a\\"]"', ["a"]),
+        ("words", "*.py", ["*.py"]),
+        ("words", "a, b", "a, b"),
+        ("words", "['\\ud800']", "['\\ud800']"),
+        ("words", "[__import__('os')]", "[__import__('os')]"),
+        ("point", "{'x': '3', 'on': true, 'z': None}", {"x": 3, "on": True, "z": None}),
+        ("text", "True", "True"),
+        ("text", 'end = "</parameter>"', 'end = "</parameter>"'),
+        ("text", "<a><parameter>1</parameter>", "<a><parameter>1</parameter>"),
+        ("text", "<function>\nf\n</function>", "<function>\nf\n</function>"),
+        ("text", "Close with\n</tool_call>\nand stop.", "Close with\n</tool_call>\nand stop."),
         ("items", '[1, {"a": "</b>"}]', [1, {"a": "</b>"}]),
         ("maybe", "null", None),
         ("maybe", "12", "12"),
@@ -101,6 +114,27 @@ def test_an_argument_is_typed_by_its_schema(key, written, value):
     assert (name, arguments, type(arguments[key])) == ("run", {key: value}, type(value))
 
 
+@pytest.mark.parametrize("written", ["", " ", "None", "null"])
+def test_an_optional_argument_with_no_value_is_left_out(written):
+    assert parse_at_every_cut(call(count=written, flag="true"))[2] == [("run", {"flag": True})]
+
+
+def test_any_branch_of_a_union_at_the_root_types_its_arguments():
+    branches = [{"properties": {"id": {"type": "integer"}}}, {"properties": {"zip": {"type": "string"}}}]
+    use = ToolUse({"run": Tool("run", {"oneOf": branches})})
+    assert parse([call(id="007"), call(zip="12")], use=use)[2] == [("run", {"id": 7}), ("run", {"zip": "12"})]
+
+
+def test_a_schema_that_refers_to_itself_without_end_is_read():
+    loop = {"anyOf": [{"$ref": "#/properties/a"}] * 50}
+    assert Tool("run", {"properties": {"a": loop}}).argument_json("a", "1") == "1"
+
+
+def test_under_a_grammar_only_its_own_closing_tag_ends_a_value():
+    value = "a</parameter>\n<parameter=count>\n</function>\n</tool_call>\n</parameter> b"
+    assert parse_at_every_cut(call(text=value), exact=True)[2] == [("run", {"text": value})]
+
+
 def test_parallel_calls_after_thinking_and_text():
     text = f"hm\n</think>\n\nOn it.\n\n{call(text='a', count=1)}\n{call('other')}\n"
     calls = [("run", {"text": "a", "count": 1}), ("other", {})]
@@ -116,7 +150,15 @@ def test_parallel_calls_after_thinking_and_text():
         "<tool_call>\n<function=run>\n<parameter=count>\n1\n</function>\n</tool_call>",
         "<tool_call>\n<function=run>\n<parameter=count>\n1\n</parameter>\n\n</tool_call>",
         "<tool_call>\n<function=run>\n<parameter=count>\n1\n</parameter>\n</function>\n",
+        "<function=run>\n<parameter=count>\n1\n</parameter>\n</function>\n</tool_call>",
+        "<tool_call>\n<function=run>\n<parameter=count\n1\n</parameter>\n</function>\n</tool_call>",
+        "<tool_call>\n<function=run>\n<parameter=count>\n1</parameter></function></tool_call>",
+        '<tool_call>\n<function="run">\n<parameter="count">\n1\n</parameter>\n</function>\n</tool_call>',
+        "<tool_call>\n<function=run>\n<parameter=count>\n1\n</parameter>",
+        call(count=1).replace("</function>", "<parameter=count>\n1\n</parameter>\n</function>"),
         '<tool_call>\n{"name": "run", "arguments": {"count": 1}}\n</tool_call>',
+        '<tool_call>\n{"name": "run", "arguments": {"count": "1"}\n</tool_call>',
+        "<tool_call>\n{'name': 'run', 'parameters': {'count': 1}}\n</tool_call>",
         '<tool_call>\n{"arguments": "{\\"count\\": 1}", "name": "run"}',
     ],
 )
@@ -130,39 +172,89 @@ def test_a_json_call_may_quote_its_closing_tag():
 
 
 def test_what_is_no_call_is_content():
-    assert parse_at_every_cut("<tool_call>\nno idea\n</tool_call>") == (None, "no idea", [], "stop")
+    for text in ("<tool_call>\nno idea\n</tool_call>", '<tool_call>{"name": 3}', "<function=other>\n</function>"):
+        assert parse_at_every_cut(text) == (None, text, [], "stop")
     assert parse_at_every_cut(call(), use=ToolUse()) == (None, call(), [], "stop")
     answer = json.dumps({"example": call()})
     assert parse_at_every_cut(answer, verbatim=True) == (None, answer, [], "stop")
     assert parse_at_every_cut(call(), verbatim=True)[2] == [("run", {})]
 
 
-@pytest.mark.parametrize("body", [call(text="abc", count=12), '<tool_call>\n{"name": "run", "arguments": {}}\n'])
-def test_a_reply_cut_off_anywhere_leaks_no_tag(body):
-    text = f"idea\n</think>\n\nSure.\n\n{body}"
-    for end in range(len(text)):
-        reasoning, content, calls, finish = result = parse([text[:end]], "length", thinking=True)
-        assert result == parse([*text[:end], ""], "length", thinking=True)
-        assert finish == "length" and "<" not in json.dumps([reasoning, content, calls])
+@pytest.mark.parametrize(
+    "text",
+    [
+        "The <tool_call> tag starts a call.",
+        "Write <tool_call><function=run> and then the arguments.",
+        'JSON starts with <tool_call>{" and goes on.',
+        f"Like this:\n```xml\n{call()}\n```",
+        f"Like this: ```\n{call()}```",
+        f"1. ~~~\n{call()}\n   ~~~",
+        f"````\n```\n{call()}\n```\n````",
+        f"Like `{call().replace(chr(10), '')}` here.",
+        "Like this:\n\n    " + call().replace("\n", "\n    "),
+        'Use ``` to open a block, or ` for a span.\n```\nprint("```")\n```',
+    ],
+)
+def test_a_call_that_is_only_mentioned_or_quoted_is_text_and_a_real_one_after_it_counts(text):
+    assert parse_at_every_cut(text) == (None, text, [], "stop")
+    assert parse_at_every_cut(f"{text}\n\n{call(count=1)}") == (None, text, [("run", {"count": 1})], "tool_calls")
+
+
+def test_text_on_both_sides_of_a_call_stays_apart():
+    assert parse_at_every_cut(f"One.\n\n{call()}\nTwo.")[1] == "One.\n\nTwo."
+
+
+def test_a_call_ends_thinking_that_is_never_closed():
+    text = f"I should look.\n{call(count=1)}"
+    assert parse_at_every_cut(text, thinking=True) == ("I should look.", None, [("run", {"count": 1})], "tool_calls")
+    assert parse_at_every_cut(text, "length", thinking=True) == (text, "", [], "length")
 
 
 def test_a_call_that_ends_early_is_reported_as_cut_off():
     text = "<tool_call>\n<function=run>\n<parameter=text>\nhalf a fi"
-    assert parse_at_every_cut(text) == (None, None, [("run", {"text": "half a fi"})], "length")
+    assert parse_at_every_cut(text) == (None, None, [("run", CUT_OFF)], "length")
+    between = "<tool_call>\n<function=run>\n<parameter=text>\na\n</parameter>\n"
+    assert parse([between], interrupted=True)[2:] == ([("run", CUT_OFF)], "length")
+    assert parse([between + "</function>\n"], interrupted=True)[2:] == ([("run", {"text": "a"})], "tool_calls")
 
 
 def test_a_long_string_argument_streams():
     parser = ReplyParser(thinking=False, use=USE)
-    parser.feed("<tool_call>\n<function=run>\n<parameter=text>\n")
-    assert parser.feed("line") == {"tool_calls": [{"index": 0, "function": {"arguments": "line"}}]}
+    parser.feed("<tool_call>\n<function=run>\n<parameter=text>\nA ")
+    assert parser.feed("line") == [Arguments("line")]
 
 
 def test_only_the_real_token_ends_the_thinking():
     end = TOKENIZER.added["</think>"]
     parser = ReplyParser(thinking=True, use=USE, end_think=end)
     pieces = [("say </", 1), ("think> here\n", 2), ("</think>", end), ("\n\nok", 3)]
-    message = join_deltas([parser.feed(*piece) for piece in pieces])
-    assert (message["reasoning"], message["content"]) == ("say </think> here", "ok")
+    *thoughts, answer = [event for piece in pieces for event in parser.feed(*piece)]
+    assert ("".join(event.text for event in thoughts), answer) == ("say </think> here", Text("ok"))
+    assert {type(event) for event in thoughts} == {Thinking}
+
+
+@pytest.mark.parametrize("piece", ["\n", " ", "<", "`", "<tool_call>", "</parameter>\n", '<tool_call>{"'])
+@pytest.mark.parametrize(
+    "start", ["", "a</think>b", "</think><tool_call>", f"</think>{call(text='a')[:-25]}", f"</think>{call()}", call()]
+)
+def test_a_long_run_of_one_token_costs_the_same_for_each(start, piece):
+    def cost(count):
+        """The calls that parsing makes, each with the length of the string that it works on."""
+        total = 0
+
+        def add(frame, event, function):
+            nonlocal total
+            subject = getattr(function, "__self__", None)
+            total += 1 + (len(subject) if event == "c_call" and isinstance(subject, str) else 0)
+
+        sys.setprofile(add)
+        try:
+            parse([start, *[piece] * count], thinking=True)
+        finally:
+            sys.setprofile(None)
+        return total
+
+    assert cost(400) < 11 * cost(40)
 
 
 FRAGMENTS = [

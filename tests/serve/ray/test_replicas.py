@@ -1,10 +1,14 @@
 """Two replicas of `demo` on a real local Ray. The tests share it, and the last one shuts it down."""
 
 import contextlib
+import gzip
 import importlib.util
 import ipaddress
 import os
 import secrets
+import signal
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import openai
@@ -12,7 +16,7 @@ import psutil
 import pytest
 
 from tests.serve.conftest import FLAGS
-from tests.serve.process import eventually, running_server
+from tests.serve.process import ROOT, Server, eventually, running_server
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not importlib.util.find_spec("ray"), reason="needs the ray extra")]
 
@@ -21,12 +25,14 @@ QUESTION = [{"role": "user", "content": "Return the sum of two numbers."}]
 LONG = {"prompt": "import os\n", "max_tokens": 1000, "ignore_eos": True, "temperature": 1.5, "seed": 1}
 
 
+# Without a token, Ray writes one into the home folder.
+TOKEN = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
+
+
 @pytest.fixture(scope="module")
 def cluster():
-    # Without a token, Ray writes one into the home folder.
-    env = os.environ | {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
     flags = ("--num-replicas", "2", "--api-key", "secret", "--no-warmup", "--shutdown-timeout", "120", *FLAGS)
-    with running_server("demo", *flags, module="serve.replicas", env=env) as server:
+    with running_server("demo", *flags, module="serve.replicas", env=os.environ | TOKEN) as server:
         yield server
 
 
@@ -42,8 +48,28 @@ def engines(cluster):
     return found
 
 
+def alive(process):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+
+
 def running(cluster):
     return {s.labels["replica"]: s.value for s in cluster.samples() if s.name == "vllm:num_requests_running"}
+
+
+def test_ctrl_c_while_the_replicas_load_ends_them_all_at_once():
+    command = [sys.executable, "-m", "serve.app", "--port", "0", "-dp", "2"]
+    with subprocess.Popen(command, cwd=ROOT, env=os.environ | TOKEN, stderr=subprocess.PIPE) as process:
+        try:
+            eventually(lambda: engines(Server("", process)), 240)
+            started = processes(Server("", process))
+            process.send_signal(signal.SIGINT)
+            assert process.wait(5) == 130
+        finally:
+            process.terminate()
+        eventually(lambda: not any(map(alive, started)), 5)
+        log = process.stderr.read().decode()
+    assert log.endswith("Interrupted before the server was ready.\n") and "Traceback" not in log
 
 
 def test_ray_keeps_to_loopback_and_starts_no_usage_reporter(cluster):
@@ -69,6 +95,16 @@ def test_the_openai_client_streams_through_ray(cluster):
         whole = client.chat.completions.create(**ask).choices[0].message.content
         pieces = [event.choices[0].delta.content for event in client.chat.completions.create(**ask, stream=True)]
     assert len(pieces) == 13 and "".join(filter(None, pieces)) == whole != ""
+
+
+def test_the_other_dialects_a_grammar_and_a_compressed_body_go_through_ray(cluster):
+    ask = {"model": "demo", "messages": QUESTION, "max_tokens": 8, "extra_body": {"guided_choice": ["yes"]}}
+    with cluster.anthropic() as client, client.messages.stream(**ask) as stream:
+        assert stream.get_final_text() == "yes"
+    assert cluster.call("/v1/messages", {}, {}).json["error"]["type"] == "authentication_error"
+    body = gzip.compress(b'{"input": "x", "max_output_tokens": 2, "stream": true}')
+    reply = cluster.call("/v1/responses", body, {"X-Api-Key": "secret", "Content-Encoding": "gzip"})
+    assert reply.named_events[-1]["response"]["id"] == f"resp_{reply.headers['X-Request-Id']}"
 
 
 def test_a_conversation_stays_on_one_replica_and_conversations_spread(cluster):
@@ -132,9 +168,4 @@ def test_sigterm_drains_and_leaves_no_process(cluster):
         data = response.read()
     assert data.count(b'"drafted"') == 300 and data.endswith(b"data: [DONE]\n\n")
     assert cluster.process.wait(120) == 0
-
-    def alive(process):
-        with contextlib.suppress(psutil.NoSuchProcess):
-            return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-
     eventually(lambda: not any(map(alive, started)))

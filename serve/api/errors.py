@@ -1,13 +1,12 @@
-"""Failures as OpenAI's clients read them."""
+"""A failure with its HTTP status. Each dialect writes it in its own way."""
 
 import logging
-from typing import Any
 
 from jgdn.errors import EngineError, RequestError
 
 log = logging.getLogger("jgdn.serve")
 
-_TYPES = {401: "authentication_error", 404: "not_found_error", 429: "rate_limit_error"}
+CONTEXT_FULL = "context_length_exceeded"
 
 
 class HttpError(Exception):
@@ -31,12 +30,16 @@ class HttpError(Exception):
         return cls(500, f"The server failed with {type(error).__name__}. Its log has the details.")
 
     @property
-    def body(self) -> dict[str, Any]:
-        kind = "server_error" if self.status >= 500 else _TYPES.get(self.status, "invalid_request_error")
-        return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}
-
-    @property
     def headers(self) -> dict[str, str]:
         if self.status == 401:
             return {"WWW-Authenticate": "Bearer"}
         return {"Retry-After": "1"} if self.status in (429, 503) else {}
+
+    @property
+    def summary(self) -> str:
+        """For the log, so without the message, which may quote the prompt."""
+        return " ".join(filter(None, (self.code or "error", self.param and f"in {self.param}")))
+
+
+def too_large(message: str, param: str | None = None) -> HttpError:
+    return HttpError(413, message, param, "request_too_large")

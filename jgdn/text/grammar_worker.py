@@ -1,0 +1,148 @@
+"""The processes that do a grammar's work: python -m jgdn.text.grammar_worker FD.
+
+A grammar can crash llguidance, or keep it busy for ever. So one process builds the vocabulary's tables, which takes
+seconds, and then forks another for each grammar, which takes milliseconds. That one dies if it passes its limits, and
+takes nothing with it. grammar.py is the other end of the sockets.
+"""
+
+import contextlib
+import json
+import os
+import pickle
+import resource
+import select
+import signal
+import socket
+import sys
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import psutil
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+
+from jgdn.text.escapes import MARK
+from jgdn.text.lark import Format, Writer
+
+LIMITS = LLParserLimits(verbose_errors=False)
+
+
+def load_vocabulary(file: str, size: int, end_tokens: Sequence[int]) -> LLTokenizer:
+    """llguidance encodes a grammar's literals, and must get back their very bytes.
+
+    So the tokenizer loses its normaliser, and its added tokens are renamed so that no text spells them.
+    """
+    source = json.loads(Path(file).read_bytes())
+    source["normalizer"] = None
+    ordinary = source["model"]["vocab"]
+    for token in source["added_tokens"]:
+        name = f"<{MARK}{token['id']}>"
+        if token["content"] in ordinary:
+            ordinary[name] = ordinary.pop(token["content"])
+        token |= {"content": name, "special": True}
+    return LLTokenizer(json.dumps(source), n_vocab=size, eos_token=list(end_tokens))
+
+
+class Replies:
+    """The state of each reply that one grammar holds. A fault is a ValueError."""
+
+    def __init__(self, vocabulary: LLTokenizer, added: Mapping[str, int], wanted: Format) -> None:
+        def enforceable(lark: str) -> bool:
+            return not LLMatcher.validate_grammar_with_warnings(lark, vocabulary, limits=LIMITS)[0]
+
+        self._fresh = LLMatcher(vocabulary, Writer(added, enforceable).grammar(wanted), log_level=0, limits=LIMITS)
+        self._fresh.compute_bitmask()  # some faults show only now
+        _check(self._fresh)
+        self._end_tokens = vocabulary.eos_tokens
+        self._started: dict[int, LLMatcher] = {}
+
+    def masks(self, reply: int, taken: Sequence[int], drafts: Sequence[int]) -> list[bytes]:
+        """A mask for each draft and one more, as far as the first draft that is not allowed."""
+        if taken and reply not in self._started:
+            self._started[reply] = self._fresh.deep_copy()
+        matcher = self._started.get(reply, self._fresh)
+        for token in taken:
+            if token not in self._end_tokens:
+                matcher.consume_token(token)
+        masks = [matcher.compute_bitmask()]
+        for draft in drafts:
+            if draft in self._end_tokens or not masks[-1][draft // 8] >> draft % 8 & 1:
+                break
+            matcher.consume_token(draft)
+            masks.append(matcher.compute_bitmask())
+        if len(masks) > 1:
+            matcher.rollback(len(masks) - 1)
+        _check(matcher)
+        return masks
+
+    def forget(self, reply: int) -> None:
+        self._started.pop(reply, None)
+
+
+def _check(matcher: LLMatcher) -> None:
+    if matcher.is_error():
+        raise ValueError(matcher.get_error())
+
+
+def _serve(link: socket.socket, vocabulary: LLTokenizer, setup: Mapping[str, Any]) -> None:
+    """In a forked process: compile one grammar, then answer calls of `Replies`' methods until the socket closes."""
+    _confine(link, setup["bytes"])
+    stream: BinaryIO = link.makefile("rwb")  # type: ignore[assignment]
+
+    def send(message: Any) -> None:
+        pickle.dump(message, stream)
+        stream.flush()
+
+    @contextlib.contextmanager
+    def answering() -> Iterator[None]:
+        signal.alarm(setup["seconds"])  # it has no handler, so it ends the process wherever that is
+        try:
+            yield
+        except (ValueError, RecursionError) as error:
+            send(ValueError(str(error)[:500]))
+        signal.alarm(0)
+
+    send(None)  # to say that it is alive
+    wanted = pickle.load(stream)
+    with answering():
+        replies = Replies(vocabulary, setup["added"], wanted)
+        send(None)
+    while True:
+        method, *arguments = pickle.load(stream)
+        with answering():
+            send(getattr(replies, method)(*arguments))
+
+
+def _confine(link: socket.socket, memory: int) -> None:
+    def end_when_closed() -> None:
+        poll = select.poll()
+        poll.register(link, select.POLLHUP)
+        poll.poll()
+        os._exit(0)
+
+    threading.Thread(target=end_when_closed, daemon=True).start()
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # a crash may quote the grammar, which is not for the log
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    with contextlib.suppress(ValueError, OSError):  # only Linux has these
+        limit = psutil.Process().memory_info().vms + memory
+        resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
+        Path("/proc/self/oom_score_adj").write_text("1000")  # if memory runs out, this goes before the server
+
+
+def main() -> None:
+    control, setup = socket.socket(fileno=int(sys.argv[1])), json.load(sys.stdin)
+    vocabulary = load_vocabulary(setup["file"], setup["size"], setup["end_tokens"])
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # so that no child has to be waited for
+    while descriptors := socket.recv_fds(control, 1, 1)[1]:  # none come once the server has gone
+        with socket.socket(fileno=descriptors[0]) as link:
+            if os.fork() == 0:
+                try:
+                    control.close()
+                    _serve(link, vocabulary, setup)
+                finally:
+                    os._exit(0)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,86 @@
+"""What the three chat dialects share: a conversation becomes a prompt, and its reply's tokens become events."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from jgdn.engine.results import Token, Update
+from jgdn.errors import RequestError
+from jgdn.schedule.sampling_params import MAX_BIAS, SamplingParams
+from jgdn.text.events import Event
+from jgdn.text.reply import ReplyParser
+from jgdn.text.tags import END_THINK, THINK, TOOL_CALL
+from jgdn.text.tools import ToolUse
+from serve.api.formats import Asked, grammar_format
+from serve.api.model import ServedModel
+from serve.api.protocol import Json
+from serve.api.thinking import ChatOptions
+
+
+@dataclass(frozen=True)
+class Conversation:
+    """A request of any dialect, in the terms of a chat."""
+
+    messages: Sequence[Json]
+    options: ChatOptions
+    tools: Sequence[Json] = ()  # as the template shows them
+    use: ToolUse = field(default_factory=ToolUse)
+    asked: Asked | None = None
+
+    def render(self, model: ServedModel) -> str:
+        tools: Json = {"tools": list(self.tools)} if self.tools else {}
+        return model.tokenizer.render_chat(self.messages, **tools | self.options.variables)
+
+
+class ChatPrompt:
+    """A conversation's tokens, and how a reply to them is to be sampled, held and read."""
+
+    def __init__(self, model: ServedModel, conversation: Conversation, body: Json) -> None:
+        self._model, self._conversation, self._body = model, conversation, body
+        self.ids = model.encode(conversation.render(model))
+        template = model.tokenizer.template
+        assert template  # or it could not have been rendered
+        if conversation.use.tools and template.tool_format is None:
+            raise RequestError("This model's chat template has no format for tool calls.", "tools")
+        self._thinking = model.tokenizer.ends_in_thinking(self.ids)
+        self.format = grammar_format(
+            body, conversation.asked, conversation.use, template.tool_format, thinking=self._thinking
+        )
+        self.warnings = conversation.options.warnings(template.source, self._thinking)
+
+    def params(self, **fields: Any) -> SamplingParams:
+        conversation, added = self._conversation, self._model.tokenizer.added
+        budget = conversation.options.budget if THINK in added else None  # with no tag, there is no thinking to limit
+        params = self._model.params(self._body, thinking_token_budget=budget, **fields)
+        if conversation.tools and not conversation.use.tools and TOOL_CALL in added:
+            # With tool_choice "none" the tools stay in the prompt, which keeps its cached prefix, and cannot be called.
+            return params.changed(logit_bias=params.logit_bias | {added[TOOL_CALL]: -MAX_BIAS})
+        return params
+
+    def room(self, limit: int | None) -> int | None:
+        """Agents ask for more tokens than a small context has, so their limit is cut to what is left."""
+        return limit and max(1, min(limit, self._model.context - len(self.ids)))
+
+    def reply(self) -> "Reply":
+        parser = ReplyParser(
+            thinking=self._thinking,
+            use=self._conversation.use,
+            end_think=self._model.tokenizer.added.get(END_THINK),
+            verbatim=self._conversation.asked is not None,
+            exact=self.format is not None,
+        )
+        return Reply(parser)
+
+
+class Reply:
+    def __init__(self, parser: ReplyParser) -> None:
+        self._parser = parser
+        self.thinking_tokens = 0
+
+    def events(self, token: Token, update: Update) -> list[Event]:
+        was_thinking = self._parser.thinking
+        events = self._parser.feed(token.text, token.id)
+        self.thinking_tokens += was_thinking or self._parser.thinking
+        if token.finish_reason:
+            events += self._parser.end(token.finish_reason, interrupted=update.stop_reason is not None)
+        return events

@@ -1,0 +1,293 @@
+"""/v1/messages and /v1/messages/count_tokens: Anthropic's dialect."""
+
+import base64
+import contextlib
+import json
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, Literal
+
+from msgspec import Struct, field
+
+from jgdn.engine.results import Update
+from jgdn.errors import RequestError, declared
+from jgdn.text.events import Arguments, CallClosed, CallCutOff, CallOpened, End, Event, Text, Thinking
+from jgdn.text.messages import Part, text_of, text_only
+from jgdn.text.tools import Tool
+from serve.api.chat import Limit
+from serve.api.conversation import ChatPrompt, Conversation
+from serve.api.errors import CONTEXT_FULL, HttpError
+from serve.api.exchange import Exchange
+from serve.api.formats import ResponseFormat, ToolName, asked_format, function_entry, tool_use
+from serve.api.model import ServedModel
+from serve.api.protocol import Json, frame, new_id, refuse_unsupported
+from serve.api.thinking import ChatOptions, default_settings
+
+# Claude Code starts its system prompt with a line that differs between conversations, and so would defeat the cache.
+BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header.*\n*")
+_SIGNED = "jgdn:"  # starts a signature. What follows is the thinking, if the client asked not to be shown it
+_MODES = {"auto": "auto", "none": "none", "any": "required", "tool": "required"}
+_ERROR_TYPES = {401: "authentication_error", 404: "not_found_error", 413: "request_too_large", 429: "rate_limit_error"}
+
+
+class _ResultPart(Part):
+    tool_name: str | None = None  # of a tool_reference
+
+
+class _Block(Struct):
+    """The fields of every type of block."""
+
+    type: str = "text"
+    text: str = ""
+    thinking: str = ""
+    signature: str | None = None
+    id: str | None = None
+    name: str = ""
+    input: Any = None
+    tool_use_id: str | None = None
+    content: Any = None
+    is_error: bool | None = None
+
+
+class _Message(Struct):
+    role: Literal["user", "assistant", "system"]
+    content: str | list[_Block]
+
+
+class _Tool(Struct):
+    type: Literal["custom"] | None = None  # the others, such as web search, are run by Anthropic's servers
+    name: ToolName | None = None
+    description: str | None = None
+    input_schema: Json | None = None
+    strict: bool | None = None
+
+
+class _ToolChoice(Struct):
+    type: Literal["auto", "any", "tool", "none"] = "auto"
+    name: str | None = None
+    disable_parallel_tool_use: bool | None = None
+
+
+class _OutputConfig(Struct):
+    format: ResponseFormat | None = None
+
+
+class _Body(Struct):
+    messages: list[_Message]
+    system: str | list[_Block] = ""
+    max_tokens: Limit | None = None
+    stop_sequences: list[str] | None = None
+    stop_in_thinking: bool = False
+    stream: bool = False
+    tools: list[_Tool] = field(default_factory=list)
+    tool_choice: _ToolChoice = field(default_factory=_ToolChoice)
+    output_config: _OutputConfig = field(default_factory=_OutputConfig)
+    output_format: ResponseFormat | None = None  # its earlier name
+
+
+def error_body(error: HttpError) -> Json:
+    kind = "overloaded_error" if error.status == 503 else "api_error" if error.status >= 500 else None
+    kind = kind or _ERROR_TYPES.get(error.status, "invalid_request_error")
+    return {"type": "error", "error": {"type": kind, "message": str(error)}}
+
+
+def stream_failure(error: HttpError) -> bytes:
+    return frame([error_body(error)], named=True)
+
+
+def count_tokens(model: ServedModel, fields: Json) -> Json:
+    return {"input_tokens": len(model.count(_conversation(model, declared(fields, _Body), fields).render(model)))}
+
+
+def _conversation(model: ServedModel, body: _Body, fields: Json) -> Conversation:
+    refuse_unsupported(fields, {"mcp_servers": (), "container": ()})
+    system = _turns(_Message("system", body.system), "system") if body.system else []
+    messages = [turn for i, message in enumerate(body.messages) for turn in _turns(message, f"messages[{i}].content")]
+    if not body.messages:
+        raise RequestError("messages must have at least one message.", "messages")
+
+    # As on Anthropic's servers, the model thinks only if asked to, and a last message of its own is continued.
+    defaults = {"enable_thinking": default_settings(model.template_defaults).get("enable_thinking", False)}
+    last = messages[-1] if messages else {}
+    if last.get("role") == "assistant" and not last["tool_calls"]:
+        defaults["continue_final_message"] = True
+    options = ChatOptions.of(fields, model.template_defaults | defaults)
+
+    tools, entries = [], []
+    for index, tool in enumerate(body.tools):
+        name = declared(tool.name, ToolName, f"tools[{index}].name")
+        tools.append(Tool(name, tool.input_schema or {}, bool(tool.strict)))
+        entries.append(function_entry(name, tool.description, tool.input_schema))
+    choice, named = body.tool_choice, body.tool_choice.type == "tool"
+    parallel = not choice.disable_parallel_tool_use and not named
+    use = tool_use(tools, _MODES[choice.type], parallel, [choice.name or ""] if named else None)
+    wanted = body.output_config.format or body.output_format or ResponseFormat()
+    asked = asked_format(fields, wanted.asked("output_config.format"))
+    return Conversation(system + messages, options, entries, use, asked)
+
+
+def _turns(message: _Message, path: str) -> list[Json]:
+    """A message as those of a chat, in which each tool result is one of its own."""
+    blocks = [_Block(text=message.content)] if isinstance(message.content, str) else message.content
+    texts, thoughts, calls, results = [], [], [], []
+    for index, block in enumerate(blocks):
+        if block.type == "text":
+            texts.append(BILLING_LINE.sub("", block.text) if message.role == "system" else block.text)
+        elif block.type == "thinking":
+            thoughts.append(block.thinking or _unsigned(block.signature or ""))
+        elif block.type == "tool_use":
+            calls.append({"id": block.id, "name": block.name, "arguments": block.input})
+        elif block.type == "tool_result":
+            text = ("Error: " if block.is_error else "") + _result_text(block.content, f"{path}[{index}].content")
+            results.append({"role": "tool", "tool_call_id": block.tool_use_id, "content": text})
+        elif block.type != "redacted_thinking":
+            raise text_only(block.type, f"{path}[{index}]")
+    turn: Json = {"role": message.role, "content": "\n\n".join(filter(None, texts))}
+    if message.role == "assistant":
+        turn |= {"reasoning_content": "\n\n".join(thoughts), "tool_calls": calls}
+    return results if results and not turn["content"] else [*results, turn]
+
+
+def _result_text(content: Any, path: str) -> str:
+    parts = declared(content, str | list[_ResultPart] | None, path)
+    if isinstance(parts, list):
+        parts = [part.tool_name or "" if part.type == "tool_reference" else part for part in parts]
+    return text_of(parts, path, "\n")
+
+
+def _unsigned(signature: str) -> str:
+    with contextlib.suppress(ValueError):
+        if signature.startswith(_SIGNED):
+            return base64.b64decode(signature.removeprefix(_SIGNED)).decode()
+    return ""
+
+
+class MessagesExchange(Exchange):
+    """A call is sent once it is whole, since clients complete half an input and run it. One that is cut off is text."""
+
+    def __init__(self, model: ServedModel, fields: Json, id: str) -> None:
+        body: _Body = declared(fields, _Body)
+        chat = _conversation(model, body, fields)
+        prompt = ChatPrompt(model, chat, fields)
+        if len(prompt.ids) >= model.context:  # Claude Code shortens its history on these words
+            message = f"prompt is too long: {len(prompt.ids)} tokens > {model.context - 1} maximum"
+            raise RequestError(message, "messages", CONTEXT_FULL)
+        stops = {"stop": body.stop_sequences} if body.stop_sequences else {}
+        params = prompt.params(max_tokens=prompt.room(body.max_tokens), stop_in_thinking=body.stop_in_thinking, **stops)
+        super().__init__(model.choices([prompt.ids], params), body.stream, prompt.format, prompt.warnings)
+        self._head = {"id": f"msg_{id}", "type": "message", "role": "assistant", "model": model.names[0]}
+        self._reply, self._shown = prompt.reply(), chat.options.shown
+        self._context_ends_it = body.max_tokens is None or len(prompt.ids) + body.max_tokens > model.context
+        self._context = model.context
+        self._started = False
+        self._blocks: list[Json] = []  # those that are finished
+        self._open: str | None = None  # the type of the one under way
+        self._name = ""  # of the call under way
+        self._pieces: list[str] = []
+        self._stop: Json = {"stop_reason": None, "stop_sequence": None}
+
+    def waiting(self) -> Iterator[Json]:
+        yield from self._start()
+        yield {"type": "ping"}
+
+    def events(self, index: int, update: Update) -> Iterator[Json]:
+        yield from self._start()
+        for token in update.tokens:
+            for event in self._reply.events(token, update):
+                yield from self._translate(event, update)
+
+    def frame(self, events: Iterable[Json]) -> bytes:
+        return frame(events, named=True)
+
+    def closing(self) -> bytes:
+        last = {"type": "message_delta", "delta": self._stop, "usage": self._usage()}
+        return self.frame([last, {"type": "message_stop"}])
+
+    def failure(self, error: HttpError) -> bytes:
+        return stream_failure(error)
+
+    def whole(self) -> Json:
+        return self._message(self._blocks)
+
+    def _start(self) -> Iterator[Json]:
+        """It waits for the first update, which says how much of the prompt was cached."""
+        if not self._started:
+            self._started = True
+            message = self._message([])
+            message["usage"]["output_tokens"] = 0
+            yield {"type": "message_start", "message": message}
+
+    def _message(self, content: Sequence[Json]) -> Json:
+        return self._head | {"content": content, **self._stop, "usage": self._usage()}
+
+    def _usage(self) -> Json:
+        usage = self.choices[0].usage
+        return {
+            "input_tokens": usage.prompt_tokens - usage.cached_tokens,
+            "cache_read_input_tokens": usage.cached_tokens,
+            "cache_creation_input_tokens": 0,
+            "output_tokens": usage.completion_tokens,
+        }
+
+    def _translate(self, event: Event, update: Update) -> Iterator[Json]:
+        match event:
+            case Thinking(text):
+                yield from self._write("thinking", text, self._shown)
+            case Text(text):
+                yield from self._write("text", text)
+            case CallOpened(name):
+                yield from self._close()
+                self._name = name
+            case Arguments(text):
+                self._pieces.append(text)
+            case CallClosed():
+                block, arguments = {"type": "tool_use", "id": new_id("toolu"), "name": self._name}, self._take()
+                yield self._event("start", content_block=block | {"input": {}})
+                yield self._event("delta", delta={"type": "input_json_delta", "partial_json": arguments})
+                yield self._event("stop")
+                self._blocks.append(block | {"input": json.loads(arguments)})
+            case CallCutOff(source):
+                self._take()
+                yield from self._write("text", source)
+            case End(reason):
+                yield from self._close()
+                self._stop = self._stop_fields(reason, update)
+
+    def _stop_fields(self, reason: str, update: Update) -> Json:
+        full = self._context_ends_it and update.usage.prompt_tokens + update.usage.completion_tokens >= self._context
+        if reason == "stop" and isinstance(update.stop_reason, str):
+            return {"stop_reason": "stop_sequence", "stop_sequence": update.stop_reason}
+        cut = "model_context_window_exceeded" if full else "max_tokens"
+        return {"stop_reason": {"stop": "end_turn", "tool_calls": "tool_use"}.get(reason, cut), "stop_sequence": None}
+
+    def _write(self, kind: str, text: str, shown: bool = True) -> Iterator[Json]:
+        if self._open != kind:
+            yield from self._close()
+            self._open = kind
+            unsigned = {"signature": ""} if kind == "thinking" else {}
+            yield self._event("start", content_block={"type": kind, kind: "", **unsigned})
+        self._pieces.append(text)
+        if shown:
+            yield self._event("delta", delta={"type": f"{kind}_delta", kind: text})
+
+    def _close(self) -> Iterator[Json]:
+        kind, self._open = self._open, None
+        if kind is None:
+            return
+        block = {"type": kind, kind: self._take()}
+        if kind == "thinking":
+            hidden = "" if self._shown else block[kind]
+            block |= {
+                kind: block[kind] if self._shown else "",
+                "signature": _SIGNED + base64.b64encode(hidden.encode()).decode(),
+            }
+            yield self._event("delta", delta={"type": "signature_delta", "signature": block["signature"]})
+        yield self._event("stop")
+        self._blocks.append(block)
+
+    def _take(self) -> str:
+        text, self._pieces = "".join(self._pieces), []
+        return text
+
+    def _event(self, step: str, **fields: Any) -> Json:
+        return {"type": f"content_block_{step}", "index": len(self._blocks), **fields}

@@ -1,0 +1,129 @@
+"""Every client's way to say whether the model thinks, how hard, for how long, and whether its thinking is kept."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, Struct, field
+
+from jgdn.errors import declared
+from serve.api.protocol import Json
+
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+Budget = Annotated[int, Meta(ge=-1, lt=2**31)]  # -1 is no limit
+
+
+class _Reasoning(Struct):
+    """OpenAI's on /v1/responses, and OpenRouter's."""
+
+    effort: Effort | None = None
+    enabled: bool | None = None
+    max_tokens: Budget | None = None
+    exclude: bool | None = None
+
+
+class _Thinking(Struct):
+    """Anthropic's, which some clients send in a chat too."""
+
+    type: Literal["enabled", "disabled", "adaptive", "between_tools"] | None = None
+    budget_tokens: Budget | None = None
+    display: str | None = None
+    clear_thinking: bool | None = None
+
+
+class _OutputConfig(Struct):
+    effort: Effort | None = None
+
+
+class _Switches(Struct):
+    """Those that may stand at a request's top, in its chat_template_kwargs, or in the server's defaults."""
+
+    enable_thinking: bool | None = None
+    thinking: bool | _Thinking | None = None
+    think: bool | Effort | None = None
+    reasoning: _Reasoning | None = None
+    reasoning_effort: Effort | None = None
+    output_config: _OutputConfig | None = None
+    thinking_token_budget: Budget | None = None
+    thinking_budget: Budget | None = None
+    preserve_thinking: bool | None = None
+    clear_thinking: bool | None = None
+    include_reasoning: bool | None = None
+
+    def settings(self) -> Json:
+        """Under one name each. Where two spellings differ, the first here wins."""
+        reasoning = self.reasoning or _Reasoning()
+        block = self.thinking if isinstance(self.thinking, _Thinking) else _Thinking()
+        effort = _first(self.reasoning_effort, reasoning.effort, self.think if isinstance(self.think, str) else None)
+        switches = (self.enable_thinking, self.thinking, self.think, reasoning.enabled)
+        by_type = block.type and block.type in ("enabled", "adaptive")
+        cleared = _first(self.clear_thinking, block.clear_thinking)
+        settings = {
+            "enable_thinking": _first(*(switch for switch in switches if isinstance(switch, bool)), by_type),
+            "implied": _first(effort and effort != "none", True if reasoning.max_tokens else None),
+            # Anthropic's effort says nothing of whether to think.
+            "reasoning_effort": _first(effort, self.output_config and self.output_config.effort),
+            "preserve_thinking": _first(self.preserve_thinking, None if cleared is None else not cleared),
+            "budget": _first(
+                self.thinking_token_budget, self.thinking_budget, block.budget_tokens, reasoning.max_tokens
+            ),
+            "shown": _first(
+                self.include_reasoning,
+                None if reasoning.exclude is None else not reasoning.exclude,
+                False if block.display == "omitted" else None,
+            ),
+        }
+        return {name: value for name, value in settings.items() if value is not None}
+
+
+class _TemplateFields(Struct):
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool | None = None
+    split_special_tokens: bool | None = None
+    chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class ChatOptions:
+    variables: Json  # for `Tokenizer.render_chat`
+    budget: int | None
+    shown: bool  # the client gets the thinking
+    asked: Json  # what this request itself said
+
+    @classmethod
+    def of(cls, body: Json, defaults: Mapping[str, Any]) -> "ChatOptions":
+        """A request's chat_template_kwargs come before its other fields, and those before the defaults."""
+        fields = declared(body, _TemplateFields)
+        kwargs = fields.chat_template_kwargs
+        asked = _settled(declared(body, _Switches), declared(kwargs, _Switches, "chat_template_kwargs"))
+        settings = default_settings(defaults) | asked
+        budget, shown = settings.pop("budget", -1), settings.pop("shown", True)
+        top = {name: body[name] for name in fields.__struct_fields__ if name in body and name != "chat_template_kwargs"}
+        return cls({**defaults, **top, **kwargs, **settings}, None if budget < 0 else budget, shown, asked)
+
+    def warnings(self, template: str, thinks: bool) -> list[str]:
+        """Of what this template gives no way to do. `thinks` says that its prompt opened the thinking."""
+        warnings = []
+        if self.asked.get("enable_thinking") and "enable_thinking" not in template and not thinks:
+            warnings.append("This model's chat template cannot turn thinking on.")
+        if self.asked.get("reasoning_effort", "none") != "none" and "reasoning_effort" not in template:
+            warnings.append(
+                "This model's chat template has no reasoning effort. A thinking budget limits its thinking."
+            )
+        return warnings
+
+
+def default_settings(defaults: Mapping[str, Any]) -> Json:
+    return _settled(declared(defaults, _Switches))
+
+
+def _settled(*layers: _Switches) -> Json:
+    """Later layers win. Where none says on or off, asking for an effort says on."""
+    settings = {name: value for layer in layers for name, value in layer.settings().items()}
+    if (implied := settings.pop("implied", None)) is not None:
+        settings.setdefault("enable_thinking", implied)
+    return settings
+
+
+def _first(*values: Any) -> Any:
+    return next((value for value in values if value is not None), None)

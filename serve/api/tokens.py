@@ -1,0 +1,34 @@
+"""/tokenize and /detokenize."""
+
+from msgspec import Struct
+
+from jgdn.errors import declared, refusal
+from jgdn.schedule.sampling_params import Count
+from serve.api.chat import conversation
+from serve.api.model import ServedModel, at_most
+from serve.api.protocol import Json
+
+
+class _Tokenize(Struct):
+    return_token_strs: bool = False
+
+
+class _Detokenize(Struct):
+    tokens: list[Count]
+
+
+def tokenize(model: ServedModel, fields: Json) -> Json:
+    text = conversation(model, fields).render(model) if "messages" in fields else fields.get("prompt")
+    if not isinstance(text, str):
+        raise refusal("prompt", "text, unless there are messages", text)
+    tokens, spelt = model.count(text), None
+    if declared(fields, _Tokenize).return_token_strs:
+        spellings = {token: model.tokenizer.decode([token]) for token in set(tokens)}
+        spelt = [spellings[token] for token in tokens]
+    return {"count": len(tokens), "max_model_len": model.context, "tokens": tokens, "token_strs": spelt}
+
+
+def detokenize(model: ServedModel, fields: Json) -> Json:
+    tokens = declared(fields, _Detokenize).tokens
+    at_most("tokens", "The number of tokens", len(tokens), model.most_tokens)
+    return {"prompt": model.tokenizer.decode(tokens)}

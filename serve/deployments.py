@@ -1,0 +1,129 @@
+"""What runs in Ray's actors: a front that checks the key and names each request's prefix, and the engine replicas.
+
+Ray routes, restarts and drains. Each replica is a `Service`, as a lone server is.
+"""
+
+import asyncio
+import contextlib
+import uuid
+from collections.abc import AsyncGenerator, AsyncIterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+import starlette.requests
+import starlette.responses
+from prometheus_client import CONTENT_TYPE_LATEST, Metric
+
+from jgdn.errors import EngineError, RequestError
+from serve.api.errors import HttpError
+from serve.api.protocol import parse_body
+from serve.api.routes import errors_of
+from serve.command import configure_logging, tune_interpreter
+from serve.gate import Gate, Incoming, Response
+from serve.metrics import render_replicas
+from serve.ray.affinity import prefix_key
+from serve.ray.router import Router, replica_name, stay_on_loopback
+from serve.service import Service
+from serve.settings import Settings
+
+
+class Replica:
+    async def __init__(self, model: str, options: Mapping[str, Any], settings: Settings) -> None:  # type: ignore[misc]
+        from jgdn.engine.engine import Engine
+
+        stay_on_loopback()
+        configure_logging()
+        self._name = replica_name()
+        self._service = Service(await asyncio.to_thread(Engine, model, **options), settings)
+        tune_interpreter()
+
+    async def respond(
+        self, method: str, path: str, headers: Mapping[str, str], data: bytes
+    ) -> AsyncIterator[Response | bytes]:
+        """The whole response, or a stream's response with an empty body and then its chunks."""
+
+        async def body() -> AsyncIterator[bytes]:
+            yield data
+
+        async with self._service.gate.respond(Incoming(method, path, headers, body())) as response:
+            response.headers["X-Replica"] = self._name
+            if isinstance(response.body, bytes):
+                yield response
+                return
+            yield replace(response, body=b"")
+            async for chunk in response.body:
+                yield chunk
+
+    async def check_health(self) -> None:
+        """Ray calls this, and replaces a replica that raises."""
+        self._service.check_health()
+
+    async def scrape(self) -> tuple[str, list[Metric]]:
+        return self._name, self._service.metrics.families()
+
+
+class Front:
+    def __init__(self, replicas: Any, settings: Settings) -> None:
+        stay_on_loopback()
+        configure_logging()
+        self._router = Router(replicas)
+        self._gate = Gate(settings, self._route)
+
+    async def __call__(self, request: starlette.requests.Request) -> starlette.responses.Response:
+        headers = {
+            name.decode("latin-1"): value.decode(errors="surrogateescape") for name, value in request.headers.raw
+        }
+        incoming = Incoming(request.method, request.url.path, headers, request.stream())
+        incoming.outcome = None  # a replica logs what reaches it
+        async with contextlib.AsyncExitStack() as held:
+            response = await held.enter_async_context(self._gate.respond(incoming))
+            head = (response.status, response.headers, response.content_type)
+            if isinstance(response.body, bytes):
+                return starlette.responses.Response(response.body, *head)
+            return _Stream(held.pop_all(), response.body, *head)
+
+    async def _route(self, request: Incoming, held: contextlib.AsyncExitStack) -> Response:
+        if request.path == "/health":
+            if None not in await self._router.ask_all("check_health"):
+                raise EngineError("No replica is healthy.")
+            return Response.json({"status": "ok"})
+        if request.path == "/metrics":
+            scraped = [answer for answer in await self._router.ask_all("scrape") if isinstance(answer, tuple)]
+            return Response(render_replicas(dict(scraped)), CONTENT_TYPE_LATEST)
+
+        held.enter_context(self._gate.places(1))
+        data = await request.read()
+        session = request.headers.get("x-session-id") or await asyncio.to_thread(_session, data) or uuid.uuid4().hex
+        headers = {**request.headers, "content-encoding": "identity", "x-request-id": request.id}
+        call = self._router.stream(session, "respond", request.method, request.path, headers, data)
+        response = await anext(await held.enter_async_context(contextlib.aclosing(call)))
+        if response.content_type == "text/event-stream":
+            response.body = await held.enter_async_context(contextlib.aclosing(_relay(call, request.path)))
+        return response
+
+
+def _session(data: bytes) -> str | None:
+    try:
+        return prefix_key(parse_body(data))
+    except (RequestError, HttpError):
+        return None  # a replica will say what is wrong
+
+
+async def _relay(call: AsyncIterator[bytes], path: str) -> AsyncGenerator[bytes]:
+    try:
+        async for chunk in call:
+            yield chunk
+    except EngineError as error:
+        yield errors_of(path).in_stream(HttpError.of(error))
+
+
+class _Stream(starlette.responses.StreamingResponse):
+    """Frees what its request holds when it has been sent, or its client has left."""
+
+    def __init__(self, held: contextlib.AsyncExitStack, *response: Any) -> None:
+        super().__init__(*response)
+        self._held = held
+
+    async def __call__(self, *asgi: Any) -> None:  # type: ignore[override]
+        async with self._held:
+            await super().__call__(*asgi)

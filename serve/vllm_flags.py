@@ -1,0 +1,157 @@
+"""vLLM's flags and spellings, so that a command from a model card or a recipe works as it is pasted."""
+
+import argparse
+import contextlib
+import json
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from jgdn.engine.options import json_object
+
+_SHORT = {
+    "-tp": "--tensor-parallel-size",
+    "-dp": "--data-parallel-size",
+    "-pp": "--pipeline-parallel-size",
+    "-dcp": "--decode-context-parallel-size",
+    "-ep": "--enable-expert-parallel",
+    "-q": "--quantization",
+    "-sc": "--speculative-config",
+    "-cc": "--compilation-config",
+    "-ac": "--attention-config",
+    "-O": "--optimization-level",
+}
+
+# These tune vLLM's insides, or turn on what jgdn always does.
+_SWITCHES = """
+    async-scheduling disable-cascade-attn disable-chunked-mm-input disable-custom-all-reduce disable-fastapi-docs
+    disable-frontend-multiprocessing disable-hybrid-kv-cache-manager disable-log-requests disable-log-stats
+    disable-mm-preprocessor-cache disable-uvicorn-access-log enable-auto-tool-choice enable-chunked-prefill enable-dbo
+    enable-ep-weight-filter enable-eplb enable-expert-parallel enable-flashinfer-autotune enable-log-requests
+    enable-prompt-tokens-details enable-reasoning enable-request-id-headers enable-server-load-tracking enforce-eager
+    language-model-only numa-bind skip-mm-profiling trust-remote-code use-tqdm-on-load
+"""
+_VALUED = """
+    additional-config all2all-backend allowed-local-media-path api-server-count attention-backend attention-config
+    block-size chat-template-content-format code-revision compilation-config cpu-offload-gb decode-context-parallel-size
+    distributed-executor-backend eplb-config gdn-prefill-backend guided-decoding-backend kernel-config
+    kv-cache-memory-bytes kv-offloading-backend limit-mm-per-prompt linear-backend long-prefill-token-threshold
+    mamba-backend mamba-block-size mamba-cache-dtype mamba-cache-mode mamba-ssm-cache-dtype master-addr master-port
+    max-cudagraph-capture-size max-log-len max-logprobs max-num-partial-prefills max-parallel-loading-workers
+    max-seq-len-to-capture media-io-kwargs mm-encoder-attn-backend mm-encoder-tp-mode mm-processor-cache-gb
+    mm-processor-cache-type mm-processor-kwargs model-impl model-loader-extra-config moe-backend optimization-level
+    performance-mode prefix-caching-hash-algo reasoning-parser safetensors-load-strategy stream-interval
+    structured-outputs-config swap-space tool-call-parser uvicorn-log-level
+"""
+_LISTS = "allowed-media-domains cuda-graph-sizes cudagraph-capture-sizes"
+_WHY = {"trust-remote-code": "no code from a checkpoint is ever run"}
+
+# These would change the answer, or who can reach it. Each has the values at which it does not.
+_REFUSED: dict[str, tuple[str, ...]] = {
+    "kv-cache-dtype": ("auto", "bfloat16"),
+    "pipeline-parallel-size": ("1",),
+    "nnodes": ("1",),
+    "node-rank": ("0",),
+    "tokenizer-mode": ("auto", "hf"),
+    "config-format": ("auto", "hf"),
+    "task": ("auto", "generate"),
+    "runner": ("auto", "generate"),
+    "convert": ("auto", "none"),
+    "logprobs-mode": ("raw_logprobs",),
+    "response-role": ("assistant",),
+    "scheduling-policy": ("fcfs",),
+    **dict.fromkeys(("tokenizer", "tokenizer-revision", "hf-config-path", "skip-tokenizer-init", "headless"), ()),
+    **dict.fromkeys(
+        ("enable-lora", "lora-modules", "logits-processors", "enable-prompt-embeds", "kv-transfer-config"), ()
+    ),
+    **dict.fromkeys(("tool-parser-plugin", "reasoning-parser-plugin", "reasoning-config", "middleware"), ()),
+    **dict.fromkeys(
+        ("exclude-tools-when-tool-choice-none", "enable-force-include-usage", "return-tokens-as-token-ids"), ()
+    ),
+    **dict.fromkeys(("ssl-keyfile", "ssl-certfile", "root-path", "uds"), ()),
+}
+_OTHER_LOADERS = ("safetensors", "fastsafetensors", "instanttensor", "runai_streamer", "hf")
+
+
+def respelt(arguments: Sequence[str]) -> list[str]:
+    """Short flags in full, underscores as hyphens, and --flag.key VALUE gathered into --flag JSON."""
+    result: list[str] = []
+    dotted: dict[str, dict[str, Any]] = {}
+    rest = iter(arguments)
+    for argument in rest:
+        found = re.fullmatch(r"(-O(?=\d)|--?[A-Za-z][\w-]*)(\.[^=]+)?(?:(?:=|(?<=-O))(.*))?", argument, re.DOTALL)
+        if not found:
+            result.append(argument)
+            continue
+        flag, keys, value = _SHORT.get(found[1], found[1].replace("_", "-")), found[2], found[3]
+        if keys:
+            value = next(rest, "") if value is None else value
+            *outer, last = keys[1:].replace("-", "_").split(".")
+            node = dotted.setdefault(flag, {})
+            for key in outer:
+                node = node[key] = node[key] if isinstance(node.get(key), dict) else {}
+            node[last] = _json_or_text(value)
+        else:
+            result.append(flag if value is None else f"{flag}={value}")
+    return result + [f"{flag}={json.dumps(value)}" for flag, value in dotted.items()]
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """After jgdn's own flags: where one of those has the same name, it stands."""
+    add = parser.add_argument_group("as in vLLM").add_argument
+    add("--speculative-config", type=json_object, metavar="JSON", help="num_speculative_tokens, and its table by load")
+    add("--rope-scaling", type=json_object, help=argparse.SUPPRESS)
+    kinds: list[tuple[Sequence[str], dict[str, Any]]] = [
+        (_SWITCHES.split(), {"action": argparse.BooleanOptionalAction}),
+        (_VALUED.split(), {}),
+        (_LISTS.split(), {"nargs": "+"}),
+        (list(_REFUSED), {"nargs": "?", "const": "on"}),
+    ]
+    for names, how in kinds:
+        for name in names:
+            with contextlib.suppress(argparse.ArgumentError):
+                add(f"--{name}", dest=f"vllm {name}", default=argparse.SUPPRESS, help=argparse.SUPPRESS, **how)
+    for flag in ("--load-format", "--dtype"):  # `apply` translates vLLM's values, and `Options` checks what is left
+        action = parser._option_string_actions[flag]
+        action.metavar, action.choices = "{" + ",".join(action.choices or ()) + "}", None
+
+
+def apply(args: argparse.Namespace) -> list[str]:
+    """Turns vLLM's flags into jgdn's, and returns a line for each that has no effect. A refusal is a ValueError."""
+    notes = []
+    for key, value in vars(args).items():
+        if (name := key.removeprefix("vllm ")) == key:
+            continue
+        if name not in _REFUSED:
+            why = _WHY.get(name, "it tunes vLLM, and jgdn does not need it")
+            notes.append(f"--{'no-' * (value is False)}{name} has no effect: {why}.")
+        elif value not in (*_REFUSED[name], {"tokenizer": args.model, "tokenizer-revision": args.revision}.get(name)):
+            raise ValueError(f"--{name}{'' if value == 'on' else f' {value}'} is not supported")
+    if args.load_format in _OTHER_LOADERS:
+        notes.append(f"--load-format {args.load_format} has no effect: jgdn has one loader.")
+        args.load_format = "auto"
+    args.dtype = "float32" if args.dtype == "float" else args.dtype
+    if args.rope_scaling:
+        args.hf_overrides = {**(args.hf_overrides or {}), "rope_scaling": args.rope_scaling}
+    return notes + _speculate(args, dict(args.speculative_config or {}))
+
+
+def _speculate(args: argparse.Namespace, config: dict[str, Any]) -> list[str]:
+    head = config.pop("model", args.model)
+    method = str(config.pop("method", "mtp" if head == args.model else "draft_model"))
+    if not method.endswith("mtp"):  # no drafter changes the answer, so jgdn's own will do
+        return [f"--speculative-config has no effect: jgdn drafts with the checkpoint's MTP head, not by {method}."]
+    config["mtp_model"] = None if head == args.model else head
+    for name in ("num_speculative_tokens", "num_speculative_tokens_per_batch_size", "mtp_model"):
+        if (value := config.pop(name, None)) is not None:
+            if getattr(args, name) not in (None, value):
+                raise ValueError(f"--speculative-config and --{name.replace('_', '-')} disagree")
+            setattr(args, name, value)
+    return [f"--speculative-config's {name} has no effect: it tunes vLLM." for name in config]
+
+
+def _json_or_text(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except ValueError:
+        return text

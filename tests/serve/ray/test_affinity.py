@@ -1,0 +1,27 @@
+"""Which requests are sent to the same replica."""
+
+import pytest
+
+from serve.ray.affinity import prefix_key
+
+
+@pytest.mark.parametrize(
+    ("one", "other", "together"),
+    [
+        ({"prompt": "a" * 2000 + "b"}, {"prompt": ["a" * 2000 + "c"]}, True),
+        ({"prompt": [1] * 300 + [2]}, {"prompt": [[1] * 300]}, True),
+        ({"prompt": "a"}, {"prompt": "b"}, False),
+        ({"input": "a"}, {"input": "b"}, False),
+        ({"input": "a", "prompt_cache_key": "k"}, {"input": "b", "prompt_cache_key": "k"}, True),
+        ({"input": [{"content": [{"text": "a", "cache_control": {}}]}]}, {"input": [{"content": "a"}]}, True),
+        ({"messages": ["system", "user"]}, {"messages": ["system", "user", "assistant", "user"]}, True),
+        ({"messages": ["system", "user"]}, {"messages": ["system", "developer", "user"]}, False),
+    ],
+)
+def test_requests_that_start_alike_are_named_alike(one, other, together):
+    def key(body):
+        messages = [{"role": role, "content": role * 500} for role in body.get("messages", ())]
+        return prefix_key({"messages": messages} if messages else body)
+
+    assert key(one) and (key(one) == key(other)) == together
+    assert prefix_key({}) is prefix_key({"prompt": 3, "messages": [4]}) is None

@@ -1,0 +1,216 @@
+"""The commands' flags: those that have been released, and vLLM's."""
+
+import json
+import shlex
+
+import pytest
+
+from jgdn.engine.command import version
+from serve.flags import parse
+from tests.serve.conftest import FLAGS
+from tests.serve.process import run, running_server
+
+RELEASED_OPTIONS = {
+    **{"dtype": "bfloat16", "quantization": "fp8", "load_format": "dummy", "mtp_model": "a/b", "max_model_len": 99},
+    **{"max_num_seqs": 3, "max_num_batched_tokens": 128, "num_speculative_tokens": 2, "draft_vocab_size": 512},
+    **{"gpu_memory_utilization": 0.5, "num_gpu_blocks_override": 7, "tensor_parallel_size": 2, "kernels": "xla"},
+}
+RELEASED_SWITCHES = ["--enable-prefix-caching", "--no-enable-prefix-caching", "--warmup", "--no-warmup"]
+RELEASED_ENGINE = [
+    f"--{name.replace('_', '-')}={value}" for name, value in RELEASED_OPTIONS.items()
+] + RELEASED_SWITCHES
+RELEASED_SERVER = """
+    --host 0.0.0.0 --port 9 --served-model-name a b --api-key k l --allowed-origins '["https://app.example"]'
+    --default-chat-template-kwargs '{"enable_thinking": false}' --max-concurrent-requests 5 --shutdown-timeout 1.5
+    --enable-auto-tool-choice --enable-chunked-prefill --language-model-only --reasoning-parser q --tool-call-parser q
+"""
+
+
+def launch(line):
+    return parse(shlex.split(line))
+
+
+def refusal(capsys, line):
+    with pytest.raises(SystemExit) as exit:
+        launch(line)
+    (message,) = capsys.readouterr().err.splitlines()
+    assert exit.value.code == 2
+    return message
+
+
+@pytest.mark.parametrize("replicated", [False, True])
+def test_every_released_flag_of_the_servers_keeps_its_meaning(replicated):
+    replicas = ["--num-replicas", "3", "--ray-address", "auto", "--gpus-per-replica", "0.5"] * replicated
+    given = parse(["a/model", *shlex.split(RELEASED_SERVER), *RELEASED_ENGINE, *replicas], replicated=replicated)
+    assert (given.model, given.host, given.port) == ("a/model", "0.0.0.0", 9)
+    assert given.options.items() >= (RELEASED_OPTIONS | {"enable_prefix_caching": False, "warmup": False}).items()
+    settings = given.settings
+    assert (settings.model_names, settings.api_keys) == (("a", "b"), ("k", "l"))
+    assert (settings.allowed_origins, settings.template_defaults) == (
+        ("https://app.example",),
+        {"enable_thinking": False},
+    )
+    assert (settings.max_concurrent_requests, settings.shutdown_timeout) == (5, 1.5)
+    assert tuple(vars(given.replicas).values()) == ((3, "auto", 0.5) if replicated else (1, None, None))
+
+    plain = parse([], replicated=replicated)
+    assert (plain.model, plain.host, plain.port, plain.replicas.count) == ("demo", "127.0.0.1", 8000, 1 + replicated)
+
+
+@pytest.mark.parametrize("variable", ["JGDN_API_KEY", "VLLM_API_KEY"])
+def test_the_key_may_come_from_the_environment(monkeypatch, variable):
+    monkeypatch.setenv(variable, "k")
+    assert launch("").settings.api_keys == ("k",)
+
+
+def test_the_text_command_takes_every_released_flag():
+    own = ["--model", "./no/such/model", "--chat", "--max-tokens", "3", "--temperature", "1", "--seed", "2"]
+    done = run("jgdn", "Hi", *own, *RELEASED_ENGINE, "--load-format=auto")
+    assert done.returncode == 1 and done.stderr.startswith("jgdn: There is no folder")
+
+
+def test_a_subcommand_is_not_taken_for_a_prompt():
+    assert "--api-key" in run("jgdn", "serve", "--help").stdout
+    assert "destination" in run("jgdn", "convert", "--help").stdout
+    for arguments in (["--max-tokens", "3", "serve"], ["bench", "latency"]):
+        done = run("jgdn", *arguments)
+        assert (done.returncode, done.stdout) == (2, "") and "jgdn -- " in done.stderr
+    assert run("jgdn", *FLAGS, "--max-tokens", "2", "--", "serve").stdout.startswith("serve")
+    assert run("jgdn", "--version").stdout == run("jgdn", "serve", "--version").stdout == f"{version()}\n"
+
+
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 262144}
+TABLE = [[1, 8, 3], [9, 32, 1]]
+
+
+@pytest.mark.parametrize(
+    ("line", "options", "notes"),
+    [
+        (
+            """--tensor-parallel-size 8 --max-model-len 262144 --reasoning-parser qwen3 --language-model-only
+            --speculative-config '{"method":"qwen3_next_mtp","num_speculative_tokens":2}'""",
+            {"tensor_parallel_size": 8, "max_model_len": 262144, "num_speculative_tokens": 2},
+            ["--reasoning-parser", "--language-model-only"],
+        ),
+        (
+            "-tp 2 --trust-remote-code --mm-encoder-tp-mode data --load-format fastsafetensors -O3 -cc.mode=3 -ep",
+            {"tensor_parallel_size": 2, "load_format": "auto"},
+            [f"--{name}" for name in ("trust-remote-code", "mm-encoder-tp-mode", "optimization-level")]
+            + ["--enable-expert-parallel", "--compilation-config", "--load-format"],
+        ),
+        (
+            f"--hf-overrides '{json.dumps({'text_config': {'rope_parameters': YARN}})}' --max-model-len 1.01m",
+            {"hf_overrides": {"text_config": {"rope_parameters": YARN}}, "max_model_len": 1_010_000},
+            [],
+        ),
+        (f"--rope-scaling '{json.dumps(YARN)}'", {"hf_overrides": {"rope_scaling": YARN}}, []),
+        (
+            f"-sc.method mtp -sc.num_speculative_tokens=3 -sc.num_speculative_tokens_per_batch_size '{TABLE}' -sc.x 1",
+            {"num_speculative_tokens": 3, "num_speculative_tokens_per_batch_size": TABLE},
+            ["--speculative-config's"],
+        ),
+        (
+            """-sc '{"method": "ngram", "num_speculative_tokens": 30}'""",
+            {"num_speculative_tokens": None},
+            ["--speculative-config"],
+        ),
+        ("""-sc '{"method": "mtp", "model": "a/base"}'""", {"mtp_model": "a/base"}, []),
+        ("--max_model_len=32k --no-enable-chunked-prefill", {"max_model_len": 32_000}, ["--no-enable-chunked-prefill"]),
+        (
+            "--max-model-len 32K --max-num-batched-tokens 2K",
+            {"max_model_len": 32_768, "max_num_batched_tokens": 2048},
+            [],
+        ),
+        *((f"--max-model-len {word}", {"max_model_len": None}, []) for word in ("auto", "-1")),
+        (
+            "--kv-cache-dtype auto -pp 1 --tokenizer a/model --dtype float --revision v2",
+            {"dtype": "float32", "revision": "v2"},
+            [],
+        ),
+    ],
+)
+def test_a_line_of_vllms_is_understood_with_one_line_for_each_flag_that_has_no_effect(line, options, notes):
+    for given in (launch(f"a/model {line}"), launch(f"{line} --model a/model")):
+        assert given.model == "a/model" and {name: given.options[name] for name in options} == options
+        assert [note.split()[0] for note in given.notes] == notes and all("no effect" in note for note in given.notes)
+
+
+def test_data_parallelism_means_replicas():
+    assert launch("-dp 8 --enable-expert-parallel").replicas.count == 8
+
+
+@pytest.mark.parametrize(
+    ("line", "words"),
+    [
+        ("--kv-cache-dtype fp8_e5m2", "--kv-cache-dtype"),
+        ("--enable-lora", "--enable-lora is not supported"),
+        ("--tokenizer other/model", "--tokenizer other/model is not supported"),
+        ("--ssl-keyfile key.pem", "--ssl-keyfile"),
+        ("-pp 2", "--pipeline-parallel-size 2"),
+        ("--dtype half", "dtype must be one of"),
+        ("--made-up 1", "--made-up"),
+        ("--max-model-len long", "--max-model-len"),
+        ("-sc '{bad'", "--speculative-config: is not JSON"),
+        ("""-sc '{"num_speculative_tokens": 2}' --num-speculative-tokens 3""", "disagree"),
+        ("""--default-chat-template-kwargs '{"enable_thinking": "no"}'""", "enable_thinking"),
+    ],
+)
+def test_a_flag_that_cannot_be_served_is_refused_by_name(capsys, line, words):
+    assert words in refusal(capsys, line)
+
+
+CONFIG = """# é
+model: a/model
+port: 9001
+api-key: 0123
+served_model_name: [a, 1.10]
+max-model-len: 32k
+enable-prefix-caching: no
+trust-remote-code: true
+revision:
+allowed-origins: ["*"]
+speculative-config:
+  method: mtp
+  num_speculative_tokens: 2
+hf-overrides: '{"a": 1}'
+"""
+SAME = """a/model --port 9001 --api-key 0123 --served-model-name a 1.10 --max-model-len 32000 --no-enable-prefix-caching
+--trust-remote-code --allowed-origins '["*"]' --num-speculative-tokens 2 --hf-overrides '{"a": 1}'"""
+
+
+@pytest.mark.parametrize(("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n")])
+def test_a_config_file_says_what_its_flags_would_and_the_command_line_wins(tmp_path, encoding, newline):
+    (file := tmp_path / "my config.yaml").write_text(CONFIG, encoding=encoding, newline=newline)
+    assert parse(["--config", str(file)]) == launch(SAME)
+    given = parse(["other/model", "--port", "1", "--config", str(file)])
+    assert (given.model, given.port, given.options["max_model_len"]) == ("other/model", 1, 32_000)
+
+
+@pytest.mark.parametrize(
+    ("content", "words"),
+    [
+        (None, "No such file"),
+        ("port: 1\n\thost: x", "line 2"),
+        ("--port 1", "a line like `port: 8000`"),
+        ("prot: 1", "prot is not a flag"),
+        ("warmup: perhaps", "warmup must be true or false"),
+        ("port: many", "--port: must be from 0"),
+    ],
+)
+def test_a_config_file_that_cannot_be_used_says_why(tmp_path, capsys, content, words):
+    if content:
+        (tmp_path / "c.yaml").write_text(content)
+    assert words in refusal(capsys, f"--config {tmp_path}/c.yaml")
+
+
+def test_a_pasted_line_serves_with_its_template_and_its_defaults(tmp_path):
+    (tmp_path / "chat.jinja").write_text("{% for message in messages %}# {{ message.content }}\n{% endfor %}")
+    line = f"""serve --model demo --trust-remote-code -tp 1 --chat-template {tmp_path}/chat.jinja
+    --generation-config vllm
+    --override-generation-config '{{"temperature": 3, "max_new_tokens": 5}}' --seed 0 --no-warmup"""
+    with running_server(*shlex.split(line), *FLAGS, module="jgdn") as server:
+        body = {"messages": [{"role": "user", "content": "Hi"}], "return_token_ids": True, "ignore_eos": True}
+        first, second = (server.call("/v1/chat/completions", body).json for _ in range(2))
+        assert server.call("/detokenize", {"tokens": first["prompt_token_ids"]}).json == {"prompt": "# Hi\n"}
+        assert first["usage"]["completion_tokens"] == 5 and first["choices"] != second["choices"]  # `demo` is greedy
+        assert "--trust-remote-code has no effect: no code" in server.log.read_text()

@@ -1,0 +1,20 @@
+"""The built-in model's tokenizer, and calls written as its template writes them."""
+
+from pathlib import Path
+
+import jgdn
+from jgdn.text.tokenizer import Tokenizer
+
+DEMO = Path(jgdn.__file__).parent / "demo"
+TOKENIZER = Tokenizer(DEMO)
+BYTES = {TOKENIZER.token_bytes(id)[0]: id for id in range(TOKENIZER.size) if len(TOKENIZER.token_bytes(id)) == 1}
+
+
+def spelt(text):
+    """One token for each byte."""
+    return [BYTES[byte] for byte in text.encode()]
+
+
+def call(name="run", /, **values):
+    parameters = "".join(f"<parameter={key}>\n{value}\n</parameter>\n" for key, value in values.items())
+    return f"<tool_call>\n<function={name}>\n{parameters}</function>\n</tool_call>"
