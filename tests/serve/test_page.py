@@ -6,21 +6,23 @@ import shutil
 
 import pytest
 
-from tests.serve.process import running_server
+from tests.serve.conftest import FLAGS
+from tests.serve.process import Server, eventually, running_server
+from tests.serve.scripted import ScriptedEngine, scripted_server
 
 playwright = pytest.importorskip("playwright.sync_api")
 expect = playwright.expect
 CHROMIUM = next(filter(None, map(shutil.which, ["chromium", "chromium-browser", "google-chrome"])), None)
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not CHROMIUM, reason="needs Chromium on PATH")]
 
-KEY = "page-key"
+KEY, CONTEXT = "ключ-é", 2048
 CHAT = "**/v1/chat/completions"
 MARKUP = '<img src=x onerror="document.title=1"><b>bold</b>'
 
 
 @pytest.fixture(scope="module")
 def url():
-    with running_server("demo", "--api-key", KEY, "--max-num-seqs", "1", "--max-model-len", "4096") as server:
+    with running_server("demo", "--api-key", KEY, *FLAGS, "--max-model-len", str(CONTEXT), "--no-warmup") as server:
         yield server.url
 
 
@@ -32,13 +34,28 @@ def browser():
 
 
 @pytest.fixture
-def locked_page(url, browser):
+def tab(browser):
     errors = []
-    with browser.new_page() as page:
+    with browser.new_page(viewport={"width": 800, "height": 500}) as page:
         page.on("pageerror", lambda error: errors.append(error))
-        page.goto(url)
         yield page
     assert not errors
+
+
+@pytest.fixture
+def locked_page(url, tab):
+    tab.goto(url)
+    return tab
+
+
+@pytest.fixture
+def engine(tab):
+    """A scripted one, whose page `tab` shows."""
+    engine = ScriptedEngine("Hm.</think>Hello there. ", context=CONTEXT)
+    with scripted_server(engine) as server:
+        tab.goto(server.url)
+        expect(tab.locator("#model")).to_have_text("demo")
+        yield engine
 
 
 @pytest.fixture
@@ -57,7 +74,7 @@ def ask(page, text):
     """Send a message, wait for the reply to end, and give the request's body."""
     with page.expect_request(CHAT) as sent:
         enter(page, "Message", text)
-    expect(page.get_by_role("button", name="Send")).to_be_visible()
+    expect(page.get_by_role("button", name="Send")).to_be_enabled()
     return sent.value.post_data_json
 
 
@@ -76,8 +93,7 @@ def test_it_asks_for_the_key_until_it_is_right(locked_page):
 
 def test_a_reply_is_shown_whole_with_its_thinking_folded_and_its_drafts_tinted(page, url):
     body = ask(page, "Return the length of a list.")
-    headers = {"Authorization": f"Bearer {KEY}"}
-    whole = page.request.post(f"{url}/v1/chat/completions", data=body | {"stream": False}, headers=headers).json()
+    whole = Server(url).call("/v1/chat/completions", body | {"stream": False}, {"X-Api-Key": KEY.encode()}).json
     message, usage = whole["choices"][0]["message"], whole["usage"]
 
     assert page.locator(".answer").text_content() == message["content"]
@@ -96,24 +112,110 @@ def test_a_reply_is_shown_whole_with_its_thinking_folded_and_its_drafts_tinted(p
     page.get_by_label("Think").uncheck()
     assert ask(page, "Again.")["messages"][1]["content"] == message["content"]
     expect(page.locator("details").last).to_be_hidden()
-    expect(page.locator(".speed").last).to_contain_text("cut off")
+    expect(page.locator(".status").last).to_have_text("Cut off at Max tokens.")
     page.get_by_role("button", name="New chat").click()
     assert len(ask(page, "Hello")["messages"]) == 1
 
 
-def test_text_appears_while_the_reply_runs_and_stop_ends_it(page):
-    def endless(route):
-        route.continue_(post_data=route.request.post_data_json | {"ignore_eos": True})
-
-    page.route(CHAT, endless)
-    page.get_by_label("Max tokens").fill("4000")
-    page.get_by_label("Temperature").fill("2")
-    enter(page, "Message", "Go on.")
+def test_the_untouched_page_gets_a_reply_on_a_small_context(page):
+    ask(page, "hi")
     expect(page.locator("article span").first).to_be_attached()
-    page.get_by_role("button", name="Stop").click()
-    expect(page.get_by_role("button", name="Send")).to_be_visible()
-    assert int(page.locator(".speed").text_content().split()[0]) < 4000
     expect(page.locator("article .error")).to_be_empty()
+
+
+def test_a_wait_shows_then_text_as_it_comes_and_a_stopped_reply_says_so(tab, engine):
+    engine.script, engine.step_seconds, held = "a " * 1500, 0.05, []
+    tab.route(CHAT, lambda route: held.append(route))
+    enter(tab, "Message", "Go on.")
+    expect(tab.get_by_role("status")).to_contain_text("Waiting")
+    eventually(lambda: tab.wait_for_timeout(10) or held)[0].continue_()
+    expect(tab.locator("article span").first).to_be_attached()
+    expect(tab.get_by_role("status")).to_be_empty()
+    tab.get_by_role("button", name="Stop").click()
+    expect(tab.get_by_role("status")).to_contain_text("Stopped")
+    expect(tab.locator("article .error")).to_be_empty()
+    eventually(lambda: not engine.running)
+
+
+def test_a_double_click_on_send_sends_once_and_stops_nothing(tab, engine):
+    engine.step_seconds = 0.1
+    tab.get_by_label("Message").fill("Hi")
+    tab.get_by_role("button", name="Send").dblclick(delay=30)
+    expect(tab.locator(".answer")).to_have_text("Hello there.")
+    expect(tab.get_by_role("status")).to_be_empty()
+    assert len(engine.submitted) == 1
+
+
+def test_a_reload_keeps_the_conversation_the_draft_and_a_reply_under_way(tab, engine):
+    ask(tab, "One")
+    engine.script, engine.step_seconds = "a " * 1500, 0.05
+    enter(tab, "Message", "Two")
+    expect(tab.locator(".thought").last).to_contain_text("a a")
+    tab.get_by_label("Message").fill("Three")
+    tab.reload()
+    expect(tab.locator(".question")).to_have_text(["One", "Two"])
+    expect(tab.locator(".answer").first).to_have_text("Hello there.")
+    expect(tab.get_by_role("status").last).to_contain_text("Stopped")
+    expect(tab.get_by_label("Message")).to_have_value("Three")
+    engine.script = "b"
+    assert [message["content"] for message in ask(tab, "Three")["messages"]] == [
+        "One",
+        "Hello there. ",
+        "Two",
+        "",
+        "Three",
+    ]
+    tab.get_by_role("button", name="New chat").click()
+    tab.reload()
+    expect(tab.locator("#model")).to_have_text("demo")
+    expect(tab.locator("article")).to_have_count(0)
+
+
+def test_a_full_context_is_explained(tab, engine):
+    engine.script, engine.run = "</think>" + "a " * CONTEXT, 200
+    ask(tab, "Go on.")
+    expect(tab.get_by_role("status")).to_contain_text(f"filled the model's context of {CONTEXT} tokens")
+    expect(tab.get_by_role("status")).to_be_in_viewport(ratio=0.99)
+    ask(tab, "More.")
+    expect(tab.locator("article .error").last).to_contain_text("start a new chat")
+
+
+def test_a_message_that_is_too_long_is_kept_and_its_error_is_in_view(page):
+    text = "A long line.\n" * 1000
+    ask(page, text)
+    expect(page.locator("article .error")).to_contain_text("Shorten the message")
+    expect(page.locator("article .error")).to_be_in_viewport(ratio=0.99)
+    expect(page.get_by_label("Message")).to_have_value(text)
+
+
+def test_a_server_that_is_down_is_called_so_and_no_key_is_blamed(tab):
+    with scripted_server(ScriptedEngine(), api_keys=(KEY,)) as server:
+        tab.goto(server.url)
+        expect(tab.get_by_text("needs an API key")).to_be_visible()
+    enter(tab, "API key", KEY)
+    expect(tab.locator("#refusal")).to_contain_text("cannot be reached")
+    ask(tab, "Hello")
+    expect(tab.locator("article .error")).to_contain_text("cannot be reached")
+    expect(tab.locator("article .error")).to_be_in_viewport(ratio=0.99)
+    expect(tab.get_by_label("Message")).to_have_value("Hello")
+
+
+LEFT_EDGES = """(element, words) => words.map(word => {
+    const walker = document.createTreeWalker(element, NodeFilter.SHOW_TEXT), range = new Range();
+    while (!walker.nextNode().data.includes(word));
+    range.setStart(walker.currentNode, walker.currentNode.data.indexOf(word));
+    range.setEnd(walker.currentNode, range.startOffset + 1);
+    return range.getBoundingClientRect().left;
+})"""
+
+
+def test_each_line_is_laid_out_in_its_own_direction(tab, engine):
+    text = "مرحبا X عالم\nY شكرا Z"
+    engine.script = f"</think>{text}"
+    ask(tab, text)
+    for part in (".question", ".answer"):
+        first, middle, last, start, end = tab.locator(part).evaluate(LEFT_EDGES, ["ح", "X", "ع", "Y", "Z"])
+        assert first > middle > last and start < end
 
 
 def test_markup_stays_text_whoever_writes_it(page):
