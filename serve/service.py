@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-MAX_GRAMMARS, MAX_COMPILING = 256, 4  # each is a process. More requests wait their turn
+MAX_COMPILING = 4  # grammars at a time
 _LARGE_BODY = 256 * 2**10
 _PAGE = Path(__file__).with_name("chat.html")
 
@@ -52,7 +52,8 @@ class Service:
         # Large bodies have a thread of their own, so that they cannot hold up ordinary requests.
         self._small, self._large = ThreadPoolExecutor(4, "tokenize"), ThreadPoolExecutor(1, "tokenize-large")
         self._compiler = GrammarCompiler(engine.tokenizer, engine.config.vocab_size, engine.end_tokens)
-        self._grammars, self._compiling = asyncio.Semaphore(MAX_GRAMMARS), asyncio.Semaphore(MAX_COMPILING)
+        # Each grammar is a process, so requests that are far from a slot wait for theirs.
+        self._grammars, self._compiling = asyncio.Semaphore(2 * engine.max_num_seqs), asyncio.Semaphore(MAX_COMPILING)
         self._draining = False
         if template := engine.tokenizer.template:
             self._large.submit(template.compile)  # a broken one is reported to each chat

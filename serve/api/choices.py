@@ -5,14 +5,14 @@ from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Annotated, Any, ClassVar
 
-from msgspec import Meta, Struct, field
+from msgspec import Meta, Raw, Struct, field
 
 from jgdn.engine.results import Logprobs, Token, Update
 from jgdn.schedule.sampling_params import Alternatives
 from serve.api.errors import HttpError
 from serve.api.exchange import Choice, Exchange
 from serve.api.model import ServedModel
-from serve.api.protocol import Json, frame, openai_error
+from serve.api.protocol import Json, frame, openai_error, to_json
 
 MAX_N = 128
 DONE = b"data: [DONE]\n\n"
@@ -65,6 +65,8 @@ class ChoicesExchange(Exchange):
         self._sent = [0] * len(choices)  # tokens that have become events
         self._entries: list[list[Json]] = [[] for _ in choices]  # kept only for a whole response
         self._prompts: list[Json] = [{} for _ in choices]
+        prompts = choices[:: body.n] if body.return_token_ids else ()
+        self._prompt_ids = [Raw(to_json(choice.prompt.tolist())) for choice in prompts]  # once, and not n times
 
     def events(self, index: int, update: Update) -> Iterator[Json]:
         about_prompt = {} if self._sent[index] else self._about_prompt(index, update)
@@ -122,7 +124,7 @@ class ChoicesExchange(Exchange):
         about: Json = {}
         prompt, count = self.choices[index].prompt, self._body.prompt_logprobs
         if self._body.return_token_ids:
-            about["prompt_token_ids"] = prompt.tolist()
+            about["prompt_token_ids"] = self._prompt_ids[index // self._body.n]
         if count is not None and update.prompt_logprobs is not None:
             scored = zip(prompt.tolist(), update.prompt_logprobs, strict=True)
             about["prompt_logprobs"] = [scores and self._ranked(token, scores, count) for token, scores in scored]

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from jgdn.engine.engine import Engine
 
 MAX_PROMPT_TOKENS = 2**20  # in all of a request's prompts, unless the context is longer
-MAX_TOKENS_TIMES_N = 2**24
+MAX_TOKENS_TIMES_N = 2**23
 MAX_BIASES_TIMES_N = 2**20
 MAX_PROMPT_LOGPROBS = 2**20  # prompt tokens × n × (1 + alternatives)
 
@@ -42,6 +42,7 @@ class ServedModel:
         self.names = tuple(names) or ("default",)
         self.template_defaults = dict(template_defaults or {})
         self.most_tokens = max(MAX_PROMPT_TOKENS, self.context)
+        self._most_read = min(self.most_tokens, max(4 * self.context, 2**16))  # of a prompt that is too long
         self._any_name = not names
         self._stop_in_thinking = stop_in_thinking
         self._seeds = None if seed is None else random.Random(seed)
@@ -64,12 +65,12 @@ class ServedModel:
         return self.engine.params(**sampling | fields)
 
     def encode(self, text: str) -> list[int]:
-        """A prompt's tokens, or as many as show that there are over `most_tokens`."""
-        return self.tokenizer.encode(text, self.most_tokens)
+        """A prompt's tokens, or as many as show that it is far too long."""
+        return self.tokenizer.encode(text, self._most_read)
 
     def count(self, text: str) -> list[int]:
         """All of a text's tokens, though they may not fit in the context."""
-        ids = self.encode(text)
+        ids = self.tokenizer.encode(text, self.most_tokens)
         if len(ids) > self.most_tokens:
             raise too_large(f"The text has more than {self.most_tokens} tokens, which is the most that are counted.")
         return ids
@@ -81,9 +82,9 @@ class ServedModel:
         choices: list[Choice] = []
         tokens = 0
         for ids in prompts:
-            if len(ids) > self.most_tokens:
+            if len(ids) > self._most_read:
                 message = f"This model's maximum context length is {self.context} tokens, but the prompt has more than"
-                raise RequestError(f"{message} {self.most_tokens}.", "prompt", CONTEXT_FULL)
+                raise RequestError(f"{message} {self._most_read}.", "prompt", CONTEXT_FULL)
             self.engine.check(ids, params)
             prompt, tokens = np.array(ids, np.int32), tokens + len(ids)
             choices += [Choice(prompt, each) for each in copies]

@@ -21,7 +21,7 @@ MAX_COMMAS = 2**21
 Json = dict[str, Any]
 
 _NOT_ASCII = re.compile(r"[^\x00-\x7f]+")
-_HALF_PAIR = re.compile(rb"(\\\\|\\ud[89ab]..\\ud[c-f]..)|\\ud[89a-f]..", re.IGNORECASE)
+_HALF_PAIR = re.compile(rb"\\(?:(\\|u[dD][89abAB]..\\u[dD][c-fC-F]..)|u[dD][89a-fA-F]..)")
 _ERROR_TYPES = {401: "authentication_error", 404: "not_found_error", 429: "rate_limit_error"}
 
 
@@ -37,7 +37,7 @@ def parse_body(data: bytes) -> Json:
         if (encoding := json.detect_encoding(data)) != "utf-8":
             data = data.decode(encoding).encode()
         # A client that shortens a tool's result may cut an emoji in half, and will send that for ever after.
-        body = msgspec.json.decode(_HALF_PAIR.sub(lambda found: found[1] or rb"\ufffd", data))
+        body = msgspec.json.decode(_HALF_PAIR.sub(lambda found: found[0] if found[1] else rb"\ufffd", data))
     except RecursionError:
         raise too_deep from None
     except ValueError as error:

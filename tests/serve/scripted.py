@@ -1,7 +1,9 @@
 """An engine that says what it is told to, for replies and timings that a real model cannot be made to give."""
 
 import contextlib
+import functools
 import itertools
+import re
 import threading
 import time
 from collections.abc import Iterator
@@ -13,10 +15,17 @@ from jgdn.engine.results import Logprobs, Update
 from jgdn.errors import RequestError
 from jgdn.schedule.request import Limits
 from jgdn.schedule.stats import Stats
-from serve.app import serving
+from jgdn.text.tokenizer import Tokenizer
+from serve.app import main, serving
 from serve.settings import Settings
 from tests.serve.process import Server
 from tests.text.demo import TOKENIZER
+
+
+@functools.lru_cache(1)  # the `n` replies of a request share a prompt
+def _read(tokenizer, prompt):
+    ids = memoryview(prompt).cast("i").tolist()
+    return ids, tokenizer.decode(ids)
 
 
 class ScriptedEngine(Engine):
@@ -30,7 +39,7 @@ class ScriptedEngine(Engine):
         self.script, self.run, self.step_seconds = script, run, step_seconds
         self.tokenizer, self.end_tokens, self.max_model_len = tokenizer, (tokenizer.end_token,), context
         self.config = SimpleNamespace(vocab_size=tokenizer.size)
-        self.sampling_defaults, self.max_new_tokens = {}, None
+        self.sampling_defaults, self.max_new_tokens, self.max_num_seqs = {}, None, 32
         tags = tokenizer.added["<think>"], tokenizer.added["</think>"]
         self._limits = Limits(context, tokenizer.size, self.end_tokens, tags, tokenizer.message_start)
         self.running, self.submitted, self.closed = {}, [], False
@@ -51,11 +60,11 @@ class ScriptedEngine(Engine):
         self.closed = True
 
     def _add(self, output):
-        prompt = output.request.tokens.tolist()
+        prompt, text = _read(self.tokenizer, output.request.tokens.astype("int32").tobytes())
         self.submitted.append(
             SimpleNamespace(prompt=prompt, params=output.request.params, constraint=output.constraint)
         )
-        script = self.script if isinstance(self.script, str) else self.script(self.tokenizer.decode(prompt))
+        script = self.script if isinstance(self.script, str) else self.script(text)
         self.running[output.request] = output, self._updates(output, self.tokenizer.encode(script))
 
     def _updates(self, output, script):
@@ -66,7 +75,8 @@ class ScriptedEngine(Engine):
             top = tuple((id, -2.0) for id in range(params.prompt_logprobs))
             output.prompt_logprobs += [replace(score, top=top)] * (output.request.prompt_length - 1)
         while True:
-            taken, run = run, list(itertools.islice(tokens, self.run))
+            room = output.request.limit - output.request.length
+            taken, run = run, list(itertools.islice(tokens, min(self.run, room)))
             if output.constraint:
                 masks = output.constraint.masks(taken, run[:-1])
                 while not masks.done():
@@ -94,3 +104,15 @@ class ScriptedEngine(Engine):
 def scripted_server(engine: ScriptedEngine, **settings) -> Iterator[Server]:
     with engine, serving(engine, Settings(**{"model_names": ("demo",), "shutdown_timeout": 0.1, **settings})) as url:
         yield Server(url, key=next(iter(settings.get("api_keys", ())), None))
+
+
+def _as_told(prompt):
+    told = re.search(r"<say (\d+) times>(.*)</say>", prompt, re.DOTALL)
+    return told[2] * int(told[1]) if told else "one two three"
+
+
+if __name__ == "__main__":  # the server's own command, around a model that says what each prompt tells it to
+    import jgdn.engine.engine
+
+    jgdn.engine.engine.Engine = lambda model, **_: ScriptedEngine(_as_told, 200, 0.002, 262_144, Tokenizer(model))
+    main()

@@ -103,13 +103,13 @@ def test_a_step_that_never_returns_ends_every_stream_and_sigterm_still_ends_the_
 
 @contextlib.contextmanager
 def compiling(tmp_path, *command):
-    """A command whose compiler is at work, with no stored programs to spare it that."""
+    """A command that started with no stored programs, and has just stored its first."""
     environment = os.environ | {"XDG_CACHE_HOME": str(tmp_path)}
     with subprocess.Popen(
         [sys.executable, "-m", *command], cwd=ROOT, env=environment, stderr=subprocess.PIPE
     ) as process:
         try:
-            eventually(lambda: process.poll() is not None or any(tmp_path.rglob("*-cache")), 240)
+            eventually(lambda: process.poll() is not None or any(path.is_file() for path in tmp_path.rglob("*")), 240)
             yield process
         finally:
             process.kill()

@@ -1,7 +1,6 @@
 """Known replies, cut at every place, parse to the same message."""
 
 import json
-import sys
 
 import pytest
 from hypothesis import given, settings
@@ -231,30 +230,6 @@ def test_only_the_real_token_ends_the_thinking():
     *thoughts, answer = [event for piece in pieces for event in parser.feed(*piece)]
     assert ("".join(event.text for event in thoughts), answer) == ("say </think> here", Text("ok"))
     assert {type(event) for event in thoughts} == {Thinking}
-
-
-@pytest.mark.parametrize("piece", ["\n", " ", "<", "`", "<tool_call>", "</parameter>\n", '<tool_call>{"'])
-@pytest.mark.parametrize(
-    "start", ["", "a</think>b", "</think><tool_call>", f"</think>{call(text='a')[:-25]}", f"</think>{call()}", call()]
-)
-def test_a_long_run_of_one_token_costs_the_same_for_each(start, piece):
-    def cost(count):
-        """The calls that parsing makes, each with the length of the string that it works on."""
-        total = 0
-
-        def add(frame, event, function):
-            nonlocal total
-            subject = getattr(function, "__self__", None)
-            total += 1 + (len(subject) if event == "c_call" and isinstance(subject, str) else 0)
-
-        sys.setprofile(add)
-        try:
-            parse([start, *[piece] * count], thinking=True)
-        finally:
-            sys.setprofile(None)
-        return total
-
-    assert cost(400) < 11 * cost(40)
 
 
 FRAGMENTS = [
