@@ -138,7 +138,7 @@ def _config_arguments(parser: argparse.ArgumentParser, file: str) -> list[str]:
     try:
         content = Path(file).expanduser().read_bytes()
         # A scalar is taken as it is written, as on a command line: YAML would make the key 0123 into 83.
-        typed, written = yaml.safe_load(content) or {}, yaml.load(content, yaml.BaseLoader) or {}
+        typed, written = yaml.safe_load(content), yaml.load(content, yaml.BaseLoader)
     except (OSError, yaml.YAMLError) as error:
         raise ValueError(f"--config {file} cannot be read: {' '.join(str(error).split())}") from None
     if not isinstance(typed, dict):

@@ -15,7 +15,7 @@ import signal
 import socket
 import sys
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -94,24 +94,21 @@ def _serve(link: socket.socket, vocabulary: LLTokenizer, setup: Mapping[str, Any
         pickle.dump(message, stream)
         stream.flush()
 
-    @contextlib.contextmanager
-    def answering() -> Iterator[None]:
+    def attempt(work: Callable[..., Any], *arguments: Any) -> Any:
         signal.alarm(setup["seconds"])  # it has no handler, so it ends the process wherever that is
         try:
-            yield
+            return work(*arguments)
         except (ValueError, RecursionError) as error:
-            send(ValueError(str(error)[:500]))
-        signal.alarm(0)
+            return ValueError(str(error)[:500])
+        finally:
+            signal.alarm(0)
 
     send(None)  # to say that it is alive
-    wanted = pickle.load(stream)
-    with answering():
-        replies = Replies(vocabulary, setup["added"], wanted)
-        send(None)
+    replies = attempt(Replies, vocabulary, setup["added"], pickle.load(stream))
+    send(replies if isinstance(replies, ValueError) else None)
     while True:
         method, *arguments = pickle.load(stream)
-        with answering():
-            send(getattr(replies, method)(*arguments))
+        send(attempt(getattr(replies, method), *arguments))
 
 
 def _confine(link: socket.socket, memory: int) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from functools import cached_property
+from itertools import takewhile
 from typing import Any
 from urllib.parse import unquote
 
@@ -13,10 +14,14 @@ _MAX_WORK = 100_000  # keywords and values looked at: references can make a smal
 
 
 class Schema:
-    """One node of the schema `root`. A node that is not an object allows anything."""
+    """One node of the schema `root`. A node that is not an object allows anything.
 
-    def __init__(self, node: Any, root: Json) -> None:
+    It and its children share a limit on their work, past which they see only some alternatives, or say nothing.
+    """
+
+    def __init__(self, node: Any, root: Json, parent: "Schema | None" = None) -> None:
         self.node, self.root = node, root
+        self._top: Schema = parent._top if parent else self
         self._work = 0
         self._children: dict[str | None, Schema] = {}
 
@@ -34,8 +39,9 @@ class Schema:
         """Its alternatives as objects: each has `properties` and `required`, those of its `allOf` included."""
         found = []
         for variant in self.variants:
-            for part in _list(variant.get("allOf"))[:_MAX_DEPTH]:
+            for part in takewhile(lambda _: not self._spent, _list(variant.get("allOf"))):
                 variant = _merged(variant, next(self._variants(part, 0), {}))
+                self._top._work += len(_dict(variant.get("properties")))
             required = [key for key in _list(variant.get("required")) if isinstance(key, str)]
             found.append({"properties": _dict(variant.get("properties")), "required": required})
         return found
@@ -43,11 +49,14 @@ class Schema:
     def child(self, key: str | None) -> "Schema":
         """The schema of a property in any alternative, or for None of an array's items."""
         if key not in self._children:
-            if key is None:
+            self._top._work += len(self.variants)
+            if self._spent:
+                nodes = []
+            elif key is None:
                 nodes = [variant["items"] for variant in self.variants if "items" in variant]
             else:
                 nodes = [each["properties"][key] for each in self.objects if key in each["properties"]]
-            self._children[key] = Schema({"anyOf": nodes}, self.root)
+            self._children[key] = Schema({"anyOf": nodes}, self.root, self)
         return self._children[key]
 
     def resolve(self, reference: str) -> Any:
@@ -59,11 +68,15 @@ class Schema:
             node = node[int(key)] if listed else _dict(node).get(key)
         return node
 
+    @property
+    def _spent(self) -> bool:
+        return self._top._work > _MAX_WORK
+
     def _variants(self, node: Any, depth: int) -> Iterator[Json]:
         if node is False or depth > _MAX_DEPTH:
             return
         rest = {key: value for key, value in _dict(node).items() if key not in ("$defs", "definitions")}
-        self._work += 1 + sum(len(value) if isinstance(value, list | dict) else 1 for value in rest.values())
+        self._top._work += 1 + sum(len(value) if isinstance(value, list | dict) else 1 for value in rest.values())
         branches: list[Any]
         if isinstance(rest.get("$ref"), str):
             branches = [self.resolve(rest.pop("$ref"))]
@@ -83,7 +96,7 @@ class Schema:
             yield from [rest | {"type": kind} for kind in kinds] or [rest]
             return
         for index, branch in enumerate(branches):
-            if index and self._work > _MAX_WORK:
+            if index and self._spent:
                 return
             if branch is not False:
                 yield from self._variants(_merged(rest, _dict(branch)), depth + 1)

@@ -113,8 +113,8 @@ def _respelt(value: Any, schema: Schema) -> Any:
     if type(value) in (int, float) and "string" in types:
         return to_json(value)
     several = isinstance(value, str) and re.search(r"[,\n\[\]{}]", value.strip())
-    if "array" in types and value is not None and not several:  # one item, without its brackets
-        return [value]
+    if "array" in types and "array" not in schema.child(None).types and value is not None and not several:
+        return [value]  # one item, without its brackets
     return value
 
 

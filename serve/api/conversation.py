@@ -1,6 +1,7 @@
 """What the three chat dialects share: a conversation becomes a prompt, and its reply's tokens become events."""
 
-from collections.abc import Sequence
+from abc import abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,9 +12,10 @@ from jgdn.text.events import Event
 from jgdn.text.reply import ReplyParser
 from jgdn.text.tags import END_THINK, THINK, TOOL_CALL
 from jgdn.text.tools import ToolUse
+from serve.api.exchange import Choice, Exchange
 from serve.api.formats import Asked, grammar_format
 from serve.api.model import ServedModel
-from serve.api.protocol import Json
+from serve.api.protocol import Json, frame
 from serve.api.thinking import ChatOptions
 
 
@@ -84,3 +86,27 @@ class Reply:
         if token.finish_reason:
             events += self._parser.end(token.finish_reason, interrupted=update.stop_reason is not None)
         return events
+
+
+class PartsExchange(Exchange):
+    """One reply as a list of parts, each opened, written and closed by named events: Messages and Responses."""
+
+    def __init__(self, prompt: ChatPrompt, choices: Sequence[Choice], stream: bool) -> None:
+        super().__init__(choices, stream, prompt.format if choices else None, prompt.warnings)
+        self._reply = prompt.reply()
+        self._pieces: list[str] = []  # of the part under way
+
+    def events(self, index: int, update: Update) -> Iterator[Json]:
+        for token in update.tokens:
+            for event in self._reply.events(token, update):
+                yield from self._translate(event, update)
+
+    def frame(self, events: Iterable[Json]) -> bytes:
+        return frame(events, named=True)
+
+    def _take(self) -> str:
+        text, self._pieces = "".join(self._pieces), []
+        return text
+
+    @abstractmethod
+    def _translate(self, event: Event, update: Update) -> Iterator[Json]: ...

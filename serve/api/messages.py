@@ -4,7 +4,7 @@ import base64
 import contextlib
 import json
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, Literal
 
 from msgspec import Struct, field
@@ -15,9 +15,8 @@ from jgdn.text.events import Arguments, CallClosed, CallCutOff, CallOpened, End,
 from jgdn.text.messages import Part, text_of, text_only
 from jgdn.text.tools import Tool
 from serve.api.chat import Limit
-from serve.api.conversation import ChatPrompt, Conversation
+from serve.api.conversation import ChatPrompt, Conversation, PartsExchange
 from serve.api.errors import CONTEXT_FULL, HttpError
-from serve.api.exchange import Exchange
 from serve.api.formats import ResponseFormat, ToolName, asked_format, function_entry, tool_use
 from serve.api.model import ServedModel
 from serve.api.protocol import Json, frame, new_id, refuse_unsupported
@@ -162,7 +161,7 @@ def _unsigned(signature: str) -> str:
     return ""
 
 
-class MessagesExchange(Exchange):
+class MessagesExchange(PartsExchange):
     """A call is sent once it is whole, since clients complete half an input and run it. One that is cut off is text."""
 
     def __init__(self, model: ServedModel, fields: Json, id: str) -> None:
@@ -174,16 +173,15 @@ class MessagesExchange(Exchange):
             raise RequestError(message, "messages", CONTEXT_FULL)
         stops = {"stop": body.stop_sequences} if body.stop_sequences else {}
         params = prompt.params(max_tokens=prompt.room(body.max_tokens), stop_in_thinking=body.stop_in_thinking, **stops)
-        super().__init__(model.choices([prompt.ids], params), body.stream, prompt.format, prompt.warnings)
+        super().__init__(prompt, model.choices([prompt.ids], params), body.stream)
         self._head = {"id": f"msg_{id}", "type": "message", "role": "assistant", "model": model.names[0]}
-        self._reply, self._shown = prompt.reply(), chat.options.shown
+        self._shown = chat.options.shown
         self._context_ends_it = body.max_tokens is None or len(prompt.ids) + body.max_tokens > model.context
         self._context = model.context
         self._started = False
         self._blocks: list[Json] = []  # those that are finished
         self._open: str | None = None  # the type of the one under way
         self._name = ""  # of the call under way
-        self._pieces: list[str] = []
         self._stop: Json = {"stop_reason": None, "stop_sequence": None}
 
     def waiting(self) -> Iterator[Json]:
@@ -192,12 +190,7 @@ class MessagesExchange(Exchange):
 
     def events(self, index: int, update: Update) -> Iterator[Json]:
         yield from self._start()
-        for token in update.tokens:
-            for event in self._reply.events(token, update):
-                yield from self._translate(event, update)
-
-    def frame(self, events: Iterable[Json]) -> bytes:
-        return frame(events, named=True)
+        yield from super().events(index, update)
 
     def closing(self) -> bytes:
         last = {"type": "message_delta", "delta": self._stop, "usage": self._usage()}
@@ -274,20 +267,14 @@ class MessagesExchange(Exchange):
         kind, self._open = self._open, None
         if kind is None:
             return
-        block = {"type": kind, kind: self._take()}
+        text = self._take()
+        block = {"type": kind, kind: text}
         if kind == "thinking":
-            hidden = "" if self._shown else block[kind]
-            block |= {
-                kind: block[kind] if self._shown else "",
-                "signature": _SIGNED + base64.b64encode(hidden.encode()).decode(),
-            }
+            shown, hidden = (text, "") if self._shown else ("", text)
+            block |= {"thinking": shown, "signature": _SIGNED + base64.b64encode(hidden.encode()).decode()}
             yield self._event("delta", delta={"type": "signature_delta", "signature": block["signature"]})
         yield self._event("stop")
         self._blocks.append(block)
-
-    def _take(self) -> str:
-        text, self._pieces = "".join(self._pieces), []
-        return text
 
     def _event(self, step: str, **fields: Any) -> Json:
         return {"type": f"content_block_{step}", "index": len(self._blocks), **fields}

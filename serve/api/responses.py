@@ -3,16 +3,16 @@
 import itertools
 import json
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from jgdn.engine.results import Update
 from jgdn.errors import RequestError, declared
 from jgdn.text.events import Arguments, CallClosed, CallCutOff, CallOpened, End, Event, Text, Thinking
 from jgdn.text.tools import to_json
-from serve.api.conversation import ChatPrompt
+from serve.api.conversation import ChatPrompt, PartsExchange
 from serve.api.errors import CONTEXT_FULL, HttpError
-from serve.api.exchange import Choice, Exchange
+from serve.api.exchange import Choice
 from serve.api.model import ServedModel
 from serve.api.protocol import Json, frame, new_id
 from serve.api.responses_input import Body, Callee, conversation
@@ -33,7 +33,7 @@ def stream_failure(error: HttpError) -> bytes:
     return frame([event], named=True)
 
 
-class ResponsesExchange(Exchange):
+class ResponsesExchange(PartsExchange):
     """A custom tool's call is sent once it is whole, since half of its free text would look no different."""
 
     def __init__(self, model: ServedModel, fields: Json, id: str) -> None:
@@ -48,19 +48,17 @@ class ResponsesExchange(Exchange):
             if error.code != CONTEXT_FULL or not body.stream:
                 raise
             self._fail(CONTEXT_FULL, str(error))  # Codex shortens its history on this, and not on a 400
-        super().__init__(choices, body.stream, prompt.format if choices else None, prompt.warnings)
+        super().__init__(prompt, choices, body.stream)
 
         self._head: Json = {"id": f"resp_{id}", "object": "response", "created_at": int(time.time())}
         self._head |= {"model": model.names[0], "error": None, "incomplete_details": None, "store": False}
         self._head |= {"tools": fields.get("tools", []), "tool_choice": fields.get("tool_choice", "auto")}
         self._head |= {"parallel_tool_calls": body.parallel_tool_calls} | {name: fields.get(name) for name in _ECHOED}
-        self._reply, self._shown, self._context = prompt.reply(), chat.options.shown, model.context
-        self._limit = body.max_output_tokens
+        self._shown, self._context, self._limit = chat.options.shown, model.context, body.max_output_tokens
         self._numbers = itertools.count()
         self._output: list[Json] = []  # the items that are finished
         self._item: Json | None = None  # the one under way
         self._callee = Callee("")
-        self._pieces: list[str] = []
 
     def opening(self) -> Iterator[Json]:
         yield self._event("created", response=self._response({"status": "in_progress"}))
@@ -68,14 +66,6 @@ class ResponsesExchange(Exchange):
 
     def waiting(self) -> Iterator[Json]:
         yield self._event("in_progress", response=self._response({"status": "in_progress"}))
-
-    def events(self, index: int, update: Update) -> Iterator[Json]:
-        for token in update.tokens:
-            for event in self._reply.events(token, update):
-                yield from self._translate(event, update)
-
-    def frame(self, events: Iterable[Json]) -> bytes:
-        return frame(events, named=True)
 
     def closing(self) -> bytes:
         return self.frame([self._event(self._outcome["status"], response=self.whole())])
@@ -166,10 +156,6 @@ class ResponsesExchange(Exchange):
         yield self._event("output_item.done", output_index=len(self._output), item=item)
         self._output.append(item)
         self._item = None
-
-    def _take(self) -> str:
-        text, self._pieces = "".join(self._pieces), []
-        return text
 
     def _inner(self, name: str, **fields: Any) -> Json:
         assert self._item

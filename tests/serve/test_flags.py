@@ -192,13 +192,14 @@ def test_a_config_file_says_what_its_flags_would_and_the_command_line_wins(tmp_p
         (None, "No such file"),
         ("port: 1\n\thost: x", "line 2"),
         ("--port 1", "a line like `port: 8000`"),
+        ("", "a line like `port: 8000`"),
         ("prot: 1", "prot is not a flag"),
         ("warmup: perhaps", "warmup must be true or false"),
         ("port: many", "--port: must be from 0"),
     ],
 )
 def test_a_config_file_that_cannot_be_used_says_why(tmp_path, capsys, content, words):
-    if content:
+    if content is not None:
         (tmp_path / "c.yaml").write_text(content)
     assert words in refusal(capsys, f"--config {tmp_path}/c.yaml")
 

@@ -127,6 +127,8 @@ def test_any_branch_of_a_union_at_the_root_types_its_arguments():
 def test_a_schema_that_refers_to_itself_without_end_is_read():
     loop = {"anyOf": [{"$ref": "#/properties/a"}] * 50}
     assert Tool("run", {"properties": {"a": loop}}).argument_json("a", "1") == "1"
+    nested = {"type": "array", "items": {"$ref": "#/properties/a"}}
+    assert Tool("run", {"properties": {"a": nested}}).argument_json("a", "[[1]]") == "[[1]]"
 
 
 def test_under_a_grammar_only_its_own_closing_tag_ends_a_value():

@@ -6,6 +6,7 @@ import tracemalloc
 import pytest
 
 from jgdn.schedule.sampling_params import SamplingParams
+from jgdn.text import schema
 from jgdn.text.detokenizer import Detokenizer
 from jgdn.text.lark import Format, Writer
 from jgdn.text.messages import normalise
@@ -76,3 +77,14 @@ def test_a_reply_that_nearly_matches_its_stop_strings():
             text.push(token)
 
     assert is_linear(stream, 100)
+
+
+def test_many_arguments_whose_schema_branches_without_end_share_one_limit(monkeypatch):
+    monkeypatch.setattr(schema, "_MAX_WORK", 2000)
+
+    def read(count):
+        properties = {f"p{i}": {"$ref": "#/$defs/loop"} for i in range(count)}
+        tool = Tool("run", {"properties": properties, "$defs": {"loop": {"anyOf": [{"$ref": "#/$defs/loop"}] * 9}}})
+        assert [tool.argument_json(key, "1") for key in properties] == ["1"] * count
+
+    assert cost(lambda: read(20)) < 2 * cost(lambda: read(2))
