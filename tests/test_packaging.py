@@ -46,6 +46,7 @@ def check_installation(programs, cwd):
     assert package.is_relative_to(programs.parent)
     assert (package.parent / "serve" / "chat.html").is_file()
     assert "--api-key" in output_of(programs / "jgdn-serve", "--help", cwd=cwd)
+    assert "destination" in output_of(programs / "jgdn-convert", "--help", cwd=cwd)
     reply = output_of(programs / "jgdn", "--chat", "Return the length of a list.", "--max-tokens", "48", cwd=cwd)
     assert "</think>" in reply
 

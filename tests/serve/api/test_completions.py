@@ -106,6 +106,11 @@ def test_stop_reason_names_the_requests_own_stop_whose_text_can_be_kept(scripted
         assert (choice["text"], choice["stop_reason"], last["stop_reason"]) == (text, reason, reason)
 
 
+def test_the_prefix_cache_is_shared_only_under_one_salt(client):
+    usages = [complete(client, PROMPT * 12, 1, {"cache_salt": salt}).usage for salt in ("ours", "theirs", "ours")]
+    assert [usage.prompt_tokens_details.cached_tokens > 0 for usage in usages] == [False, False, True]
+
+
 def test_a_cache_salt_reaches_the_engine_from_every_route(scripted):
     body = {"prompt": "x", "input": "x", "messages": [{"role": "user", "content": "x"}], "cache_salt": "ours"}
     for route in ("completions", "chat/completions", "messages", "responses"):
