@@ -130,13 +130,14 @@ class ChoicesExchange(Exchange):
             about["prompt_logprobs"] = [scores and self._ranked(token, scores, count) for token, scores in scored]
         return about
 
-    def _ranked(self, token: int, scores: Logprobs, count: int) -> Json:
+    def _ranked(self, token: int, scores: Logprobs, count: int) -> Raw:
         """As vLLM gives a prompt's token. Its rank is known only if it is among the alternatives."""
         ranks = {id: (logprob, rank) for rank, (id, logprob) in enumerate(scores.top[:count], 1)}
-        return {
+        entries = {
             str(id): {"logprob": finite(logprob), "rank": rank, "decoded_token": self._token_name(id)}
             for id, (logprob, rank) in ({token: (scores.logprob, None)} | ranks).items()
         }
+        return Raw(to_json(entries))  # encoding a long prompt's all at once would hold up every thread
 
     def _usage(self) -> Json:
         prompts = [choice.usage for choice in self.choices[:: self._body.n]]
