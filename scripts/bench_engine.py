@@ -1,6 +1,6 @@
 """Measure a whole engine under load, on random weights with forced acceptance.
 
-    python -m scripts.bench_engine [--only http prefix scaling sweep busy] [--plot sweep.png] [ENGINE FLAGS]
+    python -m scripts.bench_engine [--only http prefix scaling sweep chats busy] [--plot sweep.png] [ENGINE FLAGS]
 
 It first reports how long the process took to be ready: run it twice for a cold and a warm compilation cache.
 """
@@ -8,6 +8,7 @@ It first reports how long the process took to be ready: run it twice for a cold 
 import argparse
 import gc
 import json
+import math
 import statistics
 import subprocess
 import sys
@@ -45,31 +46,21 @@ def batch_seconds(engine: Engine, requests: int, prompt_tokens: int, max_tokens:
     return seconds
 
 
-def over_http(engine: Engine, rates: list[float], requests: int, prompt_tokens: int, max_tokens: int) -> list[Any]:
-    """`bench_serve`'s summaries. It runs in a process of its own, as a client would."""
+def over_http(engine: Engine, prompt_tokens: int, max_tokens: int, **load: float) -> dict[str, Any]:
+    """`bench_serve`'s summary. It runs in a process of its own, as a client would."""
+    flags = load | {"prompt-tokens": prompt_tokens, "max-tokens": max_tokens, "vocab-size": engine.config.vocab_size}
     fields = json.dumps({"seed": 0, **measure.SAMPLING})
-    flags = {"requests": requests, "prompt-tokens": prompt_tokens, "max-tokens": max_tokens, "fields": fields}
-    flags["vocab-size"] = engine.config.vocab_size
     with serving(engine) as url, tempfile.NamedTemporaryFile() as report:
-        command = [
-            sys.executable,
-            bench_serve.__file__,
-            "--url",
-            url,
-            "--json",
-            report.name,
-            "--rate",
-            *map(str, rates),
-        ]
+        command = [sys.executable, bench_serve.__file__, "--url", url, "--json", report.name, "--fields", fields]
         command += [f"--{name}={value}" for name, value in flags.items()]
         subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
-        return json.load(report)
+        return json.load(report)[0]
 
 
 def http(engine: Engine, args: argparse.Namespace) -> Figures:
     sizes, before = (STREAMS, args.prompt_tokens // 8, 2 * args.max_tokens), engine.stats()
     own = STREAMS * sizes[2] / batch_seconds(engine, *sizes)
-    served = over_http(engine, [float("inf")], *sizes)[0]["tokens_per_second"]
+    served = over_http(engine, *sizes[1:], rate=math.inf, requests=STREAMS)["tokens_per_second"]
     after = engine.stats()
     accepted, steps = after.accepted_tokens - before.accepted_tokens, after.drafts - before.drafts
     yield "tokens a step", 1 + accepted / max(steps, 1)
@@ -123,14 +114,21 @@ def scaling(engine: Engine, args: argparse.Namespace) -> Figures:
 
 def sweep(engine: Engine, args: argparse.Namespace) -> Figures:
     sizes = args.prompt_tokens, args.max_tokens
-    summaries = [over_http(engine, [rate], max(2, round(rate * args.seconds)), *sizes)[0] for rate in args.rate]
+    summaries = [
+        over_http(engine, *sizes, rate=rate, requests=max(2, round(rate * args.seconds))) for rate in args.rate
+    ]
     print(bench_serve.table(summaries))
     if args.plot:
         bench_serve.plot({"random weights, forced acceptance,": summaries}, args.plot)
     yield "runs", summaries
 
 
-PARTS = {part.__name__: part for part in (http, prefix, scaling, sweep, busy)}
+def chats(engine: Engine, args: argparse.Namespace) -> Figures:
+    summary = over_http(engine, 4 * args.prompt_tokens, args.max_tokens // 4, users=args.users, turns=4)
+    yield "share of earlier prompts reused", summary["reused"]
+
+
+PARTS = {part.__name__: part for part in (http, prefix, scaling, sweep, chats, busy)}
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -142,6 +140,7 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--seconds", type=float, default=8, help="of arrivals at each rate")
     parser.add_argument("--prompt-tokens", type=int, default=1024, help="in the sweep; the other parts scale with it")
     parser.add_argument("--max-tokens", type=int, default=256, help="likewise")
+    parser.add_argument("--users", type=int, default=64, help="who take turns in the chats")
     parser.add_argument("--plot", type=Path, help="draw the sweep here")
     parser.add_argument("--json", type=Path, help="write the figures here")
     options.add_arguments(parser)

@@ -58,8 +58,8 @@ def test_the_python_names():
 
 @pytest.mark.parametrize("call", [jgdn.Engine, lambda **given: jgdn.generate(prompts="a", **given, **SAMPLING)])
 def test_every_option_is_taken(call):
-    with pytest.raises(ValueError, match="no folder"):
-        call(model="./no/such/model", **RELEASED_OPTIONS, enable_prefix_caching=False, warmup=False)
+    with pytest.raises(ValueError, match="mtp_model has no use with random weights"):
+        call(model="demo", **RELEASED_OPTIONS, enable_prefix_caching=False, warmup=False)
 
 
 @pytest.mark.slow

@@ -140,7 +140,7 @@ def load(config: ModelConfig, dtypes: Dtypes, matrices: Mapping[Place, Matrix], 
         for index, leaf in enumerate(shapes):
             shards = [_join([parts[rank][index] for parts in slabs if rank in parts]) for rank in range(mesh.size)]
             arrays.append(jax.make_array_from_single_device_arrays(leaf.shape, leaf.sharding, shards))
-        leaves[parameter.path] = structure.unflatten(arrays)
+        leaves[parameter.path] = jax.tree.unflatten(structure, arrays)
     return jax.block_until_ready(nest(leaves.items()))
 
 

@@ -33,7 +33,9 @@ GPU_OPTIONS: dict[str, Any] = {
     "xla_disable_hlo_passes": "rematerialization",
 }
 # XLA's own list of what a CUDA graph may hold, and loops. Otherwise the host is asked after each turn whether to go on.
-_WITH_LOOPS = {"xla_gpu_enable_command_buffer": "CONDITIONAL,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,DYNAMIC_SLICE_FUSION,FUSION,WHILE"}
+_WITH_LOOPS = {
+    "xla_gpu_enable_command_buffer": "CONDITIONAL,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,DYNAMIC_SLICE_FUSION,FUSION,WHILE"
+}
 
 
 class Program(NamedTuple):

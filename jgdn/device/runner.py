@@ -153,11 +153,11 @@ class Runner:
         state, pages = self.cache.state, self.cache.pages
         match order:
             case CopyPage():
-                pages = self.program("copy_page")(pages, np.int32(order))
+                pages = self.program("copy_page")(pages, np.array(order, np.int32))
             case SaveState(slot, position, ids):
-                pages = self.program("save_state")(pages, state, np.int32([slot, position, *ids]))
+                pages = self.program("save_state")(pages, state, np.array([slot, position, *ids], np.int32))
             case LoadState(slot, position, ids):
-                state = self.program("load_state")(state, pages, np.int32([slot, position, *ids]))
+                state = self.program("load_state")(state, pages, np.array([slot, position, *ids], np.int32))
             case ToHost(key, ids):
                 self._on_host[key] = [self._to_host(self.program("read_pages")(pages, run)) for run in _runs(ids)]
             case FromHost(key, ids):

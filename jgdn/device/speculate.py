@@ -20,7 +20,9 @@ from jgdn.pallas.pages import Pages
 
 
 class Drafter(Protocol):
-    unrolled: bool  # a loop would break a CUDA graph in pieces
+    @property
+    def unrolled(self) -> bool:
+        """On a GPU, where a loop would break a CUDA graph in pieces."""
 
     def agree(self, rows: Rows, positions: jax.Array, drawn: jax.Array, drafts: jax.Array) -> jax.Array:
         """bool[R, γ]: which drafts the model drew too."""
@@ -99,7 +101,7 @@ def draft(
         return (token, hidden, pages), token
 
     made = jnp.arange(1, step.bucket.width - 1)
-    (*_, pages), later = lax.scan(one_more, (first, hidden, pages), made, unroll=drafter.unrolled)
+    (_, _, pages), later = lax.scan(one_more, (first, hidden, pages), made, unroll=drafter.unrolled)
     return jnp.concatenate([first[None], later]).T, pages
 
 

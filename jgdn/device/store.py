@@ -76,8 +76,8 @@ class Store:
             content = file.read_bytes()
             if hashlib.sha256(content[_DIGEST:]).digest() != content[:_DIGEST]:
                 raise ValueError("it is damaged")
-            executable, notes = pickle.loads(content[_DIGEST:])
-            compiled = serialize_executable.deserialize_and_load(*executable, execution_devices=self._devices)
+            (code, takes, gives), notes = pickle.loads(content[_DIGEST:])
+            compiled = serialize_executable.deserialize_and_load(code, takes, gives, execution_devices=self._devices)
         except FileNotFoundError:
             return None
         except Exception as error:

@@ -154,7 +154,7 @@ class Engine:
             most = min(self.max_new_tokens, self.max_model_len - len(prompt_ids))
             if params.max_tokens is None or params.max_tokens > most:
                 params = params.changed(max_tokens=most, min_tokens=min(params.min_tokens, most))
-        request = Request(prompt_ids, params, self._limits)  # type: ignore[arg-type]
+        request = Request(prompt_ids, params, self._limits)
         self._loop.submit(Output(request, self.tokenizer, sink, constraint))
         return request
 

@@ -35,7 +35,7 @@ class Part(nn.Module):
     @nn.nowrap
     def weight(self, name: str, *shape: int, gain: float = 0.5) -> Weight:
         """A matrix that the engine may hold in another format."""
-        held = self.get_variable("params", name)
+        held: Any = self.get_variable("params", name)
         if not isinstance(held, Weight):
             return Dense(self.matrix(name, *shape, gain=gain))
         if held.shape != shape:

@@ -56,7 +56,7 @@ class Transformer(Part):
         passes: Any = ()
         for ahead in range(drafts):
             following = self.embedded(jnp.roll(padded, -1 - ahead, axis=1).ravel())
-            moved = Sequences.of(self.config, *padded.shape, first_position=ahead)
+            moved = Sequences.of(self.config, len(padded), padded.shape[1], first_position=ahead)
             drafted, passes = self.mtp(following, hidden[-1], passes, moved, None)
             hidden.append(drafted)
         return [sequences.apart(x)[:, :length] for x in hidden]

@@ -89,13 +89,13 @@ def _decode_example(noise: Noise, q: Any, pages: Pages, tables: Any, rows: Decod
     index, width = np.arange(len(rows.slot)), rows.width
     position, live = np.resize([3 * BLOCK - 1, 4, 70, 100], len(index)), index % 3 < 2
     pages, tables = pages.example(noise, tuple(np.where(live, position + width, 0)))
-    fields = np.where(live, index, -1), position, np.full_like(index, width), 0 * index, 0 * index
-    rows = DecodeRows(*(jnp.asarray(field, jnp.int32) for field in fields), width=width)
+    slot, none = jnp.where(live, index, -1), jnp.zeros(len(index), jnp.int32)
+    rows = DecodeRows(slot, jnp.asarray(position), none + width, none, none, width)
     return Example((noise.like(q, 2), pages, tables, rows), lambda o: o[np.flatnonzero(live.repeat(width))])
 
 
 def _prefill_example(noise: Noise, q: Any, pages: Pages, *_: Any) -> Example:
-    rows, defined, _ = example_prefill()
+    rows, defined = example_prefill()[:2]
     pages, tables = pages.example(noise, (70 + BLOCK + 37, 0, 2))
     q = noise((defined.size, q.shape[1]), q.dtype, 2)
     return Example((q, pages, tables, rows, q / 8), lambda o: o[defined])

@@ -116,9 +116,10 @@ def delta_decode_reference(
 def _example(noise: Noise, qkvz: Any, ba: Any, weights: DeltaWeights, state: DeltaState, rows: DecodeRows) -> Example:
     """A row that folds a full list, one that adds to its list, and one that has none."""
     width, capacity = rows.width, state.decay.shape[3]
-    fields = [2, 0, 1], [70, 2, 11], [width] * 3, [capacity, 3, 0], [1, 0, 0]
+    slot, position, pending, fold = jnp.array([[2, 0, 1], [70, 2, 11], [capacity, 3, 0], [1, 0, 0]])
+    rows = DecodeRows(slot, position, jnp.full(3, width, jnp.int32), pending, fold, width)
     tokens = (noise((8 * width, x.shape[1]), x.dtype) for x in (qkvz, ba))
-    arguments = *tokens, weights.random(noise), state.example(noise, 3), DecodeRows(*jnp.array(fields), width=width)
+    arguments = *tokens, weights.random(noise), state.example(noise, 3), rows
     return Example(arguments, lambda outputs: (outputs[0][: 3 * width], outputs[1]))
 
 

@@ -24,7 +24,7 @@ class Limits(NamedTuple):
 
 
 class Request:
-    def __init__(self, prompt: Sequence[int], params: SamplingParams, limits: Limits) -> None:
+    def __init__(self, prompt: Sequence[int] | np.ndarray, params: SamplingParams, limits: Limits) -> None:
         self.params = params
         self.prompt_length = self.length = len(prompt)
         self.limit = limits.max_model_len if params.max_tokens is None else self.length + params.max_tokens

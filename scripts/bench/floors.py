@@ -55,9 +55,9 @@ def state_bytes(config: ModelConfig) -> int:
 
 
 def decode_work(config: ModelConfig, params: Any, head: Any, rows: int, drafts: int, context: int) -> Work:
-    """The weights once, each state read and written once, the KV cache, and each draft."""
+    """The weights once, each state read once, the KV cache, and each draft."""
     work = _read(config, (_layers(params), params.get("head", params["embed"])), rows * (drafts + 1))
-    each = Work(2 * state_bytes(config)) + _attend(config, config.layer_types.count(ATTENTION), drafts + 1, context)
+    each = Work(state_bytes(config)) + _attend(config, config.layer_types.count(ATTENTION), drafts + 1, context)
     for _ in range(drafts):
         work += _read(config, (params["mtp"], head), rows)
         each += _attend(config, 1, 1, context)

@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jgdn.checkpoint.locate import DEMO
 from jgdn.device.packing import Rows
 from jgdn.device.sampling import MAX_VOCAB, gumbel
 from jgdn.device.step import Step
@@ -38,4 +39,5 @@ class ForcedEngine(Engine):
 
     def __init__(self, shape: str, **options: Any) -> None:
         super().__init__(shape, load_format="dummy", **options)
-        self.tokenizer = Numerals(None)
+        self.tokenizer = Numerals(self.tokenizer.file.parent if self.tokenizer.file else DEMO)  # for its chat template
+        self._loop.scheduler.message_start = self.tokenizer.message_start

@@ -1,5 +1,7 @@
 """The loss, the optimiser and one training step."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import optax
@@ -17,7 +19,7 @@ def initial_weights() -> Tree:
     return jax.jit(MODEL.clone(dtype=jnp.float32).init)(jax.random.key(0), jnp.zeros((1, 1), jnp.int32))["params"]
 
 
-def predict(weights: Tree, tokens: jax.Array, drafts: int, model: Transformer = MODEL) -> list[jax.Array]:
+def predict(weights: Tree, tokens: jax.Array, drafts: int, model: Transformer = MODEL) -> Any:
     """Logits f32[B, T, vocab] of the model and then of each draft."""
     return model.apply({"params": weights}, method=lambda m: list(map(m.logits, m.predict(tokens, drafts))))
 

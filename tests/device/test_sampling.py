@@ -5,6 +5,7 @@ from types import SimpleNamespace
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from scipy import special, stats
 
 from jgdn.device import sampling
@@ -105,6 +106,15 @@ def test_penalties_count_the_drafts_before_each_position():
         want -= 0.25 * counts + 0.5 * (counts > 0)
         want[60], want[63] = -1e30 if index < 2 else want[60], -np.inf if index == 3 else want[63]
         np.testing.assert_allclose(got[0, index], want, rtol=1e-5, atol=1e-6)
+
+
+@pytest.mark.parametrize(("vocab", "allowed"), [(50, 50), (1025, 3), (17_000, 17_000), (17_000, 3), (248_320, 248_320)])
+def test_the_largest_are_those_of_a_sort(vocab, allowed):
+    logits = np.random.default_rng(0).normal(size=(2, vocab)).astype(np.float32)
+    logits[:, : vocab - allowed] = -np.inf
+    values, ids = jax.jit(sampling.largest, static_argnums=1)(logits, 64)
+    np.testing.assert_array_equal(values, -np.sort(-logits)[:, :64])
+    np.testing.assert_array_equal(np.take_along_axis(logits, np.asarray(ids[:, :allowed]), 1), values[:, :allowed])
 
 
 def test_logprobs():

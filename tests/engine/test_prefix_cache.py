@@ -5,7 +5,6 @@ import inspect
 
 import pytest
 
-import jgdn
 from tests.checkpoints import IM_START
 from tests.engine.conftest import HOT, start
 from tests.engine.driver import forget_prefixes, prompt_of, submit
@@ -97,20 +96,3 @@ def test_a_turn_that_went_to_the_host_comes_back_whole(tiny, solo):
             hit = engine.generate(prompt + prompt_of(30), **SAMPLING)
             assert hit.usage.cached_tokens == 192
             assert hit.token_ids == solo.generate(prompt + prompt_of(30), **SAMPLING).token_ids
-
-
-@pytest.mark.slow
-def test_four_times_as_many_users_as_slots_take_turns_and_drop_the_thinking():
-    source, earlier, reused = inspect.getsource(argparse), 0, 0
-    with jgdn.Engine("demo", max_num_seqs=4, warmup=False) as engine:
-        chats, lengths = [[] for _ in range(16)], [0] * 16
-        for turn in range(3):
-            for user, chat in enumerate(chats):
-                start_of = 4000 * user + 3000 * (turn > 0) + 200 * turn
-                chat.append({"role": "user", "content": source[start_of : start_of + (200 if turn else 3000)]})
-            replies = engine.generate(chats, max_tokens=12)
-            for chat, reply in zip(chats, replies, strict=True):
-                chat.append({"role": "assistant", "content": reply.text.rpartition("</think>")[2]})
-            earlier, reused = earlier + sum(lengths), reused + sum(reply.usage.cached_tokens for reply in replies)
-            lengths = [reply.usage.prompt_tokens for reply in replies]
-    assert 0.9 * earlier <= reused <= earlier

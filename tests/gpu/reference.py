@@ -1,7 +1,6 @@
 """Checkpoints of the published widths and a few layers, saved by transformers, and what transformers makes of them."""
 
 import contextlib
-import copy
 from dataclasses import asdict, replace
 
 import numpy as np
@@ -66,21 +65,23 @@ class Reference:
         if fp8:
             model.config.quantization_config = FP8_CONFIG
         self.folder = torch_reference.save(model, folder, head, state_dict=tensors, save_original_format=False)
+        del tensors, head
+        torch.cuda.empty_cache()
 
     def logprobs(self, sequences):
         """For each sequence, [tokens, vocab]: in float32, and at the engine's own precision."""
-        exact = copy.deepcopy(self.model).float()
-        for name, weight in self.quantised.items():
-            exact.get_parameter(name).data = rounded(weight.float(), 128)
-            weight.data = exact.get_parameter(name).data.to(weight.dtype)
+        for name, weight in self.model.named_parameters():
+            weight.data = rounded(weight.float(), 128) if name in self.quantised else weight.float()
         rounding = RoundingInputs({weight.shape[-2:] for weight in self.quantised.values()})
 
-        def run(model, tokens):
-            logits = model(input_ids=torch.tensor([tokens], device=DEVICE), use_cache=False).logits[0]
+        def run(tokens):
+            logits = self.model(input_ids=torch.tensor([tokens], device=DEVICE), use_cache=False).logits[0]
             return np.asarray(logits.float().log_softmax(-1).cpu())
 
-        want = [run(exact, tokens) for tokens in sequences]
+        want = [run(tokens) for tokens in sequences]
+        for weight in self.model.parameters():
+            weight.data = weight.to(torch.bfloat16)
         with rounding if self.fp8 else contextlib.nullcontext():
-            peer = [run(self.model, tokens) for tokens in sequences]
+            peer = [run(tokens) for tokens in sequences]
         assert bool(rounding.count) == self.fp8
         return want, peer

@@ -9,8 +9,10 @@ import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer
 
+import jgdn
 from scripts import bench_serve
-from scripts.bench_serve import Arrival
+from scripts.bench.traces import Arrival
+from serve.app import serving
 
 FIRST_TOKEN, PER_TOKEN = 0.3, 0.05
 
@@ -100,3 +102,40 @@ def test_a_trace_is_read_and_a_bad_line_is_named(tmp_path):
     path.write_text(path.read_text() + '{"at": 2, "prompt": "def"}\n')
     with pytest.raises(SystemExit, match=r"line 4.*max_tokens"):
         bench_serve.main(["--trace", str(path)])
+
+
+LINES = '{"at": 0, "prompt": "a\u2028b\x85é", "max_tokens": 3}\n{"at": 1, "prompt": [5], "max_tokens": 4, "note": 1}\n'
+
+
+@pytest.mark.parametrize(
+    "saved", ["\ufeff" + LINES, LINES.replace("\n", "\r\n"), LINES.replace("\n", "\r"), LINES.strip()]
+)
+def test_a_trace_reads_the_same_however_it_was_saved(tmp_path, saved):
+    (path := tmp_path / "trace.jsonl").write_bytes(saved.encode())
+    assert bench_serve.read_trace(path) == [Arrival(0, "a\u2028b\x85é", 3), Arrival(1, [5], 4)]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (LINES.encode("utf-16"), "not UTF-8"),
+        (b"", "no requests"),
+        *((LINES.replace('"at": 1', f'"at": {at}').encode(), "line 2") for at in ("NaN", "1e999", "-1", '"1"')),
+        (b'{"at": 0, "prompt": "a", "max_tokens": 0}', "max_tokens"),
+        (b'{"at": 0, "max_tokens": 1}', "needs a prompt"),
+        (b'{"at": 0, "max_tokens": 1, "prompt": [1], "conversation": 1}', "must be text"),
+    ],
+)
+def test_a_trace_that_cannot_be_replayed_is_refused(tmp_path, content, message):
+    (path := tmp_path / "trace.jsonl").write_bytes(content)
+    with pytest.raises(SystemExit, match=message):
+        bench_serve.main(["--trace", str(path)])
+
+
+@pytest.mark.slow
+def test_four_times_as_many_users_as_slots_reuse_their_earlier_prompts(tmp_path):
+    flags = f"--users 16 --turns 3 --prompt-tokens 900 --max-tokens 12 --json {tmp_path}/out.json"
+    with jgdn.Engine("demo", max_num_seqs=4, warmup=False) as engine, serving(engine) as url:
+        bench_serve.main(["--url", url, *flags.split()])
+    (summary,) = json.loads((tmp_path / "out.json").read_text())
+    assert summary["completed"] == 48 and 0.9 <= summary["reused"] < 1

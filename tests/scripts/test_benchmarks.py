@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from scripts import bench_decode, bench_engine
+from scripts import bench_decode, bench_engine, bench_table
 from scripts.bench import forced
 from tests.checkpoints import write_checkpoint
 
@@ -19,27 +19,31 @@ def shape(tmp_path_factory):
     return str(write_checkpoint(tmp_path_factory.mktemp("shape"), max_position_embeddings=8192))
 
 
-def test_bench_decode(shape, tmp_path):
-    flags = f"--weights bf16 --drafts 2 --batch 2 --context 64 --prefill 64 --kernels xla --json {tmp_path}/out.json"
-    bench_decode.main(["--shape", shape, *flags.split()])
-    rows = json.loads((tmp_path / "out.json").read_text())["rows"]
-    assert [row["work"] for row in rows] == ["decode", "prefill"]
-    assert all(row["seconds"] > 0 and row["floor"] > 0 for row in rows)
+def test_bench_decode_fills_the_table(shape):
+    steps, prompts = bench_table.rows(bench_table.Case(shape, "bf16", 2, (2,), (64,), context=64, kernels="xla"))
+    assert "γ=2: 2 requests" in steps and "first token: 64 tokens in" in prompts
+    for row in (steps, prompts):
+        milliseconds, floor = map(float, row.split("|")[2:4])
+        assert milliseconds > floor > 0
 
 
 def test_bench_engine(shape, tmp_path):
-    flags = "--only http prefix scaling sweep --rate 8 --seconds 1 --prompt-tokens 32 --max-tokens 16 --kernels xla"
+    flags = "--only http prefix scaling sweep chats --users 2 --rate 8 --seconds 1"
+    flags += " --prompt-tokens 32 --max-tokens 16 --kernels xla"
     flags += f" --max-num-seqs 4 --max-num-batched-tokens 128 --no-warmup --json {tmp_path}/out.json"
     bench_engine.main(["--shape", shape, "--weights", "bf16", "--plot", f"{tmp_path}/plot.png", *flags.split()])
     report = json.loads((tmp_path / "out.json").read_text())
     assert report["http"]["tokens a step"] > 2
     assert [run["completed"] for run in report["sweep"]["runs"]] == [8]
+    assert report["chats"]["share of earlier prompts reused"] > 0.7
     assert (tmp_path / "plot.png").stat().st_size
 
 
 def test_forced_acceptance_has_its_stated_rate(shape):
     with forced.ForcedEngine(shape, max_num_seqs=4, max_num_batched_tokens=128, warmup=False) as engine:
-        completion = engine.generate([1], max_tokens=4000, temperature=0, seed=0, ignore_eos=True)
+        completion = engine.generate(
+            [1], max_tokens=4000, temperature=0, seed=0, ignore_eos=True, skip_special_tokens=False
+        )
     assert completion.tokens_per_step == pytest.approx(forced.tokens_per_step(8), rel=0.07)
     assert completion.text.split() == [str(token) for token in completion.token_ids]
 

@@ -22,6 +22,7 @@ from jgdn.pallas.hopper.registers import (
     explicit_params,
     f32,
     load,
+    plus_product,
     spread,
     swizzled,
     take,
@@ -119,7 +120,7 @@ class _Head:
                 plgpu.commit_smem()
                 plgpu.copy_gmem_to_smem(self.state.memory.at[self.head, HALF:], smem.memory, smem.loaded.at[1])
 
-            m = pl.run_state(lambda acc: plgpu.wgmma(acc, smem.old_w.at[:, span].T, smem.old_k))(plgpu.ACC.init(m))
+            m = plus_product(m, smem.old_w.at[:, span].T, smem.old_k)
 
             @pl.when(self.folds)
             def _() -> None:

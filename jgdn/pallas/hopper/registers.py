@@ -98,5 +98,16 @@ def times(a: Any, b: Any, dtype: Any = jnp.float32) -> jax.Array:
     return pl.run_scoped(product, plgpu.ACC((a.shape[0], b.shape[1]), dtype))
 
 
+def plus_product(start: jax.Array, a: Any, b: Any) -> jax.Array:
+    """start + a b, in the registers that `start` has."""
+
+    def product(acc: Any) -> jax.Array:
+        acc[...] = start
+        plgpu.wgmma(acc, a, b)
+        return acc[...]
+
+    return pl.run_scoped(product, plgpu.ACC(start.shape, start.dtype))
+
+
 def times_transposed(a: Any, b: Any) -> jax.Array:
     return times(a, b.T)

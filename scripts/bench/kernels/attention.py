@@ -76,9 +76,8 @@ def _answers(kernel: Any, reference: Any, live: Any, *arguments: Any) -> Callabl
 def decode(positions: Sequence[int], width: int, kernel: Any = attention_decode, config: ModelConfig = CONFIG) -> Case:
     count, lengths, kv_heads = len(positions), [p + width for p in positions], config.num_key_value_heads
     calls = 48 if sum(lengths) < 20_000 else 16
-    rows = DecodeRows(
-        _table(range(count)), _table(positions), _table([width] * count), *[_table([0] * count)] * 2, width
-    )
+    none = _table([0] * count)
+    rows = DecodeRows(_table(range(count)), _table(positions), none + width, none, none, width)
     q, tables = (
         normal(-(-count * width // 8) * 8, config.num_attention_heads * config.head_dim),
         page_tables(lengths, calls),

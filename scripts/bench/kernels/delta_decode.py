@@ -33,9 +33,9 @@ def inputs(tokens: int, slots: int, width: int) -> tuple[Any, ...]:
         Noise(),
         jax.eval_shape(lambda: empty_cache(CONFIG, 1, 1, 1, width, jnp.bfloat16, drafts=False)).state,
     )
-    weights = DeltaWeights(jnp.zeros((4, CONFIG.conv_channels)), *[jnp.zeros(HEADS)] * 2, jnp.zeros(DIM)).random(noise)
+    weights = DeltaWeights(jnp.zeros((4, CONFIG.conv_channels)), jnp.zeros(HEADS), jnp.zeros(HEADS), jnp.zeros(DIM))
     qkvz, ba = (noise((tokens, columns)) for columns in (CONFIG.conv_channels + HEADS * DIM, 2 * HEADS))
-    return qkvz, ba, weights, state.example(noise, slots)
+    return qkvz, ba, weights.random(noise), state.example(noise, slots)
 
 
 def chain(carried: Any, qkvz: jax.Array, weights: DeltaWeights, tables: list[DecodeRows]) -> Any:
@@ -78,7 +78,8 @@ def run() -> Iterator[Row]:
             tables = [DecodeRows(slot, full, 0 * full + width, full, 0 * full + fold, width) for slot in slots]
             ops = (jax.jit(functools.partial(op, **OPTIONS)) for op in (delta_decode, delta_decode_reference))
             results = [op(qkvz, ba, weights, state, tables[0]) for op in ops]
-            error = checked(*((out.values[: count * width], left.memory[1, :count]) for out, left in results))
+            got, want = ((out.values[: count * width], left.memory[1, :count]) for out, left in results)
+            error = checked(got, want)
             floor = ceilings().floor((1 + fold) * count * state.memory[0, 0].nbytes)
             seconds = Timer(chain, (results[0][0].values, state), qkvz, weights, tables, calls=CALLS).seconds()
             case = f"{count} rows of {width}, {'storing' if fold else 'reading'}"

@@ -28,7 +28,8 @@ def abstract_experts(count: int, width: int, inner: int, *, fp8: bool) -> Expert
             abstract_weight(*leading, 2 * inner, width, fp8=fp8), abstract_weight(*leading, width, inner, fp8=fp8)
         )
 
-    return Experts(*(jax.ShapeDtypeStruct((rows, width), jnp.bfloat16) for rows in (count, 1)), mlp(count), mlp())
+    router, shared_gate = (jax.ShapeDtypeStruct((rows, width), jnp.bfloat16) for rows in (count, 1))
+    return Experts(router, shared_gate, mlp(count), mlp())
 
 
 def parameters(fp8: bool) -> Experts:
