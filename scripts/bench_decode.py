@@ -89,7 +89,7 @@ def main(argv: list[str] | None = None) -> None:
         print(f"transformers, bf16: {tokens} tokens in {prefill * 1e3:.1f} ms, then {step * 1e3:.1f} ms a token")
         return
     longest, rows = max(arguments.context + arguments.prefill) + 2048, max(arguments.batch, default=1)
-    pages = max(pages_for(longest), rows * pages_for(max(arguments.context) + 2048))  # the ceilings need memory too
+    pages = max(pages_for(longest), rows * pages_for(max(arguments.context) + 768))  # the ceilings need memory too
     for weights, drafts in itertools.product(arguments.weights, arguments.drafts):
         with Engine(
             arguments.shape,

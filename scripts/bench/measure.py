@@ -14,6 +14,8 @@ from jgdn.engine.engine import Engine
 from jgdn.engine.results import Update
 
 SAMPLING: dict[str, Any] = {"temperature": 1.0, "top_k": 20, "top_p": 0.95, "ignore_eos": True}  # Qwen's defaults
+SETTLING = 32  # steps in which XLA records its graphs, and the engine finds how many steps to take in a call
+SECONDS = 0.3  # quick steps are timed for this long
 _seeds = itertools.count()
 
 
@@ -56,15 +58,16 @@ def decoding(engine: Engine, rows: int, context: int) -> Iterator[queue.SimpleQu
 
 
 def step_seconds(engine: Engine, updates: queue.SimpleQueue[tuple[float, Update]], rows: int, steps: int = 30) -> float:
-    times = []
-    for _ in range(10 + steps + 1):
+    """Over at least so many steps. Updates may come in bursts, so it is the slope of a line through their times."""
+    times: list[float] = []
+    while len(times) < SETTLING + steps or (times[-1] - times[SETTLING] < SECONDS and len(times) < 10 * steps):
         arrival, update = updates.get()
         if update.error or update.finish_reason:
             raise RuntimeError("a request ended while it was being timed") from update.error
         times.append(arrival)
     if engine.stats().running != rows:
         raise RuntimeError(f"only {engine.stats().running} of {rows} requests fit")
-    return (times[-1] - times[10]) / steps
+    return statistics.linear_regression(range(SETTLING, len(times)), times[SETTLING:]).slope
 
 
 def prefill_seconds(engine: Engine, length: int, repeats: int = 3) -> float:
