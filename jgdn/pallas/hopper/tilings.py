@@ -73,9 +73,13 @@ def for_gated_product(source: Operands, fp8: bool) -> Tiling:
 
 
 def for_gate_apart(source: Operands) -> Tiling | None:
-    """Where a few gated tiles would be left for a second wave, a plain product in small tiles ends sooner."""
+    """Where gated tiles just outnumber the multiprocessors, a plain product in smaller tiles ends sooner."""
     tokens, left_over = len(source.x), len(source.w) // (2 * GROUP) - PROCESSORS
-    if FEW < tokens <= STREAMED and 0 < left_over < PROCESSORS // 4:
+    if not 0 < left_over < PROCESSORS // 4:
+        return None
+    if tokens <= 16 and _groups(source) % 2 == 0:
+        return _with_stages(Tiling(ROWS, tokens, 0, depth=2, batch=4), source, 48 * KIB)
+    if FEW < tokens <= STREAMED:
         return _with_stages(Tiling(GROUP, _even_tile(tokens, FEW), 0), source, 77 * KIB)
     return None
 
