@@ -54,7 +54,7 @@ def test_the_cache_is_updated_in_place_and_no_program_copies_a_pool(tmp_path, mo
         open_checkpoint(write_checkpoint(tmp_path) if model == "two" else "demo").config,
         Bucket(128, 1, True, 9),
     )
-    sizes = {"slots": 4096 if model == "two" else 512, "pages": 2048, "prefix_caching": True, "offloading": True}
+    sizes = {"slots": 4096 if model == "two" else 2048, "pages": 2048, "prefix_caching": True, "offloading": True}
     programs = abstract_programs(config, [bucket], dtype=jnp.float32, **sizes)
     cache = programs["forward", bucket].arguments[2]
     least = min(map(memory.bytes_on_device, (cache.pages, cache.state.memory, cache.state.update, cache.state.window)))

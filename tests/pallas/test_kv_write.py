@@ -4,7 +4,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.sharding import PartitionSpec as P
 
+from jgdn.model.sharding import make_mesh
 from jgdn.pallas.hopper.kv_write import kv_write as kv_write_kernel
 from jgdn.pallas.kv_write import kv_write, kv_write_reference
 from jgdn.pallas.pages import Pages
@@ -83,7 +85,10 @@ def arguments(tokens, dtype=jnp.bfloat16, heads=24):
 
 def test_reference_does_not_copy_the_cache():
     inputs = arguments(8, jnp.float32)
-    compiled = jax.jit(partial(kv_write_reference, eps=EPS), donate_argnums=6).lower(*inputs).compile()
+    write = jax.shard_map(
+        partial(kv_write_reference, eps=EPS), mesh=make_mesh(1), in_specs=P(), out_specs=P(), check_vma=False
+    )
+    compiled = jax.jit(write, donate_argnums=6).lower(*inputs).compile()
     assert compiled.memory_analysis().temp_size_in_bytes < inputs[6].data.size // 10
 
 

@@ -34,7 +34,8 @@ def test_sigterm_drains_and_a_second_signal_ends_the_rest():
     with running_server(*flags, env=os.environ | {"JGDN_API_KEY": "secret"}) as server:
         assert server.url.startswith("http://127.0.0.1:") and server.call("/v1/models").status == 401
         server.key = "secret"
-        short = server.open(COMPLETIONS, LONG | {"model": "b", "max_tokens": 40})
+        short = server.open(COMPLETIONS, LONG | {"model": "b", "max_tokens": 400})
+        eventually(lambda: server.metric("vllm:generation_tokens_total"), 240)  # or it might queue behind the rest
         endless = server.open(COMPLETIONS, LONG | {"n": 64})
         eventually(lambda: server.metric(WAITING) >= 60, 240)
 
@@ -44,7 +45,7 @@ def test_sigterm_drains_and_a_second_signal_ends_the_rest():
         generated = server.metric("vllm:generation_tokens_total")
         eventually(lambda: server.metric("vllm:generation_tokens_total") > generated)
         events = finish(short).events
-        assert (len(events), events[-1]["choices"][0]["finish_reason"], events[-1]["model"]) == (40, "length", "a")
+        assert (len(events), events[-1]["choices"][0]["finish_reason"], events[-1]["model"]) == (400, "length", "a")
 
         server.process.send_signal(signal.SIGINT)
         assert "shut down" in finish(endless).events[-1]["error"]["message"]
