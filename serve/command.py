@@ -14,6 +14,7 @@ import threading
 from typing import TYPE_CHECKING, NoReturn
 
 from jgdn.engine.command import SIGNALS, leave
+from jgdn.engine.options import MOST_REQUESTS
 from jgdn.errors import EngineError
 from serve.flags import Launch
 from serve.listener import bind, listening, url_of
@@ -93,7 +94,7 @@ def serve_replicas(launch: Launch, on_interrupt: contextlib.ExitStack) -> None:
         sizes = application.Sizes(
             replicas.count,
             gpus,
-            launch.options["max_num_seqs"],
+            launch.options["max_num_seqs"] or MOST_REQUESTS,
             settings.max_concurrent_requests,
             settings.shutdown_timeout,
         )

@@ -48,7 +48,6 @@ _WHY = {"trust-remote-code": "no code from a checkpoint is ever run"}
 
 # These would change the answer, or who can reach it. Each has the values at which it does not.
 _REFUSED: dict[str, tuple[str, ...]] = {
-    "kv-cache-dtype": ("auto", "bfloat16"),
     "pipeline-parallel-size": ("1",),
     "nnodes": ("1",),
     "node-rank": ("0",),

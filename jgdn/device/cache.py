@@ -12,6 +12,7 @@ from jgdn.model.sharding import AXIS
 from jgdn.pallas.delta_state import HISTORY, DeltaState, pending_capacity
 from jgdn.pallas.pages import Pages
 from jgdn.pallas.sizes import BLOCK
+from jgdn.pallas.weights import FP8
 
 
 class Progress(struct.PyTreeNode):
@@ -45,7 +46,7 @@ SPECS = Cache(
 
 
 def empty_cache(
-    config: ModelConfig, vocab: int, slots: int, pages: int, width: int, dtype: Any, *, drafts: bool
+    config: ModelConfig, vocab: int, slots: int, pages: int, width: int, dtype: Any, *, drafts: bool, fp8: bool = False
 ) -> Cache:
     """One device's share, given that device's config and the whole vocabulary."""
     each, heads = (config.layer_types.count(DELTA), slots), config.linear_num_value_heads
@@ -63,7 +64,7 @@ def empty_cache(
 
     return Cache(
         state,
-        Pages(jnp.zeros((layers, pages, 2, config.num_key_value_heads, BLOCK, config.head_dim), dtype)),
+        Pages(jnp.zeros((layers, pages, 2, config.num_key_value_heads, BLOCK, config.head_dim), FP8 if fp8 else dtype)),
         Progress(integers(), integers(), integers(), integers(width)),
         Penalties(integers(vocab), jnp.zeros((slots, vocab), jnp.float32)),
     )

@@ -40,6 +40,7 @@ class Memory:
 
     weights: int
     workspace: int
+    rows: int  # requests that run together
     slots: int  # one for each running request, and a few more
     slot_size: int
     pages: int
@@ -107,4 +108,4 @@ def divide(
             "it or max_num_seqs, or raise gpu_memory_utilization or tensor_parallel_size."
         )
     max_model_len = max_model_len or min(longest, pages * BLOCK)
-    return Memory(weights, workspace, slots, slot_size, pages, page_size, state_pages, max_model_len)
+    return Memory(weights, workspace, rows, slots, slot_size, pages, page_size, state_pages, max_model_len)

@@ -61,6 +61,7 @@ class Shapes:
     bursts: bool = False
     prefix_caching: bool = False
     offloading: bool = False
+    fp8_pages: bool = False
     step_type: type[Step] = Step
 
     @property
@@ -89,11 +90,11 @@ def programs(shapes: Shapes) -> dict[tuple[Any, ...], Program]:
     """By name, and then the bucket or the rows and their width. They are compiled in this order."""
     config, mesh = shapes.config, shapes.mesh
     sizes = config.vocab_size, shapes.slots, shapes.pages, shapes.width, shapes.dtype
-    share = partial(empty_cache, config.shard(mesh.size), *sizes, drafts=shapes.head is not None)
+    share = partial(empty_cache, config.shard(mesh.size), *sizes, drafts=shapes.head is not None, fp8=shapes.fp8_pages)
     make = shapes.on_shares(share, (), SPECS)
     cache = placed(mesh, jax.eval_shape(make), SPECS)
 
-    found = [Program(("empty_cache", *sizes), lambda _: make(), (), shardings(cache))]
+    found = [Program(("empty_cache", *sizes, shapes.fp8_pages), lambda _: make(), (), shardings(cache))]
     if head := shapes.head:
         inputs = output_head(shapes.params), head.ids
         found.append(Program(("draft_head",), _without_kernels(build_draft_head), inputs, shardings(head)))

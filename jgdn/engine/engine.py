@@ -53,7 +53,7 @@ class Engine:
             raise EngineError(f"The checkpoint has {len(self.end_tokens)} end tokens, over {MAX_END_TOKENS}.")
         self._loop, self._memory = start(checkpoint, chosen, self._step_type, self.tokenizer.message_start)
         self._close = weakref.finalize(self, self._loop.close)
-        self.max_model_len, self.max_num_seqs = self._memory.max_model_len, chosen.max_num_seqs
+        self.max_model_len, self.max_num_seqs = self._memory.max_model_len, self._memory.rows
         self.num_speculative_tokens = self._loop.scheduler.width - 1
         tags = self.tokenizer.added
         think_tags = (tags[THINK], tags[END_THINK]) if THINK in tags and END_THINK in tags else None

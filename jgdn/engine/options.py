@@ -9,6 +9,8 @@ from dataclasses import dataclass, field, fields
 from decimal import Decimal
 from typing import Any
 
+MOST_REQUESTS = 32  # unless max_num_seqs says otherwise
+
 
 def count(text: str) -> int | None:
     """Tokens as vLLM's flags count them: 32k is 32,000 and 32K is 32,768. auto and -1 leave it to the engine."""
@@ -41,7 +43,13 @@ class Options:
     dtype: str = _option(
         "auto", str, "activation type; auto is bfloat16 on a GPU, else float32", choices=("auto", "bfloat16", "float32")
     )
-    quantization: str | None = _option(None, str, "quantise the weights as they load", choices=("fp8",))
+    quantization: str | None = _option(None, str, "quantise the weights as they load", choices=("fp8", "int4"))
+    kv_cache_dtype: str = _option(
+        "auto",
+        str,
+        "fp8 holds twice the tokens; the others follow dtype",
+        choices=("auto", "bfloat16", "fp8", "fp8_e4m3"),
+    )
     load_format: str = _option("auto", str, "dummy makes random weights on the device", choices=("auto", "dummy"))
     mtp_model: str | None = _option(None, str, "borrow the MTP head from this checkpoint")
     revision: str | None = _option(None, str, "the branch, tag or commit of a hub model")
@@ -54,8 +62,10 @@ class Options:
     max_model_len: int | None = _option(
         None, count, "prompt plus output, as 32768 or 32K; auto is the longest that fits"
     )
-    max_num_seqs: int = _option(32, int, "requests that run together")
-    max_num_batched_tokens: int | None = _option(None, count, "tokens in a step; by default 2048 on a GPU, else 512")
+    max_num_seqs: int | None = _option(
+        None, int, f"requests that run together; by default up to {MOST_REQUESTS}, as fit"
+    )
+    max_num_batched_tokens: int | None = _option(None, count, "tokens in a step; by default up to 2048, as fit")
     num_speculative_tokens: int | None = _option(None, int, "drafts a step; by default 8 with an MTP head", least=0)
     num_speculative_tokens_per_batch_size: tuple[tuple[int, int, int], ...] | None = _option(
         None, json.loads, "fewer drafts under load, as JSON: [[least requests, most requests, drafts], ...]"
@@ -68,7 +78,10 @@ class Options:
     kv_offloading_size: float = _option(0.0, float, "GiB of host memory for prefixes that the device has no room for")
     tensor_parallel_size: int = _option(1, int, "devices to split the model over")
     kernels: str = _option(
-        "auto", str, "pallas fails where auto would fall back to xla", choices=("auto", "pallas", "xla")
+        "auto",
+        str,
+        "pallas fails where auto would fall back to xla; portable also leaves out the Hopper kernels",
+        choices=("auto", "pallas", "portable", "xla"),
     )
     step_timeout: int | None = _option(None, int, "seconds after which a step is given up; by default 60, on a CPU 600")
     warmup: bool = _option(True, bool, "compile every program at start-up, not at its first use")

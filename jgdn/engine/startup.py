@@ -1,80 +1,30 @@
-"""From a checkpoint and options to a loop that is ready: memory divided, weights loaded, programs compiled."""
+"""From a checkpoint and options to a loop that is ready: weights loaded and programs compiled."""
 
 import inspect
 import logging
-import math
-from typing import Any
 
-import jax
 import jax.numpy as jnp
 
 from jgdn.checkpoint import Checkpoint
 from jgdn.device import memory
 from jgdn.device.compiler import Compiler
-from jgdn.device.draft_head import draftable
-from jgdn.device.platform import start_jax
-from jgdn.device.programs import Shapes, abstract_head
+from jgdn.device.programs import Shapes
 from jgdn.device.runner import Runner
-from jgdn.device.step import MAX_BURST, Step
+from jgdn.device.step import Step
 from jgdn.device.store import Store, default_folder
-from jgdn.device.table import ladder
 from jgdn.engine.loop import Loop
 from jgdn.engine.options import Options
 from jgdn.engine.pace import Pace
-from jgdn.errors import EngineError
-from jgdn.model.config import ModelConfig
-from jgdn.model.sharding import check_size, make_mesh
-from jgdn.pallas.kernels import obstacle
-from jgdn.pallas.sizes import pages_for
+from jgdn.engine.plan import plan
+from jgdn.pallas.cards import Card
 from jgdn.schedule.pool import Pool
 from jgdn.schedule.prefix_cache import PrefixCache
 from jgdn.schedule.scheduler import Scheduler
 
 log = logging.getLogger("jgdn")
-MAX_DRAFTS = 15
-SLOW_STEP_BYTES = 20e9  # a step that reads more weights than this outlasts the host's work for it
 
 
-def row_widths(config: ModelConfig, options: Options) -> list[int]:
-    """The tokens in a decode row, among 1, 2, ... max_num_seqs requests."""
-    table, asked = options.num_speculative_tokens_per_batch_size or (), options.num_speculative_tokens
-    most = max([asked or 0, *(drafts for *_, drafts in table)])
-    if most and not config.mtp:
-        raise EngineError(f"num_speculative_tokens is {most}, but the checkpoint has no MTP head: see mtp_model.")
-    if most > MAX_DRAFTS:
-        raise EngineError(f"num_speculative_tokens must be at most {MAX_DRAFTS}, not {most}.")
-    drafts = [(8 if config.mtp else 0) if asked is None else asked] * options.max_num_seqs
-    for least, last, count in table:
-        for index in range(least - 1, min(last, len(drafts))):
-            drafts[index] = count if asked is None else min(count, asked)
-    return [1 + count for count in drafts]
-
-
-def kernel_card(choice: str, device: Any, dtype: Any) -> str | None:
-    """The card whose kernels are to run, or None for XLA alone."""
-    if choice == "xla":
-        return None
-    if reason := obstacle(device, dtype):
-        if choice == "pallas":
-            raise EngineError(f"The Pallas kernels cannot run: {reason}.")
-        if device.platform == "gpu":
-            log.warning("Running on XLA, which is much slower than the Pallas kernels: %s.", reason)
-        return None
-    import jax.experimental.pallas.mosaic_gpu  # noqa: F401 (a stored program finds its runtime through this)
-
-    return str(device.compute_capability)
-
-
-def _most_steps(options: Options, config: ModelConfig, params: Any, on_kernels: bool) -> int:
-    """In one call to the device."""
-    if (asked := options.num_scheduler_steps) and asked > MAX_BURST:
-        raise EngineError(f"num_scheduler_steps must be at most {MAX_BURST}, not {asked}.")
-    routed = config.num_experts_per_tok / (config.num_experts or 1)
-    read = sum(memory.bytes_on_device(leaf) * (routed if leaf.ndim == 3 else 1) for leaf in jax.tree.leaves(params))
-    return asked or (MAX_BURST if on_kernels and read < SLOW_STEP_BYTES else 1)
-
-
-def _compiler(shapes: Shapes, card: str | None, strict: bool) -> Compiler:
+def _compiler(shapes: Shapes, card: Card | None, strict: bool) -> Compiler:
     devices = list(shapes.mesh.devices.flat)
     store = Store(folder, devices) if (folder := default_folder(devices[0])) else None
     # A benchmark's or a test's own step is not part of the package's source.
@@ -87,44 +37,10 @@ def _compiler(shapes: Shapes, card: str | None, strict: bool) -> Compiler:
 def start(
     checkpoint: Checkpoint, options: Options, step_type: type[Step], message_start: int | None
 ) -> tuple[Loop, memory.Memory]:
-    config, devices, caching = checkpoint.config, options.tensor_parallel_size, options.enable_prefix_caching
-    widths, quantized = row_widths(config, options), checkpoint.quantized or options.quantization == "fp8"
-    check_size(config, devices, quantized)
-    platform = start_jax(options.gpu_memory_utilization, options.kv_offloading_size)
-    mesh, drafts = make_mesh(devices), max(widths) > 1
+    shapes, sizes, card, draft_ids, host_pages, most_steps = plan(checkpoint, options, step_type)
+    mesh, dtype, buckets, drafts = shapes.mesh, shapes.dtype, shapes.buckets, shapes.head is not None
     device = mesh.devices.flat[0]
-    cpu = device.platform == "cpu"
-    dtype = jnp.dtype(("float32" if cpu else "bfloat16") if options.dtype == "auto" else options.dtype)
-    card = kernel_card(options.kernels, device, dtype)
-    buckets = ladder(widths, options.max_num_batched_tokens or (512 if cpu else 2048), 4 if cpu else 2)
-
-    params = checkpoint.abstract(dtype, options.quantization, mesh, mtp=drafts)
-    draft_ids = draftable(config.vocab_size, options.draft_vocab_size, devices)
-    head = abstract_head(mesh, params, len(draft_ids)) if drafts else None
-    total = memory.available(device, options.gpu_memory_utilization, platform.fraction) // (devices if cpu else 1)
-    sizes = memory.divide(
-        *(config, buckets, dtype, memory.bytes_on_device((params, head)), total),
-        devices=devices,
-        drafts=drafts,
-        prefix_caching=caching,
-        max_model_len=options.max_model_len,
-        pages=options.num_gpu_blocks_override,
-        cpu=cpu,
-    )
-    host_pages = math.floor(options.kv_offloading_size * memory.GIB / (sizes.page_size * devices)) * caching
-    most_steps = _most_steps(options, config, params, card is not None)
-    shapes = Shapes(
-        *(config, mesh, params, head, buckets, sizes.slots, sizes.pages, pages_for(sizes.max_model_len)),
-        bursts=most_steps > 1,
-        prefix_caching=caching,
-        offloading=host_pages > 0,
-        step_type=step_type,
-    )
-    log.info("Memory on each device: %s", sizes)
-    if quantized and card is None:
-        log.warning("FP8 weights stay FP8 in memory, and are widened to %s at each use, which is slow.", dtype)
-
-    compiler = _compiler(shapes, card, strict=options.kernels == "pallas")
+    compiler = _compiler(shapes, card, strict=options.kernels != "auto")
     try:
         runner = Runner(shapes, compiler)
         # Without a warm-up, the programs of a first short request still show whether the kernels can be used.
@@ -142,21 +58,21 @@ def start(
         raise
     log.info(
         "%d × %s, %s, kernels: %s, drafts a step: %d",
-        devices,
+        mesh.size,
         device.device_kind,
         dtype,
         runner.backend,
-        max(widths) - 1,
+        shapes.width - 1,
     )
 
     pool = Pool(sizes.slots, sizes.pages)
     scheduler = Scheduler(
         pool,
-        PrefixCache(pool, sizes.state_pages, host_pages, patience=options.max_num_seqs) if caching else None,
+        PrefixCache(pool, sizes.state_pages, host_pages, patience=sizes.rows) if shapes.prefix_caching else None,
         buckets,
         max_prompt_tokens=options.max_num_batched_tokens or buckets[-1].tokens,
         most_steps=most_steps,
         message_start=message_start,
     )
     pace = Pace(most_steps, fixed=options.num_scheduler_steps is not None)
-    return Loop(runner, scheduler, pace, options.step_timeout or (600 if cpu else 60)), sizes
+    return Loop(runner, scheduler, pace, options.step_timeout or (600 if device.platform == "cpu" else 60)), sizes

@@ -11,10 +11,11 @@ from jgdn.model.layer import Layer
 from jgdn.model.mtp import MTPHead
 from jgdn.model.part import Part
 from jgdn.pallas.delta_state import DeltaState
-from jgdn.pallas.linear import matmul
+from jgdn.pallas.linear import head_logits
 from jgdn.pallas.norm import add_norm
 from jgdn.pallas.pages import Pages
 from jgdn.pallas.sizes import BLOCK
+from jgdn.pallas.weights import Dense, Weight
 
 
 class Transformer(Part):
@@ -23,7 +24,7 @@ class Transformer(Part):
         self.embed = self.matrix("embed", c.vocab_size, c.hidden_size, gain=0.8)
         self.layers = [self.child(Layer, kind=kind) for kind in c.layer_types]
         self.norm = self.vector("norm", c.hidden_size)
-        self.head = self.embed if c.tie_word_embeddings else self.matrix("head", c.vocab_size, c.hidden_size)
+        self.head = Dense(self.embed) if c.tie_word_embeddings else self.weight("head", c.vocab_size, c.hidden_size)
         if c.mtp:
             self.mtp = self.child(MTPHead)
 
@@ -78,7 +79,7 @@ class Transformer(Part):
 
     def logits(self, hidden: jax.Array) -> jax.Array:
         """f32[..., vocab], or a device's share of that."""
-        return matmul(hidden, self.head, jnp.float32)
+        return self.kernels(head_logits, hidden, self.head)
 
     def logits_of(self, hidden: jax.Array, ids: jax.Array) -> jax.Array:
         """f32[T, N], for each token's own list of ids i32[T, N]."""
@@ -86,12 +87,12 @@ class Transformer(Part):
         return jax.lax.psum(logits, self.axis) if self.is_split else logits
 
     def embedded(self, ids: jax.Array) -> jax.Array:
-        return self.sum_shares(self._rows(self.embed, ids)[None])[0].astype(self.dtype)
+        return self.sum_shares(self._rows(Dense(self.embed), ids)[None])[0].astype(self.dtype)
 
-    def _rows(self, matrix: jax.Array, ids: jax.Array) -> jax.Array:
+    def _rows(self, matrix: Weight, ids: jax.Array) -> jax.Array:
         """A row that another device holds is zeros. One that does not exist is NaN, as with `jnp.take`."""
-        first, missing = (jax.lax.axis_index(self.axis) * len(matrix), 0) if self.is_split else (0, jnp.nan)
-        return jnp.asarray(matrix).at[ids - first].get(mode="fill", fill_value=missing, wrap_negative_indices=False)
+        first, missing = (jax.lax.axis_index(self.axis) * matrix.shape[0], 0) if self.is_split else (0, jnp.nan)
+        return matrix.rows(ids - first, missing)
 
     def _through_layers(self, tokens: jax.Array, caches: Any, batch: Batch | Sequences) -> tuple[jax.Array, Any]:
         x, types = self.embedded(tokens)[None], self.config.layer_types

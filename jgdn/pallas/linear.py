@@ -57,3 +57,10 @@ output_projection = _op(
 )
 delta_projection = _op("delta_projection", delta_projection_reference, hopper.delta_projection)
 swiglu = _op("swiglu", swiglu_reference, hopper.swiglu, hopper.swiglu_needs)
+
+
+def head_logits_reference(hidden: jax.Array, head: Weight) -> jax.Array:
+    return matmul(hidden, head.dense(hidden.dtype), jnp.float32)
+
+
+head_logits = Op("head_logits", head_logits_reference, (Candidate(head_logits_reference, CARDS, lambda *_: {}),))

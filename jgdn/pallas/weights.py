@@ -24,6 +24,10 @@ class Dense(struct.PyTreeNode):
     def dense(self, dtype: Any) -> jax.Array:
         return self.w.astype(dtype)
 
+    def rows(self, ids: jax.Array, missing: float) -> jax.Array:
+        """[..., in], for ids [...]. A row that it does not have is all `missing`."""
+        return jnp.asarray(self.w).at[ids].get(mode="fill", fill_value=missing, wrap_negative_indices=False)
+
     def random(self, noise: Noise) -> "Dense":
         """One of the same shape, whose product keeps the size of its input."""
         return Dense(noise.like(self.w, self.shape[-1] ** -0.5))

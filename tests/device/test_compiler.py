@@ -11,7 +11,7 @@ from jax.sharding import PartitionSpec as P
 
 from jgdn.device.compiler import Compiler, Program
 from jgdn.device.store import Store
-from jgdn.engine.startup import kernel_card
+from jgdn.engine.plan import kernel_card
 from jgdn.errors import EngineError
 from jgdn.model.sharding import make_mesh
 from jgdn.pallas import reuse
