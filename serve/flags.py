@@ -65,6 +65,8 @@ def parse(argv: Sequence[str] | None = None, *, replicated: bool = False) -> Lau
         max_concurrent_requests=args.max_concurrent_requests,
         shutdown_timeout=args.shutdown_timeout,
         stop_in_thinking=args.stop_in_thinking,
+        allowed_media_domains=tuple(args.allowed_media_domains),
+        allowed_local_media_path=args.allowed_local_media_path,
         seed=args.seed,
     )
     replicas = Replicas(args.num_replicas, args.ray_address, args.gpus_per_replica)
@@ -93,6 +95,10 @@ def _parser(replicated: bool) -> argparse.ArgumentParser:
     add("--served-model-name", nargs="+", metavar="NAME", help="the names that clients use (default: the model's)")
     add("--api-key", nargs="+", type=_key, metavar="KEY", help="require one of these (default: $JGDN_API_KEY)")
     add("--allowed-origins", type=_origins, default=[], metavar="JSON", help="a list of web origins that may call")
+    add(
+        "--allowed-media-domains", nargs="+", default=[], metavar="HOST", help="fetch images from these (default: none)"
+    )
+    add("--allowed-local-media-path", type=_folder, metavar="FOLDER", help="read file: URLs under this (default: none)")
     add(
         "--default-chat-template-kwargs",
         type=json_object,
@@ -186,6 +192,14 @@ def _key(text: str) -> str:
     if not text.strip():  # most likely an unset shell variable
         raise argparse.ArgumentTypeError("must not be empty")
     return text
+
+
+def _folder(text: str) -> str | None:
+    if not text:  # vLLM's default, which must not come to mean the working folder
+        return None
+    if not (path := Path(text).expanduser()).is_dir():
+        raise argparse.ArgumentTypeError(f"{text} is not a folder")
+    return str(path.resolve())
 
 
 def _origins(text: str) -> list[str]:

@@ -33,6 +33,7 @@ _COUNTERS = {
     "vllm:spec_decode_num_draft_tokens": ("draft_tokens", "Draft tokens that were verified."),
     "vllm:spec_decode_num_accepted_tokens": ("accepted_tokens", "Draft tokens that were accepted."),
     "jgdn:steps": ("steps", "Passes through the model."),
+    "jgdn:images_encoded": ("images_encoded", "Passes through the vision tower."),
     "jgdn:compilations_after_ready": ("compilations_after_ready", "Programs compiled after start-up."),
 }
 _SECONDS = [round(step * 10**power, 4) for power in range(-3, 4) for step in (1, 1.5, 2, 3, 5, 7.5)]

@@ -3,11 +3,11 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 from prometheus_client import CONTENT_TYPE_LATEST
 
@@ -17,10 +17,12 @@ from jgdn.text.grammar import Grammar, GrammarCompiler
 from jgdn.text.lark import Format
 from serve import delivery
 from serve.api.errors import HttpError
+from serve.api.exchange import Exchange
 from serve.api.model import ServedModel
 from serve.api.protocol import Json, parse_body
 from serve.api.routes import COMPUTING, GENERATING
 from serve.gate import Gate, Incoming, Response, Route
+from serve.media import Fetcher, Found, image_parts
 from serve.metrics import Metrics
 from serve.settings import Settings
 from serve.worker import Worker
@@ -31,8 +33,14 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 MAX_COMPILING = 4  # grammars at a time
+MAX_IMAGE_BYTES = 8 * 2**30  # of decoded pixels, in all open requests: a small file can hold a great many
 _LARGE_BODY = 256 * 2**10
 _PAGE = Path(__file__).with_name("chat.html")
+
+
+class _WithImages(NamedTuple):
+    body: Json
+    parts: list[Found]
 
 
 class Service:
@@ -51,6 +59,7 @@ class Service:
         self._logging = asyncio.create_task(self.metrics.log_forever())
         # Large bodies have a thread of their own, so that they cannot hold up ordinary requests.
         self._small, self._large = ThreadPoolExecutor(4, "tokenize"), ThreadPoolExecutor(1, "tokenize-large")
+        self._images, self._image_bytes = ThreadPoolExecutor(4, "images"), 0
         self._compiler = GrammarCompiler(engine.tokenizer, engine.config.vocab_size, engine.end_tokens)
         # Each grammar is a process, so requests that are far from a slot wait for theirs.
         self._grammars, self._compiling = asyncio.Semaphore(2 * engine.max_num_seqs), asyncio.Semaphore(MAX_COMPILING)
@@ -95,18 +104,34 @@ class Service:
         return await route(request, held)
 
     async def _prepare(self, work: Callable[[Json], T], request: Incoming, held: contextlib.AsyncExitStack) -> T:
-        """Admit a request and read its body. Parsing, templates and tokenising run off the event loop."""
+        """Admit a request and read its body. Parsing, templates, tokenising and images run off the event loop."""
         self.check_health()
         held.enter_context(self.gate.places(1))
         data = await request.read()
 
-        def run() -> T:
+        def run() -> T | _WithImages:
             body = parse_body(data)
             self.model.check_name(body.get("model", ""))
-            return work(body)
+            return _WithImages(body, parts) if (parts := image_parts(body)) else work(body)
 
-        pool = self._large if len(data) > _LARGE_BODY else self._small
-        return await asyncio.get_running_loop().run_in_executor(pool, run)
+        off_loop = asyncio.get_running_loop().run_in_executor
+        result = await off_loop(self._large if len(data) > _LARGE_BODY else self._small, run)
+        if not isinstance(result, _WithImages):
+            return result
+        self.engine.image_reader.admit([name for name, _ in result.parts])
+        await Fetcher(self.settings).fill_in(result.parts)
+        return await off_loop(self._images, work, result.body)
+
+    @contextlib.contextmanager
+    def _holding_images(self, exchange: Exchange) -> Iterator[None]:
+        size = sum(image.patches.nbytes for choice in exchange.choices[:1] for _, image in choice.images.placed)
+        if size and self._image_bytes and self._image_bytes + size > MAX_IMAGE_BYTES:
+            raise HttpError(429, "The server holds as many images as it can.", code="rate_limit_exceeded")
+        self._image_bytes += size
+        try:
+            yield
+        finally:
+            self._image_bytes -= size
 
     async def _generate(self, request: Incoming, held: contextlib.AsyncExitStack) -> Response:
         arrived, translate = time.monotonic(), GENERATING[request.path]
@@ -114,6 +139,7 @@ class Service:
         if len(exchange.choices) > self.settings.max_concurrent_requests:
             raise RequestError(f"This server takes {self.settings.max_concurrent_requests} choices at most.", "n")
         held.enter_context(self.gate.places(max(0, len(exchange.choices) - 1)))
+        held.enter_context(self._holding_images(exchange))
         grammar = await self._compile(exchange.format, held) if exchange.format else None
         job = held.enter_context(self._worker.run(exchange.choices, grammar, arrived))
 

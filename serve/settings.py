@@ -14,4 +14,6 @@ class Settings:
     max_concurrent_requests: int = 4096  # running and waiting, each choice counted
     shutdown_timeout: float = 30.0
     stop_in_thinking: bool = True  # the default of that field, on every route but /v1/messages
+    allowed_media_domains: tuple[str, ...] = ()  # the only hosts that images are fetched from
+    allowed_local_media_path: str | None = None  # the only folder that they are read from
     seed: int | None = None  # makes the seeds of requests that bring none

@@ -29,21 +29,21 @@ _SWITCHES = """
     disable-mm-preprocessor-cache disable-uvicorn-access-log enable-auto-tool-choice enable-chunked-prefill enable-dbo
     enable-ep-weight-filter enable-eplb enable-expert-parallel enable-flashinfer-autotune enable-log-requests
     enable-prompt-tokens-details enable-reasoning enable-request-id-headers enable-server-load-tracking enforce-eager
-    language-model-only numa-bind skip-mm-profiling trust-remote-code use-tqdm-on-load
+    numa-bind skip-mm-profiling trust-remote-code use-tqdm-on-load
 """
 _VALUED = """
-    additional-config all2all-backend allowed-local-media-path api-server-count attention-backend attention-config
+    additional-config all2all-backend api-server-count attention-backend attention-config
     block-size chat-template-content-format code-revision compilation-config cpu-offload-gb decode-context-parallel-size
     distributed-executor-backend eplb-config gdn-prefill-backend guided-decoding-backend kernel-config
-    kv-cache-memory-bytes kv-offloading-backend limit-mm-per-prompt linear-backend long-prefill-token-threshold
+    kv-cache-memory-bytes kv-offloading-backend linear-backend long-prefill-token-threshold
     mamba-backend mamba-block-size mamba-cache-dtype mamba-cache-mode mamba-ssm-cache-dtype master-addr master-port
     max-cudagraph-capture-size max-log-len max-logprobs max-num-partial-prefills max-parallel-loading-workers
     max-seq-len-to-capture media-io-kwargs mm-encoder-attn-backend mm-encoder-tp-mode mm-processor-cache-gb
-    mm-processor-cache-type mm-processor-kwargs model-impl model-loader-extra-config moe-backend optimization-level
+    mm-processor-cache-type model-impl model-loader-extra-config moe-backend optimization-level
     performance-mode prefix-caching-hash-algo reasoning-parser safetensors-load-strategy stream-interval
     structured-outputs-config swap-space tool-call-parser uvicorn-log-level
 """
-_LISTS = "allowed-media-domains cuda-graph-sizes cudagraph-capture-sizes"
+_LISTS = "cuda-graph-sizes cudagraph-capture-sizes"
 _WHY = {"trust-remote-code": "no code from a checkpoint is ever run"}
 
 # These would change the answer, or who can reach it. Each has the values at which it does not.

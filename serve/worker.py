@@ -119,7 +119,8 @@ class Worker:
         try:
             for index, choice in enumerate(choices):
                 constraint = grammar.constraint() if grammar else None
-                request = self._engine.submit(choice.prompt, choice.params, partial(self._post, job, index), constraint)
+                sink = partial(self._post, job, index)
+                request = self._engine.submit(choice.prompt, choice.params, sink, constraint, choice.images)
                 job.running[index] = _Running(partial(self._engine.cancel, request), constraint)
             yield job
         finally:

@@ -22,6 +22,13 @@ logger = logging.getLogger(__name__)
 INDEX = "model.safetensors.index.json"
 SINGLE = "model.safetensors"
 _DTYPES = {"F32": FLOAT32, "F16": np.dtype(np.float16), "BF16": np.dtype(jnp.bfloat16), "F8_E4M3": FP8}
+_DTYPES |= {
+    "I32": np.dtype("i4"),
+    "I64": np.dtype("i8"),
+    "U32": np.dtype("u4"),
+    "I8": np.dtype("i1"),
+    "U8": np.dtype("u1"),
+}
 _MAX_HEADER = 100_000_000  # the format's own limit
 
 
@@ -34,9 +41,9 @@ def is_mtp(name: str) -> bool:
     return short_name(name).startswith("mtp.")
 
 
-def _is_unused(name: str) -> bool:
-    """The vision tower, and a buffer that is computed from the config."""
-    return short_name(name).startswith(("visual.", "vision_tower.")) or name.endswith("rotary_emb.inv_freq")
+def _is_wanted(name: str, tower: bool) -> bool:
+    """A tensor of the vision tower or of the text model, but not a buffer that is computed from the config."""
+    return short_name(name).startswith(("visual.", "vision_tower.")) == tower and not name.endswith("_emb.inv_freq")
 
 
 def read_index(folder: Path) -> dict[str, str]:
@@ -87,6 +94,17 @@ def read_folder(folder: Path, *, only_mtp: bool = False) -> dict[str, Tensor]:
     return {name: tensor for name, tensor in tensors.items() if is_mtp(name) or not only_mtp}
 
 
+def read_tower(folder: Path) -> dict[str, Tensor]:
+    """The vision tower's tensors by their short names. If the text model's files have none, any other file may."""
+    present, indexed = {file.name for file in folder.glob("[!.]*.safetensors")}, set(read_index(folder).values())
+    own = {SINGLE} if SINGLE in present - indexed else indexed
+    for files in (own, present - own):
+        headers = [read_header(folder / file, tower=True) for file in sorted(files)]
+        if any(headers):
+            return {short_name(name): tensor for header in headers for name, tensor in header.items()}
+    return {}
+
+
 def _siblings(file: str) -> list[str]:
     """Every shard of the set that a name such as model-00002-of-00004.safetensors belongs to."""
     if not (match := re.fullmatch(r"(.*-)(\d+)(-of-(\d{1,5})\.safetensors)", file)):
@@ -105,7 +123,8 @@ def _entry(fields: Json) -> tuple[str, tuple[int, ...], int, int]:
     return str(fields["dtype"]), tuple(map(int, fields["shape"])), int(begin), int(end)
 
 
-def read_header(file: Path) -> dict[str, Tensor]:
+def read_header(file: Path, *, tower: bool = False) -> dict[str, Tensor]:
+    """The text model's tensors, or else the vision tower's."""
     try:
         size = file.stat().st_size
         with file.open("rb") as stream:
@@ -131,7 +150,7 @@ def read_header(file: Path) -> dict[str, Tensor]:
 
     tensors = {}
     for name, (dtype, shape, begin, end) in entries.items():
-        if _is_unused(name):
+        if not _is_wanted(name, tower):
             continue
         if dtype not in _DTYPES:
             raise CheckpointError(f"{name} in {file} has the type {dtype}; jgdn reads {', '.join(_DTYPES)}")

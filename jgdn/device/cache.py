@@ -34,6 +34,7 @@ class Cache(struct.PyTreeNode):
     pages: Pages
     progress: Progress
     penalties: Penalties
+    image_rows: Any = None  # [N, D]  the embeddings of the next step's image tokens, if there is a tower
 
 
 # States and pages lie with their heads.

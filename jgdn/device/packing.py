@@ -56,7 +56,7 @@ class Packed:
 
     @classmethod
     def of(cls, config: ModelConfig, bucket: Bucket, cache: Cache, table: jax.Array, tables: jax.Array) -> "Packed":
-        words, prompt, following, owner, snapshot = jnp.split(table, Table.cuts(bucket))
+        words, prompt, following, owner, snapshot, shift = jnp.split(table, Table.cuts(bucket))
         words = words.reshape(bucket.rows, -1)
         rows = read_rows(words)
         before, slot = progress_of(rows, cache.progress, bucket.width), jnp.where(rows.kind == DECODE, rows.slot, -1)
@@ -64,7 +64,9 @@ class Packed:
         fold = (before.pending + bucket.width > cache.state.decay.shape[-1]) | (before.count == 0)
         decode = DecodeRows(slot, before.position, before.count, before.pending, fold.astype(jnp.int32), bucket.width)
         prefill = PrefillRows(rows.start, rows.length, rows.position, rows.source, rows.slot, owner, snapshot)
-        batch = Batch.of(config, bucket.tokens, decode, prefill if bucket.prefill else None, tables)
+        shifts = (rows.shift, shift.reshape(-1, 3)) if config.vision else ()
+        batch = Batch.of(config, bucket.tokens, decode, prefill if bucket.prefill else None, tables, *shifts)
+        batch = batch.replace(image_rows=cache.image_rows if bucket.prefill else None)
         return cls(config, bucket, words, rows, before, prompt, following, batch)
 
     @property
@@ -93,7 +95,8 @@ class Packed:
         """A batch of one token for each row that wants one."""
         slot, count = jnp.where(wanted, self.rows.slot, -1), wanted.astype(jnp.int32)
         rows = DecodeRows(slot, position, count, 0 * count, 0 * count, 1)
-        return Batch.of(self.config, round_up(len(slot), 8), rows, None, self.batch.tables)
+        shift = self.rows.shift if self.config.vision else None
+        return Batch.of(self.config, round_up(len(slot), 8), rows, None, self.batch.tables, shift)
 
     def _over(self, prompt: jax.Array, decoded: jax.Array) -> jax.Array:
         """Lays decode rows' tokens i32[R, W] over prompt tokens that are already in their places."""

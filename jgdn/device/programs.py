@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from jgdn.device import draft_head, paging, sampling
+from jgdn.device import draft_head, paging, sampling, tower
 from jgdn.device.cache import SPECS, Cache, Penalties, Progress, empty_cache, load_penalties
 from jgdn.device.compiler import Program
 from jgdn.device.draft_head import DraftHead, build_draft_head
@@ -21,6 +21,7 @@ from jgdn.device.transfers import HOST_RUN
 from jgdn.model.config import ModelConfig
 from jgdn.model.sharding import AXIS
 from jgdn.model.transformer import Transformer
+from jgdn.model.vision import VisionTower
 from jgdn.pallas.kernels import Kernels
 
 
@@ -63,6 +64,8 @@ class Shapes:
     offloading: bool = False
     fp8_pages: bool = False
     step_type: type[Step] = Step
+    tower: Params | None = None
+    image_sizes: tuple[int, ...] = ()  # the ladder of the tower's programs, in tokens
 
     @property
     def dtype(self) -> Any:
@@ -78,6 +81,11 @@ class Shapes:
     def array(self, dtype: Any, *shape: int, spec: P | None = None) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct(shape, dtype, sharding=NamedSharding(self.mesh, spec or P()))
 
+    @property
+    def encoded(self) -> jax.ShapeDtypeStruct:
+        """Holds the tower's latest output."""
+        return self.array(self.dtype, self.image_sizes[-1], self.config.hidden_size)
+
     def verified(self, bucket: Bucket) -> Verified:
         return Verified(
             self.array(self.dtype, bucket.tokens, self.config.hidden_size),
@@ -91,10 +99,16 @@ def programs(shapes: Shapes) -> dict[tuple[Any, ...], Program]:
     config, mesh = shapes.config, shapes.mesh
     sizes = config.vocab_size, shapes.slots, shapes.pages, shapes.width, shapes.dtype
     share = partial(empty_cache, config.shard(mesh.size), *sizes, drafts=shapes.head is not None, fp8=shapes.fp8_pages)
-    make = shapes.on_shares(share, (), SPECS)
-    cache = placed(mesh, jax.eval_shape(make), SPECS)
+    specs = SPECS.replace(image_rows=P()) if shapes.tower else SPECS
 
-    found = [Program(("empty_cache", *sizes, shapes.fp8_pages), lambda _: make(), (), shardings(cache))]
+    def with_images() -> Cache:
+        return share().replace(image_rows=jnp.zeros((shapes.buckets[-1].image_rows, config.hidden_size), shapes.dtype))
+
+    make = shapes.on_shares(with_images if shapes.tower else share, (), specs)
+    cache = placed(mesh, jax.eval_shape(make), specs)
+
+    key = "empty_cache", *sizes, shapes.fp8_pages, shapes.tower and cache.image_rows.shape
+    found = [Program(key, lambda _: make(), (), shardings(cache))]
     if head := shapes.head:
         inputs = output_head(shapes.params), head.ids
         found.append(Program(("draft_head",), _without_kernels(build_draft_head), inputs, shardings(head)))
@@ -103,6 +117,8 @@ def programs(shapes: Shapes) -> dict[tuple[Any, ...], Program]:
     for bucket in {(bucket.rows, bucket.width): bucket for bucket in shapes.buckets}.values():
         found += _samplers(shapes, bucket, cache)
     found += _transfers(shapes, cache, paging.pages_for_state(*_kept(jax.eval_shape(share))))
+    if shapes.tower:
+        found += _images(shapes, cache)
     return {program.key[:1] if not program.arguments else program.key: program for program in found}
 
 
@@ -169,6 +185,23 @@ def _samplers(shapes: Shapes, bucket: Bucket, cache: Cache) -> Iterator[Program]
         (logprobs, (shapes.array(jnp.int32, bucket.rows, 2 * bucket.width),), whole),
     ]:
         yield Program((function.__name__, *size), _without_kernels(function), (logits, *inputs), outputs)  # type: ignore[arg-type, misc]
+
+
+def _images(shapes: Shapes, cache: Cache) -> Iterator[Program]:
+    config, whole = shapes.config, NamedSharding(shapes.mesh, P())
+    assert config.vision
+    encoded, side = shapes.encoded, config.vision.patch_size
+
+    def encode(kernels: Kernels, *arguments: Any) -> jax.Array:
+        run = partial(tower.encode, VisionTower(config, shapes.dtype, kernels))
+        return shapes.on_shares(run, (P(),) * len(arguments), P())(*arguments)
+
+    for tokens in reversed(shapes.image_sizes):
+        pixels = shapes.array(jnp.uint8, tokens * config.vision.token_patches, side * side * 3)
+        inputs: tuple[Any, ...] = shapes.tower, encoded, pixels, shapes.array(jnp.int32, 2)
+        yield Program(("encode_image", tokens), encode, inputs, whole, (1,), keep_unused=True)
+    inputs = cache.image_rows, encoded, shapes.array(jnp.int32, 3)
+    yield Program(("place_image",), _without_kernels(tower.place), inputs, whole, (0,))
 
 
 def _transfers(shapes: Shapes, cache: Cache, state_pages: int) -> Iterator[Program]:

@@ -24,7 +24,17 @@ from jgdn.device.programs import Shapes, output_head, outside_layers, programs
 from jgdn.device.sampling import is_short
 from jgdn.device.step import Params, Verified
 from jgdn.device.table import Bucket, Table
-from jgdn.device.transfers import HOST_RUN, CopyPage, FromHost, LoadState, SaveState, ToHost, Transfer
+from jgdn.device.transfers import (
+    HOST_RUN,
+    CopyPage,
+    EncodeImage,
+    FromHost,
+    LoadState,
+    PlaceImage,
+    SaveState,
+    ToHost,
+    Transfer,
+)
 
 
 @dataclass
@@ -48,6 +58,8 @@ class Runner:
     params: Params
     head: DraftHead | None
     cache: Cache
+    tower: Params | None = None
+    encoded: jax.Array | None = None  # the tower's latest output
 
     def __init__(self, shapes: Shapes, compiler: Compiler) -> None:
         self.shapes, self.compiler, self.vocab_size = shapes, compiler, shapes.config.vocab_size
@@ -86,11 +98,24 @@ class Runner:
         sizes = [size for size in (4 << 10, 32 << 10, 512 << 10) for _ in range(16)]
         self._fences = jax.block_until_ready([jax.device_put(np.zeros(n, np.uint8), self._whole) for n in sizes])[1::2]
 
+    def fill_tower(self, load: Callable[[NamedSharding], Params]) -> None:
+        encoded = self.shapes.encoded
+        self.tower, self.encoded = (
+            load(self._whole),
+            jax.device_put(np.zeros(encoded.shape, encoded.dtype), self._whole),
+        )
+
     def warm_up(self) -> None:
         """Compile every program and run the steps on dead rows: twice, since XLA records its graph the second time."""
         compiling = self.compile_all()
         for done in tqdm(as_completed(compiling), "Compiling", len(compiling), unit="program", delay=2, leave=False):
             done.result()
+        if vision := self.shapes.config.vision:
+            cpu = self.shapes.mesh.devices.flat[0].platform == "cpu"  # where the larger sizes take minutes
+            for tokens in self.shapes.image_sizes[: 1 if cpu else None]:
+                blank = np.zeros((tokens * vision.token_patches, vision.patch_size, vision.patch_size, 3), np.uint8)
+                self.transfer(EncodeImage(blank, (vision.spatial_merge_size,) * 2))
+            self.transfer(PlaceImage(0, 0, 0))
         for bucket in self.shapes.buckets * 2:
             table = Table.empty(bucket)
             self.finish(flight := self.forward(table), None, everything=True)
@@ -150,7 +175,7 @@ class Runner:
         return Flight(table, steps, result=result)
 
     def transfer(self, order: Transfer) -> None:
-        state, pages = self.cache.state, self.cache.pages
+        state, pages, image_rows = self.cache.state, self.cache.pages, self.cache.image_rows
         match order:
             case CopyPage():
                 pages = self.program("copy_page")(pages, np.array(order, np.int32))
@@ -163,7 +188,11 @@ class Runner:
             case FromHost(key, ids):
                 for run, data in zip(_runs(ids), self._on_host.pop(key), strict=False):
                     pages = self.program("write_pages")(pages, run, self._moved(data, pages.data.sharding))
-        self.cache = self.cache.replace(state=state, pages=pages)
+            case EncodeImage():
+                self._encode(order)
+            case PlaceImage():
+                image_rows = self.program("place_image")(image_rows, self.encoded, np.array(order, np.int32))
+        self.cache = self.cache.replace(state=state, pages=pages, image_rows=image_rows)
 
     def load_penalties(self, slot: int, seen: np.ndarray, bias: np.ndarray) -> None:
         penalties = self.program("load_penalties")(self.cache.penalties, np.int32(slot), seen, bias)
@@ -175,8 +204,17 @@ class Runner:
     def close(self) -> None:
         self.compiler.close()
         with contextlib.suppress(Exception):  # the device may be what failed
-            jax.block_until_ready(self.cache)  # a step that outlives the interpreter aborts the process
+            jax.block_until_ready((self.cache, self.encoded))  # a step that outlives the interpreter aborts the process
         del self.params, self.head, self.cache, self._spent, self._fences, self._on_host, self._leaving
+        self.tower = self.encoded = None
+
+    def _encode(self, order: EncodeImage) -> None:
+        assert self.shapes.config.vision
+        each, patches = self.shapes.config.vision.token_patches, order.patches.reshape(len(order.patches), -1)
+        tokens = next(size for size in self.shapes.image_sizes if size * each >= len(patches))
+        padded = np.pad(patches, ((0, tokens * each - len(patches)), (0, 0)))
+        grid = np.array(order.grid, np.int32)
+        self.encoded = self.program("encode_image", tokens)(self.tower, self.encoded, padded, grid)
 
     def _to_host(self, data: jax.Array) -> jax.Array:
         return self._moved(data, data.sharding.with_memory_kind("pinned_host"))

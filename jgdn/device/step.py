@@ -74,7 +74,9 @@ class Step:
         wide = after.replace(tokens=jnp.pad(after.tokens, ((0, 0), (0, cache.progress.tokens.shape[1] - width))))
         progress = jax.tree.map(lambda old, new: old.at[slot].set(new, mode="drop"), cache.progress, wide)
         seen = cache.penalties.seen.at[slot[:, None], drawn].add(2 * (jnp.arange(width) < run[:, None]), mode="drop")
-        cache = Cache(cache.state, pages or cache.pages, progress, cache.penalties.replace(seen=seen))
+        cache = cache.replace(
+            pages=pages or cache.pages, progress=progress, penalties=cache.penalties.replace(seen=seen)
+        )
         return cache, jnp.concatenate([run[:, None], drawn, after.tokens[:, 1:]], axis=1)
 
     def burst(
@@ -93,6 +95,8 @@ class Step:
     def score(self, bucket: Bucket, hidden: jax.Array, table: jax.Array) -> tuple[jax.Array, jax.Array]:
         """`sampling.logprobs` of the token after each prompt token, in pieces: all logits at once are gigabytes."""
         following = jnp.split(table, Table.cuts(bucket))[2]
+        if vision := self.model.config.vision:
+            following = jnp.where(following < 0, vision.image_token_id, following)
         piece = math.gcd(bucket.tokens, 256)
         pieces = hidden.reshape(-1, piece, hidden.shape[1]), following.reshape(-1, piece)
         scores = lax.map(lambda x: sampling.logprobs(self.logits(x[0]), x[1]), pieces)

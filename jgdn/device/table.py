@@ -25,6 +25,7 @@ ROW = np.dtype(
         ("position", "i4"),
         ("samples", "i4"),  # this chunk ends the prompt
         # The same in every step of a request.
+        ("shift", "i4"),  # of its rotary positions once all of its images are behind it
         ("limit", "i4"),  # prompt plus output at which it ends
         ("min_length", "i4"),  # prompt plus output before which no stop token is drawn; 0 once that is past
         ("seed", "u4", (2,)),
@@ -57,7 +58,16 @@ class Bucket(NamedTuple):
     @property
     def words(self) -> int:
         """The size of its packed table."""
-        return self.rows * ROW.itemsize // 4 + (2 * (self.tokens + self.tokens // BLOCK) if self.prefill else 0)
+        return self.rows * ROW.itemsize // 4 + (5 * self.tokens + 2 * (self.tokens // BLOCK) if self.prefill else 0)
+
+    @property
+    def image_rows(self) -> int:
+        """The most that its chunks read. The MTP head reads one token past the end of each."""
+        return self.tokens + self.tokens // BLOCK
+
+
+def rungs(first: int, last: int, growth: int) -> list[int]:
+    return [first * growth**i for i in range(last.bit_length()) if first * growth**i < last] + [last]
 
 
 def ladder(widths: Sequence[int], max_tokens: int, growth: int) -> list[Bucket]:
@@ -65,16 +75,12 @@ def ladder(widths: Sequence[int], max_tokens: int, growth: int) -> list[Bucket]:
 
     `widths[n - 1]` is the width of a decode row among n, so its length is the most rows in a step.
     """
-
-    def rungs(first: int, last: int) -> list[int]:
-        return [first * growth**i for i in range(last.bit_length()) if first * growth**i < last] + [last]
-
     changes = [count for count in range(1, len(widths)) if widths[count - 1] != widths[count]]
-    rows = sorted({*rungs(1, len(widths)), *changes})
+    rows = sorted({*rungs(1, len(widths), growth), *changes})
     decode = [Bucket(round_up(count * widths[count - 1], 8), count, False, widths[count - 1]) for count in rows]
     width = widths[-1]
     largest = max(round_up(max_tokens, BLOCK), round_up(len(widths) * width, BLOCK) + BLOCK)
-    mixed = [Bucket(n, max(r for r in rows if r * width <= n), True, width) for n in rungs(2 * BLOCK, largest)]
+    mixed = [Bucket(n, max(r for r in rows if r * width <= n), True, width) for n in rungs(2 * BLOCK, largest, growth)]
     return decode + mixed
 
 
@@ -85,20 +91,21 @@ class Table:
     bucket: Bucket
     words: np.ndarray
     rows: np.ndarray  # ROW[R]
-    tokens: np.ndarray  # i32[T]  prompt tokens, at their places in the buffer
+    tokens: np.ndarray  # i32[T]  prompt tokens, at their places in the buffer. -1 - n is row n of the images'
     following: np.ndarray  # i32[T]  the token after each, where the prompt has one
     owner: np.ndarray  # i32[T / BLOCK]
     snapshot: np.ndarray  # i32[T / BLOCK]
+    shift: np.ndarray  # i32[T, 3]  of each prompt token's rotary position
     pages: list[np.ndarray]  # each live row's, uploaded apart since they change at other times
 
     @classmethod
     def empty(cls, bucket: Bucket) -> "Table":
         words = np.zeros(bucket.words, np.int32)
-        rows, tokens, following, owner, snapshot = np.split(words, cls.cuts(bucket))
+        rows, tokens, following, owner, snapshot, shift = np.split(words, cls.cuts(bucket))
         owner[:] = snapshot[:] = -1
-        return cls(bucket, words, rows.view(ROW), tokens, following, owner, snapshot, [])
+        return cls(bucket, words, rows.view(ROW), tokens, following, owner, snapshot, shift.reshape(-1, 3), [])
 
     @staticmethod
     def cuts(bucket: Bucket) -> list[int]:
         tokens = bucket.tokens if bucket.prefill else 0
-        return np.cumsum([bucket.rows * ROW.itemsize // 4, tokens, tokens, tokens // BLOCK]).tolist()
+        return np.cumsum([bucket.rows * ROW.itemsize // 4, tokens, tokens, *[tokens // BLOCK] * 2]).tolist()

@@ -36,5 +36,20 @@ class FromHost(NamedTuple):
     pages: np.ndarray
 
 
-Transfer = CopyPage | SaveState | LoadState | ToHost | FromHost
+class EncodeImage(NamedTuple):
+    """Runs the vision tower. Its output stays until the next image's takes its place."""
+
+    patches: np.ndarray  # u8[N, y, x, 3]
+    grid: tuple[int, int]  # rows and columns of patches
+
+
+class PlaceImage(NamedTuple):
+    """Copies rows of that output to those that the next step reads."""
+
+    source: int
+    target: int
+    rows: int
+
+
+Transfer = CopyPage | SaveState | LoadState | ToHost | FromHost | EncodeImage | PlaceImage
 HOST_RUN = 8  # pages go to the host and back so many at a time

@@ -18,10 +18,14 @@ from jgdn.engine.options import Options
 from jgdn.engine.output import Constraint, Output, Sink
 from jgdn.engine.results import Completion, Token, Update
 from jgdn.engine.startup import start
+from jgdn.engine.vision import chosen_tower
 from jgdn.errors import EngineError, RequestError
+from jgdn.schedule.images import NO_IMAGES, PromptImages
 from jgdn.schedule.request import Limits, Request
 from jgdn.schedule.sampling_params import SamplingParams
 from jgdn.schedule.stats import Stats
+from jgdn.text.image_options import BOUNDS, most_images
+from jgdn.text.images import Chat, ImageReader
 from jgdn.text.tags import END_THINK, THINK
 from jgdn.text.tokenizer import Tokenizer
 
@@ -33,6 +37,7 @@ class Engine:
     """Loads `model`, which is "demo", a folder or a hub id. The keywords are the fields of `options.Options`."""
 
     _step_type = Step
+    image_reader = ImageReader()
 
     def __init__(self, model: str | os.PathLike[str] = "demo", **options: Any) -> None:
         chosen = Options(**options)
@@ -51,7 +56,10 @@ class Engine:
         )
         if len(self.end_tokens) > MAX_END_TOKENS:
             raise EngineError(f"The checkpoint has {len(self.end_tokens)} end tokens, over {MAX_END_TOKENS}.")
-        self._loop, self._memory = start(checkpoint, chosen, self._step_type, self.tokenizer.message_start)
+        found = chosen_tower(checkpoint, chosen)
+        tower, vision = (None, found) if isinstance(found, str) else (found, found.vision)
+        self.image_reader = ImageReader(vision, most_images(chosen.limit_mm_per_prompt))
+        self._loop, self._memory = start(checkpoint, tower, chosen, self._step_type, self.tokenizer.message_start)
         self._close = weakref.finalize(self, self._loop.close)
         self.max_model_len, self.max_num_seqs = self._memory.max_model_len, self._memory.rows
         self.num_speculative_tokens = self._loop.scheduler.width - 1
@@ -68,14 +76,15 @@ class Engine:
     def generate(self, prompts: Prompt | Sequence[Prompt], **sampling: Any) -> Any:
         """A `Completion` for a prompt, or a list of them for a list of prompts, which run together.
 
-        The keywords are the fields of `SamplingParams`, and `chat_template_kwargs`.
+        The keywords are the fields of `SamplingParams`, `chat_template_kwargs` and `mm_processor_kwargs`.
         """
         many = isinstance(prompts, list | tuple) and bool(prompts) and not isinstance(prompts[0], Integral | Mapping)
         prepared = [self._prepare(prompt, sampling) for prompt in (prompts if many else [prompts])]
         inboxes: list[queue.SimpleQueue[Update]] = [queue.SimpleQueue() for _ in prepared]
         requests: list[Request] = []
         try:
-            requests.extend(self.submit(*pair, inbox.put) for pair, inbox in zip(prepared, inboxes, strict=True))
+            for (ids, params, images), inbox in zip(prepared, inboxes, strict=True):
+                requests.append(self.submit(ids, params, inbox.put, images=images))
             completions = [_completion(list(_updates(inbox))) for inbox in inboxes]
         finally:
             for request in requests:
@@ -84,11 +93,11 @@ class Engine:
 
     def stream(self, prompt: Prompt, **sampling: Any) -> Generator[Token, None, None]:
         """The tokens of one reply as they come. Closing the generator cancels the request."""
-        ids, params = self._prepare(prompt, sampling)
+        ids, params, images = self._prepare(prompt, sampling)
 
         def tokens() -> Generator[Token, None, None]:
             inbox: queue.SimpleQueue[Update] = queue.SimpleQueue()
-            request = self.submit(ids, params, inbox.put)
+            request = self.submit(ids, params, inbox.put, images=images)
             try:
                 for update in _updates(inbox):
                     yield from update.tokens
@@ -146,7 +155,12 @@ class Engine:
                 raise RequestError(f"The token ids in {name} must be integers from 0 to {vocab - 1}.", name)
 
     def submit(
-        self, prompt_ids: TokenIds, params: SamplingParams, sink: Sink, constraint: Constraint | None = None
+        self,
+        prompt_ids: TokenIds,
+        params: SamplingParams,
+        sink: Sink,
+        constraint: Constraint | None = None,
+        images: PromptImages = NO_IMAGES,
     ) -> Request:
         """`sink` gets each step's update on the engine's thread, and must not block."""
         self.check(prompt_ids, params)
@@ -154,7 +168,7 @@ class Engine:
             most = min(self.max_new_tokens, self.max_model_len - len(prompt_ids))
             if params.max_tokens is None or params.max_tokens > most:
                 params = params.changed(max_tokens=most, min_tokens=min(params.min_tokens, most))
-        request = Request(prompt_ids, params, self._limits)
+        request = Request(prompt_ids, params, self._limits, images)
         self._loop.submit(Output(request, self.tokenizer, sink, constraint))
         return request
 
@@ -162,17 +176,20 @@ class Engine:
         """Frees its slot within a step. Harmless once it has finished."""
         self._loop.cancel(request)
 
-    def _prepare(self, prompt: Any, sampling: dict[str, Any]) -> tuple[Sequence[int], SamplingParams]:
-        params = self.params(**{name: value for name, value in sampling.items() if name != "chat_template_kwargs"})
+    def _prepare(self, prompt: Any, sampling: dict[str, Any]) -> tuple[Sequence[int], SamplingParams, PromptImages]:
+        sampling, chat = dict(sampling), Chat([])
+        variables, bounds = sampling.pop("chat_template_kwargs", None) or {}, sampling.pop(BOUNDS, None)
+        params = self.params(**sampling)
         if isinstance(prompt, str):
             prompt = self.tokenizer.encode(prompt)
         elif not isinstance(prompt, list | tuple | range | np.ndarray):
             raise RequestError(f"A prompt is text, token ids or messages, not {type(prompt).__name__}.", "prompt")
         elif len(prompt) and isinstance(prompt[0], Mapping):
             messages: list[Any] = list(prompt)
-            prompt = self.tokenizer.encode_chat(messages, **(sampling.get("chat_template_kwargs") or {}))
+            chat = self.image_reader.chat(self.tokenizer, messages, variables, bounds, paths=True)
+            prompt = chat.ids
         self.check(prompt, params)
-        return prompt, params
+        return prompt, params, chat.decode_images()
 
 
 def _sampling_defaults(checkpoint: Checkpoint, options: Options) -> tuple[dict[str, Any], int | None]:

@@ -108,7 +108,7 @@ class Loop:
             turn = self._turn
             looks = looks + 1 if turn and turn is watched and not self.runner.compiler.busy else 0
             watched = turn
-            if looks == _LOOKS:
+            if looks >= _LOOKS * self._stepper.steps_awaited:
                 error = EngineError(f"A step did not return within {self.step_timeout:g} seconds (step_timeout).")
                 log.error("%s The engine serves nothing more.", error)
                 self._end_requests(error)

@@ -9,6 +9,9 @@ from dataclasses import dataclass, field, fields
 from decimal import Decimal
 from typing import Any
 
+from jgdn.model.vision_config import VisionConfig
+from jgdn.text.image_options import bounded, most_images
+
 MOST_REQUESTS = 32  # unless max_num_seqs says otherwise
 
 
@@ -59,6 +62,11 @@ class Options:
     )
     override_generation_config: Mapping[str, Any] | None = _option(None, json_object, "sampling defaults, as JSON")
     chat_template: str | None = _option(None, str, "a Jinja file, or the template itself, in place of the checkpoint's")
+    language_model_only: bool = _option(False, bool, "leave out the vision tower, and refuse images")
+    limit_mm_per_prompt: Mapping[str, Any] | None = _option(None, json_object, 'the most images, as {"image": 16}')
+    mm_processor_kwargs: Mapping[str, Any] | None = _option(
+        None, json_object, "min_pixels and max_pixels, the areas that images are resized to, as JSON"
+    )
     max_model_len: int | None = _option(
         None, count, "prompt plus output, as 32768 or 32K; auto is the longest that fits"
     )
@@ -104,6 +112,8 @@ class Options:
             raise ValueError(f"gpu_memory_utilization must be above 0 and at most 1, not {share!r}")
         if not isinstance(self.kv_offloading_size, int | float) or not 0 <= self.kv_offloading_size < math.inf:
             raise ValueError(f"kv_offloading_size must be a number of GiB, not {self.kv_offloading_size!r}")
+        most_images(self.limit_mm_per_prompt)
+        bounded(VisionConfig(), self.mm_processor_kwargs or {})
         if (table := self.num_speculative_tokens_per_batch_size) is not None:
             object.__setattr__(self, "num_speculative_tokens_per_batch_size", _draft_table(table))
 

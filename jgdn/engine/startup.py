@@ -2,10 +2,12 @@
 
 import inspect
 import logging
+from functools import partial
 
 import jax.numpy as jnp
 
 from jgdn.checkpoint import Checkpoint
+from jgdn.checkpoint.vision import Tower
 from jgdn.device import memory
 from jgdn.device.compiler import Compiler
 from jgdn.device.programs import Shapes
@@ -16,6 +18,7 @@ from jgdn.engine.loop import Loop
 from jgdn.engine.options import Options
 from jgdn.engine.pace import Pace
 from jgdn.engine.plan import plan
+from jgdn.engine.vision import plan_with_tower
 from jgdn.pallas.cards import Card
 from jgdn.schedule.pool import Pool
 from jgdn.schedule.prefix_cache import PrefixCache
@@ -35,9 +38,10 @@ def _compiler(shapes: Shapes, card: Card | None, strict: bool) -> Compiler:
 
 
 def start(
-    checkpoint: Checkpoint, options: Options, step_type: type[Step], message_start: int | None
+    checkpoint: Checkpoint, tower: Tower | None, options: Options, step_type: type[Step], message_start: int | None
 ) -> tuple[Loop, memory.Memory]:
-    shapes, sizes, card, draft_ids, host_pages, most_steps = plan(checkpoint, options, step_type)
+    planned = plan_with_tower(checkpoint, tower, options, step_type) if tower else plan(checkpoint, options, step_type)
+    shapes, sizes, card, draft_ids, host_pages, most_steps = planned
     mesh, dtype, buckets, drafts = shapes.mesh, shapes.dtype, shapes.buckets, shapes.head is not None
     device = mesh.devices.flat[0]
     compiler = _compiler(shapes, card, strict=options.kernels != "auto")
@@ -49,6 +53,8 @@ def start(
         runner.compile("empty_cache")
         compiling = runner.compile_all() if options.warmup else [runner.compile(*key) for key in early]
         runner.fill(lambda: checkpoint.load(dtype, options.quantization, mesh, mtp=drafts), draft_ids)
+        if tower:
+            runner.fill_tower(partial(tower.load, dtype))
         if options.warmup:
             runner.warm_up()
         for future in compiling:

@@ -2,6 +2,7 @@
 
 import logging
 import time
+from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import wait
 from typing import Any
@@ -11,6 +12,7 @@ import numpy as np
 
 from jgdn.device.runner import Flight, Runner
 from jgdn.device.table import DECODE
+from jgdn.device.transfers import EncodeImage
 from jgdn.engine.output import Output
 from jgdn.engine.pace import Pace
 from jgdn.engine.results import Logprobs, Update
@@ -32,6 +34,12 @@ class Stepper:
         self.runner, self.scheduler, self.stats = runner, scheduler, scheduler.stats
         self._pace, self._outputs, self._wake = pace, outputs, wake
         self._launched: tuple[Plan, Flight] | None = None
+        self._image_patches = deque([0, 0], maxlen=2)  # that the tower reads for the step in flight, and for the next
+
+    @property
+    def steps_awaited(self) -> float:
+        """How much work this turn may wait for. An image counts as the largest steps that its patches would fill."""
+        return 1 + (self._image_patches[0] + self._image_patches[1]) / self.scheduler.buckets[-1].tokens
 
     def add(self, output: Output) -> None:
         self.scheduler.add(output.request)
@@ -72,6 +80,7 @@ class Stepper:
         self.runner.close()
 
     def _prepare(self, plan: Plan) -> None:
+        self._image_patches.append(sum(len(o.patches) for o in plan.transfers if isinstance(o, EncodeImage)))
         for order in plan.transfers:
             self.runner.transfer(order)
         for request in plan.admitted:

@@ -5,13 +5,18 @@ import jax.numpy as jnp
 from flax import struct
 
 from jgdn.model.config import ModelConfig
+from jgdn.model.image_positions import rotary_parts
 from jgdn.pallas.rows import DecodeRows, PrefillRows
 from jgdn.pallas.sizes import BLOCK
 
 
-def _rotation(config: ModelConfig, position: jax.Array) -> tuple[jax.Array, jax.Array]:
+def _rotation(config: ModelConfig, position: jax.Array, shift: jax.Array | None) -> tuple[jax.Array, jax.Array]:
+    """`shift` is i32[T, 3] as in `image_positions`, or i32[T, 1] where all tokens are text."""
     frequencies, factor = config.rope_frequencies()
-    angles = position[:, None].astype(jnp.float32) * frequencies
+    turns = position[:, None] if shift is None else position[:, None] + shift
+    if config.vision and turns.shape[1] > 1:
+        turns = turns[:, rotary_parts(len(frequencies), config.vision.mrope_section)]
+    angles = turns.astype(jnp.float32) * frequencies
     return jnp.cos(angles) * factor, jnp.sin(angles) * factor
 
 
@@ -23,8 +28,10 @@ class Sequences(struct.PyTreeNode):
     sin: jax.Array
 
     @classmethod
-    def of(cls, config: ModelConfig, count: int, length: int, first_position: int = 0) -> "Sequences":
-        return cls(count, *_rotation(config, jnp.tile(jnp.arange(length) + first_position, count)))
+    def of(
+        cls, config: ModelConfig, count: int, length: int, first_position: int = 0, shift: jax.Array | None = None
+    ) -> "Sequences":
+        return cls(count, *_rotation(config, jnp.tile(jnp.arange(length) + first_position, count), shift))
 
     def apart(self, x: jax.Array) -> jax.Array:
         """[T, ...] -> [B, length, ...]"""
@@ -41,22 +48,33 @@ class Batch(struct.PyTreeNode):
     destination: jax.Array  # i32[T]  page * BLOCK + offset, or -1
     cos: jax.Array  # f32[T, rotated pairs]
     sin: jax.Array
+    image_rows: jax.Array | None = None  # [N, D]  the embedding of the token whose id is -1 - n
 
     @classmethod
     def of(
-        cls, config: ModelConfig, tokens: int, decode: DecodeRows, prefill: PrefillRows | None, tables: jax.Array
+        cls,
+        config: ModelConfig,
+        tokens: int,
+        decode: DecodeRows,
+        prefill: PrefillRows | None,
+        tables: jax.Array,
+        row_shift: jax.Array | None = None,  # i32[R]  of each decode row's rotary positions
+        prompt_shift: jax.Array | None = None,  # i32[T, 3]  and of each prompt token's
     ) -> "Batch":
         index = jnp.arange(tokens)
         row = jnp.minimum(index // decode.width, len(tables) - 1)
         offset = index - row * decode.width
         live = (decode.slot[row] >= 0) & (offset < decode.count[row])
         position = decode.position[row] + offset
+        shift = None if row_shift is None else row_shift[row, None]
         if prefill is not None:
             owner = prefill.owner[index // BLOCK]
             offset = index - prefill.start[owner]
             row = jnp.where(owner >= 0, owner, row)
             live = jnp.where(owner >= 0, offset < prefill.length[owner], live)
             position = jnp.where(owner >= 0, prefill.position[owner] + offset, position)
+            if shift is not None and prompt_shift is not None:
+                shift = jnp.where(owner[:, None] >= 0, prompt_shift, shift)
         position = jnp.where(live, position, 0)
         destination = jnp.where(live, tables[row, position // BLOCK] * BLOCK + position % BLOCK, -1)
-        return cls(decode, prefill, tables, live, destination, *_rotation(config, position))
+        return cls(decode, prefill, tables, live, destination, *_rotation(config, position, shift))

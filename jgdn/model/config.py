@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from jgdn.model.vision_config import VisionConfig
 from jgdn.pallas.sizes import GROUP
 
 DELTA = "linear_attention"
@@ -56,6 +57,7 @@ class ModelConfig:
     shared_expert_intermediate_size: int = 0
     mtp: bool = True
     rope: Rope = Rope()
+    vision: VisionConfig | None = None  # only where the tower is loaded
 
     @property
     def num_hidden_layers(self) -> int:

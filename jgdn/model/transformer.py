@@ -1,15 +1,18 @@
-"""The whole model: the embedding, the layers, the output head and the MTP head."""
+"""The whole model: the embedding, the layers, the output head, the MTP head and the vision tower."""
 
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from numpy.typing import ArrayLike
 
 from jgdn.model.batch import Batch, Sequences
 from jgdn.model.config import ATTENTION, DELTA
+from jgdn.model.image_inputs import Seen, image_grids, place_images
 from jgdn.model.layer import Layer
 from jgdn.model.mtp import MTPHead
 from jgdn.model.part import Part
+from jgdn.model.vision import VisionTower
 from jgdn.pallas.delta_state import DeltaState
 from jgdn.pallas.linear import head_logits
 from jgdn.pallas.norm import add_norm
@@ -27,12 +30,23 @@ class Transformer(Part):
         self.head = Dense(self.embed) if c.tie_word_embeddings else self.weight("head", c.vocab_size, c.hidden_size)
         if c.mtp:
             self.mtp = self.child(MTPHead)
+        if c.vision:
+            self.visual = self.child(VisionTower)
 
-    def __call__(self, ids: jax.Array, mask: jax.Array | None = None) -> jax.Array:
+    def __call__(
+        self,
+        ids: jax.Array,
+        mask: jax.Array | None = None,
+        pixel_values: jax.Array | None = None,
+        image_grid_thw: ArrayLike | None = None,
+    ) -> jax.Array:
         """Logits f32[B, T, vocab] for token ids i32[B, T].
 
         Where `mask` [B, T] is false a token is padding. The others get the logits that they would get without it,
         wherever it stands, and its own logits are zeros.
+
+        Images are as transformers' processor gives them, with a placeholder in `ids` for each of their tokens.
+        `image_grid_thw` sets shapes, so it cannot be traced.
         """
         ids = jnp.asarray(ids)
         if ids.ndim != 2 or not ids.size or not jnp.issubdtype(ids.dtype, jnp.integer):
@@ -42,22 +56,31 @@ class Transformer(Part):
             raise ValueError(f"mask must have the shape of ids, {list(ids.shape)}, not {list(real.shape)}")
         order = jnp.argsort(~real, axis=1, stable=True)  # padding goes to the end, where no token can see it
         ids = jnp.take_along_axis(jnp.where(real, ids, 0), order, axis=1)
-        hidden = self.predict(ids, drafts=int(self.is_initializing() and self.config.mtp))[0]
+        seen = None
+        if pixel_values is not None or image_grid_thw is not None:
+            ids, seen = self._see(ids, pixel_values, image_grid_thw)
+        elif (vision := self.config.vision) and self.is_initializing():
+            patches = jnp.zeros((vision.token_patches, vision.patch_values))
+            self.visual(patches, jnp.full(2, vision.spatial_merge_size))
+        hidden = self.predict(ids, int(self.is_initializing() and self.config.mtp), seen)[0]
         hidden = jnp.take_along_axis(hidden, order.argsort(axis=1)[..., None], axis=1)
         return self.logits(jnp.where(real[..., None], hidden, 0))
 
-    def predict(self, ids: jax.Array, drafts: int = 0) -> list[jax.Array]:
+    def predict(self, ids: jax.Array, drafts: int = 0, seen: Seen | None = None) -> list[jax.Array]:
         """Hidden states [B, T, D] of the model and then of each draft. The i-th, at t, predicts token t + 1 + i.
 
         A draft reads the true tokens before it, so the last i positions of the i-th mean nothing.
         """
         length, padded = ids.shape[1], jnp.pad(ids, ((0, 0), (0, -ids.shape[1] % BLOCK)))
-        sequences = Sequences.of(self.config, *padded.shape)
-        hidden = [self._through_layers(padded.ravel(), None, sequences)[0]]
+        rows, shift = seen or (None, None)
+        if shift is not None:
+            shift = jnp.pad(shift, ((0, 0), (0, -length % BLOCK), (0, 0))).reshape(-1, 3)
+        sequences = Sequences.of(self.config, len(padded), padded.shape[1], shift=shift)
+        hidden = [self._through_layers(self.embedded(padded.ravel(), rows), None, sequences)[0]]
         passes: Any = ()
         for ahead in range(drafts):
-            following = self.embedded(jnp.roll(padded, -1 - ahead, axis=1).ravel())
-            moved = Sequences.of(self.config, len(padded), padded.shape[1], first_position=ahead)
+            following = self.embedded(jnp.roll(padded, -1 - ahead, axis=1).ravel(), rows)
+            moved = Sequences.of(self.config, len(padded), padded.shape[1], first_position=ahead, shift=shift)
             drafted, passes = self.mtp(following, hidden[-1], passes, moved, None)
             hidden.append(drafted)
         return [sequences.apart(x)[:, :length] for x in hidden]
@@ -66,7 +89,8 @@ class Transformer(Part):
         self, tokens: jax.Array, state: DeltaState, pages: Pages, batch: Batch
     ) -> tuple[jax.Array, DeltaState, Pages]:
         """One step of the engine, from its buffer i32[T] to hidden states [T, D]."""
-        hidden, caches = self._through_layers(tokens, {DELTA: state, ATTENTION: pages}, batch)
+        embedded = self.embedded(tokens, batch.image_rows)
+        hidden, caches = self._through_layers(embedded, {DELTA: state, ATTENTION: pages}, batch)
         return hidden, caches[DELTA], caches[ATTENTION]
 
     def draft(
@@ -74,7 +98,7 @@ class Transformer(Part):
     ) -> tuple[jax.Array, Pages]:
         """The MTP head's part of a step. Its pages come after those of the model's own layers."""
         pages = _at_layer(pages, self.config.layer_types.count(ATTENTION))
-        hidden, pages = self.mtp(self.embedded(following), hidden, pages, batch, keep)
+        hidden, pages = self.mtp(self.embedded(following, batch.image_rows), hidden, pages, batch, keep)
         return hidden, pages.replace(layer=None)
 
     def logits(self, hidden: jax.Array) -> jax.Array:
@@ -86,16 +110,28 @@ class Transformer(Part):
         logits = (self._rows(self.head, ids).astype(jnp.float32) * hidden[:, None]).sum(axis=-1)
         return jax.lax.psum(logits, self.axis) if self.is_split else logits
 
-    def embedded(self, ids: jax.Array) -> jax.Array:
+    def embedded(self, ids: jax.Array, image_rows: jax.Array | None = None) -> jax.Array:
+        """With `image_rows`, the id -1 - n stands for row n of those."""
+        if image_rows is not None:
+            of_images = image_rows[jnp.maximum(-1 - ids, 0)]
+            return jnp.where(ids[:, None] < 0, of_images, self.embedded(jnp.maximum(ids, 0)))
         return self.sum_shares(self._rows(Dense(self.embed), ids)[None])[0].astype(self.dtype)
+
+    def _see(self, ids: jax.Array, pixel_values: Any, image_grid_thw: Any) -> tuple[jax.Array, Seen]:
+        if not (vision := self.config.vision):
+            raise ValueError("This model has no vision tower, so it takes no pixel_values")
+        grids = image_grids(vision, pixel_values, image_grid_thw)
+        images = jnp.split(jnp.asarray(pixel_values), grids.prod(axis=1).cumsum()[:-1])
+        rows = [self.visual(patches, jnp.asarray(grid)) for patches, grid in zip(images, grids, strict=True)]
+        return place_images(vision, ids, grids, jnp.concatenate(rows))
 
     def _rows(self, matrix: Weight, ids: jax.Array) -> jax.Array:
         """A row that another device holds is zeros. One that does not exist is NaN, as with `jnp.take`."""
         first, missing = (jax.lax.axis_index(self.axis) * matrix.shape[0], 0) if self.is_split else (0, jnp.nan)
         return matrix.rows(ids - first, missing)
 
-    def _through_layers(self, tokens: jax.Array, caches: Any, batch: Batch | Sequences) -> tuple[jax.Array, Any]:
-        x, types = self.embedded(tokens)[None], self.config.layer_types
+    def _through_layers(self, embedded: jax.Array, caches: Any, batch: Batch | Sequences) -> tuple[jax.Array, Any]:
+        x, types = embedded[None], self.config.layer_types
         residual = jnp.zeros_like(x[0])
         for index, (layer, kind) in enumerate(zip(self.layers, types, strict=True)):
             if caches is None:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jgdn.device.table import ROW, STOP_TOKENS
+from jgdn.schedule.images import NO_IMAGES, PromptImages
 from jgdn.schedule.prefix_cache import Use
 from jgdn.schedule.sampling_params import SamplingParams
 
@@ -24,8 +25,14 @@ class Limits(NamedTuple):
 
 
 class Request:
-    def __init__(self, prompt: Sequence[int] | np.ndarray, params: SamplingParams, limits: Limits) -> None:
-        self.params = params
+    def __init__(
+        self,
+        prompt: Sequence[int] | np.ndarray,
+        params: SamplingParams,
+        limits: Limits,
+        images: PromptImages = NO_IMAGES,
+    ) -> None:
+        self.params, self.images = params, images
         self.prompt_length = self.length = len(prompt)
         self.limit = limits.max_model_len if params.max_tokens is None else self.length + params.max_tokens
         self.stop_tokens = {*params.stop_token_ids, *(() if params.ignore_eos else limits.end_tokens)}
@@ -49,6 +56,11 @@ class Request:
     def tokens(self) -> np.ndarray:
         """The prompt and the output so far."""
         return self._tokens[: self.length]
+
+    @property
+    def keys(self) -> np.ndarray:
+        """Its tokens as the prefix cache knows them."""
+        return self.images.keyed(self.tokens)
 
     @property
     def generated(self) -> int:
@@ -82,6 +94,7 @@ class Request:
         params, row = self.params, np.zeros((), ROW)
         seed = secrets.randbits(64) if params.seed is None else params.seed % 2**64
         row["seed"], row["limit"] = divmod(seed, 2**32), self.limit
+        row["shift"] = self.images.final_shift
         row["min_length"] = params.min_tokens and min(self.length + params.min_tokens, self.limit)
         row["stop"] = [*self.stop_tokens, *[-1] * (STOP_TOKENS - len(self.stop_tokens))]
         row["logprobs"], row["top_p"] = params.logprobs is not None, 1

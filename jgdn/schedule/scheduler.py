@@ -10,6 +10,7 @@ import numpy as np
 from jgdn.device.table import DECODE, PREFILL, Bucket, Table
 from jgdn.device.transfers import CopyPage, LoadState, Transfer
 from jgdn.pallas.sizes import BLOCK, pages_for, round_up
+from jgdn.schedule.images import ImageFeed
 from jgdn.schedule.pool import Pool
 from jgdn.schedule.prefix_cache import PrefixCache, Use
 from jgdn.schedule.request import Request
@@ -61,6 +62,7 @@ class Scheduler:
         self.waiting: OrderedDict[Request, None] = OrderedDict()
         self.running: list[Request] = []  # oldest first
         self._admitted: list[Request] = []
+        self._images = ImageFeed(self.stats)
         # Each step of the call in flight and of the next, and that one's last drafts, may move a request a whole row.
         self._look_ahead = (2 * most_steps + 1) * self.width
 
@@ -75,7 +77,7 @@ class Scheduler:
         # The step in flight finds it done, so folds its last accepted tokens into the state and reads no more.
         if remember and self.cache and request.in_flight and request.length > BLOCK:
             use, salt = Use.TURN if request.keeps_replies else Use.SPARE, request.params.cache_salt
-            self.cache.remember(salt, request.tokens, request.slot, request.pages, use, ends_reply=True)
+            self.cache.remember(salt, request.keys, request.slot, request.pages, use, ends_reply=True)
         self.pool.free_slots.append(request.slot)
         self.pool.give_back(request.pages)
         self.running.remove(request)
@@ -103,6 +105,8 @@ class Scheduler:
         table.rows["samples"][: len(decoding)] = True
         for row, chunk in enumerate(chunks, len(decoding)):
             self._write_chunk(table, row, chunk)
+            if chunk.request.images:
+                self.pool.transfers += self._images.write(table, chunk.request.images, *chunk[2:])
         for request, samples in zip(requests, table.rows["samples"].tolist(), strict=False):
             request.in_flight += samples
         plan = Plan(table, requests, self._admitted, self.pool.take_transfers())
@@ -140,11 +144,20 @@ class Scheduler:
                 break
             request, source = found
             length = min(room, request.prefill_end - request.prefilled)
+            if request.images:
+                length = self._up_to_a_mark(request, length)
             chunks.append(Chunk(request, source, start, request.prefilled, length))
             request.prefilled += length
             start += round_up(length, BLOCK)
             budget -= length
         return chunks
+
+    def _up_to_a_mark(self, request: Request, length: int) -> int:
+        """A snapshot is taken at the last whole block before its mark. If an image ends between the two, the chunk
+        ends at the mark instead: one more step now spares the next turn the whole tower."""
+        position = request.prefilled
+        marks = [mark for mark, _ in request.marks if request.images.ends_in(mark - (mark - position) % BLOCK, mark)]
+        return min([length, *(mark - position for mark in marks if mark > position)])
 
     def _admit(self) -> tuple[Request, int] | None:
         """Start the first waiting request if there is room for its whole prompt. Gives the slot that it starts from."""
@@ -152,7 +165,7 @@ class Scheduler:
         if request is None or len(self.running) == self.buckets[-1].rows:
             return None
         needed, cache = self._pages_needed(request), None if request.scores_prompt else self.cache
-        path, parted = cache.match(request.params.cache_salt, request.tokens) if cache else ([], 0)
+        path, parted = cache.match(request.params.cache_salt, request.keys) if cache else ([], 0)
         whole = path[-1].pages[: path[-1].position // BLOCK] if path and path[-1].host_key is None else request.pages
         # A page in hand for each running request keeps the newcomer from being preempted at once.
         if needed - len(whole) + pool.unused(whole) + len(self.running) > pool.pages - pool.pages_in_use:
@@ -210,9 +223,11 @@ class Scheduler:
         staging, kept = iter(self.pool.free_slots), set()
         for request, _, start, position, length in chunks:
             for mark, use in [entry for entry in request.marks if entry[0] < position + length + BLOCK]:
+                if request.images.ends_in(position + length, mark):
+                    continue  # the next chunk will end at the mark
                 request.marks.remove((mark, use))
                 read = length if mark >= position + length else (mark - position) // BLOCK * BLOCK
-                block, tokens = (start + read - 1) // BLOCK, request.tokens[: position + read + 1]
+                block, tokens = (start + read - 1) // BLOCK, request.keys[: position + read + 1]
                 if read <= 0 or block in kept or self.cache is None:
                     continue
                 kept.add(block)

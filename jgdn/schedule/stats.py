@@ -13,6 +13,7 @@ class Stats:
     steps: int = 0
     prompt_tokens: int = 0
     generation_tokens: int = 0
+    images_encoded: int = 0  # runs of the vision tower
     preemptions: int = 0
     prefix_cache_queries: int = 0  # in tokens
     prefix_cache_hits: int = 0

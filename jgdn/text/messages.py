@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from itertools import groupby
 from typing import Annotated, Any, Literal
 
@@ -11,6 +12,8 @@ from msgspec import Meta, Struct
 from jgdn.errors import RequestError, declared, refusal
 
 MAX_MESSAGES = 16_384
+IMAGE_TYPES = ("image", "image_url", "input_image", "image_pil")
+TEXT_ONLY = "This model takes text only."
 
 Turn = dict[str, Any]
 
@@ -21,6 +24,21 @@ class Part(Struct):
     type: str = "text"
     text: str | None = None
     refusal: str | None = None
+    # An image is in one of these, as transformers, OpenAI, vLLM and Anthropic have it.
+    image: Any = None
+    url: Any = None
+    path: Any = None
+    image_url: Any = None
+    image_pil: Any = None
+    source: Any = None
+
+
+@dataclass(frozen=True)
+class Source:
+    """An image as it was given."""
+
+    value: Any
+    name: str  # its place in the request
 
 
 Content = str | list[str | Part] | None
@@ -51,7 +69,8 @@ class Message(Struct):
 
 
 def normalise(messages: Sequence[Mapping[str, Any]]) -> list[Turn]:
-    """Content is text, a system message is first or nowhere, there is a question, and results follow their calls."""
+    """Content is as `content_of` gives it, a system message is first or nowhere, there is a question, and results
+    follow their calls."""
     checked = declared(messages, Annotated[list[Message], Meta(min_length=1, max_length=MAX_MESSAGES)], "messages")
     turns: list[Turn] = []
     for role, group in groupby((_turn(m, f"messages[{i}]") for i, m in enumerate(checked)), lambda turn: turn["role"]):
@@ -73,7 +92,7 @@ def normalise(messages: Sequence[Mapping[str, Any]]) -> list[Turn]:
 def last_question(turns: Sequence[Turn]) -> int:
     """The index of the last user message that is more than a tool's result, or -1."""
     for index in reversed(range(len(turns))):
-        text = turns[index]["content"].strip()
+        text = "".join(part.get("text", "<image>") for part in parts_of(turns[index]["content"])).strip()
         result = text.startswith("<tool_response>") and text.endswith("</tool_response>")
         if turns[index]["role"] == "user" and not result:
             return index
@@ -82,32 +101,85 @@ def last_question(turns: Sequence[Turn]) -> int:
 
 def text_of(content: Content, name: str, separator: str = "") -> str:
     """Parts are joined as the templates join them, unless there is a `separator`."""
+    if isinstance(text := content_of(content, name, separator), str):
+        return text
+    raise misplaced_image(next(part["image"] for part in text if "image" in part))
+
+
+def content_of(content: Content, name: str, separator: str = "") -> str | list[Turn]:
+    """The same, for content that may have images."""
     if content is None or isinstance(content, str):
         return content or ""
-    texts = []
-    for index, part in enumerate(content):
-        if isinstance(part, str):
-            texts.append(part)
-        elif not part.type.endswith(("text", "refusal")):
-            raise text_only(part.type, f"{name}[{index}]")
-        elif (text := part.refusal if part.type == "refusal" else part.text) is None:
-            raise refusal(f"{name}[{index}].text", "text", None)
+    return joined([_piece(part, f"{name}[{index}]") for index, part in enumerate(content)], separator)
+
+
+def joined(pieces: Sequence[str | Source], separator: str) -> str | list[Turn]:
+    """Text, or if there are images, a part for each and one for the text between each two."""
+    parts: list[Turn] = []
+    for is_text, run in groupby(pieces, lambda piece: isinstance(piece, str)):
+        if is_text:
+            parts.append({"type": "text", "text": separator.join(map(str, run))})
         else:
-            texts.append(text)
-    return separator.join(texts)
+            parts += [{"type": "image", "image": source} for source in run]
+    return parts if any("image" in part for part in parts) else "".join(part["text"] for part in parts)
 
 
-def text_only(kind: str, name: str) -> RequestError:
-    return RequestError(f"{name}: content of type {kind[:40]!r} is not supported. This model takes text only.", name)
+def parts_of(content: str | list[Turn]) -> list[Turn]:
+    return [{"type": "text", "text": content}] if isinstance(content, str) else content
+
+
+def take_images(turns: Sequence[Turn]) -> list[Source]:
+    """In the prompt's order. They are taken out of their parts, so that no template can write one out."""
+    parts = [part for turn in turns for part in parts_of(turn["content"]) if "image" in part]
+    sources = [part["image"] for part in parts]
+    for part in parts:
+        part["image"] = ""
+    return sources
+
+
+def source_of(part: Part, name: str) -> Source:
+    given = part.image, part.url, part.path, part.image_url, part.image_pil, part.source
+    match next((value for value in given if value is not None), None):
+        case Source() as source:  # a dialect has read this part already
+            return source
+        case {"type": "base64", "data": str(data)}:
+            return Source(f"data:;base64,{data}", name)
+        case {"url": str(url)}:
+            return Source(url, name)
+        case None | {}:
+            raise RequestError(f"{name}: an image needs its data or a URL. File ids are not supported.", name)
+        case value:
+            return Source(value, name)
+
+
+def unsupported(kind: str, name: str, why: str = "Video, audio and files are not read.") -> RequestError:
+    return RequestError(f"{name}: content of type {kind[:40]!r} is not supported. {why}", name)
+
+
+def misplaced_image(source: Source) -> RequestError:
+    return RequestError(f"{source.name}: an image can only be in a user's message or a tool's result.", source.name)
+
+
+def _piece(part: str | Part, name: str) -> str | Source:
+    if isinstance(part, str):
+        return part
+    if part.type in IMAGE_TYPES:
+        return source_of(part, name)
+    if not part.type.endswith(("text", "refusal")):
+        raise unsupported(part.type, name)
+    if (text := part.refusal if part.type == "refusal" else part.text) is None:
+        raise refusal(f"{name}.text", "text", None)
+    return text
 
 
 def _turn(message: Message, name: str) -> Turn:
-    for unsupported in ("audio", "function_call"):
-        if getattr(message, unsupported):
-            raise RequestError(f"{name}.{unsupported} is not supported.", f"{name}.{unsupported}")
+    for field in ("audio", "function_call"):
+        if getattr(message, field):
+            raise RequestError(f"{name}.{field} is not supported.", f"{name}.{field}")
+    role = _ROLES.get(message.role, message.role)
     turn: Turn = {
-        "role": _ROLES.get(message.role, message.role),
-        "content": text_of(message.content, f"{name}.content"),
+        "role": role,
+        "content": (content_of if role in ("user", "tool") else text_of)(message.content, f"{name}.content"),
     }
     turn |= {key: value for key in ("name", "tool_call_id") if (value := getattr(message, key)) is not None}
     if message.role == "assistant":

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from functools import cached_property
 
 MESSAGE_START = "<|im_start|>"
+IMAGE_TAGS = "<|vision_start|>", "<|image_pad|>", "<|vision_end|>"
 THINK, END_THINK = "<think>", "</think>"
 TOOL_CALL, END_TOOL_CALL = "<tool_call>", "</tool_call>"
 FUNCTION, END_FUNCTION = "<function=", "</function>"

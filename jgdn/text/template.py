@@ -1,8 +1,9 @@
 """A checkpoint's chat template, rendered by transformers."""
 
+import contextlib
 import logging
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cache
 from typing import Any, Literal
 
@@ -68,25 +69,28 @@ class ChatTemplate:
         return text
 
 
-def _renderer() -> Callable[..., Any]:
-    with _importing:
-        return _import_renderer()
-
-
 @cache
-def _import_renderer() -> Callable[..., Any]:
+def _renderer() -> Callable[..., Any]:
     """Importing transformers takes a second, so it waits for the first chat. This module of it leaves torch alone."""
+    with importing_transformers():
+        from transformers.utils.chat_template_utils import render_jinja_template
+    return render_jinja_template
+
+
+@contextlib.contextmanager
+def importing_transformers() -> Iterator[None]:
+    """One thread at a time, and without its warning that there is no PyTorch."""
 
     def about_something_else(record: logging.LogRecord) -> bool:
         return "PyTorch was not found" not in record.getMessage()
 
     logger = logging.getLogger("transformers")
-    logger.addFilter(about_something_else)
-    try:
-        from transformers.utils.chat_template_utils import render_jinja_template
-    finally:
-        logger.removeFilter(about_something_else)
-    return render_jinja_template
+    with _importing:
+        logger.addFilter(about_something_else)
+        try:
+            yield
+        finally:
+            logger.removeFilter(about_something_else)
 
 
 def _with_effort(variables: Mapping[str, Any]) -> dict[str, Any]:

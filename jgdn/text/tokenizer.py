@@ -14,8 +14,8 @@ from numpy.typing import ArrayLike
 
 from jgdn.errors import RequestError
 from jgdn.text.escapes import Escaper
-from jgdn.text.messages import normalise
-from jgdn.text.tags import END_THINK, END_TOOL_CALL, MESSAGE_START, THINK, TOOL_CALL
+from jgdn.text.messages import Turn, normalise, take_images, unsupported
+from jgdn.text.tags import END_THINK, END_TOOL_CALL, IMAGE_TAGS, MESSAGE_START, THINK, TOOL_CALL
 from jgdn.text.template import ChatTemplate
 
 # Replies are parsed by these, so they keep their text even where a tokenizer marks them as special.
@@ -67,7 +67,9 @@ class Tokenizer:
         self.added = {token.content: id for id, token in added.items()}
         self.special = frozenset(id for id, token in added.items() if token.special and token.content not in _TAGS)
         self._bytes = {id: token.content.encode() for id, token in added.items()}
-        self._escape_special = Escaper(added[id].content for id in self.special)
+        image_tags = [tag for tag in IMAGE_TAGS if tag in self.added]
+        self._escape_special = Escaper({*(added[id].content for id in self.special), *image_tags})
+        self._escape_image_tags = Escaper(image_tags)
         self._escape_added = Escaper(self.added)
         self._escape_added.teach(backend)
 
@@ -105,19 +107,26 @@ class Tokenizer:
                 break
         return ids
 
-    def render_chat(
-        self, messages: Sequence[Mapping[str, Any]], /, *, split_special_tokens: bool = True, **variables: Any
-    ) -> str:
-        """The prompt, for `encode`. Unless `split_special_tokens` is false, a special token's text stays text.
+    def render_chat(self, messages: Sequence[Mapping[str, Any]], /, **variables: Any) -> str:
+        """The prompt, for `encode`."""
+        turns = normalise(messages)
+        for source in take_images(turns):
+            raise unsupported("image", source.name, "Token ids cannot hold one, so give the engine the messages.")
+        return self.render_turns(turns, **variables)
+
+    def render_turns(self, turns: Sequence[Turn], /, *, split_special_tokens: bool = True, **variables: Any) -> str:
+        """Unless `split_special_tokens` is false, a special token's text stays text. Beside an image, that of an
+        image's tags always does.
 
         Tags such as <think> are not special, and are written on purpose. They stay text only in tools and results.
         """
         if self.template is None:
             raise RequestError("This model has no chat template, so it takes prompts and not messages.", "messages")
-        turns = normalise(messages)
         if split_special_tokens:
             turns = [(self._escape_added if turn["role"] == "tool" else self._escape_special)(turn) for turn in turns]
             variables = self._escape_added(variables)
+        elif any(isinstance(turn["content"], list) for turn in turns):
+            turns, variables = self._escape_image_tags((turns, variables))
         return self.template.render(turns, **variables)
 
     def encode_chat(self, messages: Sequence[Mapping[str, Any]], /, **template_kwargs: Any) -> list[int]:

@@ -92,7 +92,7 @@ class ChatExchange(ChoicesExchange):
             logprobs=body.top_logprobs if body.logprobs else None,
             prompt_logprobs=body.prompt_logprobs,
         )
-        choices = model.choices([prompt.ids], params, body.n)
+        choices = prompt.choices(params, body.n)
         super().__init__(model, body, id, choices, format=prompt.format, warnings=prompt.warnings)
         self._replies = [prompt.reply() for _ in choices]
         self._deltas = [Deltas(chat.options.shown) for _ in choices]

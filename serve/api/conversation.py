@@ -2,13 +2,15 @@
 
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from jgdn.engine.results import Token, Update
 from jgdn.errors import RequestError
 from jgdn.schedule.sampling_params import MAX_BIAS, SamplingParams
 from jgdn.text.events import Event
+from jgdn.text.image_options import BOUNDS
+from jgdn.text.images import Chat
 from jgdn.text.reply import ReplyParser
 from jgdn.text.tags import END_THINK, THINK, TOOL_CALL
 from jgdn.text.tools import ToolUse
@@ -29,9 +31,9 @@ class Conversation:
     use: ToolUse = field(default_factory=ToolUse)
     asked: Asked | None = None
 
-    def render(self, model: ServedModel) -> str:
+    def encode(self, model: ServedModel, body: Json, *, whole: bool = False) -> Chat:
         tools: Json = {"tools": list(self.tools)} if self.tools else {}
-        return model.tokenizer.render_chat(self.messages, **tools | self.options.variables)
+        return model.chat(self.messages, tools | self.options.variables, body.get(BOUNDS), whole=whole)
 
 
 class ChatPrompt:
@@ -39,7 +41,7 @@ class ChatPrompt:
 
     def __init__(self, model: ServedModel, conversation: Conversation, body: Json) -> None:
         self._model, self._conversation, self._body = model, conversation, body
-        self.ids = model.encode(conversation.render(model))
+        self.ids, self._decode_images = conversation.encode(model, body)
         template = model.tokenizer.template
         assert template  # or it could not have been rendered
         if conversation.use.tools and template.tool_format is None:
@@ -58,6 +60,12 @@ class ChatPrompt:
             # With tool_choice "none" the tools stay in the prompt, which keeps its cached prefix, and cannot be called.
             return params.changed(logit_bias=params.logit_bias | {added[TOOL_CALL]: -MAX_BIAS})
         return params
+
+    def choices(self, params: SamplingParams, n: int = 1) -> list[Choice]:
+        """Images are decoded last, once the prompt is known to fit."""
+        choices = self._model.choices([self.ids], params, n)
+        images = self._decode_images()
+        return [replace(choice, images=images) for choice in choices]
 
     def room(self, limit: int | None) -> int | None:
         """Agents ask for more tokens than a small context has, so their limit is cut to what is left."""

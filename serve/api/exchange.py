@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from jgdn.engine.results import Update, Usage
+from jgdn.schedule.images import NO_IMAGES, PromptImages
 from jgdn.schedule.sampling_params import SamplingParams
 from jgdn.text.lark import Format
 from serve.api.errors import HttpError
@@ -19,6 +20,7 @@ class Choice:
 
     prompt: np.ndarray
     params: SamplingParams
+    images: PromptImages = NO_IMAGES
     usage: Usage = field(init=False)  # as of its last update
     finish_reason: str | None = None
 

@@ -12,7 +12,7 @@ from msgspec import Struct, field
 from jgdn.engine.results import Update
 from jgdn.errors import RequestError, declared
 from jgdn.text.events import Arguments, CallClosed, CallCutOff, CallOpened, End, Event, Text, Thinking
-from jgdn.text.messages import Part, text_of, text_only
+from jgdn.text.messages import Part, Source, content_of, joined, parts_of, source_of, unsupported
 from jgdn.text.tools import Tool
 from serve.api.chat import Limit
 from serve.api.conversation import ChatPrompt, Conversation, PartsExchange
@@ -46,6 +46,8 @@ class _Block(Struct):
     tool_use_id: str | None = None
     content: Any = None
     is_error: bool | None = None
+    source: Any = None
+    image: Any = None  # the bytes that were fetched for a source
 
 
 class _Message(Struct):
@@ -95,7 +97,8 @@ def stream_failure(error: HttpError) -> bytes:
 
 
 def count_tokens(model: ServedModel, fields: Json) -> Json:
-    return {"input_tokens": len(model.count(_conversation(model, declared(fields, _Body), fields).render(model)))}
+    chat = _conversation(model, declared(fields, _Body), fields)
+    return {"input_tokens": len(chat.encode(model, fields, whole=True).ids)}
 
 
 def _conversation(model: ServedModel, body: _Body, fields: Json) -> Conversation:
@@ -128,30 +131,34 @@ def _conversation(model: ServedModel, body: _Body, fields: Json) -> Conversation
 def _turns(message: _Message, path: str) -> list[Json]:
     """A message as those of a chat, in which each tool result is one of its own."""
     blocks = [_Block(text=message.content)] if isinstance(message.content, str) else message.content
-    texts, thoughts, calls, results = [], [], [], []
+    pieces: list[str | Source] = []
+    thoughts, calls, results = [], [], []
     for index, block in enumerate(blocks):
         if block.type == "text":
-            texts.append(BILLING_LINE.sub("", block.text) if message.role == "system" else block.text)
+            pieces.append(BILLING_LINE.sub("", block.text) if message.role == "system" else block.text)
+        elif block.type == "image":
+            pieces.append(source_of(Part(image=block.image, source=block.source), f"{path}[{index}]"))
         elif block.type == "thinking":
             thoughts.append(block.thinking or _unsigned(block.signature or ""))
         elif block.type == "tool_use":
             calls.append({"id": block.id, "name": block.name, "arguments": block.input})
         elif block.type == "tool_result":
-            text = ("Error: " if block.is_error else "") + _result_text(block.content, f"{path}[{index}].content")
-            results.append({"role": "tool", "tool_call_id": block.tool_use_id, "content": text})
+            content = _result(block.content, f"{path}[{index}].content")
+            content = ["Error: ", *parts_of(content)] if block.is_error else content
+            results.append({"role": "tool", "tool_call_id": block.tool_use_id, "content": content})
         elif block.type != "redacted_thinking":
-            raise text_only(block.type, f"{path}[{index}]")
-    turn: Json = {"role": message.role, "content": "\n\n".join(filter(None, texts))}
+            raise unsupported(block.type, f"{path}[{index}]")
+    turn: Json = {"role": message.role, "content": joined([piece for piece in pieces if piece], "\n\n")}
     if message.role == "assistant":
         turn |= {"reasoning_content": "\n\n".join(thoughts), "tool_calls": calls}
     return results if results and not turn["content"] else [*results, turn]
 
 
-def _result_text(content: Any, path: str) -> str:
+def _result(content: Any, path: str) -> str | list[Any]:
     parts = declared(content, str | list[_ResultPart] | None, path)
     if isinstance(parts, list):
         parts = [part.tool_name or "" if part.type == "tool_reference" else part for part in parts]
-    return text_of(parts, path, "\n")
+    return content_of(parts, path, "\n")
 
 
 def _unsigned(signature: str) -> str:
@@ -173,7 +180,7 @@ class MessagesExchange(PartsExchange):
             raise RequestError(message, "messages", CONTEXT_FULL)
         stops = {"stop": body.stop_sequences} if body.stop_sequences else {}
         params = prompt.params(max_tokens=prompt.room(body.max_tokens), stop_in_thinking=body.stop_in_thinking, **stops)
-        super().__init__(prompt, model.choices([prompt.ids], params), body.stream)
+        super().__init__(prompt, prompt.choices(params), body.stream)
         self._head = {"id": f"msg_{id}", "type": "message", "role": "assistant", "model": model.names[0]}
         self._shown = chat.options.shown
         self._context_ends_it = body.max_tokens is None or len(prompt.ids) + body.max_tokens > model.context

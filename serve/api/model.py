@@ -8,6 +8,7 @@ import numpy as np
 
 from jgdn.errors import RequestError, declared, refusal
 from jgdn.schedule.sampling_params import SamplingParams
+from jgdn.text.images import Chat
 from serve.api.errors import CONTEXT_FULL, HttpError, too_large
 from serve.api.exchange import Choice
 from serve.api.protocol import Json
@@ -68,9 +69,18 @@ class ServedModel:
         """A prompt's tokens, or as many as show that it is far too long."""
         return self.tokenizer.encode(text, self._most_read)
 
+    def chat(self, messages: Sequence[Json], variables: Json, bounds: Any, *, whole: bool = False) -> Chat:
+        """As `encode`, or if `whole` as `count`."""
+        most = self.most_tokens if whole else self._most_read
+        chat = self.engine.image_reader.chat(self.tokenizer, messages, variables, bounds, most=most)
+        self._countable(chat.ids if whole else [])
+        return chat
+
     def count(self, text: str) -> list[int]:
         """All of a text's tokens, though they may not fit in the context."""
-        ids = self.tokenizer.encode(text, self.most_tokens)
+        return self._countable(self.tokenizer.encode(text, self.most_tokens))
+
+    def _countable(self, ids: list[int]) -> list[int]:
         if len(ids) > self.most_tokens:
             raise too_large(f"The text has more than {self.most_tokens} tokens, which is the most that are counted.")
         return ids

@@ -43,7 +43,7 @@ class ResponsesExchange(PartsExchange):
         self._outcome: Json = {"status": "in_progress"}
         choices: list[Choice] = []
         try:
-            choices = model.choices([prompt.ids], prompt.params(max_tokens=prompt.room(body.max_output_tokens)))
+            choices = prompt.choices(prompt.params(max_tokens=prompt.room(body.max_output_tokens)))
         except RequestError as error:
             if error.code != CONTEXT_FULL or not body.stream:
                 raise

@@ -7,7 +7,7 @@ from typing import Any, Literal
 from msgspec import Struct, field
 
 from jgdn.errors import RequestError, declared, refusal
-from jgdn.text.messages import Content, text_of
+from jgdn.text.messages import Content, content_of, text_of
 from jgdn.text.tools import Tool, ToolUse
 from serve.api.chat import Limit
 from serve.api.conversation import Conversation
@@ -153,7 +153,7 @@ def _messages(items: Sequence[_Item]) -> list[Json]:
         if kind == "message" and item.role == "assistant":
             write("content", text_of(item.content, f"{path}.content"))
         elif kind == "message" and item.role:
-            messages.append({"role": item.role, "content": text_of(item.content, f"{path}.content", "\n\n")})
+            messages.append({"role": item.role, "content": content_of(item.content, f"{path}.content", "\n\n")})
         elif kind == "reasoning":
             write("reasoning_content", text_of(item.content or item.summary, f"{path}.content", "\n\n"))
         elif kind in ("function_call", "custom_tool_call"):
@@ -161,8 +161,8 @@ def _messages(items: Sequence[_Item]) -> list[Json]:
             call = {"id": item.call_id, "name": shown(item.namespace, item.name), "arguments": arguments}
             turn()["tool_calls"].append(call)
         elif kind in ("function_call_output", "custom_tool_call_output"):
-            text = text_of(declared(item.output, Content, f"{path}.output"), f"{path}.output", "\n")
-            messages.append({"role": "tool", "tool_call_id": item.call_id, "content": text})
+            output = content_of(declared(item.output, Content, f"{path}.output"), f"{path}.output", "\n")
+            messages.append({"role": "tool", "tool_call_id": item.call_id, "content": output})
         elif kind == "message":
             raise refusal(f"{path}.role", "user, assistant, system or developer", None)
         elif not kind.endswith(("_call", "_output")):  # a built-in tool's work is left out, as the tool is

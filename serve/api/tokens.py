@@ -18,10 +18,13 @@ class _Detokenize(Struct):
 
 
 def tokenize(model: ServedModel, fields: Json) -> Json:
-    text = conversation(model, fields).render(model) if "messages" in fields else fields.get("prompt")
-    if not isinstance(text, str):
+    if "messages" in fields:
+        tokens = conversation(model, fields).encode(model, fields, whole=True).ids
+    elif isinstance(text := fields.get("prompt"), str):
+        tokens = model.count(text)
+    else:
         raise refusal("prompt", "text, unless there are messages", text)
-    tokens, spelt = model.count(text), None
+    spelt = None
     if declared(fields, _Tokenize).return_token_strs:
         spellings = {token: model.tokenizer.decode([token]) for token in set(tokens)}
         spelt = [spellings[token] for token in tokens]

@@ -1,0 +1,106 @@
+"""The vision tower, which turns an image's patches into the embeddings of its tokens.
+
+A token is a square of patches. The squares come row by row, and so do the patches in each.
+"""
+
+import math
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+
+from jgdn.model.part import Part
+from jgdn.model.vision_config import VisionConfig
+from jgdn.pallas.linear import matmul
+from jgdn.pallas.vision_attention import vision_attention
+
+_EPS = 1e-6
+_THETA = 10_000.0
+
+
+class _VisionPart(Part):
+    """Parameters are named as in the checkpoint. Every device holds them whole."""
+
+    @property
+    def vision(self) -> VisionConfig:
+        assert self.config.vision
+        return self.config.vision
+
+    @nn.nowrap
+    def linear(self, name: str, x: jax.Array, width: int) -> jax.Array:
+        weight, bias = self.matrix(f"{name}_weight", width, x.shape[-1]), self.vector(f"{name}_bias", width)
+        return matmul(x.astype(self.dtype), weight) + bias.astype(self.dtype)
+
+    @nn.nowrap
+    def layer_norm(self, name: str, x: jax.Array) -> jax.Array:
+        weight = self.vector(f"{name}_weight", x.shape[-1], init=nn.initializers.ones)
+        normed = jax.nn.standardize(x, variance=x.var(axis=-1, keepdims=True), epsilon=_EPS)
+        return normed * weight + self.vector(f"{name}_bias", x.shape[-1])
+
+
+class VisionBlock(_VisionPart):
+    @nn.compact
+    def __call__(self, x: jax.Array, cos: jax.Array, sin: jax.Array, length: jax.Array) -> tuple[jax.Array, None]:
+        """x is f32[N, width]: rounding the residual stream would cost more than any product does."""
+        c = self.vision
+        qkv = self.linear("attn_qkv", self.layer_norm("norm1", x), 3 * c.hidden_size)
+        q, k, v = jnp.unstack(qkv.reshape(len(x), 3, c.num_heads, -1), axis=1)
+        o = self.kernels(vision_attention, _rotated(q, cos, sin), _rotated(k, cos, sin), v, length)
+        x += self.linear("attn_proj", o.reshape(x.shape), c.hidden_size)
+        inner = self.linear("mlp_linear_fc1", self.layer_norm("norm2", x), c.intermediate_size)
+        return x + self.linear("mlp_linear_fc2", jax.nn.gelu(inner.astype(jnp.float32)), c.hidden_size), None
+
+
+class VisionTower(_VisionPart):
+    @nn.compact
+    def __call__(self, patches: jax.Array, grid: jax.Array) -> jax.Array:
+        """From [N, channels × frames × y × x] to [tokens, D]. The image has `grid` i32[2] rows and columns of patches,
+        and any after those are padding. The grid is data, so one program serves every shape that fits."""
+        c = self.vision
+        place = _places(len(patches), grid, c.spatial_merge_size)
+        table = self.matrix("pos_embed_weight", c.num_position_embeddings, c.hidden_size)
+        x = self.linear("patch_embed_proj", patches, c.hidden_size) + _resampled(table, place, grid)
+
+        quarter = c.hidden_size // c.num_heads // 4
+        angles = (place[..., None] * _THETA ** (-jnp.arange(quarter) / quarter)).reshape(len(x), 1, -1)
+        # Unlike the text model's layers, a block runs for so long that a loop costs nothing.
+        axes: dict[str, Any] = {"variable_axes": {"params": 0}, "split_rngs": {"params": True}, "in_axes": nn.broadcast}
+        blocks = self.child(nn.scan(VisionBlock, length=c.depth, **axes), name="blocks")
+        x, _ = blocks(x, jnp.cos(angles), jnp.sin(angles), grid.prod(keepdims=True))
+
+        x = self.layer_norm("merger_norm", x).reshape(-1, c.token_patches * c.hidden_size)
+        x = jax.nn.gelu(self.linear("merger_linear_fc1", x, x.shape[1]).astype(jnp.float32), approximate=False)
+        return self.linear("merger_linear_fc2", x, self.config.hidden_size)
+
+
+def normalised(pixels: jax.Array, config: VisionConfig) -> jax.Array:
+    """From u8[N, y, x, channels] to the tower's patches. A still image fills every frame."""
+    values = (pixels * jnp.float32(config.rescale_factor) - jnp.array(config.image_mean)) / jnp.array(config.image_std)
+    return values.transpose(0, 3, 1, 2)[:, :, None].repeat(config.temporal_patch_size, axis=2).reshape(len(pixels), -1)
+
+
+def _places(count: int, grid: jax.Array, merge: int) -> jax.Array:
+    """i32[N, 2]: each patch's row and column."""
+    token, within = jnp.divmod(jnp.arange(count), merge**2)
+    corner, offset = jnp.divmod(token, grid[1] // merge), jnp.divmod(within, merge)
+    return jnp.minimum(jnp.stack(corner, axis=1) * merge + jnp.stack(offset, axis=1), grid - 1)
+
+
+def _resampled(table: jax.Array, place: jax.Array, grid: jax.Array) -> jax.Array:
+    """f32[N, width]: a square table, stretched bilinearly until its corners are the image's."""
+    side = math.isqrt(len(table))
+    steps = jnp.maximum(grid - 1, 1)
+    low, rest = jnp.divmod(place * (side - 1), steps)
+    ends = (low, 1 - rest / steps), (jnp.minimum(low + 1, side - 1), rest / steps)
+    corners = [
+        table[row[:, 0] * side + column[:, 1]].astype(jnp.float32) * (down[:, :1] * across[:, 1:])
+        for row, down in ends
+        for column, across in ends
+    ]
+    return sum(corners[1:], corners[0])
+
+
+def _rotated(x: jax.Array, cos: jax.Array, sin: jax.Array) -> jax.Array:
+    a, b = jnp.split(x.astype(jnp.float32), 2, axis=-1)
+    return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], axis=-1).astype(x.dtype)

@@ -1,0 +1,105 @@
+"""A prompt's images: how the prefix cache knows them, and how their rows reach each step. No jax here."""
+
+import hashlib
+import secrets
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import numpy as np
+
+from jgdn.device.table import Table
+from jgdn.device.transfers import EncodeImage, PlaceImage, Transfer
+from jgdn.model.image_positions import shift_after, shifts_within
+from jgdn.pallas.sizes import BLOCK
+from jgdn.schedule.stats import Stats
+
+# A prefix may end after an image's first few keys. With this, nobody can search for another image that shares them.
+_SECRET = secrets.token_bytes(16)
+
+
+@dataclass(frozen=True, eq=False)
+class Image:
+    """Decoded and resized."""
+
+    patches: np.ndarray = field(repr=False)  # u8[N, y, x, 3], in the tower's order
+    rows: int  # of tokens
+    columns: int
+    merge: int  # patches along a token's side
+    digest: bytes  # of its pixels and its shape
+
+    @property
+    def tokens(self) -> int:
+        return self.rows * self.columns
+
+    @cached_property
+    def keys(self) -> np.ndarray:
+        """i32[tokens], all negative and so unlike any token's id."""
+        return np.frombuffer(hashlib.shake_256(_SECRET + self.digest).digest(4 * self.tokens), np.int32) | -(2**31)
+
+
+class PromptImages:
+    """Each image with the index of its first token, in order."""
+
+    def __init__(self, placed: Sequence[tuple[int, Image]] = ()) -> None:
+        self.placed = tuple(placed)
+        self.final_shift = sum(shift_after(image.rows, image.columns) for _, image in placed)
+
+    def __len__(self) -> int:
+        return len(self.placed)
+
+    def keyed(self, tokens: np.ndarray) -> np.ndarray:
+        """All placeholders have one id, so they are replaced by what depends on the pixels."""
+        keys = tokens.copy() if self.placed else tokens
+        for first, image in self.placed:
+            keys[first : first + image.tokens] = image.keys
+        return keys
+
+    def ends_in(self, low: int, high: int) -> bool:
+        """Whether `high` tokens hold the whole of an image that `low` tokens do not."""
+        return any(low < first + image.tokens <= high for first, image in self.placed)
+
+    def overlapping(self, begin: int, end: int) -> Iterator[tuple[int, Image, int, int]]:
+        """The images with tokens from `begin` to `end`, and the range of those tokens."""
+        for first, image in self.placed:
+            if (low := max(first, begin)) < (high := min(first + image.tokens, end)):
+                yield first, image, low, high
+
+    def shifts(self, begin: int, end: int) -> np.ndarray:
+        """i32[end - begin, 3]"""
+        shifts = np.zeros((end - begin, 3), np.int32)
+        for first, image in self.placed:
+            if first + image.tokens < end:
+                shifts[max(first + image.tokens - begin, 0) :] += shift_after(image.rows, image.columns)
+        for first, image, low, high in self.overlapping(begin, end):
+            shifts[low - begin : high - begin] += shifts_within(image.rows, image.columns)[low - first : high - first]
+        return shifts
+
+
+NO_IMAGES = PromptImages()
+
+
+class ImageFeed:
+    """The device keeps the tower's last output. Prompts are read in order, so the image that a step leaves half read
+    is the last that it encoded. If another has come between, as after a preemption, it is encoded again."""
+
+    def __init__(self, stats: Stats) -> None:
+        self._stats = stats
+        self._encoded: bytes | None = None
+
+    def write(self, table: Table, images: PromptImages, start: int, position: int, length: int) -> list[Transfer]:
+        """Points a chunk's placeholders at their rows, and gives the orders that fill those."""
+        table.shift[start : start + length] = images.shifts(position, position + length)
+        # The chunk and the token after it, which the MTP head reads. Each earlier chunk has taken one such row more.
+        first_row, orders = start + start // BLOCK, list[Transfer]()
+        ids = np.append(table.tokens[start : start + length], table.following[start + length - 1])
+        for first, image, low, high in images.overlapping(position, position + length + 1):
+            if self._encoded != image.digest:
+                self._encoded = image.digest
+                self._stats.images_encoded += 1
+                orders.append(EncodeImage(image.patches, (image.rows * image.merge, image.columns * image.merge)))
+            target = first_row + low - position
+            orders.append(PlaceImage(low - first, target, high - low))
+            ids[low - position : high - position] = -1 - np.arange(target, target + high - low)
+        table.tokens[start : start + length], table.following[start : start + length] = ids[:-1], ids[1:]
+        return orders

@@ -1,0 +1,130 @@
+"""From an image as a user has it to the tower's patches."""
+
+import base64
+import contextlib
+import hashlib
+import io
+import math
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+from urllib.parse import unquote_to_bytes
+
+import numpy as np
+from PIL import Image as Pillow
+from PIL import ImageOps
+
+from jgdn.errors import RequestError
+from jgdn.model.vision_config import MAX_ASPECT_RATIO, VisionConfig
+from jgdn.schedule.images import Image
+from jgdn.text.template import importing_transformers
+
+MAX_FILE_BYTES = 32 * 2**20
+MAX_PIXELS = 2**26  # before resizing
+FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP")  # not all of Pillow's: some of those start other programs
+
+File = bytes | Pillow.Image
+
+
+def refused(name: str, why: str) -> RequestError:
+    return RequestError(f"{name}: {why}", name)
+
+
+def file_of(value: Any, name: str, *, paths: bool) -> File:
+    """`value` is a PIL image, a file's bytes, a data URL or, if `paths`, a path."""
+    if isinstance(value, Pillow.Image):
+        return value
+    if isinstance(value, str) and value[:5].lower() == "data:":
+        value = _from_data_url(value, name)
+    elif paths and isinstance(value, str | os.PathLike) and "://" not in str(value):
+        value = read_file(Path(value).expanduser(), name)
+    if not isinstance(value, bytes | bytearray | memoryview):
+        raise refused(name, f"an image must be {'a PIL image, bytes, a path or ' * paths}a data URL.")
+    check_bytes(len(value), name)
+    return bytes(value)
+
+
+def check_bytes(size: int, name: str) -> None:
+    if size > MAX_FILE_BYTES:
+        raise refused(name, f"the image is larger than {MAX_FILE_BYTES // 2**20} MiB.")
+
+
+def read_file(path: Path, name: str) -> bytes:
+    try:
+        if not path.is_file():  # a pipe would never end
+            raise refused(name, f"there is no file {str(path)[:200]!r}.")
+        check_bytes(path.stat().st_size, name)
+        return path.read_bytes()
+    except OSError as error:
+        raise refused(name, f"the file cannot be read: {error.strerror}.") from None
+
+
+def size_of(file: File, name: str) -> tuple[int, int]:
+    """Width and height, from the header alone."""
+    with _opened(file, name) as image:
+        return image.size
+
+
+def token_grid(size: tuple[int, int], config: VisionConfig) -> tuple[int, int]:
+    """Rows and columns. A strip that is thinner than the processor takes is stretched until it does."""
+    with importing_transformers():
+        from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_resize
+
+    width, height = (max(side, math.ceil(max(size) / MAX_ASPECT_RATIO)) for side in size)
+    height, width = smart_resize(height, width, config.token_side, config.min_pixels, config.max_pixels)
+    return height // config.token_side, width // config.token_side
+
+
+def decode(file: File, name: str, config: VisionConfig) -> Image:
+    """The processor's own resizing. Its scaling is left to the device, so the pixels travel at a byte each."""
+    with _opened(file, name) as image:
+        image.load()
+        with contextlib.suppress(Exception):  # damaged EXIF, which viewers ignore too
+            image = ImageOps.exif_transpose(image)
+        image = _rgb(image)
+    (rows, columns), merge, side = token_grid(image.size, config), config.spatial_merge_size, config.patch_size
+    pixels = np.asarray(image.resize((columns * config.token_side, rows * config.token_side), config.resample))
+    patches = pixels.reshape(rows, merge, side, columns, merge, side, 3).transpose(0, 3, 1, 4, 2, 5, 6)
+    patches = np.ascontiguousarray(patches).reshape(-1, side, side, 3)
+    digest = hashlib.sha256(b"%d %d " % (rows, columns))
+    digest.update(patches.data)
+    return Image(patches, rows, columns, merge, digest.digest())
+
+
+def _from_data_url(url: str, name: str) -> bytes:
+    """The media type is not read, since it is often wrong."""
+    head, _, text = url.partition(",")
+    try:
+        data = unquote_to_bytes(text)
+        return base64.b64decode(data + b"==", altchars=b"-_") if head.lower().endswith(";base64") else data
+    except ValueError:
+        raise refused(name, "the image's data is not valid base64.") from None
+
+
+@contextlib.contextmanager
+def _opened(file: File, name: str) -> Iterator[Pillow.Image]:
+    too_large = f"the image has more than {MAX_PIXELS:,} pixels."
+    try:
+        image = Pillow.open(io.BytesIO(file), formats=FORMATS) if isinstance(file, bytes) else file
+        if not 0 < image.width * image.height <= MAX_PIXELS:
+            raise refused(name, too_large if image.width * image.height else "the image has no pixels.")
+        yield image
+    except RequestError:
+        raise
+    except (Pillow.DecompressionBombError, Pillow.DecompressionBombWarning):
+        raise refused(name, too_large) from None
+    except Pillow.UnidentifiedImageError:
+        raise refused(name, "the image is not a PNG, JPEG, WebP, GIF or BMP file, or its header is damaged.") from None
+    except Exception as error:  # each decoder has its own errors
+        raise refused(name, f"the image is damaged: {str(error)[:200]}.") from None
+
+
+def _rgb(image: Pillow.Image) -> Pillow.Image:
+    """What is transparent is laid on white."""
+    if image.mode.startswith("I;16"):  # Pillow would clip these values, not scale them
+        values = np.asarray(image)
+        image = Pillow.fromarray(np.where(values == image.info.get("transparency"), 255, values >> 8).astype(np.uint8))
+    if image.has_transparency_data:
+        image = Pillow.alpha_composite(Pillow.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image if image.mode == "RGB" else image.convert("RGB")
