@@ -14,6 +14,7 @@ from jgdn.checkpoint.layout import FLOAT32, FP8, Kind, Parameter, Place, Tree, n
 from jgdn.checkpoint.stored import Matrix
 from jgdn.model import sharding
 from jgdn.model.config import ModelConfig
+from jgdn.pallas.grouped import ROUNDED_INT4, Scheme
 
 
 @dataclass(frozen=True)
@@ -22,8 +23,9 @@ class Checkpoint:
     folder: Path | None = None  # holds the tokenizer; None for random weights without one
     end_tokens: tuple[int, ...] = ()
     sampling_defaults: dict[str, float] = field(default_factory=dict)
-    quantized: bool = False  # stored in FP8, and kept so
+    quantized: str | None = None  # "fp8" if it is stored in FP8 blocks. For random weights, how they are to be made
     matrices: dict[Place, Matrix] | None = field(default=None, repr=False)  # None for random weights
+    schemes: dict[Place, Scheme] = field(default_factory=dict, repr=False)  # of what is stored in groups, and kept so
 
     def abstract(self, dtype: DTypeLike, quantization: str | None, mesh: Mesh, mtp: bool = True) -> Tree:
         """The shapes, types and shardings of what `load` returns."""
@@ -31,7 +33,7 @@ class Checkpoint:
         return nest((p.path, p.abstract(held_as, self.config, mesh)) for p, held_as in dtypes.items())
 
     def load(self, dtype: DTypeLike, quantization: str | None, mesh: Mesh, mtp: bool = True) -> Tree:
-        """The parameter tree, each device holding its share. `quantization="fp8"` quantises what is not FP8 yet."""
+        """The parameter tree, each device holding its share. `quantization` rounds the large matrices."""
         dtypes = self.dtypes(dtype, quantization, mesh.size, mtp)
         if self.matrices is None:
             return dummy.generate(self.config, dtypes, mesh)
@@ -46,20 +48,28 @@ class Checkpoint:
 
     def dtypes(self, dtype: DTypeLike | None, quantization: str | None, devices: int, mtp: bool) -> stream.Dtypes:
         """The type that each parameter is loaded in. A `dtype` of None keeps the types on disk."""
-        if quantization not in (None, "fp8"):
-            raise CheckpointError(f'quantization is {quantization!r}; jgdn supports only "fp8"')
+        if quantization not in (None, "fp8", "int4"):
+            raise CheckpointError(f'quantization is {quantization!r}; jgdn supports only "fp8" and "int4"')
         if quantization and (reason := sharding.obstacle(self.config, 1, quantized=True)):
-            raise CheckpointError(f"This model cannot be quantised to FP8: {reason}")
-        sharding.check_size(self.config, devices, self.quantized or quantization is not None)
+            raise CheckpointError(f"This model cannot be quantised to {quantization}: {reason}")
+        sharding.check_size(self.config, devices, bool(self.quantized or self.schemes or quantization))
 
-        def choose(parameter: Parameter) -> np.dtype:
+        def choose(parameter: Parameter) -> np.dtype | Scheme:
             if parameter.kind is Kind.SMALL:
                 return FLOAT32
-            matrix = self.matrices[parameter.path] if self.matrices else None
+            matrix, scheme = self.matrices[parameter.path] if self.matrices else None, self.schemes.get(parameter.path)
             # A borrowed MTP head follows the model, since it cannot change the output.
-            stays_fp8 = self.quantized and (matrix is None or parameter.in_mtp or matrix.is_fp8)
-            if parameter.kind is Kind.LINEAR and (quantization or stays_fp8):
-                return FP8
+            follows = matrix is None or parameter.in_mtp or matrix.is_fp8
+            wanted = (quantization or (self.quantized if follows else None)) if parameter.kind is Kind.LINEAR else None
+            if scheme and (wanted != "int4" or scheme.code.bits == 4):
+                if scheme.order and devices > 1 and sharding.split_axis(parameter.path) == sharding.COLUMNS:
+                    raise CheckpointError(
+                        f"{'.'.join(parameter.path)} is quantised in activation order (desc_act), which cannot be "
+                        "split over devices. Use tensor_parallel_size 1, or a checkpoint without it."
+                    )
+                return scheme
+            if wanted:
+                return FP8 if wanted == "fp8" else ROUNDED_INT4
             return matrix.exact_dtype if dtype is None and matrix else np.dtype(dtype)
 
         return {p: choose(p) for p in parameters(self.config) if mtp or not p.in_mtp}

@@ -28,10 +28,11 @@ from jgdn.checkpoint import stream
 from jgdn.checkpoint.checkpoint import Checkpoint
 from jgdn.checkpoint.converted import FORMAT_VERSION, MANIFEST, PARAMS, ZARR_DTYPES, stored_places
 from jgdn.checkpoint.errors import CheckpointError
-from jgdn.checkpoint.layout import nest
+from jgdn.checkpoint.layout import Parameter, Place, nest
 from jgdn.checkpoint.locate import SMALL_FILES
 from jgdn.checkpoint.opening import Name, open_checkpoint
 from jgdn.model import sharding
+from jgdn.pallas.grouped import Grouped, Scheme
 
 _WRITES_IN_FLIGHT = 4
 
@@ -57,12 +58,29 @@ def convert(source: Name, destination: Name, *, quantization: str | None = None,
             for file in filter(Path.is_file, checkpoint.folder.glob(pattern)):
                 shutil.copyfile(file, staging / file.name)
         config = checkpoint.config
-        manifest = {"format_version": FORMAT_VERSION, "mtp": config.mtp, "tied": config.tie_word_embeddings}
+        manifest: dict[str, Any] = {"format_version": 1, "mtp": config.mtp, "tied": config.tie_word_embeddings}
+        if schemes := {p: scheme for p, scheme in dtypes.items() if isinstance(scheme, Scheme)}:
+            grouped = {
+                ".".join(p.path): " ".join([s.code.name, *_fields(s.abstract(p.shape))]) for p, s in schemes.items()
+            }
+            manifest |= {"format_version": FORMAT_VERSION, "grouped": grouped}
         (staging / MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n")
         staging.rename(target)  # fails if something has been put there since
     finally:
         shutil.rmtree(staging, ignore_errors=True)
     return target
+
+
+def _fields(weight: Grouped) -> list[str]:
+    return [path[0].name for path, _ in jax.tree.leaves_with_path(weight)]
+
+
+def _arrays(parameter: Parameter, held: Any) -> dict[Place, Any]:
+    """The leaves of what holds a parameter, by their places in the stored tree."""
+    places = (
+        [(*parameter.path, name) for name in _fields(held)] if isinstance(held, Grouped) else stored_places(parameter)
+    )
+    return dict(zip(places, jax.tree.leaves(held), strict=False))
 
 
 def _zarr(folder: Path) -> dict[str, Any]:
@@ -75,7 +93,8 @@ class _EmptyArrays(ocp.type_handlers.NumpyHandler):
     async def serialize(self, values: Sequence[Any], infos: Sequence[Any], args: Any = None) -> list[Any]:
         names = {dtype: name for name, dtype in ZARR_DTYPES.items()}
         for leaf, info in zip(values, infos, strict=True):
-            length = leaf.shape[0] if info.name.endswith(".scale") else stream.slab_length(leaf.shape)
+            is_small = info.name.rpartition(".")[2] in ("scale", "order", *Grouped.TRANSPOSED)
+            length = leaf.shape[0] if is_small else stream.slab_length(leaf.shape)
             header = {
                 "shape": leaf.shape,
                 "chunks": [length, *leaf.shape[1:]],
@@ -90,10 +109,7 @@ def _write_params(checkpoint: Checkpoint, dtypes: stream.Dtypes, folder: Path) -
     config, matrices = checkpoint.config, checkpoint.matrices
     assert matrices is not None
     mesh = Mesh(np.array(jax.devices("cpu")[:1]), (sharding.AXIS,))
-    leaves = {
-        p: dict(zip(stored_places(p), jax.tree.leaves(p.abstract(dtype, config, mesh)), strict=False))
-        for p, dtype in dtypes.items()
-    }
+    leaves = {p: _arrays(p, p.abstract(dtype, config, mesh)) for p, dtype in dtypes.items()}
     registry = ocp.type_handlers.create_type_handler_registry((jax.ShapeDtypeStruct, _EmptyArrays()))
     with ocp.Checkpointer(ocp.PyTreeCheckpointHandler(use_ocdbt=False, type_handler_registry=registry)) as saver:
         saver.save(folder, nest(item for own in leaves.values() for item in own.items()))
@@ -104,19 +120,20 @@ def _write_params(checkpoint: Checkpoint, dtypes: stream.Dtypes, folder: Path) -
     slabs = stream.stream(config, dtypes, matrices, mesh, "Converting")
     try:
         for parameter, group in groupby(slabs, lambda item: item[0].parameter):
-            weights, *scales = (
+            weights, *others = (
                 ts.open(_zarr(folder / ".".join(path)), context=context).result() for path in leaves[parameter]
             )
             start = 0
-            scale_slabs: list[np.ndarray] = []
+            small_slabs = []
             for _, parts in group:
-                values, *scale = map(np.asarray, parts[0])
+                values, *small = map(np.asarray, parts[0])
                 writes.append(weights[start : start + len(values)].write(values))
                 start += len(values)
-                scale_slabs += scale
+                small_slabs.append(small)
                 while len(writes) > _WRITES_IN_FLIGHT:
                     writes.popleft().result()
-            writes.extend(array.write(np.concatenate(scale_slabs)) for array in scales)
+            for array, place, *pieces in zip(others, list(leaves[parameter])[1:], *small_slabs, strict=True):
+                writes.append(array.write(stream.join(pieces, place[-1], np.concatenate)))
         while writes:
             writes.popleft().result()
     finally:
@@ -128,7 +145,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("source", help='a folder, a hub id or "demo"')
     parser.add_argument("destination", help="the folder to create")
-    parser.add_argument("--quantization", choices=["fp8"], help="store the large matrices in block FP8")
+    parser.add_argument("--quantization", choices=["fp8", "int4"], help="round the large matrices to this")
     parser.add_argument("--mtp-model", help="take the MTP head from this model")
     args = parser.parse_args(argv)
 

@@ -1,6 +1,7 @@
 """Opening a converted checkpoint.
 
-    jgdn.json   the format version, and whether the head is tied and the MTP head is there; written last
+    jgdn.json   the format version, whether the head is tied and the MTP head is there, and from version 2 on the code
+                and the arrays of each weight that is stored in groups; written last
     params/     an Orbax checkpoint of the unsharded parameter tree
     config.json, generation_config.json and the tokenizer's files, as the source had them
 
@@ -9,6 +10,7 @@ run of rows like any other, and takes the same road to the devices as a safetens
 """
 
 import math
+import re
 from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
@@ -18,14 +20,19 @@ import numpy as np
 
 from jgdn.checkpoint.errors import CheckpointError
 from jgdn.checkpoint.layout import FLOAT32, FP8, Kind, Parameter, Place, scale_shape
+from jgdn.checkpoint.packed import Packed
 from jgdn.checkpoint.settings import Json, read_json, refuse_pointer
-from jgdn.checkpoint.stored import Matrix, Run, Tensor
+from jgdn.checkpoint.stored import Matrix, Run
+from jgdn.checkpoint.tensor import Tensor
 from jgdn.model.config import FP8_BLOCK
+from jgdn.pallas.grouped import CODES, Code, Scheme
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # a checkpoint with no weight in groups is still written as 1
+_GROUPS = (16, 32, 64, 128)
 MANIFEST = "jgdn.json"
 PARAMS = "params"
 ZARR_DTYPES = {"<f4": FLOAT32, "<f2": np.dtype(np.float16), "bfloat16": np.dtype(jnp.bfloat16), "float8_e4m3fn": FP8}
+ZARR_DTYPES |= {name: np.dtype(name) for name in ("<u2", "|u1", "<i4")}
 
 
 def read_manifest(folder: Path) -> Json | None:
@@ -42,8 +49,11 @@ def read_manifest(folder: Path) -> Json | None:
             f"{folder} has format version {version}, and this jgdn reads up to {FORMAT_VERSION}. "
             "Upgrade jgdn, or convert the source again."
         )
-    if version != FORMAT_VERSION or not all(type(manifest.get(name)) is bool for name in ("mtp", "tied")):
+    if version not in (1, 2) or not all(type(manifest.get(name)) is bool for name in ("mtp", "tied")):
         raise CheckpointError(f"{file} is damaged: it needs a format_version, and mtp and tied as true or false")
+    grouped, entry = manifest.setdefault("grouped", {}), f"({'|'.join(CODES)}) q scales( zeros)?( factor)?( order)?"
+    if not isinstance(grouped, dict) or not all(re.fullmatch(entry, str(text)) for text in grouped.values()):
+        raise CheckpointError(f"{file} is damaged: grouped must give each weight's code and then its arrays")
     return manifest
 
 
@@ -52,11 +62,17 @@ def stored_places(parameter: Parameter) -> tuple[Place, Place]:
     return (*parameter.path, "w") if parameter.kind is Kind.LINEAR else parameter.path, (*parameter.path, "scale")
 
 
-def find_matrices(folder: Path, wanted: Iterable[Parameter], *, exactly: bool) -> dict[Place, Matrix]:
+def find_matrices(folder: Path, wanted: Iterable[Parameter], manifest: Json, *, exactly: bool) -> dict[Place, Matrix]:
     """With `exactly`, an array that no wanted parameter reads is refused."""
     unread = {file.parent for file in (folder / PARAMS).glob("*/.zarray")} if exactly else set()
     matrices = {}
     for parameter in wanted:
+        if entry := manifest["grouped"].get(name := ".".join(parameter.path)):
+            code, *fields = entry.split()
+            arrays = {field: folder / PARAMS / f"{name}.{field}" for field in fields}
+            matrices[parameter.path] = Matrix([Run.whole(_grouped(arrays, parameter.shape, CODES[code]))])
+            unread -= set(arrays.values())
+            continue
         weights, scales = (folder / PARAMS / ".".join(place) for place in stored_places(parameter))
         chunks = _chunks(weights, parameter.shape)
         if chunks[0].dtype == FP8:
@@ -66,6 +82,24 @@ def find_matrices(folder: Path, wanted: Iterable[Parameter], *, exactly: bool) -
     if unread:
         raise CheckpointError(f"{folder} does not match the model's config.json: {min(unread).name} is left over")
     return matrices
+
+
+def _grouped(arrays: dict[str, Path], shape: tuple[int, ...], code: Code) -> Packed:
+    """The weights are in chunks of rows, and each other array is one chunk."""
+    groups = _header(arrays["scales"]).get("shape")
+    if not (isinstance(groups, list) and len(groups) == len(shape) and groups[-2] in [shape[-1] // g for g in _GROUPS]):
+        raise CheckpointError(f"{arrays['scales']} is {groups}, which does not fit a weight of {list(shape)}")
+    like = Scheme(code, shape[-1] // groups[-2], FLOAT32, True, True, True).abstract(shape)
+    words = Matrix([Run.whole(chunk) for chunk in _chunks(arrays["q"], like.q.shape)])
+    small = {field: _chunks(array, getattr(like, field).shape)[0] for field, array in arrays.items() if field != "q"}
+    zeros, factor = (small[field].columns if field in small else None for field in ("zeros", "factor"))
+    return Packed(
+        *(shape, code, like.group),
+        lambda start, count: words.read(np.arange(start, start + count), like.q.dtype),
+        *(small["scales"].columns, small["scales"].dtype, zeros, factor),
+        order=small["order"].whole() if "order" in small else None,
+        as_held=True,
+    )
 
 
 def _attach_scales(chunks: list[Tensor], scales: list[Tensor]) -> list[Tensor]:
@@ -80,10 +114,14 @@ def _attach_scales(chunks: list[Tensor], scales: list[Tensor]) -> list[Tensor]:
     return attached
 
 
-def _chunks(array: Path, shape: tuple[int, ...]) -> list[Tensor]:
+def _header(array: Path) -> Json:
     if not (array / ".zarray").exists():
         raise CheckpointError(f"{array / '.zarray'} is missing. A copy of the folder must include its hidden files.")
-    header = read_json(array / ".zarray")
+    return read_json(array / ".zarray")
+
+
+def _chunks(array: Path, shape: tuple[int, ...]) -> list[Tensor]:
+    header = _header(array)
     if header.get("shape") != list(shape):
         raise CheckpointError(f"{array} is {header.get('shape')} where the config implies {list(shape)}")
     match header:

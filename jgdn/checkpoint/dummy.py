@@ -19,6 +19,7 @@ from jgdn.checkpoint.layout import FLOAT32, FP8, Kind, Parameter, Tree, nest, sc
 from jgdn.checkpoint.stream import THREADS, Dtypes
 from jgdn.model import sharding
 from jgdn.model.config import FP8_BLOCK, ModelConfig
+from jgdn.pallas.grouped import Scheme
 from jgdn.pallas.noise import mix, signed_unit
 from jgdn.pallas.sizes import FP8_MAX
 from jgdn.pallas.weights import BlockFP8
@@ -30,10 +31,11 @@ def generate(config: ModelConfig, dtypes: Dtypes, mesh: Mesh) -> Tree:
     return jax.block_until_ready(nest(zip((parameter.path for parameter in dtypes), made, strict=True)))
 
 
-def _make(config: ModelConfig, parameter: Parameter, dtype: np.dtype, mesh: Mesh) -> Any:
+def _make(config: ModelConfig, parameter: Parameter, dtype: np.dtype | Scheme, mesh: Mesh) -> Any:
     seed = zlib.crc32(".".join(parameter.path).encode())
     rng = np.random.default_rng(seed)
-    leaf = jax.tree.leaves(parameter.abstract(dtype, config, mesh))[0]
+    held = parameter.abstract(dtype, config, mesh)
+    leaf = jax.tree.leaves(held)[0]
 
     def order(axis: int) -> np.ndarray:
         """For each index of the sharded array along an axis, its index in the unsharded one."""
@@ -48,6 +50,14 @@ def _make(config: ModelConfig, parameter: Parameter, dtype: np.dtype, mesh: Mesh
 
     rows = order(-2)
     bound = math.sqrt(3) * _deviation(config, parameter)
+    if isinstance(dtype, Scheme):
+        shape = (*parameter.shape[:-2], held.scales.shape[-2], parameter.shape[-2])
+        small = rng.uniform(0.75, 1.25, shape) * bound / 8, rng.integers(7, 9, shape)
+        scales, zeros = (
+            jax.device_put(x[..., rows].astype(like.dtype), like.sharding)
+            for x, like in zip(small, (held.scales, held.zeros), strict=True)
+        )
+        return held.replace(q=_uniform(leaf)(np.uint32(seed), rows.astype(np.uint32), None), scales=scales, zeros=zeros)
     weights = _uniform(leaf)(np.uint32(seed), rows.astype(np.uint32), np.float32(FP8_MAX if dtype == FP8 else bound))
     if dtype != FP8:
         return weights
@@ -81,11 +91,11 @@ def _small(parameter: Parameter, rng: np.random.Generator) -> np.ndarray:
 
 @functools.lru_cache(maxsize=64)
 def _uniform(leaf: jax.ShapeDtypeStruct) -> jax.stages.Wrapped:
-    def uniform(seed: jax.Array, rows: jax.Array, bound: jax.Array) -> jax.Array:
+    def uniform(seed: jax.Array, rows: jax.Array, bound: jax.Array | None) -> jax.Array:
         key = mix(seed + rows)[:, None]
         if leaf.ndim == 3:
             key = mix(key + jnp.arange(leaf.shape[0], dtype=jnp.uint32)[:, None, None])
         bits = mix(key + jnp.arange(leaf.shape[-1], dtype=jnp.uint32))
-        return (signed_unit(bits) * bound).astype(leaf.dtype)
+        return (bits if bound is None else signed_unit(bits) * bound).astype(leaf.dtype)
 
     return jax.jit(uniform, out_shardings=leaf.sharding)

@@ -9,10 +9,14 @@ from pathlib import Path
 
 import numpy as np
 
+from jgdn.checkpoint import formats
 from jgdn.checkpoint.errors import CheckpointError, some
+from jgdn.checkpoint.formats.declared import Declared
 from jgdn.checkpoint.layout import FLOAT32, FP8, Parameter, Place, Tree, parameters, scale_shape
+from jgdn.checkpoint.packed import Packed
 from jgdn.checkpoint.shards import is_mtp, short_name
-from jgdn.checkpoint.stored import Matrix, Run, Tensor
+from jgdn.checkpoint.stored import Matrix, Run
+from jgdn.checkpoint.tensor import Tensor
 from jgdn.model.config import ModelConfig
 
 # What each key of a parameter's path is called in a checkpoint, where that differs.
@@ -36,11 +40,11 @@ _NAMES = {
 class Inventory:
     """Hands out a checkpoint's tensors, and notes every one that is missing, misshapen or never asked for."""
 
-    def __init__(self, source: Path, tensors: dict[str, Tensor]):
-        self._source = source
+    def __init__(self, source: Path, tensors: dict[str, Tensor], declared: Declared):
+        self._source, self._declared = source, declared
         self._tensors = tensors
         self._names: dict[str, str] = {}  # short name -> name on disk, for those not yet taken
-        for name in tensors:
+        for name in (name for name in tensors if name.rpartition(".")[2] not in formats.UNUSED):
             if (other := self._names.setdefault(short_name(name), name)) != name:
                 raise CheckpointError(f"{source} has the same tensor twice, as {other} and {name}")
         layers = [name for short, name in self._names.items() if short.startswith("layers.")]
@@ -51,6 +55,25 @@ class Inventory:
     def __contains__(self, name: str) -> bool:
         return name in self._names
 
+    def has_weight(self, module: str) -> bool:
+        return any(f"{module}.{part}" in self for part in ("weight", "weight_packed", "qweight"))
+
+    def weight(self, module: str, *shape: int) -> Tensor | Packed:
+        """A module's weight, in whichever format it has."""
+        own = formats.Module(
+            self._full_name(module),
+            shape,
+            has=lambda part: f"{module}.{part}" in self,
+            peek=lambda part: self._tensors[self._names[f"{module}.{part}"]],
+            pop=lambda part: self._tensors[self._names.pop(f"{module}.{part}")],
+            zeros_are_one_low=self._declared.zeros_are_one_low,
+        )
+        quantised = formats.find(own)
+        # Some packers give every module a bias, of zeros.
+        if quantised and "bias" in own and not own.peek("bias").whole().any():
+            own.pop("bias")
+        return quantised or self.take(f"{module}.weight", *shape)
+
     def take(self, name: str, *shape: int) -> Tensor:
         """A fault is only noted, so that `close` can report them all."""
         stand_in = Tensor(self._source, 0, np.dtype(np.float32), shape)
@@ -59,6 +82,10 @@ class Inventory:
             return stand_in
         full_name = self._names.pop(name)
         tensor = self._tensors[full_name]
+        if tensor.dtype.kind in "iu":
+            raise CheckpointError(
+                f"{full_name} in {tensor.file} has the type {tensor.dtype}, and no scale to read it by"
+            )
         if tensor.dtype == FP8:  # despite its name, the scale multiplies
             tensor = replace(tensor, scale=self.take(f"{name}_scale_inv", *scale_shape(shape)))
         if tensor.shape != shape:
@@ -67,7 +94,7 @@ class Inventory:
         return tensor
 
     def _full_name(self, name: str) -> str:
-        return name if is_mtp(name) or name.startswith("lm_head.") else self._prefix + name
+        return name if is_mtp(name) or name.startswith("lm_head") else self._prefix + name
 
     def close(self) -> None:
         problems = [
@@ -84,10 +111,10 @@ class Inventory:
 
 
 def find_matrices(
-    source: Path, tensors: dict[str, Tensor], config: ModelConfig, wanted: Iterable[Parameter]
+    source: Path, tensors: dict[str, Tensor], config: ModelConfig, wanted: Iterable[Parameter], declared: Declared
 ) -> dict[Place, Matrix]:
     """Refuses tensors that are not exactly those of the wanted parameters."""
-    inventory = Inventory(source, tensors)
+    inventory = Inventory(source, tensors, declared)
     matrices = {
         parameter.path: Matrix(_runs(inventory, config, parameter), transposed=parameter.path[-1] == "conv")
         for parameter in wanted
@@ -105,11 +132,12 @@ class _Wanted(Inventory):
 
 def named_tensors(config: ModelConfig, params: Tree) -> dict[str, np.ndarray]:
     """The other way: a tree of plain arrays, as the tensors of a text-only checkpoint."""
-    tensors, wanted = {}, _Wanted(Path(), {})
+    tensors, wanted = {}, _Wanted(Path(), {}, Declared())
     for parameter in parameters(config):
         values = np.asarray(reduce(getitem, parameter.path, params))
         rows, start = (values.T if parameter.path[-1] == "conv" else values).ravel(), 0
         for run in _runs(wanted, config, parameter):
+            assert isinstance(run.tensor, Tensor)
             size = math.prod(run.tensor.shape)
             tensors[str(run.tensor.file)], start = rows[start : start + size].reshape(run.tensor.shape), start + size
     return tensors
@@ -121,11 +149,11 @@ def _runs(inventory: Inventory, config: ModelConfig, parameter: Parameter) -> li
     shape = parameter.shape
 
     def stack(**rows: int) -> list[Run]:
-        return [Run.whole(inventory.take(f"{module}{part}.weight", size, shape[-1])) for part, size in rows.items()]
+        return [Run.whole(inventory.weight(module + part, size, shape[-1])) for part, size in rows.items()]
 
     match name:
-        case "qkvz" | "ba" if f"{module}in_proj_{name}.weight" in inventory:
-            return _unpack_next(config, name, inventory.take(f"{module}in_proj_{name}.weight", *shape))
+        case "qkvz" | "ba" if inventory.has_weight(f"{module}in_proj_{name}"):
+            return _unpack_next(config, name, inventory.weight(f"{module}in_proj_{name}", *shape))
         case "qkvz":
             return stack(in_proj_qkv=config.conv_channels, in_proj_z=shape[0] - config.conv_channels)
         case "ba":
@@ -145,11 +173,17 @@ def _runs(inventory: Inventory, config: ModelConfig, parameter: Parameter) -> li
                 return stack(**parts)
             if f"{module}experts.{name}_proj" in inventory:
                 return [Run.whole(inventory.take(f"{module}experts.{name}_proj", *shape))]
+            if inventory.has_weight(f"{module}experts.{name}_proj"):
+                return [Run.whole(inventory.weight(f"{module}experts.{name}_proj", *shape))]
+            if inventory.has_weight(f"{module}experts.{next(iter(parts))}"):  # stacked, but the gates apart
+                size = shape[1] // len(parts)
+                halves = [inventory.weight(f"{module}experts.{part}", shape[0], size, shape[2]) for part in parts]
+                return [Run(half, expert * size, size) for expert in range(shape[0]) for half in halves]
             return stack(**{f"experts.{e}.{part}": size for e in range(shape[0]) for part, size in parts.items()})
-    return [Run.whole(inventory.take(f"{module}{name}.weight", *shape))]
+    return [Run.whole(inventory.weight(module + name, *shape))]
 
 
-def _unpack_next(config: ModelConfig, name: str, tensor: Tensor) -> list[Run]:
+def _unpack_next(config: ModelConfig, name: str, tensor: Tensor | Packed) -> list[Run]:
     """Qwen3-Next stores these rows key head by key head: its q, its k, its value heads' v and z; or their b and a."""
     heads = config.linear_num_key_heads
     group = config.linear_num_value_heads // heads

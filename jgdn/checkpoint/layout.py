@@ -7,15 +7,17 @@ when the model does. A test holds the two together.
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from enum import Enum, auto
+from itertools import zip_longest
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import Mesh, NamedSharding
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jgdn.model import sharding
 from jgdn.model.config import ATTENTION, FP8_BLOCK, ModelConfig
+from jgdn.pallas.grouped import Scheme
 from jgdn.pallas.weights import BlockFP8
 
 Place = tuple[str, ...]  # the keys that lead to a node of the tree
@@ -27,7 +29,7 @@ FLOAT32 = np.dtype(np.float32)
 
 class Kind(Enum):
     LINEAR = auto()  # an array in the model's type, or a quantised weight
-    MATRIX = auto()  # an array in the model's type
+    MATRIX = auto()  # an array in the model's type; but a head that is stored in groups stays so
     SMALL = auto()  # an array in float32
 
 
@@ -41,16 +43,25 @@ class Parameter:
     def in_mtp(self) -> bool:
         return self.path[0] == "mtp"
 
-    def abstract(self, dtype: np.dtype, config: ModelConfig, mesh: Mesh) -> Any:
-        """What holds it on a mesh: an array, or if `dtype` is FP8 a `BlockFP8`."""
+    def abstract(self, dtype: np.dtype | Scheme, config: ModelConfig, mesh: Mesh) -> Any:
+        """What holds it on a mesh: an array, a `BlockFP8` if `dtype` is FP8, or a scheme's `Grouped`."""
         shape = list(self.shape)
-        if (axis := sharding.split_axis(self.path)) is not None:  # replicated KV heads make it longer
-            shape[axis] = mesh.size * sum(map(len, sharding.share(config, self.path, shape[axis], 0, mesh.size)))
-        placement = NamedSharding(mesh, sharding.partition_spec(self.path, len(shape)))
-        weights = jax.ShapeDtypeStruct(shape, dtype, sharding=placement)
-        if dtype != FP8:
-            return weights
-        return BlockFP8(weights, jax.ShapeDtypeStruct(scale_shape(weights.shape), FLOAT32, sharding=placement))
+        if (axis := sharding.split_axis(self.path)) is not None:
+            shape[axis] = sum(map(len, sharding.share(config, self.path, shape[axis], 0, mesh.size)))
+        own: Any = dtype.abstract(tuple(shape)) if isinstance(dtype, Scheme) else jax.ShapeDtypeStruct(shape, dtype)
+        if is_fp8(dtype):
+            own = BlockFP8(own, jax.ShapeDtypeStruct(scale_shape(own.shape), FLOAT32))
+
+        def on_mesh(leaf: Any, spec: PartitionSpec) -> jax.ShapeDtypeStruct:
+            """Every device's share side by side, even where they are copies, as KV heads may be."""
+            shape = [size * mesh.size if split else size for size, split in zip_longest(leaf.shape, spec)]
+            return jax.ShapeDtypeStruct(shape, leaf.dtype, sharding=NamedSharding(mesh, spec))
+
+        return jax.tree.map(on_mesh, own, sharding.parameter_specs({self.path[-1]: own})[self.path[-1]])
+
+
+def is_fp8(dtype: np.dtype | Scheme) -> bool:
+    return not isinstance(dtype, Scheme) and dtype == FP8
 
 
 def scale_shape(shape: tuple[int, ...]) -> tuple[int, ...]:

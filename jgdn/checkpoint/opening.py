@@ -11,8 +11,9 @@ import numpy as np
 
 from jgdn.checkpoint import converted, huggingface, settings, shards
 from jgdn.checkpoint.checkpoint import Checkpoint
-from jgdn.checkpoint.errors import CheckpointError
-from jgdn.checkpoint.layout import FP8, Kind, Place, parameters
+from jgdn.checkpoint.errors import CheckpointError, some
+from jgdn.checkpoint.formats.declared import Declared, read_declared
+from jgdn.checkpoint.layout import Kind, Place, parameters
 from jgdn.checkpoint.locate import download_weights, locate
 from jgdn.checkpoint.stored import Matrix
 from jgdn.model import sharding
@@ -51,17 +52,18 @@ def open_checkpoint(
     folder, repo = locate(model, revision)
     converted.read_manifest(folder)  # first, since a newer format may have changed anything else
     config = settings.read_config(folder, hf_overrides)
+    declared = read_declared(folder)
     end_tokens = settings.read_end_tokens(folder, hf_overrides)
     checkpoint = Checkpoint(config, folder, end_tokens, settings.read_sampling_defaults(folder))
-    can_be_fp8 = sharding.obstacle(config, 1, quantized=True) is None
+    in_blocks = sharding.obstacle(config, 1, quantized=True) is None
     if load_format == "dummy":
         with_tokenizer = folder if (folder / "tokenizer.json").exists() else None
-        return replace(checkpoint, folder=with_tokenizer, quantized=can_be_fp8 and settings.declares_fp8(folder))
+        return replace(checkpoint, folder=with_tokenizer, quantized=declared.like if in_blocks else None)
 
     head = {} if mtp_model is None else _borrow_head(mtp_model, config)
     if repo:
         download_weights(folder, repo, revision)
-    matrices = _find_matrices(folder, config, own_head=not head) | head
+    matrices = _find_matrices(folder, config, declared, own_head=not head) | head
     if config.tie_word_embeddings and ("head",) in matrices:
         if _equal(matrices["embed",], matrices["head",], config.vocab_size):
             del matrices["head",]
@@ -76,23 +78,26 @@ def open_checkpoint(
         )
     config = replace(config, mtp=has_mtp, tie_word_embeddings=("head",) not in matrices)
 
-    linears = [matrices[p.path] for p in parameters(config) if p.kind is Kind.LINEAR and not p.in_mtp]
-    quantized = can_be_fp8 and any(matrix.is_fp8 for matrix in linears)
-    if any(not (quantized and m.is_fp8) and any(run.tensor.dtype == FP8 for run in m.runs) for m in linears):
-        logger.warning("%s has FP8 weights that do not fuse into whole blocks; those are dequantised", folder)
-    return replace(checkpoint, config=config, quantized=quantized, matrices=matrices)
+    linears = {p: matrices[p.path] for p in parameters(config) if p.kind is Kind.LINEAR or p.path == ("head",)}
+    fp8 = in_blocks and any(m.is_fp8 for p, m in linears.items() if p.kind is Kind.LINEAR and not p.in_mtp)
+    schemes = {p.path: scheme for p, m in linears.items() if in_blocks and (scheme := m.scheme(p.shape[-2]))}
+    kept = {p for p, m in linears.items() if p.path in schemes or (fp8 and m.is_fp8 and p.kind is Kind.LINEAR)}
+    if widened := [".".join(p.path) for p, m in linears.items() if m.is_quantised and p not in kept and not p.in_mtp]:
+        message = "%s has weights whose parts differ in format or do not fill whole blocks. These are dequantised: %s"
+        logger.warning(message, folder, some(widened))
+    return replace(checkpoint, config=config, quantized="fp8" if fp8 else None, matrices=matrices, schemes=schemes)
 
 
-def _find_matrices(folder: Path, config: ModelConfig, *, own_head: bool) -> dict[Place, Matrix]:
+def _find_matrices(folder: Path, config: ModelConfig, declared: Declared, *, own_head: bool) -> dict[Place, Matrix]:
     if manifest := converted.read_manifest(folder):
         stored = replace(config, mtp=manifest["mtp"], tie_word_embeddings=manifest["tied"])
-        return converted.find_matrices(folder, parameters(stored), exactly=True)
+        return converted.find_matrices(folder, parameters(stored), manifest, exactly=True)
     tensors = {
         name: tensor for name, tensor in shards.read_folder(folder).items() if own_head or not shards.is_mtp(name)
     }
-    tied = config.tie_word_embeddings and "lm_head.weight" not in map(shards.short_name, tensors)
+    tied = config.tie_word_embeddings and not any(shards.short_name(name).startswith("lm_head.") for name in tensors)
     stored = replace(config, mtp=any(map(shards.is_mtp, tensors)), tie_word_embeddings=tied)
-    return huggingface.find_matrices(folder, tensors, config, parameters(stored))
+    return huggingface.find_matrices(folder, tensors, config, parameters(stored), declared)
 
 
 def _borrow_head(name: Name, config: ModelConfig) -> dict[Place, Matrix]:
@@ -106,11 +111,13 @@ def _borrow_head(name: Name, config: ModelConfig) -> dict[Place, Matrix]:
             download_weights(source, repo, only_mtp=True)
         manifest = converted.read_manifest(source)
         if manifest and manifest["mtp"]:
-            return converted.find_matrices(source, wanted, exactly=False)
+            return converted.find_matrices(source, wanted, manifest, exactly=False)
         tensors = {} if manifest else shards.read_folder(source, only_mtp=True)
     if not tensors:
         raise CheckpointError(f"mtp_model {name} has no MTP tensors")
-    return huggingface.find_matrices(source, tensors, config, wanted)
+    folder = source.parent if source.is_file() else source
+    declared = read_declared(folder) if (folder / "config.json").exists() else Declared(zeros_are_one_low=True)
+    return huggingface.find_matrices(source, tensors, config, wanted, declared)
 
 
 def _equal(first: Matrix, second: Matrix, rows: int) -> bool:

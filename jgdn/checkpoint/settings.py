@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 
 from jgdn.checkpoint.errors import CheckpointError
-from jgdn.model.config import ATTENTION, DELTA, FP8_BLOCK, ModelConfig, Rope, Yarn, interleave_layers
+from jgdn.model.config import ATTENTION, DELTA, ModelConfig, Rope, Yarn, interleave_layers
 
 Json = dict[str, Any]
 
@@ -40,10 +40,6 @@ _FIXED: dict[str, tuple[Any, ...]] = {
     "decoder_sparse_step": (1,),
     "mlp_only_layers": ([],),
     "mtp_use_dedicated_embeddings": (False,),
-}
-_FIXED_FP8: dict[str, tuple[Any, ...]] = {
-    "fmt": ("e4m3",),
-    "activation_scheme": ("dynamic",),
 }
 
 
@@ -140,7 +136,6 @@ def read_config(folder: Path, overrides: Mapping[str, Any] | None = None) -> Mod
     if model_type not in _MODEL_TYPES:
         raise text.refuse("model_type", f"jgdn runs only these architectures: {', '.join(_MODEL_TYPES)}")
     text.require(_FIXED)
-    _check_quantization(text)
 
     has_experts = "moe" in model_type or bool(text.values.get("num_experts"))
     sizes: Json = {
@@ -223,23 +218,6 @@ def _read_yarn(rope: _Fields, context: int) -> Yarn:
     )
 
 
-def _check_quantization(text: _Fields) -> None:
-    advice = f"jgdn reads unquantised weights, and FP8 in blocks of {FP8_BLOCK}×{FP8_BLOCK} as Qwen publishes it"
-    if text.values.get("quantization"):  # MLX's field
-        raise text.refuse("quantization", advice)
-    if section := text.section("quantization_config"):
-        scheme = _Fields(text.file, section)
-        if scheme.values.get("quant_method") != "fp8":
-            raise scheme.refuse("quant_method", advice)
-        if scheme.values.get("weight_block_size") != [FP8_BLOCK, FP8_BLOCK]:
-            raise scheme.refuse("weight_block_size", advice)
-        scheme.require(_FIXED_FP8)
-
-
-def declares_fp8(folder: Path) -> bool:
-    return bool(_scopes(folder)[1].section("quantization_config"))
-
-
 def _generation(folder: Path) -> _Fields:
     file = folder / GENERATION
     return _Fields(file, read_json(file) if file.exists() or file.is_symlink() else {})
@@ -268,3 +246,6 @@ def sampling_defaults(source: Path | str, values: Mapping[str, Any]) -> dict[str
         except msgspec.ValidationError:
             raise generation.refuse(name, f"it must be {'an integer' if name == 'top_k' else 'a number'}") from None
     return defaults if generation.flag("do_sample", True) else {**defaults, "temperature": 0.0}
+
+
+Fields, scopes = _Fields, _scopes

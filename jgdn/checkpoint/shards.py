@@ -15,7 +15,7 @@ import numpy as np
 from jgdn.checkpoint.errors import CheckpointError, some
 from jgdn.checkpoint.layout import FLOAT32, FP8
 from jgdn.checkpoint.settings import Json, read_json, refuse_pointer
-from jgdn.checkpoint.stored import Tensor
+from jgdn.checkpoint.tensor import Tensor
 
 logger = logging.getLogger(__name__)
 

@@ -1,74 +1,31 @@
 """Where a parameter lies on disk, and reading its rows.
 
 Everything is seen as a matrix, leading axes folded into the rows. Fusing projections, stacking experts and unpacking
-Qwen3-Next are then all the same thing: a list of runs of rows. Files are read, not mapped, since mapped pages would
-count against the process for as long as the file stayed open.
+Qwen3-Next are then all the same thing: a list of runs of rows.
 """
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
 from itertools import pairwise
-from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from jgdn.checkpoint.errors import CheckpointError
 from jgdn.checkpoint.layout import FLOAT32, FP8
+from jgdn.checkpoint.packed import Packed
+from jgdn.checkpoint.tensor import Tensor
 from jgdn.model.config import FP8_BLOCK
-
-
-@dataclass(frozen=True)
-class Tensor:
-    """Row-major bytes in a file."""
-
-    file: Path
-    offset: int
-    dtype: np.dtype
-    shape: tuple[int, ...]
-    scale: "Tensor | None" = None  # of an FP8 tensor: one multiplier for each block
-
-    @property
-    def rows(self) -> int:
-        return math.prod(self.shape[:-1])
-
-    def read(self, start: int, count: int) -> np.ndarray:
-        """Rows as they are stored."""
-        out = np.empty((count, self.shape[-1]), self.dtype)
-        self.read_into(out, start)
-        return out
-
-    def read_into(self, out: np.ndarray, start: int) -> None:
-        """Fills `out` with the rows from `start` on. FP8 is multiplied by its scales unless `out` is FP8 too."""
-        if out.dtype != self.dtype:
-            values = self.read(start, len(out))
-            out[:] = values if self.scale is None else values.astype(FLOAT32) * self._multipliers(start, len(out))
-            return
-        try:
-            with self.file.open("rb") as file:
-                file.seek(self.offset + start * out[0].nbytes)
-                received = file.readinto(out.view(np.uint8).data)
-        except OSError as error:
-            raise CheckpointError(f"{self.file} cannot be read: {error.strerror}") from error
-        if received != out.nbytes:
-            raise CheckpointError(f"{self.file} was cut off while it was being read")
-
-    def _multipliers(self, start: int, count: int) -> np.ndarray:
-        """f32[count, columns]. The last block of a row or column may be partial."""
-        assert self.scale is not None
-        expert, row = np.divmod(np.arange(start, start + count), self.shape[-2])
-        scales = self.scale.read(0, self.scale.rows).astype(FLOAT32)[expert * self.scale.shape[-2] + row // FP8_BLOCK]
-        return np.repeat(scales, FP8_BLOCK, axis=1)[:, : self.shape[-1]]
+from jgdn.pallas.grouped import SMALLEST_GROUP, Scheme
+from jgdn.pallas.sizes import GROUP
 
 
 class Run(NamedTuple):
-    tensor: Tensor
+    tensor: Tensor | Packed
     start: int
     rows: int
 
     @classmethod
-    def whole(cls, tensor: Tensor) -> "Run":
+    def whole(cls, tensor: Tensor | Packed) -> "Run":
         return cls(tensor, 0, tensor.rows)
 
 
@@ -94,18 +51,53 @@ class Matrix:
         first, *others = {run.tensor.dtype for run in self.runs}
         return FLOAT32 if others or first == FP8 else first
 
+    @property
+    def is_quantised(self) -> bool:
+        """Whether any of it is."""
+        return any(isinstance(tensor, Packed) or tensor.dtype == FP8 for tensor, *_ in self.runs)
+
+    def scheme(self, height: int) -> Scheme | None:
+        """One that holds all of its values, if there is one. `height` is the rows of one expert, or all of them."""
+        parts = [tensor for tensor, *_ in self.runs if isinstance(tensor, Packed)]
+        if len(parts) < len(self.runs) or len({part.code for part in parts}) > 1 or parts[0].shape[-1] % GROUP:
+            return None
+        group, scale_types = math.gcd(GROUP, *(part.group for part in parts)), {part.scale_type for part in parts}
+        has = {name: any(getattr(part, name) is not None for part in parts) for name in ("zeros", "factor", "order")}
+        if group < SMALLEST_GROUP or (has["order"] and not self._shares_orders(height)):
+            return None
+        return Scheme(parts[0].code, group, FLOAT32 if len(scale_types) > 1 else parts[0].scale_type, **has)
+
+    def order_at(self, row: int) -> np.ndarray:
+        _, tensor, start = next(self._stretches(np.array([row])))
+        return tensor.order_at(start)
+
+    def read_as(self, scheme: Scheme, rows: np.ndarray) -> list[np.ndarray]:
+        """The given rows of each part, as `Packed.read_as` lists them."""
+        parts = (tensor.read_as(scheme, start, at.stop - at.start) for at, tensor, start in self._stretches(rows))
+        return [np.concatenate(pieces) for pieces in zip(*parts, strict=True)]
+
     def scales(self) -> "Matrix":
         """The scales of a matrix that `is_fp8`."""
-        return Matrix([Run(t.scale, start // FP8_BLOCK, rows // FP8_BLOCK) for t, start, rows in self.runs if t.scale])
+        runs: Sequence[Any] = self.runs
+        return Matrix([Run(t.scale, start // FP8_BLOCK, rows // FP8_BLOCK) for t, start, rows in runs])
 
     def read(self, rows: np.ndarray, dtype: np.dtype) -> np.ndarray:
         """The given rows, with one read for each stretch of them that is contiguous on disk."""
         if self.transposed:
             return Matrix(self.runs).read(np.arange(self._starts[-1]), dtype).T[rows]
         out = np.empty((len(rows), self.runs[0].tensor.shape[-1]), dtype)
+        for at, tensor, start in self._stretches(rows):
+            tensor.read_into(out[at], start)
+        return out
+
+    def _stretches(self, rows: np.ndarray) -> Iterator[tuple[slice, Any, int]]:
+        """For each stretch that is contiguous on disk: its place among `rows`, its tensor, and its first row there."""
         owners = np.searchsorted(self._starts, rows, side="right") - 1
         breaks = np.flatnonzero((np.diff(rows) != 1) | (np.diff(owners) != 0)) + 1
         for begin, end in pairwise([0, *breaks, len(rows)]):
             run = self.runs[owners[begin]]
-            run.tensor.read_into(out[begin:end], int(run.start + rows[begin] - self._starts[owners[begin]]))
-        return out
+            yield slice(begin, end), run.tensor, int(run.start + rows[begin] - self._starts[owners[begin]])
+
+    def _shares_orders(self, height: int) -> bool:
+        """Whether the parts that one product fuses all read their input in the same order."""
+        return all(np.array_equal(self.order_at(row), self.order_at(row - row % height)) for row in self._starts[:-1])

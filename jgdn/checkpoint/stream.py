@@ -8,10 +8,12 @@ import math
 import os
 import sys
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from itertools import groupby
+from typing import Any
 
 import jax
 import numpy as np
@@ -19,16 +21,17 @@ from jax.sharding import Mesh
 from tqdm import tqdm
 
 from jgdn.checkpoint import fp8
-from jgdn.checkpoint.layout import FLOAT32, FP8, Parameter, Place, Tree, nest
+from jgdn.checkpoint.layout import FLOAT32, FP8, Parameter, Place, Tree, is_fp8, nest
 from jgdn.checkpoint.stored import Matrix
 from jgdn.model import sharding
 from jgdn.model.config import FP8_BLOCK, ModelConfig
+from jgdn.pallas.grouped import ROUNDED_INT4, Grouped, Scheme
 
 SLAB_VALUES = 16 << 20
 THREADS = min(8, os.cpu_count() or 1)
 
-Dtypes = Mapping[Parameter, np.dtype]  # the parameters to load, with the type that each is to have
-Parts = dict[int, list[jax.Array]]  # by a device's rank: its weights, and then their scales if they are FP8
+Dtypes = Mapping[Parameter, np.dtype | Scheme]  # the parameters to load, with the type that each is to have
+Parts = dict[int, list[jax.Array]]  # by a device's rank: the leaves of its share
 
 
 @dataclass(frozen=True)
@@ -40,7 +43,7 @@ class Slab:
 
 
 def size_in_bytes(dtypes: Dtypes) -> int:
-    return sum(math.prod(parameter.shape) * dtype.itemsize for parameter, dtype in dtypes.items())
+    return sum(int(math.prod(parameter.shape) * dtype.itemsize) for parameter, dtype in dtypes.items())
 
 
 def slab_length(shape: tuple[int, ...]) -> int:
@@ -74,33 +77,41 @@ def _select(values: np.ndarray, stretches: list[range], unit: int = 1) -> np.nda
     return np.concatenate([values[..., s.start // unit : s.stop // unit] for s in stretches], axis=-1)
 
 
-def _send(config: ModelConfig, slab: Slab, matrix: Matrix, dtype: np.dtype, mesh: Mesh) -> Parts:
-    scales = None
-    if dtype != FP8:
-        weights = matrix.read(slab.rows, dtype)
-    elif matrix.is_fp8:
-        weights = matrix.read(slab.rows, FP8)
-        scales = matrix.scales().read(slab.rows[::FP8_BLOCK] // FP8_BLOCK, FLOAT32)
+def _read(slab: Slab, matrix: Matrix, dtype: np.dtype | Scheme) -> list[np.ndarray]:
+    """The slab's weights and what else they are stored with, each [..., rows, n]."""
+    if isinstance(dtype, Scheme) and dtype is not ROUNDED_INT4:
+        arrays = matrix.read_as(dtype, slab.rows)
+    elif is_fp8(dtype) and matrix.is_fp8:
+        arrays = [matrix.read(slab.rows, FP8), matrix.scales().read(slab.rows[::FP8_BLOCK] // FP8_BLOCK, FLOAT32)]
+    elif isinstance(dtype, Scheme) or dtype == FP8:
+        arrays = [matrix.read(slab.rows, matrix.exact_dtype)]
+        arrays += [fp8.block_scales(arrays[0])] if is_fp8(dtype) else []
     else:
-        weights = matrix.read(slab.rows, matrix.exact_dtype)
-        scales = fp8.block_scales(weights)
-    weights = weights.reshape(slab.shape)
-    if scales is not None:
-        scales = scales.reshape(*slab.shape[:-2], -1, scales.shape[-1])
+        return [matrix.read(slab.rows, dtype).reshape(slab.shape)]
+    return [array.reshape(*slab.shape[:-2], -1, array.shape[-1]) for array in arrays]
 
-    parts: Parts = {}
+
+_round_to_int4 = jax.jit(Grouped.of)
+
+
+def _send(config: ModelConfig, slab: Slab, matrix: Matrix, dtype: np.dtype | Scheme, mesh: Mesh) -> Parts:
+    whole, parts = _read(slab, matrix, dtype), {}
     for rank in slab.ranks:
-        own, own_scales, device = weights, scales, mesh.devices[rank]
+        (weights, *small), put = whole, partial(jax.device_put, device=mesh.devices[rank])
         if mesh.size > 1 and sharding.split_axis(slab.parameter.path) == sharding.COLUMNS:
-            stretches = sharding.share(config, slab.parameter.path, slab.shape[-1], rank, mesh.size)
-            own = _select(weights, stretches)
-            own_scales = None if scales is None else _select(scales, stretches, FP8_BLOCK)
-        sent = jax.device_put(own, device)
-        if own_scales is None:
-            parts[rank] = [sent]
+            columns = slab.shape[-1]
+            stretches = sharding.share(config, slab.parameter.path, columns, rank, mesh.size)
+            weights, *small = (x if x.shape[-1] == 1 else _select(x, stretches, columns // x.shape[-1]) for x in whole)
+        if not isinstance(dtype, Scheme):
+            sent = fp8.quantize(put(weights), *small) if small and weights.dtype != FP8 else put(weights)
+            parts[rank] = [sent, *map(put, small)]
+        elif not small:
+            parts[rank] = jax.tree.leaves(_round_to_int4(put(weights)))
         else:
-            sent = sent if sent.dtype == FP8 else fp8.quantize(sent, own_scales)
-            parts[rank] = [sent, jax.device_put(own_scales, device)]
+            parts[rank] = [put(weights), *(put(x.swapaxes(-1, -2)) for x in small)]
+            if dtype.order:
+                orders = np.stack([matrix.order_at(row) for row in slab.rows[:: slab.shape[-2]]]).astype(np.int32)
+                parts[rank].append(put(orders.reshape(*slab.shape[:-2], 1, -1)))
     return jax.block_until_ready(parts)  # or the copies would pile up on the host
 
 
@@ -119,7 +130,7 @@ def stream(
         def oldest() -> tuple[Slab, Parts]:
             slab, future = ahead.popleft()
             parts = future.result()
-            bar.update(min(math.prod(slab.shape) * dtypes[slab.parameter].itemsize, total - bar.n))
+            bar.update(min(int(math.prod(slab.shape) * dtypes[slab.parameter].itemsize), total - bar.n))
             return slab, parts
 
         for parameter, dtype in dtypes.items():
@@ -135,14 +146,19 @@ def load(config: ModelConfig, dtypes: Dtypes, matrices: Mapping[Place, Matrix], 
     leaves = {}
     for parameter, group in groupby(stream(config, dtypes, matrices, mesh, "Loading"), lambda item: item[0].parameter):
         slabs = [parts for _, parts in group]
-        shapes, structure = jax.tree.flatten(parameter.abstract(dtypes[parameter], config, mesh))
+        shapes, structure = jax.tree.flatten_with_path(parameter.abstract(dtypes[parameter], config, mesh))
         arrays = []
-        for index, leaf in enumerate(shapes):
-            shards = [_join([parts[rank][index] for parts in slabs if rank in parts]) for rank in range(mesh.size)]
+        for index, (path, leaf) in enumerate(shapes):
+            pieces = ([parts[rank][index] for parts in slabs if rank in parts] for rank in range(mesh.size))
+            shards = [join(own, path[0].name if path else None, jax.lax.concatenate) for own in pieces]
             arrays.append(jax.make_array_from_single_device_arrays(leaf.shape, leaf.sharding, shards))
         leaves[parameter.path] = jax.tree.unflatten(structure, arrays)
     return jax.block_until_ready(nest(leaves.items()))
 
 
-def _join(slabs: list[jax.Array]) -> jax.Array:
-    return slabs[0] if len(slabs) == 1 else jax.lax.concatenate(slabs, 0)
+def join(slabs: list[Any], field: str | None, concatenate: Callable[[list[Any], int], Any]) -> Any:
+    """One array of a weight, from each slab's piece of it. The slabs of one matrix all have the same order."""
+    one_matrix = slabs[0].ndim == 2
+    if len(slabs) == 1 or (one_matrix and field == "order"):
+        return slabs[0]
+    return concatenate(slabs, int(one_matrix and field in Grouped.TRANSPOSED))

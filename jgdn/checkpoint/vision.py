@@ -19,7 +19,7 @@ from safetensors.numpy import save_file
 
 from jgdn.checkpoint import shards
 from jgdn.checkpoint.errors import CheckpointError, some
-from jgdn.checkpoint.stored import Tensor
+from jgdn.checkpoint.tensor import Tensor
 from jgdn.checkpoint.vision_settings import read_vision_config
 from jgdn.errors import RequestError
 from jgdn.model.config import ModelConfig

@@ -11,8 +11,9 @@ from flax import struct
 from jax.sharding import PartitionSpec as P
 
 from jgdn.model.sharding import AXIS
+from jgdn.pallas.grouped import Grouped
 from jgdn.pallas.sizes import round_up
-from jgdn.pallas.weights import TwoBit
+from jgdn.pallas.weights import TwoBit, typed
 
 STRIPES = 128
 TRAILING_ROWS = 2_048  # the special tokens
@@ -33,10 +34,11 @@ def draftable(vocab: int, leading: int | None, devices: int) -> np.ndarray:
     return np.resize(ids, round_up(len(ids), STRIPES * devices)).reshape(-1, STRIPES).T.ravel()
 
 
-def build_draft_head(head: jax.Array, ids: jax.Array) -> DraftHead:
+def build_draft_head(head: jax.Array | Grouped, ids: jax.Array) -> DraftHead:
     """What all rows have in common moves every logit alike, so no bits are spent on it."""
-    common = head.mean(axis=0, dtype=jnp.float32)
-    stripes = jax.lax.map(lambda stripe: TwoBit.of(head[stripe] - common), ids.reshape(STRIPES, -1))
+    weight, by_stripe = typed(head), ids.reshape(STRIPES, -1)
+    common = jax.lax.map(lambda stripe: weight.rows(stripe, 0).mean(axis=0, dtype=jnp.float32), by_stripe).mean(axis=0)
+    stripes = jax.lax.map(lambda stripe: TwoBit.of(weight.rows(stripe, 0) - common), by_stripe)
     return DraftHead(jax.tree.map(lambda x: x.reshape(len(ids), *x.shape[2:]), stripes), ids)
 
 

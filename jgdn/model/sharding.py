@@ -12,6 +12,7 @@ import numpy as np
 from jax.sharding import AxisType, Mesh, PartitionSpec
 
 from jgdn.model.config import FP8_BLOCK, ModelConfig
+from jgdn.pallas.grouped import Grouped
 
 AXIS = "tp"
 ROWS, COLUMNS = -2, -1
@@ -35,16 +36,18 @@ def split_axis(path: tuple[str, ...]) -> int | None:
     return _SPLIT.get(path[-1])
 
 
-def partition_spec(path: tuple[str, ...], ndim: int) -> PartitionSpec:
-    axis = split_axis(path)
-    return PartitionSpec() if axis is None else PartitionSpec(*[None] * (ndim + axis), AXIS)
+def partition_spec(path: tuple[str, ...], ndim: int, transposed: bool = False) -> PartitionSpec:
+    if (axis := split_axis(path)) is None:
+        return PartitionSpec()
+    return PartitionSpec(*[None] * (ndim + (ROWS + COLUMNS - axis if transposed else axis)), AXIS)
 
 
 def parameter_specs(params: Any) -> Any:
     """A PartitionSpec for each leaf of a parameter tree, concrete or abstract."""
 
     def spec(path: Any, leaf: Any) -> PartitionSpec:
-        return partition_spec(tuple(key.key for key in path if isinstance(key, jax.tree_util.DictKey)), leaf.ndim)
+        place = tuple(key.key for key in path if isinstance(key, jax.tree_util.DictKey))
+        return partition_spec(place, leaf.ndim, getattr(path[-1], "name", None) in Grouped.TRANSPOSED)
 
     return jax.tree.map_with_path(spec, params)
 
@@ -80,7 +83,7 @@ def check_size(config: ModelConfig, n: int, quantized: bool) -> None:
     """Refuses a number of devices that does not divide the model, and names those that do."""
     if reason := obstacle(config, n, quantized):
         sizes = [str(m) for m in range(1, config.num_attention_heads + 1) if not obstacle(config, m, quantized)]
-        advice = f"Sizes that work: {', '.join(sizes)}." if sizes else "No size works in FP8."
+        advice = f"Sizes that work: {', '.join(sizes)}." if sizes else "No size works for quantised weights."
         raise ValueError(f"tensor_parallel_size {n} does not fit this model: {reason}. {advice}")
 
 
@@ -106,5 +109,5 @@ def obstacle(config: ModelConfig, n: int, quantized: bool) -> str | None:
         }
         for name, width in widths.items():
             if width % FP8_BLOCK:
-                return f"a width of {width} ({name}) is not a whole number of FP8 blocks of {FP8_BLOCK}"
+                return f"a width of {width} ({name}) is not a whole number of quantised blocks of {FP8_BLOCK}"
     return None

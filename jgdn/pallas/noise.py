@@ -27,9 +27,11 @@ class Noise:
         self._seed = seed << 16
 
     def __call__(self, shape: tuple[int, ...], dtype: Any = jnp.bfloat16, size: float = 1.0) -> jax.Array:
+        return (signed_unit(self.bits(shape)) * (size * math.sqrt(3))).astype(dtype)
+
+    def bits(self, shape: tuple[int, ...]) -> jax.Array:
         self._seed += 1
-        bits = mix(lax.iota(jnp.uint32, math.prod(shape)) + mix(jnp.uint32(self._seed)))
-        return (signed_unit(bits) * (size * math.sqrt(3))).astype(dtype).reshape(shape)
+        return mix(lax.iota(jnp.uint32, math.prod(shape)) + mix(jnp.uint32(self._seed))).reshape(shape)
 
     def like(self, x: Any, size: float = 1.0) -> jax.Array:
         return self(x.shape, x.dtype, size)

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from flax import struct
 
+from jgdn.pallas.grouped import Grouped
 from jgdn.pallas.noise import Noise
 from jgdn.pallas.sizes import GROUP
 
@@ -47,6 +48,9 @@ class BlockFP8(struct.PyTreeNode):
         scale = jnp.repeat(jnp.repeat(self.scale, GROUP, axis=-2), GROUP, axis=-1)
         return (self.w.astype(jnp.float32) * scale).astype(dtype)
 
+    def rows(self, ids: jax.Array, missing: float) -> jax.Array:
+        return Dense(self.dense(jnp.float32)).rows(ids, missing)
+
     def random(self, noise: Noise) -> "BlockFP8":
         return BlockFP8(noise.like(self.w, 64), jnp.exp(noise.like(self.scale, 0.3)) * (self.shape[-1] ** -0.5 / 64))
 
@@ -77,7 +81,7 @@ class TwoBit(struct.PyTreeNode):
         return TwoBit(noise.like(self.q, 73), jnp.exp(noise.like(self.scale, 0.3)))
 
 
-Weight = Dense | BlockFP8
+Weight = Dense | BlockFP8 | Grouped
 
 
 def typed(param: Any) -> Weight:

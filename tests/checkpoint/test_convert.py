@@ -43,7 +43,7 @@ def copy(converted, tmp_path):
 
 def test_it_opens_as_its_source_does(converted, original):
     got, want = open_checkpoint(converted), open_checkpoint(original)
-    assert (got.config, got.end_tokens, got.quantized) == (want.config, want.end_tokens, False)
+    assert (got.config, got.end_tokens, got.quantized) == (want.config, want.end_tokens, None)
     for devices in (1, 4):
         assert_same(load(converted, devices=devices), load(original, devices=devices))
 
@@ -104,7 +104,7 @@ def test_format_version_1_still_opens():
 @pytest.mark.parametrize(
     ("file", "damage", "words"),
     [
-        ("jgdn.json", lambda file: file.write_text('{"format_version": 2}'), "format version 2.*Upgrade jgdn"),
+        ("jgdn.json", lambda file: file.write_text('{"format_version": 3}'), "format version 3.*Upgrade jgdn"),
         ("jgdn.json", lambda file: file.write_text("{}"), "jgdn.json is damaged"),
         ("jgdn.json", Path.unlink, "did not finish"),
         ("params/embed/0.0", lambda file: os.truncate(file, 1000), "embed/0.0 is cut off"),
@@ -122,8 +122,8 @@ def test_damage_is_refused(copy, file, damage, words):
 
 
 def test_a_newer_format_is_refused_whatever_else_has_changed(tmp_path):
-    (tmp_path / "jgdn.json").write_text('{"format_version": 2}')
-    with pytest.raises(CheckpointError, match="format version 2"):
+    (tmp_path / "jgdn.json").write_text('{"format_version": 3}')
+    with pytest.raises(CheckpointError, match="format version 3"):
         open_checkpoint(tmp_path)
 
 

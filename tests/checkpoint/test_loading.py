@@ -13,6 +13,7 @@ from jgdn.checkpoint.layout import FP8
 from jgdn.model import sharding
 from jgdn.model.config import SHAPES
 from jgdn.model.sharding import check_size, make_mesh
+from jgdn.pallas.grouped import Grouped
 from jgdn.pallas.weights import BlockFP8
 from tests.checkpoint.conftest import assert_same, edit_config, load, store
 from tests.checkpoints import (
@@ -119,6 +120,26 @@ def test_quantising_on_load(tmp_path, stored):
     for got, want in zip(jax.tree.leaves(dequantized(params)), jax.tree.leaves(exact), strict=True):
         # e4m3 rounds to within 2^-4 of a value, or to 2^-10 of the scale where it runs out of exponent
         np.testing.assert_allclose(got, want, rtol=1.01 * 2**-4, atol=np.abs(want).max() / 448 * 2**-10)
+
+
+@pytest.mark.parametrize("fp8", [False, True])
+def test_rounding_to_int4_on_load_errs_by_half_a_step_on_any_number_of_devices(tmp_path, fp8):
+    folder = write_checkpoint(tmp_path, moe=True, fp8=fp8, **WIDE)
+    params, exact = load(folder, quantization="int4"), dequantized(load(folder))
+    assert isinstance(params["head"], jax.Array) and isinstance(params["mtp"]["layer"]["attention"]["qkv"], Grouped)
+    down, want = params["layers_0"]["moe"]["down"], exact["layers_0"]["moe"]["down"].reshape(6, 256, 2, 128)
+    error = np.abs(np.asarray(down.dense(np.float32)).reshape(want.shape) - want).max(axis=3)
+    assert (error <= 0.54 * np.ptp(want, axis=3) / 15).all()  # a scale in bfloat16 may be short by 15 / 2⁹ steps
+    assert down.q.nbytes == want.size // 2
+    assert_same(load(folder, quantization="int4", devices=2)["layers_0"]["moe"]["down"], down)
+
+
+def test_random_int4_weights_are_the_same_on_any_number_of_devices(tmp_path):
+    folder = write_checkpoint(tmp_path, **WIDE)
+    edit_config(folder, top={"quantization_config": {"quant_method": "awq"}})
+    one, two = (load(folder, load_format="dummy", devices=n)["layers_0"]["mlp"]["down"] for n in (1, 2))
+    assert_same(one, two)
+    assert 0.8 < np.asarray(one.dense(np.float32)).std() * (2 * 256) ** 0.5 < 1.2
 
 
 def test_a_borrowed_head_is_quantised_like_its_model(tmp_path):

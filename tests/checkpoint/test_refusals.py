@@ -92,8 +92,15 @@ def test_config_fields(folder, field, value, words):
 @pytest.mark.parametrize(
     ("fields", "words"),
     [
-        ({"quantization_config": {"quant_method": "gptq", "bits": 4}}, "gptq"),
-        ({"quantization_config": {"quant_method": "compressed-tensors"}}, "compressed-tensors"),
+        ({"quantization_config": {"quant_method": "bitsandbytes"}}, "bitsandbytes"),
+        ({"quantization_config": {"quant_method": "gptq", "bits": 3}}, "bits is 3"),
+        ({"quantization_config": {"quant_method": "gptq", "dynamic": {"+:.*mlp": {"bits": 2}}}}, "bits is 2"),
+        ({"quantization_config": {"quant_method": "gptq", "checkpoint_format": "marlin"}}, "marlin"),
+        ({"quantization_config": {"quant_method": "awq", "version": "gemv"}}, "gemv"),
+        ({"quantization_config": {"quant_method": "auto-round", "data_type": "mx_fp"}}, "mx_fp"),
+        ({"quantization_config": {"quant_method": "modelopt", "quant_algo": "W4A8_AWQ"}}, "W4A8_AWQ"),
+        ({"quantization_config": {"quant_method": "compressed-tensors", "format": "mxfp4-pack-quantized"}}, "mxfp4"),
+        ({"quantization_config": {"quant_method": "compressed-tensors", "transform_config": {"a": 1}}}, "transform"),
         ({"quantization_config": {"quant_method": "fp8"}}, "weight_block_size is missing"),
         ({"quantization_config": {**FP8_CONFIG, "weight_block_size": [64, 64]}}, "[64, 64]"),
         ({"quantization_config": {**FP8_CONFIG, "fmt": "e5m2"}}, "e5m2"),
@@ -176,7 +183,7 @@ def test_left_over_tensor(folder, tensors, name):
 
 def test_integer_tensor(folder, tensors):
     store(folder, tensors | {DOWN: tensors[DOWN].astype(np.int8)})
-    assert DOWN in refusal(folder) and "I8" in refusal(folder)
+    assert DOWN in refusal(folder) and "int8" in refusal(folder)
 
 
 def test_fp8_tensor_without_its_scale(folder, tensors):

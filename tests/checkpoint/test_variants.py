@@ -249,7 +249,7 @@ def test_only_what_is_needed_is_downloaded(downloads, original):
 
 
 def test_a_hub_model_is_refused_before_its_weights_are_downloaded(downloads, cached):
-    edit_config(cached, top={"quantization_config": {"quant_method": "awq"}})
-    with pytest.raises(CheckpointError, match="awq"):
+    edit_config(cached, top={"quantization_config": {"quant_method": "awq", "version": "gemv"}})
+    with pytest.raises(CheckpointError, match="gemv"):
         open_checkpoint("owner/name")
     assert not downloads
