@@ -12,7 +12,6 @@ from jgdn.model.sharding import AXIS
 from jgdn.pallas.delta_state import HISTORY, DeltaState, pending_capacity
 from jgdn.pallas.pages import Pages
 from jgdn.pallas.sizes import BLOCK
-from jgdn.pallas.weights import FP8
 
 
 class Progress(struct.PyTreeNode):
@@ -65,7 +64,11 @@ def empty_cache(
 
     return Cache(
         state,
-        Pages(jnp.zeros((layers, pages, 2, config.num_key_value_heads, BLOCK, config.head_dim), FP8 if fp8 else dtype)),
+        Pages(
+            jnp.zeros(
+                (layers, pages, 2, config.num_key_value_heads, BLOCK, config.head_dim), jnp.uint8 if fp8 else dtype
+            )
+        ),
         Progress(integers(), integers(), integers(), integers(width)),
         Penalties(integers(vocab), jnp.zeros((slots, vocab), jnp.float32)),
     )

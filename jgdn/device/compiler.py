@@ -15,6 +15,7 @@ from jax.sharding import PartitionSpec as P
 from jgdn.device.store import Store
 from jgdn.errors import EngineError
 from jgdn.pallas import reuse
+from jgdn.pallas.cards import Card
 from jgdn.pallas.kernels import Choice, Kernels
 from jgdn.pallas.op import Candidate
 
@@ -62,7 +63,7 @@ class Compiler:
         mesh: Mesh,
         *,
         exact: bool,
-        card: str | None = None,
+        card: Card | None = None,
         strict: bool = False,
         store: Store | None = None,
         identity: str = "",
@@ -75,6 +76,7 @@ class Compiler:
         self._identity = repr((identity, exact, card, self._options))
         self.fallbacks: dict[str, str] = {}  # ops that run on XLA for want of a kernel, and why
         self._failed: dict[Candidate, str] = {}
+        self._mentioned: set[Candidate] = set()
         self._checks: dict[Hashable, Future[None]] = {}
         self._started: list[Future[Any]] = []
         self._closed, self._lock, self._running_a_check = False, threading.Lock(), threading.Lock()
@@ -122,6 +124,7 @@ class Compiler:
         if error:
             raise error
         self._report(kernels.fallbacks)
+        self._report_replaced(kernels)
         if self._store and not kernels.failed:
             self._store.save(identity, compiled, kernels.fallbacks)
         return compiled
@@ -164,3 +167,11 @@ class Compiler:
                 if op not in self.fallbacks:
                     log.warning("Running %s on XLA, which is slower: %s.", op, reason)
                     self.fallbacks[op] = reason
+
+    def _report_replaced(self, kernels: Kernels) -> None:
+        """A kernel that failed and gave way to another one, which leaves no fallback to report."""
+        with self._lock:
+            for choice in kernels.choices.values():
+                for candidate in set(choice.op.candidates) & kernels.failed.keys() - self._mentioned:
+                    log.warning("Running %s, which is slower: %s.", choice.candidate.name, kernels.failed[candidate])
+                    self._mentioned.add(candidate)

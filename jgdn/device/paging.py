@@ -5,6 +5,7 @@ come from one pool. The kernels never read a page's unwritten part, so what such
 """
 
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -36,13 +37,18 @@ def copy_page(pages: Pages, source_and_target: jax.Array) -> Pages:
 
 
 def pages_for_state(state: DeltaState, pages: Pages) -> int:
-    return -(-sum(_sizes(state)) // _page_size(pages))
+    return -(-sum(_sizes(state, pages)) // _page_size(pages))
 
 
-def _sizes(state: DeltaState) -> tuple[int, int]:
+def _sizes(state: DeltaState, pages: Pages) -> tuple[int, int]:
     """Of one slot's memory and of its convolution's history, in values of the pages' type."""
-    (layers, _, *memory), channels = state.memory.shape, state.window.shape[3]
-    return layers * math.prod(memory) * 4 // state.window.dtype.itemsize, layers * HISTORY * channels
+    (layers, _, *memory), channels, unit = state.memory.shape, state.window.shape[3], pages.data.dtype.itemsize
+    return layers * math.prod(memory) * 4 // unit, layers * HISTORY * channels * state.window.dtype.itemsize // unit
+
+
+def _read_as(flat: jax.Array, dtype: Any) -> jax.Array:
+    each = jnp.dtype(dtype).itemsize // flat.dtype.itemsize
+    return lax.bitcast_convert_type(flat if each == 1 else flat.reshape(-1, each), dtype)
 
 
 def _page_size(pages: Pages) -> int:
@@ -56,17 +62,18 @@ def _history(state: DeltaState, position: jax.Array) -> jax.Array:
 def save_state(pages: Pages, state: DeltaState, order: jax.Array) -> Pages:
     """`order` is a slot, the tokens that it has read, and then the pages."""
     slot, position, ids = order[0], order[1], order[2:]
-    memory = lax.bitcast_convert_type(state.memory[:, slot], pages.data.dtype)
-    flat = jnp.concatenate([memory.ravel(), state.window[:, slot][:, _history(state, position)].ravel()])
+    parts = state.memory[:, slot], state.window[:, slot][:, _history(state, position)]
+    flat = jnp.concatenate([lax.bitcast_convert_type(part, pages.data.dtype).ravel() for part in parts])
     return write_pages(pages, ids, jnp.pad(flat, (0, len(ids) * _page_size(pages) - len(flat))))
 
 
 def load_state(state: DeltaState, pages: Pages, order: jax.Array) -> DeltaState:
     slot, position, ids = order[0], order[1], order[2:]
-    (memory_size, history_size), flat = _sizes(state), read_pages(pages, ids).ravel()
-    memory = flat[:memory_size] if flat.dtype == jnp.float32 else flat[:memory_size].reshape(-1, 2)
-    memory = lax.bitcast_convert_type(memory, jnp.float32).reshape(state.memory[:, 0].shape)
-    history = flat[memory_size:][:history_size].reshape(len(memory), HISTORY, state.window.shape[3])
+    (memory_size, history_size), flat = _sizes(state, pages), read_pages(pages, ids).ravel()
+    memory = _read_as(flat[:memory_size], jnp.float32).reshape(state.memory[:, 0].shape)
+    history = _read_as(flat[memory_size:][:history_size], state.window.dtype).reshape(
+        len(memory), HISTORY, state.window.shape[3]
+    )
     window = state.window[:, slot].at[:, _history(state, position)].set(history)
     return state.replace(
         window=lax.dynamic_update_index_in_dim(state.window, window, slot, 1),

@@ -43,19 +43,19 @@ def row_widths(config: ModelConfig, options: Options, rows: int) -> list[int]:
     return [1 + count for count in drafts]
 
 
-def kernel_card(choice: str, device: Any, dtype: Any) -> str | None:
+def kernel_card(choice: str, device: Any, dtype: Any) -> Card | None:
     """The card whose kernels are to run, or None for XLA alone."""
     if choice == "xla":
         return None
     if reason := obstacle(device, dtype):
-        if choice == "pallas":
+        if choice != "auto":
             raise EngineError(f"The Pallas kernels cannot run: {reason}.")
         if device.platform == "gpu":
             log.warning("Running on XLA, which is much slower than the Pallas kernels: %s.", reason)
         return None
     import jax.experimental.pallas.mosaic_gpu  # noqa: F401 (a stored program finds its runtime through this)
 
-    return str(device.compute_capability)
+    return Card(str(device.compute_capability), device.core_count, only_portable=choice == "portable")
 
 
 def _most_steps(options: Options, config: ModelConfig, params: Any, on_kernels: bool) -> int:

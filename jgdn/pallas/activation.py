@@ -14,7 +14,7 @@ SCALE_RUN = 32  # scales are copied in runs of this many tokens, so their array 
 
 
 class Activation(struct.PyTreeNode):
-    """It has one form or both. A kernel that is asked for FP8 gives it; a reference gives `values` all the same."""
+    """It has one form or both. Asked for FP8, a Hopper kernel gives it; any other gives `values` all the same."""
 
     values: Any  # [T, K]
     fp8: Any = None  # e4m3[T, K]

@@ -7,12 +7,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jgdn.pallas import portable
 from jgdn.pallas.hopper import CARDS, flash
 from jgdn.pallas.hopper import attention_decode as hopper_decode
 from jgdn.pallas.hopper import attention_prefill as hopper_prefill
 from jgdn.pallas.noise import Noise
 from jgdn.pallas.op import Candidate, Example, Op
 from jgdn.pallas.pages import Pages
+from jgdn.pallas.portable import attention as any_card
 from jgdn.pallas.rows import DecodeRows, PrefillRows, example_prefill
 from jgdn.pallas.sizes import BLOCK
 
@@ -69,7 +71,7 @@ def _attend_run(
         ids = jnp.take(tables, i * group + jnp.arange(group), mode="clip")
         at = i * keys + jnp.arange(keys)
         kv = pages.data[pages.layer[0], ids].transpose(1, 2, 0, 3, 4).reshape(2, kv_heads, keys, d)
-        k, v = jnp.where((at < length)[:, None], kv, 0).astype(jnp.float32)
+        k, v = jnp.where((at < length)[:, None], pages.values(kv), 0)
         scores = jnp.einsum("hgqd,hkd->hgqk", heads, k, precision=_EXACT)
         scores = jnp.where(at <= last_seen[:, None], scores, -jnp.inf)
         new_peak = jnp.maximum(peak, scores.max(-1, keepdims=True))  # finite: every query sees position 0
@@ -104,14 +106,20 @@ def _prefill_example(noise: Noise, q: Any, pages: Pages, *_: Any) -> Example:
 attention_decode = Op(
     "attention_decode",
     attention_decode_reference,
-    (Candidate(hopper_decode.attention_decode, CARDS, flash.attention_needs),),
+    (
+        Candidate(hopper_decode.attention_decode, CARDS, flash.attention_needs),
+        Candidate(any_card.attention_decode, portable.CARDS, flash.attention_needs),
+    ),
     example=_decode_example,
     variant=lambda q, pages, tables, rows: (q.shape[1], rows.width, hopper_decode.tiling(q, pages, rows)),
 )
 attention_prefill = Op(
     "attention_prefill",
     attention_prefill_reference,
-    (Candidate(hopper_prefill.attention_prefill, CARDS, flash.attention_needs),),
+    (
+        Candidate(hopper_prefill.attention_prefill, CARDS, flash.attention_needs),
+        Candidate(any_card.attention_prefill, portable.CARDS, flash.attention_needs),
+    ),
     example=_prefill_example,
     variant=lambda q, *_: q.shape[1],
 )

@@ -11,11 +11,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jgdn.pallas import portable
 from jgdn.pallas.delta_state import HISTORY, DeltaState
 from jgdn.pallas.hopper import CARDS
 from jgdn.pallas.hopper import conv_prefill as hopper
 from jgdn.pallas.noise import Noise
 from jgdn.pallas.op import Candidate, Example, Op
+from jgdn.pallas.portable import elementwise
 from jgdn.pallas.rows import PrefillRows, example_prefill
 from jgdn.pallas.sizes import BLOCK
 
@@ -61,7 +63,10 @@ def _example(noise: Noise, qkvz: Any, weight: Any, state: DeltaState, _: Any) ->
 conv_prefill = Op(
     "conv_prefill",
     conv_prefill_reference,
-    (Candidate(hopper.conv_prefill, CARDS, hopper.conv_prefill_needs),),
+    (
+        Candidate(hopper.conv_prefill, CARDS, hopper.conv_prefill_needs),
+        Candidate(elementwise.conv_prefill, portable.CARDS, hopper.conv_prefill_needs),
+    ),
     example=_example,
     variant=lambda qkvz, *_: qkvz.shape[1],
 )

@@ -21,11 +21,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jgdn.pallas import portable
 from jgdn.pallas.delta_state import L2_EPSILON, DeltaState, DeltaWeights
 from jgdn.pallas.hopper import CARDS
 from jgdn.pallas.hopper import delta_scan as hopper
 from jgdn.pallas.noise import Noise
 from jgdn.pallas.op import Candidate, Example, Op
+from jgdn.pallas.portable.delta_chunk import delta_chunk as portable_kernel
 from jgdn.pallas.rows import PrefillRows, example_prefill
 from jgdn.pallas.sizes import BLOCK
 
@@ -135,7 +137,10 @@ def _example(noise: Noise, qkv: Any, ba: Any, weights: DeltaWeights, state: Delt
 delta_chunk = Op(
     "delta_chunk",
     delta_chunk_reference,
-    (Candidate(hopper.delta_chunk, CARDS, hopper.delta_chunk_needs),),
+    (
+        Candidate(hopper.delta_chunk, CARDS, hopper.delta_chunk_needs),
+        Candidate(portable_kernel, portable.CARDS, hopper.delta_chunk_needs),
+    ),
     example=_example,
     variant=lambda qkv, *_: qkv.shape[1],
 )

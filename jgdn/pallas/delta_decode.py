@@ -18,6 +18,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jgdn.pallas import portable
 from jgdn.pallas.activation import Activation
 from jgdn.pallas.conv_prefill import convolve
 from jgdn.pallas.delta_chunk import gates
@@ -27,6 +28,7 @@ from jgdn.pallas.hopper import delta_decode as hopper
 from jgdn.pallas.noise import Noise
 from jgdn.pallas.norm import gate_heads
 from jgdn.pallas.op import ROUNDED, Candidate, Example, Op
+from jgdn.pallas.portable.delta_decode import delta_decode as portable_kernel
 from jgdn.pallas.rows import DecodeRows
 
 
@@ -126,7 +128,10 @@ def _example(noise: Noise, qkvz: Any, ba: Any, weights: DeltaWeights, state: Del
 delta_decode = Op(
     "delta_decode",
     delta_decode_reference,
-    (Candidate(hopper.delta_decode, CARDS, hopper.delta_decode_needs),),
+    (
+        Candidate(hopper.delta_decode, CARDS, hopper.delta_decode_needs),
+        Candidate(portable_kernel, portable.CARDS, hopper.delta_decode_needs),
+    ),
     ROUNDED,
     _example,
     variant=lambda qkvz, *rest: (qkvz.shape[1], rest[-1].width),

@@ -5,11 +5,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jgdn.pallas import portable
 from jgdn.pallas.hopper import CARDS
 from jgdn.pallas.hopper import draft_head as hopper
 from jgdn.pallas.linear import matmul
 from jgdn.pallas.noise import Noise
 from jgdn.pallas.op import ROUNDED, Candidate, Example, Op, any_values
+from jgdn.pallas.portable import linear as any_card
 from jgdn.pallas.weights import TwoBit
 
 
@@ -27,7 +29,10 @@ def _example(noise: Noise, hidden: Any, head: TwoBit) -> Example:
 rough_logits = Op(
     "rough_logits",
     rough_logits_reference,
-    (Candidate(hopper.rough_logits, CARDS, hopper.rough_logits_needs),),
+    (
+        Candidate(hopper.rough_logits, CARDS, hopper.rough_logits_needs),
+        Candidate(any_card.rough_logits, portable.CARDS, any_card.rough_logits_needs),
+    ),
     ROUNDED,
     _example,
 )

@@ -11,12 +11,14 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jgdn.pallas import portable
 from jgdn.pallas.activation import Activation
 from jgdn.pallas.hopper import CARDS
 from jgdn.pallas.hopper import experts as hopper
 from jgdn.pallas.linear import gate, matmul
 from jgdn.pallas.noise import Noise
 from jgdn.pallas.op import ROUNDED, Candidate, Example, Op, random_like
+from jgdn.pallas.portable import experts as any_card
 from jgdn.pallas.weights import Experts, Mlp
 
 
@@ -75,4 +77,13 @@ def _example(noise: Noise, a: Activation, moe: Experts, live: Any) -> Example:
     return Example(arguments, lambda shares: shares.sum(0))
 
 
-experts = Op("experts", experts_reference, (Candidate(hopper.experts, CARDS, hopper.experts_needs),), ROUNDED, _example)
+experts = Op(
+    "experts",
+    experts_reference,
+    (
+        Candidate(hopper.experts, CARDS, hopper.experts_needs),
+        Candidate(any_card.experts, portable.CARDS, any_card.experts_needs),
+    ),
+    ROUNDED,
+    _example,
+)

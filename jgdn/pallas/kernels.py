@@ -1,12 +1,13 @@
 """Chooses what runs each op while a program is traced, and notes what it chose."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from jgdn.pallas import hopper
+from jgdn.pallas import portable
+from jgdn.pallas.cards import Card
 from jgdn.pallas.op import Candidate, Op
 from jgdn.pallas.reuse import lowered_once
 
@@ -16,18 +17,19 @@ class Choice(NamedTuple):
 
     op: Op
     candidate: Candidate
+    kernel: Callable[..., Any]  # the candidate, as it is lowered for this card
     arguments: tuple[Any, ...]  # abstract
     constants: dict[str, Any]
 
     def error(self, seed: Any = 0) -> jax.Array:
-        return self.op.error(lowered_once(self.candidate.run), *self.arguments, seed=seed, **self.constants)
+        return self.op.error(self.kernel, *self.arguments, seed=seed, **self.constants)
 
 
 class Kernels:
     """`kernels(op, *arguments)` runs the first candidate that serves the call on this card, or else the reference."""
 
-    def __init__(self, card: str | None = None, failed: Mapping[Candidate, str] | None = None) -> None:
-        self.card = card  # a compute capability. With none, every op runs its reference
+    def __init__(self, card: Card | None = None, failed: Mapping[Candidate, str] | None = None) -> None:
+        self.card = card  # with none, every op runs its reference
         self.failed = dict(failed or {})  # candidates that are not to be used, and why
         self.choices: dict[Hashable, Choice] = {}
         self.fallbacks: dict[str, str] = {}  # ops that ran their reference for want of a kernel, and why
@@ -37,7 +39,7 @@ class Kernels:
             return op.reference(*arguments, **constants)
         reasons = []
         for candidate in op.candidates:
-            if self.card not in candidate.cards:
+            if not candidate.runs_on(self.card):
                 continue
             if unmet := candidate.unmet(*arguments, **constants):
                 reasons.append(f"{candidate.name} needs {' and '.join(unmet)}")
@@ -54,10 +56,14 @@ class Kernels:
         return op.reference(*arguments, **constants)
 
     def _run(self, op: Op, candidate: Candidate, arguments: Any, constants: dict[str, Any]) -> Any:
-        outputs = lowered_once(candidate.run)(*arguments, **constants)
+        assert self.card is not None
+        kernel = lowered_once(candidate.run, self.card.processors if candidate.is_portable else None)
+        outputs = kernel(*arguments, **constants)
         abstract = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), arguments)
         variant = op.variant(*abstract) if op.variant else repr(abstract)
-        self.choices.setdefault((candidate, variant, *constants.items()), Choice(op, candidate, abstract, constants))
+        self.choices.setdefault(
+            (candidate, variant, *constants.items()), Choice(op, candidate, kernel, abstract, constants)
+        )
         return outputs
 
 
@@ -68,8 +74,8 @@ def obstacle(device: Any, dtype: Any) -> str | None:
     """Why no kernel can run at all, if none can."""
     if device.platform != "gpu":
         return f"the device is a {device.platform.upper()}"
-    if getattr(device, "compute_capability", None) not in hopper.CARDS:
-        return f"they are written for Hopper GPUs, and this is {device.device_kind}"
+    if getattr(device, "compute_capability", None) not in portable.CARDS:
+        return f"they need an NVIDIA GPU from Ampere to Blackwell, and this is {device.device_kind}"
     if jax.__version_info__ < (0, 11, 2):
         return f"they need jax 0.11.2 or later, on Python 3.12 or later, and this is jax {jax.__version__}"
     return None if dtype == jnp.bfloat16 else f"they compute in bfloat16, not {jnp.dtype(dtype).name}"

@@ -5,12 +5,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jgdn.pallas import portable
 from jgdn.pallas.hopper import CARDS
 from jgdn.pallas.hopper import kv_write as hopper
 from jgdn.pallas.noise import Noise
 from jgdn.pallas.norm import normalize
 from jgdn.pallas.op import Candidate, Example, Op
 from jgdn.pallas.pages import Pages
+from jgdn.pallas.portable import elementwise
 
 
 def rotated_heads(
@@ -45,7 +47,12 @@ def kv_write_reference(
     page, offset = jnp.divmod(destination[:, None], page_size)
     line = ((pages.layer * count + page) * 2 * kv_heads + jnp.arange(2 * kv_heads)) * page_size + offset
     line = jnp.where(destination[:, None] >= 0, line, pages.data.size // d)
-    return q.reshape(len(q), -1), pages.with_rows(line.ravel(), jnp.concatenate([k, v], 1).reshape(-1, d))
+    return q.reshape(len(q), -1), pages.with_rows(line.ravel(), pages.stored(jnp.concatenate([k, v], 1).reshape(-1, d)))
+
+
+def _as_values(like: Pages, widened: Pages) -> jax.Array:
+    """A check turns every output into float32, FP8's bytes too."""
+    return like.values(widened.data.astype(like.data.dtype))
 
 
 def _example(noise: Noise, qkv: Any, q_norm: Any, k_norm: Any, cos: Any, sin: Any, _: Any, pages: Pages) -> Example:
@@ -54,13 +61,19 @@ def _example(noise: Noise, qkv: Any, q_norm: Any, k_norm: Any, cos: Any, sin: An
     angles = noise((len(destination), cos.shape[1]), jnp.float32, 2)
     pages = Pages(jnp.zeros((2, 3, *pages.data.shape[2:]), pages.data.dtype), jnp.ones(1, jnp.int32))
     tokens, norms = noise((len(destination), qkv.shape[1]), qkv.dtype), [noise.like(x, 0.3) for x in (q_norm, k_norm)]
-    return Example((tokens, *norms, jnp.cos(angles), jnp.sin(angles), destination, pages))
+    return Example(
+        (tokens, *norms, jnp.cos(angles), jnp.sin(angles), destination, pages),
+        lambda out: (out[0], _as_values(pages, out[1])),
+    )
 
 
 kv_write = Op(
     "kv_write",
     kv_write_reference,
-    (Candidate(hopper.kv_write, CARDS, hopper.kv_write_needs),),
+    (
+        Candidate(hopper.kv_write, CARDS, hopper.kv_write_needs),
+        Candidate(elementwise.kv_write, portable.CARDS, hopper.kv_write_needs),
+    ),
     example=_example,
     variant=lambda qkv, *_: qkv.shape[1],
 )

@@ -5,11 +5,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jgdn.pallas import portable
 from jgdn.pallas.activation import Activation
+from jgdn.pallas.grouped import Grouped
 from jgdn.pallas.hopper import CARDS
 from jgdn.pallas.hopper import linear as hopper
 from jgdn.pallas.noise import Noise
 from jgdn.pallas.op import ROUNDED, Candidate, Example, Op, random_like
+from jgdn.pallas.portable import linear as any_card
 from jgdn.pallas.weights import Dense, Weight
 
 
@@ -45,22 +48,41 @@ def _summed_example(noise: Noise, *arguments: Any) -> Example:
     return Example(random_like(noise, *arguments), lambda shares: shares.sum(0))
 
 
-def _op(name: str, reference: Any, kernel: Any, needs: Any = hopper.product_needs, **options: Any) -> Op:
-    # cuBLAS is the better at dense weights with many tokens, and takes any shape.
-    cublas = Candidate(reference, CARDS, lambda a, w, *_, **__: {"dense weights": isinstance(w, Dense)})
-    return Op(name, reference, (Candidate(kernel, CARDS, needs), cublas), ROUNDED, **options)
-
-
-linear = _op("linear", linear_reference, hopper.linear)
-output_projection = _op(
-    "output_projection", output_projection_reference, hopper.output_projection, example=_summed_example
-)
-delta_projection = _op("delta_projection", delta_projection_reference, hopper.delta_projection)
-swiglu = _op("swiglu", swiglu_reference, hopper.swiglu, hopper.swiglu_needs)
-
-
 def head_logits_reference(hidden: jax.Array, head: Weight) -> jax.Array:
     return matmul(hidden, head.dense(hidden.dtype), jnp.float32)
 
 
-head_logits = Op("head_logits", head_logits_reference, (Candidate(head_logits_reference, CARDS, lambda *_: {}),))
+def _head_example(noise: Noise, hidden: Any, head: Grouped) -> Example:
+    """The reference would widen a whole head to gigabytes."""
+    rows = min(head.shape[0], 8192)
+    fewer = {name: x.update(shape=(len(x), rows)) for name in head.TRANSPOSED if (x := getattr(head, name)) is not None}
+    return Example(random_like(noise, hidden, head.replace(q=head.q.update(shape=(rows, head.q.shape[1])), **fewer)))
+
+
+def _cublas(reference: Any) -> Candidate:
+    """It is the better at dense weights with many tokens, and takes any shape."""
+    return Candidate(reference, portable.CARDS, lambda a, w, *_, **__: {"dense weights": isinstance(w, Dense)})
+
+
+def _op(reference: Any, on_hopper: Any, on_any: Any, **options: Any) -> Op:
+    gated = reference is swiglu_reference
+    candidates = (
+        Candidate(on_hopper, CARDS, hopper.swiglu_needs if gated else hopper.product_needs),
+        Candidate(on_any, portable.CARDS, any_card.swiglu_needs if gated else any_card.product_needs),
+        _cublas(reference),
+    )
+    return Op(on_any.__name__, reference, candidates, ROUNDED, **options)
+
+
+linear = _op(linear_reference, hopper.linear, any_card.linear)
+output_projection = _op(
+    output_projection_reference, hopper.output_projection, any_card.output_projection, example=_summed_example
+)
+delta_projection = _op(delta_projection_reference, hopper.delta_projection, any_card.delta_projection)
+swiglu = _op(swiglu_reference, hopper.swiglu, any_card.swiglu)
+head_logits = Op(
+    "head_logits",
+    head_logits_reference,
+    (_cublas(head_logits_reference), Candidate(any_card.head_logits, portable.CARDS, any_card.product_needs)),
+    example=_head_example,
+)

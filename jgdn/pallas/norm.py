@@ -5,11 +5,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jgdn.pallas import portable
 from jgdn.pallas.activation import Activation
 from jgdn.pallas.hopper import CARDS
 from jgdn.pallas.hopper import norm as hopper
 from jgdn.pallas.noise import Noise
 from jgdn.pallas.op import ROUNDED, Candidate, Example, Op, random_like
+from jgdn.pallas.portable import elementwise
 from jgdn.pallas.sizes import BLOCK
 
 
@@ -49,14 +51,31 @@ def _gated_norm_example(noise: Noise, o: Any, qkvz: Any, weight: Any, owner: Any
     return Example((*random_like(noise, o, qkvz, weight), owner, out.random(noise)))
 
 
-add_norm = Op("add_norm", add_norm_reference, (Candidate(hopper.add_norm, CARDS, hopper.add_norm_needs),), ROUNDED)
+add_norm = Op(
+    "add_norm",
+    add_norm_reference,
+    (
+        Candidate(hopper.add_norm, CARDS, hopper.add_norm_needs),
+        Candidate(elementwise.add_norm, portable.CARDS, hopper.add_norm_needs),
+    ),
+    ROUNDED,
+)
 gated_norm = Op(
     "gated_norm",
     gated_norm_reference,
-    (Candidate(hopper.gated_norm, CARDS, hopper.gated_norm_needs),),
+    (
+        Candidate(hopper.gated_norm, CARDS, hopper.gated_norm_needs),
+        Candidate(elementwise.gated_norm, portable.CARDS, hopper.gated_norm_needs),
+    ),
     ROUNDED,
     _gated_norm_example,
 )
 gated_output = Op(
-    "gated_output", gated_output_reference, (Candidate(hopper.gated_output, CARDS, hopper.gated_output_needs),), ROUNDED
+    "gated_output",
+    gated_output_reference,
+    (
+        Candidate(hopper.gated_output, CARDS, hopper.gated_output_needs),
+        Candidate(elementwise.gated_output, portable.CARDS, hopper.gated_output_needs),
+    ),
+    ROUNDED,
 )

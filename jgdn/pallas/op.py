@@ -7,7 +7,9 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from jgdn.pallas import portable
 from jgdn.pallas.activation import Activation
+from jgdn.pallas.cards import Card
 from jgdn.pallas.noise import Noise
 
 ROUNDED = 6e-2  # the tolerance where activations pass through FP8: each rounding costs about 2.7%
@@ -18,6 +20,13 @@ class Candidate:
     run: Callable[..., Any]  # has the reference's signature
     cards: tuple[str, ...]  # the compute capabilities that it runs on
     needs: Callable[..., dict[str, bool]]  # for a call: each thing that it needs, and whether the call has it
+
+    @property
+    def is_portable(self) -> bool:
+        return self.cards == portable.CARDS
+
+    def runs_on(self, card: Card) -> bool:
+        return card.capability in self.cards and (self.is_portable or not card.only_portable)
 
     @property
     def name(self) -> str:

@@ -6,16 +6,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import struct
+from jax import lax
 from jax.experimental.layout import Layout, with_layout_constraint
 
 from jgdn.pallas.noise import Noise
+from jgdn.pallas.sizes import FP8_MAX
+from jgdn.pallas.weights import FP8
 
 
 class Pages(struct.PyTreeNode):
     """A row's page table lists its pages in order. Its later entries are valid ids, and those pages, like the tail of
     its last one, may hold anything."""
 
-    data: Any  # [L, P, 2, H, BLOCK, head width]  keys, then values
+    data: Any  # [L, P, 2, H, BLOCK, head width]  keys, then values. FP8 is uint8, which no backend widens to move
     layer: Any = None  # i32[1]  data and not a constant, so that all layers share one kernel
 
     @property
@@ -30,9 +33,23 @@ class Pages(struct.PyTreeNode):
     def head_dim(self) -> int:
         return self.data.shape[5]
 
+    @property
+    def is_fp8(self) -> bool:
+        return self.data.dtype == jnp.uint8
+
+    def stored(self, x: jax.Array) -> jax.Array:
+        """Keys or values as the pages hold them. FP8 is e4m3 with no scale."""
+        if not self.is_fp8:
+            return x.astype(self.data.dtype)
+        return lax.bitcast_convert_type(jnp.clip(x, -FP8_MAX, FP8_MAX).astype(FP8), jnp.uint8)
+
+    def values(self, stored: jax.Array) -> jax.Array:
+        """In float32."""
+        return (lax.bitcast_convert_type(stored, FP8) if self.is_fp8 else stored).astype(jnp.float32)
+
     def with_rows(self, index: jax.Array, rows: jax.Array) -> "Pages":
         """Sets rows of the data, seen as a matrix of their width: the one scatter that XLA does in place everywhere."""
-        matrix = self.data.reshape(-1, rows.shape[1]).at[index].set(rows.astype(self.data.dtype), mode="drop")
+        matrix = self.data.reshape(-1, rows.shape[1]).at[index].set(rows, mode="drop")
         data = matrix.reshape(self.data.shape)
         if jax.default_backend() == "cpu":  # XLA would move an axis of size one, and copy all pages to move it back
             data = with_layout_constraint(data, Layout(tuple(range(data.ndim))))
@@ -45,5 +62,5 @@ class Pages(struct.PyTreeNode):
         written = np.zeros((2, tables.size, 1, 1, self.page_size, 1), bool)
         for table, length in zip(tables, lengths, strict=True):
             written[1, table[np.arange(length) // self.page_size], 0, 0, np.arange(length) % self.page_size] = True
-        data = jnp.where(written, noise((2, tables.size, *self.data.shape[2:]), self.data.dtype), jnp.nan)
+        data = self.stored(jnp.where(written, noise((2, tables.size, *self.data.shape[2:]), jnp.float32), jnp.nan))
         return Pages(data, jnp.ones(1, jnp.int32)), jnp.asarray(tables, jnp.int32)

@@ -13,26 +13,27 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-from jax.sharding import AbstractMesh
 
+from jgdn.pallas.cards import lowering
 from jgdn.pallas.workers import Workers
 
 PLATFORM = "cuda"
 WORKERS = Workers(min((os.cpu_count() or 1) // 4 * 3, 12))
 
 
-def _export(kernel: Callable[..., Any], arguments: Any, constants: dict[str, Any], platform: str) -> Any:
+def export(
+    kernel: Callable[..., Any], arguments: Any, constants: dict[str, Any], platform: str, processors: int | None
+) -> Any:
     unversioned = [jax.export.DisabledSafetyCheck.custom_call("mosaic_gpu_v2")]  # it never leaves this installation
-    one_share = jax.sharding.use_abstract_mesh(AbstractMesh((), ()))
-    with one_share, jax._src.config.export_ignore_forward_compatibility(True):
+    with lowering(processors), jax._src.config.export_ignore_forward_compatibility(True):
         function = jax.jit(functools.partial(kernel, **constants))
         exported = jax.export.export(function, platforms=[platform], disabled_checks=unversioned)(*arguments)
     return dataclasses.replace(exported, _get_vjp=None)  # the one part that cannot be pickled
 
 
 @functools.cache
-def lowered_once(kernel: Callable[..., Any]) -> Callable[..., Any]:
-    """For a function of trees of arrays, whose keywords are constants."""
+def lowered_once(kernel: Callable[..., Any], processors: int | None = None) -> Callable[..., Any]:
+    """For a function of trees of arrays, whose keywords are constants. A portable one needs `processors`."""
     exported: dict[Any, jax.export.Exported] = {}
     turns: dict[Any, threading.Lock] = defaultdict(threading.Lock)
 
@@ -40,8 +41,8 @@ def lowered_once(kernel: Callable[..., Any]) -> Callable[..., Any]:
         abstract = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), arguments)
         with turns[key := repr((abstract, constants))]:
             if key not in exported:
-                task = kernel, abstract, constants, PLATFORM
-                exported[key] = WORKERS.call(_export, *task) if WORKERS.most else _export(*task)
+                task = kernel, abstract, constants, PLATFORM, processors
+                exported[key] = WORKERS.call(export, *task) if WORKERS.most else export(*task)
         return exported[key].call(*arguments)
 
     return call

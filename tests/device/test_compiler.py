@@ -15,6 +15,7 @@ from jgdn.engine.plan import kernel_card
 from jgdn.errors import EngineError
 from jgdn.model.sharding import make_mesh
 from jgdn.pallas import reuse
+from jgdn.pallas.cards import H100, Card
 from jgdn.pallas.op import Candidate, Op
 
 traced = []
@@ -68,7 +69,7 @@ def factor(compiler, op, size=8):
 
 
 def compiler(**options):
-    return Compiler(make_mesh(1), exact=True, card="9.0", **options)
+    return Compiler(make_mesh(1), exact=True, card=H100, **options)
 
 
 @pytest.mark.parametrize("kernel", [wrong, not_a_number, unlowerable])
@@ -82,9 +83,10 @@ def test_a_kernel_that_fails_gives_way_with_one_warning_unless_it_was_asked_for(
         factor(compiler(strict=True), op)
 
 
-def test_the_first_candidate_that_serves_a_call_and_passes_runs_it():
+def test_the_first_candidate_that_serves_a_call_and_passes_runs_it(caplog):
     strict = compiler(strict=True)
     assert factor(strict, double(wrong, nearly)) == 2.001 and strict.backend == "pallas"
+    assert len(caplog.records) == 1 and "wrong failed its check" in caplog.text
     with pytest.raises(EngineError, match="nearly needs an even length"):
         factor(strict, double(nearly), 7)
     with pytest.raises(EngineError, match="no kernel is written for this card"):
@@ -112,10 +114,12 @@ def test_only_a_program_whose_kernels_passed_is_stored_and_it_is_not_checked_aga
 
 def test_older_cards_and_float32_run_on_xla_and_say_why(monkeypatch, caplog):
     monkeypatch.setattr(jax, "__version_info__", (0, 11, 2))
-    hopper, ampere = (
-        SimpleNamespace(platform="gpu", compute_capability=c, device_kind=k)
-        for c, k in (("9.0", "H100"), ("8.0", "A100"))
+    hopper, ada, turing = (
+        SimpleNamespace(platform="gpu", compute_capability=c, device_kind=k, core_count=n)
+        for c, k, n in (("9.0", "H100", 132), ("8.9", "RTX 4090", 128), ("7.5", "T4", 40))
     )
-    assert kernel_card("auto", hopper, jnp.bfloat16) == "9.0" and kernel_card("xla", hopper, jnp.bfloat16) is None
-    assert kernel_card("auto", ampere, jnp.bfloat16) is kernel_card("auto", hopper, jnp.float32) is None
-    assert "this is A100" in caplog.text and "not float32" in caplog.text
+    assert kernel_card("auto", hopper, jnp.bfloat16) == H100 and kernel_card("xla", hopper, jnp.bfloat16) is None
+    assert kernel_card("auto", ada, jnp.bfloat16) == Card("8.9", 128)
+    assert kernel_card("portable", hopper, jnp.bfloat16).only_portable
+    assert kernel_card("auto", turing, jnp.bfloat16) is kernel_card("auto", hopper, jnp.float32) is None
+    assert "this is T4" in caplog.text and "not float32" in caplog.text

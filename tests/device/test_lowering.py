@@ -5,6 +5,7 @@ import pytest
 
 from jgdn.device.table import Bucket
 from jgdn.model.config import SHAPES
+from jgdn.pallas.cards import H100
 from jgdn.pallas.kernels import Kernels
 from tests.device.shapes import abstract_programs
 from tests.pallas.conftest import lower_for_cuda, needs_mosaic
@@ -26,7 +27,7 @@ DECODE, MIXED = Bucket(72, 8, False, 9), Bucket(2048, 32, True, 9)
 )
 def test_it_lowers(shape, quantization, devices, bucket):
     programs = abstract_programs(SHAPES[shape], [bucket], devices=devices, quantization=quantization)
-    kernels = Kernels("9.0")
+    kernels = Kernels(H100)
     traced = (programs[name, bucket].trace(kernels) for name in ("forward", "finish"))
     forward, finish = (program.lower(lowering_platforms=("cuda",)).as_text() for program in traced)
     assert not kernels.fallbacks and not kernels.failed
@@ -40,7 +41,7 @@ def test_it_lowers(shape, quantization, devices, bucket):
 @slow
 @pytest.mark.parametrize("shape", ["27B", "35B-A3B"])
 def test_each_kernel_that_a_step_runs_is_checked_at_its_own_widths(shape):
-    config, kernels = SHAPES[shape], Kernels("9.0")
+    config, kernels = SHAPES[shape], Kernels(H100)
     programs = abstract_programs(config, [MIXED], quantization="fp8")
     for name in ("forward", "finish"):
         programs[name, MIXED].trace(kernels)
@@ -56,7 +57,7 @@ def test_each_kernel_that_a_step_runs_is_checked_at_its_own_widths(shape):
 @slow
 def test_a_share_too_narrow_for_a_kernel_falls_back_and_says_why():
     """What each of 16 devices holds of 35B-A3B: experts 32 wide."""
-    programs, kernels = abstract_programs(SHAPES["35B-A3B"].shard(16), [DECODE, MIXED]), Kernels("9.0")
+    programs, kernels = abstract_programs(SHAPES["35B-A3B"].shard(16), [DECODE, MIXED]), Kernels(H100)
     for bucket in (DECODE, MIXED):
         for name in ("forward", "finish"):
             programs[name, bucket].trace(kernels).lower(lowering_platforms=("cuda",))

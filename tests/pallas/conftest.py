@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 from unittest import mock
 
@@ -10,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from jgdn.pallas.cards import lowering
 from jgdn.pallas.delta_state import DeltaState, DeltaWeights, pending_capacity
 from jgdn.pallas.hopper.mosaic import plgpu
 
@@ -47,7 +49,17 @@ def _teach_interpreter() -> list[Any]:
         if key.memory_space_id != registers:  # their keys repeat from one thread block to the next
             check_write(self, thread, clock, key, *args, **kwargs)
 
+    bulk_copy = plgpu.copy_gmem_to_smem
+
+    def copy(source, target, barrier=None, **options):
+        """Without a barrier it is cp.async, which arrives at once here. `test_pipeline.py` has late ones."""
+        if barrier is not None:
+            return bulk_copy(source, target, barrier, **options)
+        target[...] = source[...]
+
     stand_ins = {
+        "copy_gmem_to_smem": copy,
+        "wait_gmem_to_smem": lambda _: None,
         "mma": lambda acc, a, b: acc + a.astype(jnp.float32) @ b.astype(jnp.float32),
         "atomic_add": atomic_add,
         # Inline code cannot be interpreted, so it carries a `meaning`: the same thing in plain Pallas.
@@ -63,25 +75,39 @@ def _teach_interpreter() -> list[Any]:
     ]
 
 
+def portable(kernel: Callable[..., Any], processors: int = 4, **constants: Any) -> Callable[..., Any]:
+    """For the functions below, which then lower it as an engine would."""
+    marked = partial(kernel, **constants)
+    marked.processors = processors
+    return marked
+
+
+def _target(function: Callable[..., Any]) -> Any:
+    return lowering(getattr(function, "processors", None))
+
+
 def lower_for_cuda(function: Callable[..., Any], *args: Any) -> str:
     """Lowers `function` for a GPU, which needs none, and checks that it holds a kernel. Shapes will do as arguments."""
-    text = jax.jit(lambda *args: function(*args)).trace(*args).lower(lowering_platforms=("cuda",)).as_text()
+    with _target(function):
+        text = jax.jit(lambda *args: function(*args)).trace(*args).lower(lowering_platforms=("cuda",)).as_text()
     assert "mosaic_gpu" in text, "no kernel was called"
     return text
 
 
 def kernel_runner(function: Callable[..., Any]) -> Callable[..., Any]:
     """`function`, which must call a kernel, compiled once for many calls. It returns NumPy arrays."""
-    jitted = jax.jit(lambda *args: function(*args))
+    jitted, lowered = jax.jit(lambda *args: function(*args)), {}
 
     def compiled(*args: Any) -> Any:
-        assert "mosaic_gpu" in jitted.lower(*args).as_text(), "no kernel was called"
-        return jax.tree.map(np.asarray, jitted(*args))
+        with _target(function):
+            assert "mosaic_gpu" in jitted.lower(*args).as_text(), "no kernel was called"
+            return jax.tree.map(np.asarray, jitted(*args))
 
     def interpreted(*args: Any) -> Any:
         from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks
 
-        lower_for_cuda(function, *args)  # the interpreter takes much that the compiler refuses
+        if (shapes := repr(jax.eval_shape(lambda: args))) not in lowered:
+            lowered[shapes] = lower_for_cuda(function, *args)  # the interpreter takes much that the compiler refuses
         races, start = [], gpu_callbacks.GPURaceDetectionState
         gpu_callbacks.reset_gpu_interpret_mode_state()
         # Each launch starts a new detector. Keep them all.
@@ -89,7 +115,7 @@ def kernel_runner(function: Callable[..., Any]) -> Callable[..., Any]:
             gpu_callbacks, "GPURaceDetectionState", lambda *a, **k: races.append(start(*a, **k)) or races[-1]
         )
         with ExitStack() as patches, plgpu.force_gpu_interpret_mode(plgpu.InterpretGPUParams(detect_races=True)):
-            for patch in (keep, *_teach_interpreter()):
+            for patch in (keep, _target(function), *_teach_interpreter()):
                 patches.enter_context(patch)
             out = jax.tree.map(np.asarray, jitted(*args))
             jax.effects_barrier()
@@ -124,7 +150,9 @@ def unmet(op, *arguments, **constants):
 def start_up_error(op, *arguments, run=run_kernel, kernel=None, **constants):
     """The check that an engine makes of the op's first kernel, for a call of these shapes."""
     abstract = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), arguments)
-    return run(lambda: op.error(kernel or op.candidates[0].run, *abstract, **constants))
+    check = partial(op.error, kernel or op.candidates[0].run, *abstract, **constants)
+    check.processors = getattr(kernel, "processors", None)
+    return run(check)
 
 
 def delta_shapes(key_heads, heads, width, tokens, dtype=jnp.bfloat16, head=128):

@@ -12,6 +12,7 @@ from jgdn.pallas.hopper.mosaic import pl, plgpu
 from jgdn.pallas.pages import Pages
 from jgdn.pallas.rows import DecodeRows, PrefillRows
 from jgdn.pallas.sizes import BLOCK
+from jgdn.pallas.weights import FP8
 from tests.pallas.conftest import SECOND, as_second, run_kernel
 
 SMALL = {"heads": 4, "kv_heads": 2, "d": 16, "page_size": 8, "dtype": jnp.float32}  # for the references
@@ -69,7 +70,9 @@ def prefill_case(spans: Sequence[tuple[int, int]], first_block: int = 0, spare_b
     return _case(rows, len(owner) * BLOCK, start, position, length, **shape)
 
 
-def _case(rows, tokens, start, position, count, heads=6, kv_heads=1, d=256, page_size=64, dtype=jnp.bfloat16) -> Case:
+def _case(
+    rows, tokens, start, position, count, heads=6, kv_heads=1, d=256, page_size=64, dtype=jnp.bfloat16, fp8=False
+) -> Case:
     rng = np.random.default_rng(0)
 
     def normal(*shape):
@@ -85,6 +88,7 @@ def _case(rows, tokens, start, position, count, heads=6, kv_heads=1, d=256, page
         pages[r, : used[r]] = [free.pop() for _ in range(used[r])]
         at = np.arange(lengths[r])
         kv = normal(lengths[r], 2, kv_heads, d)
+        kv = kv.astype(FP8).astype(np.float64) if fp8 else kv
         cache[pages[r, at // page_size], :, :, at % page_size] = kv
         mine = slice(start[r], start[r] + count[r])
         q[mine] = 2 * normal(count[r], heads, d)  # peaked enough that a wrong key shows
@@ -96,7 +100,9 @@ def _case(rows, tokens, start, position, count, heads=6, kv_heads=1, d=256, page
     q, want = q.reshape(tokens, -1), want.reshape(tokens, -1)
     return Case(
         jnp.asarray(q.astype(dtype)),
-        Pages(jnp.asarray(as_second(cache).astype(dtype)), SECOND),
+        Pages(
+            jnp.asarray(as_second(cache).astype(FP8).view(np.uint8) if fp8 else as_second(cache).astype(dtype)), SECOND
+        ),
         jnp.asarray(pages),
         rows,
         ~np.isnan(q[:, 0]),

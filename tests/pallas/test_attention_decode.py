@@ -6,16 +6,18 @@ import pytest
 
 from jgdn.pallas.attention import attention_decode, attention_decode_reference
 from jgdn.pallas.hopper.attention_decode import attention_decode as attention_decode_kernel
+from jgdn.pallas.portable import attention as any_card
 from jgdn.pallas.rows import DecodeRows
-from tests.pallas.conftest import lower_for_cuda, needs_mosaic, start_up_error, unmet
+from tests.pallas.conftest import lower_for_cuda, needs_mosaic, portable, start_up_error, unmet
 from tests.pallas.paged_cases import SMALL, abstract_pages, decode_case, run_attention
 
 slow = partial(pytest.param, marks=pytest.mark.slow)
 
 
-def test_reference_matches_dense_attention():
+@pytest.mark.parametrize("fp8", [False, True])
+def test_reference_matches_dense_attention(fp8):
     boundaries = [(position, count) for position in range(252, 258) for count in (1, 2, 3)]
-    case = decode_case([(0, 1), None, (600, 3), (5, 0), *boundaries], 3, **SMALL)
+    case = decode_case([(0, 1), None, (600, 3), (5, 0), *boundaries], 3, **SMALL, fp8=fp8)
     assert case.error(jax.jit(attention_decode_reference)(case.q, case.pages, case.tables, case.rows)) < 1e-5
 
 
@@ -37,6 +39,33 @@ def test_kernel_matches_dense_attention(spans, width, heads, kv_heads, blocks):
     case = decode_case(spans, width, heads=heads, kv_heads=kv_heads)
     got = run_attention(partial(attention_decode_kernel, blocks=blocks), case.q, case.pages, case.tables, case.rows)
     assert case.error(got) < 1e-2
+
+
+@needs_mosaic
+def test_kernel_reads_fp8_pages():
+    case = decode_case([(0, 1), None, (250, 9), (60, 4)], 9, heads=6, fp8=True)
+    assert (
+        case.error(
+            run_attention(partial(attention_decode_kernel, blocks=2), case.q, case.pages, case.tables, case.rows)
+        )
+        < 1e-2
+    )
+
+
+@needs_mosaic
+@pytest.mark.parametrize(
+    ("spans", "width", "shape"),
+    [
+        pytest.param([(0, 1), None, (250, 9), (5, 0), (28, 9)], 9, {"heads": 6}, id="shares-cross-rows"),
+        pytest.param([(126, 9), (30, 2)], 9, {"heads": 16, "kv_heads": 2, "fp8": True}, id="two-tiles-two-heads-fp8"),
+    ],
+)
+def test_portable_kernel_matches_dense_attention(spans, width, shape):
+    case, kernel = (
+        decode_case(spans, width, **shape),
+        portable(any_card.attention_decode, 3 * shape.get("kv_heads", 1) ** 2),
+    )
+    assert case.error(run_attention(kernel, case.q, case.pages, case.tables, case.rows)) < 1e-2
 
 
 @needs_mosaic

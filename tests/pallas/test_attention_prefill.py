@@ -7,9 +7,10 @@ import pytest
 
 from jgdn.pallas.attention import attention_prefill, attention_prefill_reference
 from jgdn.pallas.hopper.attention_prefill import attention_prefill as attention_prefill_kernel
+from jgdn.pallas.portable import attention as any_card
 from jgdn.pallas.rows import PrefillRows
 from jgdn.pallas.sizes import BLOCK
-from tests.pallas.conftest import lower_for_cuda, needs_mosaic, start_up_error, unmet
+from tests.pallas.conftest import lower_for_cuda, needs_mosaic, portable, start_up_error, unmet
 from tests.pallas.paged_cases import SMALL, abstract_pages, prefill_case, run_attention
 
 slow = partial(pytest.param, marks=pytest.mark.slow)
@@ -39,6 +40,18 @@ def test_reference_matches_dense_attention():
 )
 def test_kernel_matches_dense_attention(spans, heads, kv_heads):
     check(run_attention, attention_prefill_kernel, prefill_case(spans, 1, 1, heads=heads, kv_heads=kv_heads), 1e-2)
+
+
+@needs_mosaic
+@pytest.mark.parametrize(
+    ("kernel", "fp8"),
+    [(attention_prefill_kernel, True), *((portable(any_card.attention_prefill), fp8) for fp8 in (False, True))],
+    ids=["hopper-fp8", "portable", "portable-fp8"],
+)
+def test_the_portable_kernel_and_fp8_pages(kernel, fp8):
+    check(
+        run_attention, kernel, prefill_case([(9, 0), (100, 70), (0, 1)], 1, 0, heads=2, kv_heads=2 - fp8, fp8=fp8), 1e-2
+    )
 
 
 @needs_mosaic

@@ -11,6 +11,7 @@ import pytest
 from jgdn.pallas.delta_chunk import delta_chunk, delta_chunk_reference
 from jgdn.pallas.delta_state import DeltaState, DeltaWeights
 from jgdn.pallas.hopper import delta_scan
+from jgdn.pallas.portable.delta_chunk import delta_chunk as portable_kernel
 from jgdn.pallas.rows import Row, example_prefill, prefill_rows
 from jgdn.pallas.sizes import BLOCK
 from tests.pallas.conftest import (
@@ -20,6 +21,7 @@ from tests.pallas.conftest import (
     kernel_runner,
     lower_for_cuda,
     needs_mosaic,
+    portable,
     relative_error,
     start_up_error,
     unmet,
@@ -100,18 +102,23 @@ class Case:
 
 
 @functools.cache
-def kernel():
-    return kernel_runner(delta_scan.delta_chunk)
+def kernel(name):
+    return kernel_runner(delta_scan.delta_chunk if name == "hopper" else portable(portable_kernel, 8))
 
 
-@pytest.fixture(params=["reference", pytest.param("kernel", marks=[needs_mosaic, pytest.mark.slow])])
+@pytest.fixture(
+    params=[
+        "reference",
+        *(pytest.param(name, marks=[needs_mosaic, pytest.mark.slow]) for name in ("hopper", "portable")),
+    ]
+)
 def check(request, monkeypatch):
     monkeypatch.setattr(
         delta_scan, "PROCESSORS", 8
     )  # two lanes, so that rows run both side by side and one after another
     if request.param == "reference":
         return lambda case: case.check(jax.jit(delta_chunk_reference), np.float32, 1e-5)
-    return lambda case: case.check(kernel(), jnp.bfloat16, 2e-2)
+    return lambda case: case.check(kernel(request.param), jnp.bfloat16, 2e-2)
 
 
 def test_packed_rows_of_1_63_64_and_65_tokens(check):

@@ -10,6 +10,7 @@ import pytest
 from jgdn.pallas.delta_decode import delta_decode, delta_decode_reference
 from jgdn.pallas.delta_state import DeltaWeights
 from jgdn.pallas.hopper.delta_decode import delta_decode as delta_decode_kernel
+from jgdn.pallas.portable.delta_decode import delta_decode as portable_kernel
 from jgdn.pallas.rows import DecodeRows
 from tests.pallas.conftest import (
     SECOND,
@@ -17,6 +18,7 @@ from tests.pallas.conftest import (
     kernel_runner,
     lower_for_cuda,
     needs_mosaic,
+    portable,
     relative_error,
     start_up_error,
     unmet,
@@ -143,6 +145,12 @@ def test_kernel_follows_the_definition(width, heads, fp8):
 @pytest.mark.parametrize("extreme", EXTREMES)
 def test_kernel_at_extreme_gates(extreme):
     play(kernel(), (1, 2), jnp.bfloat16, 9, A_FULL_LIST, 1e-2, **extreme)
+
+
+@needs_mosaic
+@pytest.mark.parametrize(("width", "script"), [(9, A_FULL_LIST), (1, [[(0, 1, int(step > 0))] for step in range(17)])])
+def test_portable_kernel_follows_the_definition(width, script):
+    play(kernel_runner(portable(portable_kernel, eps=EPS, fp8=False)), (1, 2), jnp.bfloat16, width, script, 1e-2)
 
 
 def arguments(heads, width, **shape):

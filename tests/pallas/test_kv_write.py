@@ -8,13 +8,16 @@ from jax.sharding import PartitionSpec as P
 
 from jgdn.model.sharding import make_mesh
 from jgdn.pallas.hopper.kv_write import kv_write as kv_write_kernel
+from jgdn.pallas.hopper.kv_write import to_fp8
 from jgdn.pallas.kv_write import kv_write, kv_write_reference
 from jgdn.pallas.pages import Pages
+from jgdn.pallas.portable import elementwise
 from tests.pallas.conftest import (
     SECOND,
     as_second,
     lower_for_cuda,
     needs_mosaic,
+    portable,
     relative_error,
     run_kernel,
     start_up_error,
@@ -74,6 +77,25 @@ def test_kernel_matches_the_definition(heads, kv_heads):
 @pytest.mark.slow
 def test_start_up_check_passes():
     assert start_up_error(kv_write, *arguments(8, heads=4), eps=EPS) < 4e-3
+
+
+@needs_mosaic
+def test_portable_kernel_matches_the_definition():
+    check(lambda op, *args: run_kernel(portable(op), *args), elementwise.kv_write, 2, 2, 256, 64, jnp.bfloat16, 4e-3)
+
+
+@needs_mosaic
+def test_fp8_pages_get_what_the_reference_gives_them():
+    *inputs, _ = arguments(8, heads=4)
+    assert start_up_error(kv_write, *inputs, abstract_pages(4, jnp.uint8), eps=EPS) < 4e-3
+
+
+def test_every_bfloat16_is_rounded_to_the_nearest_fp8_and_none_overflows():
+    every = np.arange(1 << 16, dtype=np.uint16).view(jnp.bfloat16).astype(np.float32)
+    every = every[~np.isnan(every)]
+    want = np.clip(every, -448, 448).astype(jnp.float8_e4m3fn).view(np.uint8)
+    np.testing.assert_array_equal(to_fp8(jnp.asarray(every)), want)
+    np.testing.assert_array_equal(abstract_pages(4, jnp.uint8).stored(jnp.asarray(every)), want)
 
 
 def arguments(tokens, dtype=jnp.bfloat16, heads=24):

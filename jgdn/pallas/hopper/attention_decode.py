@@ -38,12 +38,12 @@ def attention_decode(
 ) -> jax.Array:
     """`blocks` is the most that may share the work."""
     how = tiling(q, pages, rows, blocks)
-    division = _divide(rows, how.shares)
+    division = divide(rows, how.shares)
     parts, mass = _attend_shares(q, pages, tables, division, rows.width, how)
-    return _merge(parts, mass, division, len(q), len(tables), rows.width, how).reshape(q.shape)
+    return merge(parts, mass, division, len(q), len(tables), rows.width, how).reshape(q.shape)
 
 
-class _Division(NamedTuple):
+class Division(NamedTuple):
     """The lines of the table that divides the work. A place is a page's index among all rows' pages."""
 
     # For each row:
@@ -59,11 +59,11 @@ class _Division(NamedTuple):
     end_row: Any
 
     @classmethod
-    def of(cls, table: Any) -> "_Division":
+    def of(cls, table: Any) -> "Division":
         return cls(*(table.at[i] for i in range(len(cls._fields))))
 
 
-def _divide(rows: DecodeRows, shares: int) -> jax.Array:
+def divide(rows: DecodeRows, shares: int) -> jax.Array:
     """i32[fields, max(R, shares)]. Every layer of a step asks for the same table, so XLA computes it once."""
     length = jnp.where((rows.slot >= 0) & (rows.count > 0), rows.position + rows.count, 0)
     size, row, share = lax.div(length + PAGE - 1, PAGE), jnp.arange(len(length)), jnp.arange(shares)
@@ -71,7 +71,7 @@ def _divide(rows: DecodeRows, shares: int) -> jax.Array:
     place = jnp.where(row < row[:, None], cost, 0).sum(1)
     quota = jnp.maximum(lax.div(cost.sum() + shares - 2, shares), 1)
     first_share, first_place = lax.div(place, quota), share * quota
-    division = _Division(
+    division = Division(
         rows.position,
         length,
         place,
@@ -96,7 +96,7 @@ def _attend_shares(
 
     def body(*refs: Any) -> None:
         q, pages, tables, table, parts, mass, ring, staged, tile, loaded = refs
-        division, layer = _Division.of(table), pages.data.at[pages.layer[0]]
+        division, layer = Division.of(table), pages.data.at[pages.layer[0]]
         share, column = lax.axis_index("share"), lax.axis_index("column")
         kv_head, first_token = lax.div(column, tiles), lax.rem(column, tiles) * tokens
 
@@ -156,7 +156,7 @@ def _attend_shares(
             jax.ShapeDtypeStruct((*part_shape, TILE), jnp.float32),
         ),
         scratch_types=(
-            flash.Ring.scratch(readers=1),
+            flash.Ring.scratch(readers=1, fp8=pages.is_fp8),
             plgpu.SMEM((lines, HEAD), jnp.bfloat16),
             flash.operand(TILE, HEAD),
             plgpu.Barrier(num_arrivals=tokens),
@@ -170,7 +170,7 @@ def _attend_shares(
     )(q.reshape(-1, HEAD), pages, tables, division)
 
 
-def _merge(
+def merge(
     parts: jax.Array,
     mass: jax.Array,
     division: jax.Array,
@@ -195,7 +195,7 @@ def _merge(
         r, i, head = lax.axis_index("row"), lax.axis_index("token"), lax.axis_index("heads") * heads
         column = lax.div(head, group) * tiles + lax.div(i, tokens)
         lines = pl.ds(lax.rem(i, tokens) * group + lax.rem(head, group), heads)
-        division = _Division.of(table)
+        division = Division.of(table)
         first, count = division.first_part[r], division.part_count[r]
 
         def add_batch(b: Any, carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:

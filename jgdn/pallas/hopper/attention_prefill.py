@@ -62,7 +62,11 @@ def attention_prefill(q: jax.Array, pages: Pages, tables: jax.Array, rows: Prefi
     result = jax.new_ref(out)
     plgpu.kernel(
         body,
-        scratch_types=(flash.Ring.scratch(readers=2), flash.operand(2, BLOCK, HEAD), plgpu.Barrier(num_barriers=2)),
+        scratch_types=(
+            flash.Ring.scratch(readers=2, fp8=pages.is_fp8),
+            flash.operand(2, BLOCK, HEAD),
+            plgpu.Barrier(num_barriers=2),
+        ),
         grid=(blocks, pages.heads * pairs),
         grid_names=("block", "pair"),
         num_threads=3,

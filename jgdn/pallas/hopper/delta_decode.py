@@ -46,8 +46,8 @@ def delta_decode_needs(
 
 
 @dataclass
-class _Head:
-    """One block's work."""
+class Head:
+    """One block's work. The methods from `scratch` on are those that use Hopper's own instructions."""
 
     qkvz: Any  # [W, C + Hv * V]  the row's own tokens
     ba: Any
@@ -103,31 +103,6 @@ class _Head:
         self.smem.old_w[...] = lax.concatenate(scaled[::-1], 0).astype(w.dtype)
         return kept
 
-    def recall(self, kept: jax.Array) -> None:
-        """Folds the pending tokens into the memory, and leaves its products with k and q in shared memory."""
-        smem, padded = self.smem, self.smem.overlaps.shape[1]
-        kq = smem.kq.at[:padded]
-        smem.overlaps[...] = times_transposed(smem.kq, kq)
-
-        @pl.loop(0, 2)
-        def _(half: jax.Array) -> None:
-            span = pl.ds(pl.multiple_of(half * HALF, HALF), HALF)
-            plgpu.barrier_wait(smem.loaded.at[half])
-            m = kept * smem.memory[...]
-
-            @pl.when(half == 0)
-            def _() -> None:
-                plgpu.commit_smem()
-                plgpu.copy_gmem_to_smem(self.state.memory.at[self.head, HALF:], smem.memory, smem.loaded.at[1])
-
-            m = plus_product(m, smem.old_w.at[:, span].T, smem.old_k)
-
-            @pl.when(self.folds)
-            def _() -> None:
-                self.state.memory[self.head, span] = m
-
-            smem.products[span, :padded] = times_transposed(m.astype(kq.dtype), kq)
-
     def recur(self, k: jax.Array, v: jax.Array, gates: list[Any]) -> None:
         """Leaves the new tokens pending, and their outputs in shared memory."""
         smem, width, head, layout = self.smem, self.width, self.head, column_layout()
@@ -172,8 +147,7 @@ class _Head:
 
     def run(self, out: Activation, start: jax.Array, eps: float, prefetch: Callable[[], None]) -> None:
         smem, state, head, width = self.smem, self.state, self.head, self.width
-        plgpu.copy_gmem_to_smem(state.memory.at[head, :HALF], smem.memory, smem.loaded.at[0])
-        plgpu.async_prefetch(state.memory.at[head], predicate=~self.prefetched)
+        self.begin()
         # Every load is asked for before the first store, which the compiler would not let it pass.
         old_k, old_w = (load(state.update.at[head, :, pl.ds(i * HEAD, HEAD)], column_layout()) for i in range(2))
         old_decay = [state.decay[head, i] for i in range(len(old_k))]
@@ -183,17 +157,62 @@ class _Head:
 
         kept, padded = self.stage_pending(old_k, old_w, old_decay), smem.overlaps.shape[1]
         smem.kq[:padded] = lax.concatenate([k, q] + [take(q, 0)] * (padded - 2 * width), 0)
-        plgpu.commit_smem()
-        self.recall(kept)
-        prefetch()
-        plgpu.commit_smem()
+        self.synchronise()
+        self.recall(kept, prefetch)
+        self.synchronise()
         self.recur(k, v, gates)
-        plgpu.commit_smem()
+        self.synchronise()
         self.write(z, gain, out, start, eps)
+
+    @staticmethod
+    def scratch() -> dict[str, Any]:
+        return {"memory": swizzled((HALF, HEAD), jnp.float32), "loaded": plgpu.Barrier(num_barriers=2)}
+
+    def synchronise(self) -> None:
+        plgpu.commit_smem()
+
+    def begin(self) -> None:
+        plgpu.copy_gmem_to_smem(self.state.memory.at[self.head, :HALF], self.smem.memory, self.smem.loaded.at[0])
+        plgpu.async_prefetch(self.state.memory.at[self.head], predicate=~self.prefetched)
+
+    def recall(self, kept: jax.Array, prefetch: Callable[[], None]) -> None:
+        """Folds the pending tokens into the memory, and leaves its products with k and q in shared memory."""
+        smem, padded = self.smem, self.smem.overlaps.shape[1]
+        kq = smem.kq.at[:padded]
+        smem.overlaps[...] = times_transposed(smem.kq, kq)
+
+        @pl.loop(0, 2)
+        def _(half: jax.Array) -> None:
+            span = pl.ds(pl.multiple_of(half * HALF, HALF), HALF)
+            plgpu.barrier_wait(smem.loaded.at[half])
+            m = kept * smem.memory[...]
+
+            @pl.when(half == 0)
+            def _() -> None:
+                plgpu.commit_smem()
+                plgpu.copy_gmem_to_smem(self.state.memory.at[self.head, HALF:], smem.memory, smem.loaded.at[1])
+
+            m = plus_product(m, smem.old_w.at[:, span].T, smem.old_k)
+
+            @pl.when(self.folds)
+            def _() -> None:
+                self.state.memory[self.head, span] = m
+
+            smem.products[span, :padded] = times_transposed(m.astype(kq.dtype), kq)
+
+        prefetch()
 
 
 def delta_decode(
-    qkvz: jax.Array, ba: jax.Array, weights: DeltaWeights, state: DeltaState, rows: DecodeRows, *, eps: float, fp8: bool
+    qkvz: jax.Array,
+    ba: jax.Array,
+    weights: DeltaWeights,
+    state: DeltaState,
+    rows: DecodeRows,
+    *,
+    eps: float,
+    fp8: bool,
+    kind: type[Head] = Head,
 ) -> tuple[Activation, DeltaState]:
     (heads, capacity), width, row_count = state.decay.shape[2:], rows.width, len(rows.slot)
 
@@ -212,7 +231,7 @@ def delta_decode(
         def _() -> None:
             tokens = pl.ds(row * width, width)
             own = DeltaState(*(x.at[layer, slot] for x in (pool.window, pool.memory, pool.update, pool.decay)))
-            block = _Head(
+            block = kind(
                 qkvz.at[tokens],
                 ba.at[tokens],
                 weights,
@@ -229,14 +248,13 @@ def delta_decode(
         body,
         out_type=activation_type(len(qkvz), heads * HEAD, values=not fp8, fp8=fp8),
         scratch_types={
-            "memory": swizzled((HALF, HEAD), jnp.float32),
+            **kind.scratch(),
             "kq": swizzled((HALF, HEAD), qkvz.dtype),
             "old_k": swizzled((capacity, HEAD), qkvz.dtype, 32),
             "old_w": swizzled((capacity, HEAD), qkvz.dtype, 32),
             "overlaps": plgpu.SMEM((HALF, padded), jnp.float32),
             "products": plgpu.SMEM((HEAD, padded + 2), jnp.float32),
             "outputs": plgpu.SMEM((width, HEAD), jnp.float32),
-            "loaded": plgpu.Barrier(num_barriers=2),
         },
         grid=(row_count, heads),
         grid_names=("row", "head"),

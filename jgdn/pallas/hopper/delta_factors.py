@@ -13,6 +13,7 @@ state off by a fifth. In P and M the cancelling is already done, so those are sa
 """
 
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -98,7 +99,44 @@ def _band(first: Array, width: Array | int) -> Array:
     return jnp.clip(reach.astype(jnp.float16) - distance, 0.0, 1.0)
 
 
-def _invert(beta: Array, overlap: Any, inverse: Any) -> None:
+class Instructions:
+    """The steps that use Hopper's own instructions."""
+
+    def publish(self) -> None:
+        """Lets the tensor cores read what was just put in shared memory."""
+        plgpu.commit_smem()
+
+    def fetch(self, source: Any, target: Any, loaded: Any) -> None:
+        plgpu.copy_gmem_to_smem(source, target, loaded)
+
+    def wait(self, loaded: Any) -> None:
+        plgpu.barrier_wait(loaded)
+
+    def send(self, source: Any, target: Any) -> None:
+        plgpu.copy_smem_to_gmem(source, target)
+
+    def wait_until_sent(self, *, only_read: bool) -> None:
+        plgpu.wait_smem_to_gmem(0, wait_read_only=only_read)
+
+    def times(self, a: Any, b: Any, *, a_transposed: bool = False, b_transposed: bool = False) -> Array:
+        return times(a.transpose((1, 0)) if a_transposed else a, b.transpose((1, 0)) if b_transposed else b)
+
+    def merged(self, z: Array, corners: Callable[[], Array], overlap: Any, inverse: Any) -> Array:
+        """z + (corners ∘ (z overlap)) z, with z left in `inverse`."""
+
+        def multiply(left: Any, merged: Any) -> Array:
+            plgpu.wgmma(left, z, overlap)
+            inverse[...] = z
+            self.publish()
+            masked = corners() * left[...]
+            merged[...] = z
+            plgpu.wgmma(merged, masked, inverse)
+            return merged[...]
+
+        return pl.run_scoped(multiply, *[plgpu.ACC(SQUARE, jnp.float16)] * 2)
+
+
+def _invert(use: Instructions, beta: Array, overlap: Any, inverse: Any) -> None:
     """Leaves Z in `inverse`, given β and `overlap` = −tril(K Kᵀ, −1).
 
     Diagonal blocks are merged in pairs, from 1 × 1 up: the corner of a pair is Z₂ · overlap₂₁ · Z₁. Every value on the
@@ -106,28 +144,16 @@ def _invert(beta: Array, overlap: Any, inverse: Any) -> None:
     reach 10¹⁷ before they cancel.
     """
 
-    def publish(z: Array) -> None:
-        inverse[...] = z
-        plgpu.commit_smem()
-
     def merge(level: Array, z: Array) -> Array:
         size = 1 << level
-
-        def multiply(left: Any, merged: Any) -> Array:
-            plgpu.wgmma(left, z, overlap)
-            publish(z)
-            corners = _band((_tokens(0) & -size) ^ size, size) * left[...]
-            merged[...] = z
-            plgpu.wgmma(merged, corners, inverse)
-            return merged[...]
-
-        return pl.run_scoped(multiply, *[plgpu.ACC(SQUARE, jnp.float16)] * 2)
+        return use.merged(z, lambda: _band((_tokens(0) & -size) ^ size, size), overlap, inverse)
 
     diagonal = _band(_tokens(0), 1) * by_row(beta.astype(jnp.float16))
-    publish(lax.fori_loop(0, BLOCK.bit_length() - 1, merge, diagonal))
+    inverse[...] = lax.fori_loop(0, BLOCK.bit_length() - 1, merge, diagonal)
+    use.publish()
 
 
-def delta_factors(qkv: Array, ba: Array, A_log: Array, dt_bias: Array, rows: PrefillRows) -> Factors:
+def delta_factors(qkv: Array, ba: Array, A_log: Array, dt_bias: Array, rows: PrefillRows, use: Instructions) -> Factors:
     """One warpgroup takes one key head of one block, and the value heads that share it in turn."""
     blocks, heads = ba.shape[0] // BLOCK, ba.shape[1] // 2
     key_heads = (qkv.shape[1] // HEAD - heads) // 2
@@ -152,19 +178,19 @@ def delta_factors(qkv: Array, ba: Array, A_log: Array, dt_bias: Array, rows: Pre
 
         @pl.when(row >= 0)
         def _() -> None:
-            plgpu.copy_gmem_to_smem(head_tile(key_heads + key_head), wide, loaded)
+            use.fetch(head_tile(key_heads + key_head), wide, loaded)
             q = plgpu.load(head_tile(key_head), layout=plgpu.Layout.WGMMA, optimized=False)
             is_live = _tokens(0) < start[row] + length[row] - first
             q, q_scale = _normalised(q, is_live)
-            plgpu.barrier_wait(loaded)
+            use.wait(loaded)
             k[...], k_scale = _normalised(wide[...], is_live)
-            plgpu.commit_smem()
+            use.publish()
 
             earlier = _band(_tokens(0) - BLOCK, BLOCK)
-            overlap[...] = -times(k, k.transpose((1, 0))).astype(jnp.float16) * earlier
-            plgpu.commit_smem()
+            overlap[...] = -use.times(k, k, b_transposed=True).astype(jnp.float16) * earlier
+            use.publish()
             seen = _band(_tokens(0) - (BLOCK - 1), BLOCK)
-            qk = times(q, k.transpose((1, 0))).astype(jnp.float16) * seen
+            qk = use.times(q, k, b_transposed=True).astype(jnp.float16) * seen
 
             @pl.loop(key_head * group, (key_head + 1) * group)
             def _(head: Array) -> None:
@@ -177,19 +203,19 @@ def delta_factors(qkv: Array, ba: Array, A_log: Array, dt_bias: Array, rows: Pre
                 scales[block, head, QUERY_SCALE] = decay * q_scale * HEAD**-0.5
                 scales[block, head, DECAY] = decay
 
-                _invert(jnp.where(is_live, lax.logistic(b), 0.0), overlap, inverse)
+                _invert(use, jnp.where(is_live, lax.logistic(b), 0.0), overlap, inverse)
 
-                plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+                use.wait_until_sent(only_read=True)
                 spans = jnp.minimum(by_row(total) - turned(total), 0.0)
-                square[...] = (times(qk, inverse) * jnp.exp2(spans) * HEAD**-0.5).astype(square.dtype)
+                square[...] = (use.times(qk, inverse) * jnp.exp2(spans) * HEAD**-0.5).astype(square.dtype)
                 to_end = by_row(jnp.exp2(turn[BLOCK - 1] - total))
                 for half in pl.ds(0, BLOCK), pl.ds(BLOCK, BLOCK):  # one product would hold twice the registers
-                    wide[:, half] = (times(inverse.transpose((1, 0)), k.at[:, half]) * to_end).astype(wide.dtype)
-                plgpu.commit_smem()
-                plgpu.copy_smem_to_gmem(square, to_output.at[block, head])
-                plgpu.copy_smem_to_gmem(wide, to_state.at[block, head])
+                    wide[:, half] = (use.times(inverse, k.at[:, half], a_transposed=True) * to_end).astype(wide.dtype)
+                use.publish()
+                use.send(square, to_output.at[block, head])
+                use.send(wide, to_state.at[block, head])
 
-            plgpu.wait_smem_to_gmem(0)
+            use.wait_until_sent(only_read=False)
 
     factors = plgpu.kernel(
         body,

@@ -21,6 +21,7 @@ from jgdn.pallas.hopper.delta_factors import (
     QUERY_SCALE,
     SQUARE,
     Factors,
+    Instructions,
     by_column,
     delta_factors,
     index,
@@ -77,7 +78,7 @@ def delta_chunk_needs(qkv: Array, ba: Array, weights: Any, state: DeltaState, _:
 def delta_chunk(
     qkv: Array, ba: Array, weights: DeltaWeights, state: DeltaState, rows: PrefillRows
 ) -> tuple[Array, DeltaState]:
-    factors = delta_factors(qkv, ba, weights.A_log, weights.dt_bias, rows)
+    factors = delta_factors(qkv, ba, weights.A_log, weights.dt_bias, rows, Instructions())
     heads, parts = state.memory.shape[2], HEAD // PART
     key_heads = (qkv.shape[1] // HEAD - heads) // 2
     # Rows are dealt out to as many lanes as fit the card at once. A grid over all rows would be mostly dead.

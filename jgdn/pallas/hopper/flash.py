@@ -5,6 +5,7 @@ pages into its running softmax. Scores are kept in units of log2, which is what 
 """
 
 import math
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -12,12 +13,15 @@ import jax.numpy as jnp
 from jax import lax
 
 from jgdn.pallas.hopper.mosaic import pl, plgpu
+from jgdn.pallas.hopper.registers import swizzled
 from jgdn.pallas.pages import Pages
+from jgdn.pallas.portable.fp8_pages import widen_lines
 from jgdn.pallas.sizes import BLOCK
 
 PAGE = BLOCK
 TILE = 64  # queries
 HEAD = 256
+FP8_STAGES = 2
 NO_SCORE = -1e30  # below any score, yet finite: a query that has seen no key so far subtracts it from itself
 
 
@@ -28,7 +32,7 @@ def group_size(q: jax.Array, pages: Pages) -> int:
 
 def attention_needs(q: jax.Array, pages: Pages, *_: Any) -> dict[str, bool]:
     return {
-        "bfloat16": q.dtype == pages.data.dtype == jnp.bfloat16,
+        "bfloat16": q.dtype == jnp.bfloat16 and (pages.is_fp8 or pages.data.dtype == jnp.bfloat16),
         f"pages of {PAGE} and heads of {HEAD}": (pages.page_size, pages.head_dim) == (PAGE, HEAD),
         f"at most {TILE} query heads on a KV head": group_size(q, pages) <= TILE,
     }
@@ -63,8 +67,38 @@ class Softmax(NamedTuple):
             plgpu.layout_cast(jnp.zeros((TILE, HEAD), jnp.float32), plgpu.Layout.WGMMA),
         )
 
+    def weigh(self, scores: jax.Array, lead: jax.Array, group: int) -> tuple["Softmax", jax.Array]:
+        """The state with these scores counted but their values not yet added, and the weights to add those by.
+
+        Line i sees the keys up to `lead + i // group`.
+        """
+        keys = scores.shape[1]
+
+        def hide_future(scores: jax.Array) -> jax.Array:
+            line, key = (plgpu.broadcasted_iota(jnp.int32, scores.shape, i, layout=plgpu.Layout.WGMMA) for i in (0, 1))
+            return jnp.where((key - lead) * group <= line, scores, -jnp.inf)
+
+        scores = lax.cond(lead < keys - 1, hide_future, lambda scores: scores, scores)
+        scale = HEAD**-0.5 * math.log2(math.e)
+        peak = jnp.maximum(self.peak, scores.max(axis=1) * scale)
+        fade = jnp.exp2(self.peak - peak)
+        weights = jnp.exp2(scores * scale - across(peak, keys))
+        total = self.total * fade + weights.sum(axis=1)
+        return Softmax(peak, total, self.weighted * across(fade, HEAD)), weights.astype(jnp.bfloat16)
+
     def output(self) -> jax.Array:
         return (self.weighted * across(1 / self.total, HEAD)).astype(jnp.bfloat16)
+
+
+def clear_tail(values: Any, valid: jax.Array) -> None:
+    """A bad key is dropped with its score. A bad value would poison the product even at a weight of zero."""
+    layout = plgpu.Layout.SMEM_GMEM_COPY((16, HEAD), jnp.bfloat16, swizzle=128)
+
+    @pl.loop(lax.div(valid, 16), values.shape[0] // 16)
+    def _(i: jax.Array) -> None:
+        rows = values.at[pl.ds(i * 16, 16)]
+        keep = plgpu.broadcasted_iota(jnp.int32, (16, HEAD), 0, layout=layout) < valid - i * 16
+        rows[...] = jnp.where(keep, plgpu.load(rows, layout=layout), 0)
 
 
 class Ring(NamedTuple):
@@ -77,15 +111,40 @@ class Ring(NamedTuple):
     k_free: Any
     v_free: Any
     tail: Any  # the barrier of a page of values that is not ready until its tail is cleared
+    stored: Any = None  # u8[FP8_STAGES, 2, PAGE, HEAD]  FP8 pages arrive here, and are widened while the next one comes
+    arrived: Any = None
 
     @classmethod
-    def scratch(cls, readers: int, stages: int = 2) -> "Ring":
-        pages, full = operand(stages, PAGE, HEAD), plgpu.Barrier(num_barriers=stages)
-        free = plgpu.Barrier(num_arrivals=readers, num_barriers=stages)
-        return cls(pages, pages, full, full, free, free, plgpu.Barrier())
+    def scratch(cls, readers: int, fp8: bool) -> "Ring":
+        """Widened pages need only one stage, since no copy waits for them."""
+        wide = 1 if fp8 else 2
+        pages, full = operand(wide, PAGE, HEAD), plgpu.Barrier(num_barriers=wide)
+        free = plgpu.Barrier(num_arrivals=readers, num_barriers=wide)
+        if not fp8:
+            return cls(pages, pages, full, full, free, free, plgpu.Barrier())
+        stored, arrived = (
+            swizzled((FP8_STAGES, 2, PAGE, HEAD), jnp.uint8),
+            plgpu.Barrier(num_arrivals=2, num_barriers=FP8_STAGES),
+        )
+        return cls(pages, pages, full, full, free, free, None, stored, arrived)
+
+    def _widen(self, step: jax.Array) -> None:
+        stage = lax.rem(step, FP8_STAGES)
+        plgpu.barrier_wait(self.arrived.at[stage])
+        for part, wide, full, free in ((0, self.k, self.k_full, self.k_free), (1, self.v, self.v_full, self.v_free)):
+            pl.when(step >= 1)(partial(plgpu.barrier_wait, free.at[0]))
+            widen_lines(self.stored.at[stage, part], wide.at[0])
+            plgpu.commit_smem()
+            plgpu.barrier_arrive(full.at[0])
 
     def load(self, step: jax.Array, layer: Any, page: jax.Array, head: jax.Array, valid: jax.Array) -> None:
         """Copy one head of a page of `layer` [P, 2, Hkv, PAGE, HEAD]; its positions from `valid` on may hold NaN."""
+        if self.stored is not None:
+            stage, behind = lax.rem(step, FP8_STAGES), FP8_STAGES - 1
+            for part in range(2):
+                plgpu.copy_gmem_to_smem(layer.at[page, part, head], self.stored.at[stage, part], self.arrived.at[stage])
+            pl.when(step >= behind)(lambda: self._widen(step - behind))
+            return
         stages = self.k.shape[0]
         stage = lax.rem(step, stages)
         pl.when(step >= stages)(lambda: plgpu.barrier_wait(self.k_free.at[stage]))
@@ -95,25 +154,19 @@ class Ring(NamedTuple):
         def whole() -> None:
             plgpu.copy_gmem_to_smem(layer.at[page, 1, head], self.v.at[stage], self.v_full.at[stage])
 
-        def partial() -> None:
-            # A bad key is dropped with its score. A bad value would poison the product even at a weight of zero.
+        def with_tail() -> None:
             plgpu.copy_gmem_to_smem(layer.at[page, 1, head], self.v.at[stage], self.tail)
             plgpu.barrier_wait(self.tail)
-            layout = plgpu.Layout.SMEM_GMEM_COPY((16, HEAD), jnp.bfloat16, swizzle=128)
-
-            @pl.loop(lax.div(valid, 16), PAGE // 16)
-            def _(i: jax.Array) -> None:
-                rows = self.v.at[stage, pl.ds(i * 16, 16)]
-                keep = plgpu.broadcasted_iota(jnp.int32, (16, HEAD), 0, layout=layout) < valid - i * 16
-                rows[...] = jnp.where(keep, plgpu.load(rows, layout=layout), 0)
-
+            clear_tail(self.v.at[stage], valid)
             plgpu.commit_smem()
             plgpu.barrier_arrive(self.v_full.at[stage])
 
-        lax.cond(valid < PAGE, partial, whole)
+        lax.cond(valid < PAGE, with_tail, whole)
 
     def drain(self, steps: jax.Array) -> None:
         """Wait for the readers of the last pages, so that no barrier is left with an arrival pending."""
+        if self.stored is not None:
+            pl.loop(jnp.maximum(steps - (FP8_STAGES - 1), 0), steps)(self._widen)
 
         @pl.loop(0, jnp.minimum(steps, self.k.shape[0]))
         def _(stage: jax.Array) -> None:
@@ -128,21 +181,10 @@ class Ring(NamedTuple):
             plgpu.wgmma(acc, q, self.k.at[stage].transpose((1, 0)))
             return acc[...]
 
-        def hide_future(scores: jax.Array) -> jax.Array:
-            line, key = (plgpu.broadcasted_iota(jnp.int32, scores.shape, i, layout=plgpu.Layout.WGMMA) for i in (0, 1))
-            return jnp.where((key - lead) * group <= line, scores, -jnp.inf)
-
         plgpu.barrier_wait(self.k_full.at[stage])
         scores = pl.run_scoped(score, plgpu.ACC((TILE, PAGE), jnp.float32))
         plgpu.barrier_arrive(self.k_free.at[stage])
-        scores = lax.cond(lead < PAGE - 1, hide_future, lambda scores: scores, scores)
-
-        scale = HEAD**-0.5 * math.log2(math.e)
-        peak = jnp.maximum(state.peak, scores.max(axis=1) * scale)
-        fade = jnp.exp2(state.peak - peak)
-        weights = jnp.exp2(scores * scale - across(peak, PAGE))
-        total = state.total * fade + weights.sum(axis=1)
-        faded, weights = state.weighted * across(fade, HEAD), weights.astype(jnp.bfloat16)
+        (peak, total, faded), weights = state.weigh(scores, lead, group)
 
         plgpu.barrier_wait(self.v_full.at[stage])
         weighted = pl.run_state(lambda acc: plgpu.wgmma(acc, weights, self.v.at[stage]))(plgpu.ACC.init(faded))

@@ -10,6 +10,7 @@ from jax import lax
 from jgdn.pallas.hopper import flash
 from jgdn.pallas.hopper.mosaic import pl, plgpu
 from jgdn.pallas.pages import Pages
+from jgdn.pallas.sizes import FP8_MAX
 
 _TOKENS = 8  # a block of the grid takes one head of this many tokens
 
@@ -17,10 +18,25 @@ _TOKENS = 8  # a block of the grid takes one head of this many tokens
 def kv_write_needs(qkv: Any, q_norm: Any, k_norm: Any, cos: Any, *rest: Any, eps: float) -> dict[str, bool]:
     (tokens, half), d = cos.shape, len(q_norm)
     return {
-        "pages of the tokens' type": qkv.dtype == rest[-1].data.dtype,
+        "pages in FP8 or of the tokens' type": rest[-1].is_fp8 or qkv.dtype == rest[-1].data.dtype,
         f"a multiple of {_TOKENS} tokens": tokens % _TOKENS == 0,
         "heads of a multiple of 128, partly rotated in multiples of 64": d % 128 == half % 32 == 0 and 2 * half < d,
     }
+
+
+def to_fp8(x: jax.Array) -> jax.Array:
+    """The bytes of the nearest e4m3, by arithmetic that every card has."""
+    size = jnp.minimum(jnp.abs(x), FP8_MAX)
+    bits = lax.bitcast_convert_type(size, jnp.int32)
+    normal = (bits - (120 << 23) + 0x7FFFF + ((bits >> 20) & 1)) >> 20
+    subnormal = lax.bitcast_convert_type(size + 2.0**14, jnp.int32) & 15  # the sum's last bit is worth 2⁻⁹
+    sign = (lax.bitcast_convert_type(x, jnp.int32) >> 24) & 0x80
+    return (jnp.where(size < 2.0**-6, subnormal, normal) | sign).astype(jnp.uint8)
+
+
+def _store(staged: Any, line: Any) -> None:
+    x = plgpu.load(staged, layout=plgpu.Layout.WG_STRIDED(staged.shape, vec_size=min(2, staged.shape[0] // 128)))
+    line[...] = x if x.dtype == line.dtype else to_fp8(x.astype(jnp.float32))
 
 
 def kv_write(
@@ -33,6 +49,7 @@ def kv_write(
     pages: Pages,
     *,
     eps: float,
+    bulk_copies: bool = True,
 ) -> tuple[jax.Array, Pages]:
     kv_heads, page_size, d = pages.data.shape[3:]
     tokens, half = cos.shape
@@ -74,11 +91,13 @@ def kv_write(
                 staged[...] = plgpu.load(source, layout=layout, optimized=False)
 
             lax.cond(is_value == 1, value, lambda: prepare(source, k_norm, staged))
-            plgpu.commit_smem()
+            if in_bulk := bulk_copies and not pages.is_fp8:
+                plgpu.commit_smem()
             for i, place in enumerate(places):
                 line = pool.at[lax.div(place, page_size), is_value, kv_head, lax.rem(place, page_size)]
-                pl.when(place >= 0)(partial(plgpu.copy_smem_to_gmem, staged.at[i], line))
-            plgpu.wait_smem_to_gmem(0)
+                pl.when(place >= 0)(partial(plgpu.copy_smem_to_gmem if in_bulk else _store, staged.at[i], line))
+            if in_bulk:
+                plgpu.wait_smem_to_gmem(0)
 
         lax.cond(head < q_heads, query, key_or_value)
 

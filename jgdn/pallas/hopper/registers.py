@@ -61,7 +61,8 @@ def load(ref: Any, layout: Any) -> jax.Array:
 def store_transposed(ref: Any, x: jax.Array) -> None:
     """Stores a float32 result of the tensor cores. Its neighbouring columns part, so they go one by one."""
     tiling = plgpu.Tiling(((TILE, 8), (16, 8), (8, 8), (2,), (1,)))
-    ref.T[...] = plgpu.layout_cast(x, plgpu.Layout.TILED(tiling, warp_dims=(-8,), lane_dims=(-4, -3), vector_dim=-1))
+    layout = plgpu.Layout.TILED(tiling, warp_dims=(-8,), lane_dims=(-4, -3), vector_dim=-1)
+    ref.T[...] = plgpu.layout_cast(x, layout).astype(ref.dtype)
 
 
 def iota(shape: tuple[int, ...], axis: int, layout: Any) -> jax.Array:

@@ -1,0 +1,132 @@
+"""The chunked delta rule, in Hopper's two halves. The factors are its kernel on other instructions.
+
+The scan has room for one block's inputs, not two. So they come in two batches, each while the other is in use.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jgdn.pallas.cards import processors
+from jgdn.pallas.delta_state import DeltaState, DeltaWeights
+from jgdn.pallas.hopper import delta_factors as hopper
+from jgdn.pallas.hopper.delta_factors import (
+    DECAY,
+    HEAD,
+    KEY_SCALE,
+    QUERY_SCALE,
+    by_column,
+    index,
+    load_for_columns,
+)
+from jgdn.pallas.hopper.delta_scan import PART
+from jgdn.pallas.hopper.mosaic import pl, plgpu
+from jgdn.pallas.hopper.registers import load, store_transposed
+from jgdn.pallas.portable import mma
+from jgdn.pallas.portable.pipeline import compiler_params, start, tiles, wait
+from jgdn.pallas.rows import PrefillRows
+from jgdn.pallas.sizes import BLOCK
+
+
+class _Instructions(hopper.Instructions):
+    def publish(self) -> None:
+        """Mosaic GPU has put a barrier after the store."""
+
+    def fetch(self, source: Any, target: Any, loaded: Any) -> None:
+        start([(source, target)])
+
+    def wait(self, loaded: Any) -> None:
+        wait()
+
+    def send(self, source: Any, target: Any) -> None:
+        target[...] = plgpu.load(source, layout=plgpu.Layout.SMEM_GMEM_COPY(source.shape, source.dtype, swizzle=128))
+
+    def wait_until_sent(self, *, only_read: bool) -> None:
+        """`send` has stored it already."""
+
+    def times(self, a: Any, b: Any, *, a_transposed: bool = False, b_transposed: bool = False) -> Array:
+        a = mma.left(a.T) if a_transposed else mma.as_left(a) if mma.in_registers(a) else a
+        return mma.times(a, b, transposed=b_transposed)
+
+    def merged(self, z: Array, corners: Callable[[], Array], overlap: Any, inverse: Any) -> Array:
+        inverse[...] = z
+        masked = corners() * self.times(z, overlap).astype(z.dtype)
+        return mma.plus_product(z.astype(jnp.float32), mma.as_left(masked), inverse).astype(z.dtype)
+
+
+def delta_chunk(
+    qkv: Array, ba: Array, weights: DeltaWeights, state: DeltaState, rows: PrefillRows
+) -> tuple[Array, DeltaState]:
+    """A block of the grid keeps half of a head's value channels in registers, as it walks through some rows."""
+    to_output, to_state, scales = hopper.delta_factors(qkv, ba, weights.A_log, weights.dt_bias, rows, _Instructions())
+    heads, parts, row_count = state.memory.shape[2], HEAD // PART, rows.length.size
+    key_heads = (qkv.shape[1] // HEAD - heads) // 2
+    lanes = max(1, min(processors() // (heads * parts), row_count))
+
+    def body(inputs: Any, rows: PrefillRows, layer: Any, memory: Any, out: Any, *shared: Any) -> None:
+        (qkv, to_output, to_state, scales), (q, k, v, p, m) = inputs, shared
+        lane, head, part = (lax.axis_index(name) for name in ("lane", "head", "part"))
+        key_head, channel = lax.div(head, heads // key_heads), head * HEAD + part * PART
+
+        def stored(slot: Array) -> Any:
+            return memory.at[layer[0], slot, head, pl.ds(part * PART, PART)]
+
+        def fetch_tokens(block: Array) -> None:
+            firsts = key_head * HEAD, (key_heads + key_head) * HEAD, 2 * key_heads * HEAD + channel
+            own = [
+                qkv.at[pl.ds(block * BLOCK, BLOCK), pl.ds(at, to.shape[1])]
+                for at, to in zip(firsts, (q, k, v), strict=True)
+            ]
+            start(list(zip(own, (q, k, v), strict=True)))
+
+        def walk(row: Array) -> None:
+            first, blocks = lax.div(rows.start[row], BLOCK), lax.div(rows.length[row] + BLOCK - 1, BLOCK)
+
+            def one_block(step: Array, state: Array) -> Array:
+                block, own = first + step, pl.ds(((first + step) * heads + head) * BLOCK, BLOCK)
+                key_scale, query_scale = (load_for_columns(scales.at[block, head, i]) for i in (KEY_SCALE, QUERY_SCALE))
+                decay, rounded = scales[block, head, DECAY, BLOCK - 1], mma.as_left(state.astype(k.dtype))
+                wait()
+                start([(to_output.at[own], p), (to_state.at[own], m)])
+                values = plgpu.load(v.T, layout=plgpu.Layout.WGMMA).astype(jnp.float32)
+                error = values - mma.times(rounded, k, transposed=True) * by_column(key_scale)
+                # Dead tokens may hold NaN, which the next products would spread.
+                error = mma.as_left(jnp.where(index(1) < rows.length[row] - step * BLOCK, error, 0.0).astype(k.dtype))
+                output = mma.times(rounded, q, transposed=True) * by_column(query_scale)
+
+                wait()
+                pl.when(step + 1 < blocks)(lambda: fetch_tokens(block + 1))
+                output = mma.plus_product(output, error, p, transposed=True)
+                store_transposed(out.at[pl.ds(block * BLOCK, BLOCK), pl.ds(channel, PART)], output)
+                state = mma.plus_product(state * decay, error, m)
+
+                @pl.when(rows.snapshot[block] >= 0)
+                def _() -> None:
+                    stored(rows.snapshot[block])[...] = state
+
+                return state
+
+            fetch_tokens(first)
+            source, slot = rows.source[row], rows.slot[row]
+            state = jnp.where(source >= 0, load(stored(lax.select(source >= 0, source, slot)), plgpu.Layout.WGMMA), 0.0)
+            stored(slot)[...] = lax.fori_loop(0, blocks, one_block, state)
+
+        @pl.loop(0, lax.div(row_count - lane + lanes - 1, lanes))
+        def _(turn: Array) -> None:
+            row = lane + turn * lanes
+            pl.when(rows.length[row] > 0)(lambda: walk(row))
+
+    memory = jax.new_ref(state.memory)
+    out = plgpu.kernel(
+        body,
+        out_type=jax.ShapeDtypeStruct((len(qkv), heads * HEAD), qkv.dtype),
+        scratch_types=[tiles(BLOCK, width) for width in (HEAD, HEAD, PART, BLOCK, HEAD)],
+        grid=(lanes, heads, parts),
+        grid_names=("lane", "head", "part"),
+        kernel_name="portable_delta_scan",
+        compiler_params=compiler_params(),
+    )((qkv, to_output.reshape(-1, BLOCK), to_state.reshape(-1, HEAD), scales), rows, state.layer, memory)
+    return out, state.replace(memory=jax.freeze(memory))

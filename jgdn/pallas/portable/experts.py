@@ -1,0 +1,44 @@
+"""The mixture-of-experts block. Tokens are copied into expert order, and each tile of them takes a plain product."""
+
+import jax
+import jax.numpy as jnp
+
+from jgdn.pallas.activation import Activation
+from jgdn.pallas.grouped import Grouped
+from jgdn.pallas.hopper import expert_routing
+from jgdn.pallas.hopper.groups import activation_needs
+from jgdn.pallas.portable import linear
+from jgdn.pallas.portable.matmul import MOST, product
+from jgdn.pallas.sizes import GROUP
+from jgdn.pallas.weights import Experts, Weight
+
+
+def experts_needs(a: Activation, moe: Experts, live: jax.Array, *, top_k: int) -> dict[str, bool]:
+    return activation_needs(a) | {
+        "a multiple of 32 experts": len(moe.router) % 32 == 0,
+        f"fewer than {expert_routing.CHOICES} of them a token": top_k < expert_routing.CHOICES,
+        "whole tiles of weights": all(mlp.down.shape[-1] % GROUP == 0 for mlp in (moe.routed, moe.shared)),
+    }
+
+
+def _input(x: jax.Array, w: Weight, owners: jax.Array) -> jax.Array:
+    if not isinstance(w, Grouped) or w.order is None:
+        return x
+    return jnp.take_along_axis(x.reshape(len(owners), -1, x.shape[1]), w.order[owners], axis=2).reshape(x.shape)
+
+
+def experts(a: Activation, moe: Experts, live: jax.Array, *, top_k: int) -> jax.Array:
+    """Partial sums [2, T, D]: the routed experts', and the shared one's, which may have another format."""
+    x, count, (gate_up, down) = a.dense(), len(moe.router), moe.routed
+    logits = jnp.einsum("td,ed->te", x, moe.router.astype(x.dtype), preferred_element_type=jnp.float32)
+    routes = expert_routing.choose(logits[None], x, moe.shared_gate, live, top_k)
+    tile = next((rows for rows in (8, 16, 32, 64) if rows >= 1.75 * len(x) * top_k / count), MOST)
+    rows, owners = expert_routing.arrange(routes.expert[:, :top_k], count, tile)
+
+    y = expert_routing.dispatch(expert_routing.Tokens(x), rows, len(owners) * tile).values
+    y = product(_input(y, gate_up, owners), gate_up, gated=True, owners=owners)[0]
+    y = product(_input(y, down, owners), down, owners=owners)[0]
+    shared = linear.linear(linear.swiglu(a, moe.shared.gate_up, fp8=False), moe.shared.down)
+    return jnp.stack(
+        [expert_routing.combine(y, rows, routes.share), (routes.share[:, top_k, None] * shared).astype(x.dtype)]
+    )

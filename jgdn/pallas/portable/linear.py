@@ -1,0 +1,65 @@
+"""The dense products."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jgdn.pallas.activation import Activation
+from jgdn.pallas.grouped import Grouped
+from jgdn.pallas.hopper.groups import activation_needs
+from jgdn.pallas.hopper.registers import TILE
+from jgdn.pallas.hopper.tilings import FEW
+from jgdn.pallas.portable.matmul import product
+from jgdn.pallas.sizes import GROUP
+from jgdn.pallas.weights import Dense, TwoBit, Weight
+
+
+def product_needs(a: Any, w: Weight, *_: Any, parts: int = 1) -> dict[str, bool]:
+    return activation_needs(a) | {
+        f"whole tiles of {TILE} weight rows": w.shape[0] % (parts * TILE) == 0,
+        f"quantised weights, or at most {FEW} tokens": not isinstance(w, Dense) or a.shape[0] <= FEW,
+    }
+
+
+def swiglu_needs(a: Activation, gate_up: Weight, *, fp8: bool) -> dict[str, bool]:
+    return product_needs(a, gate_up, parts=2)
+
+
+def _input(x: jax.Array, w: Weight) -> jax.Array:
+    return x[:, w.order[0]] if isinstance(w, Grouped) and w.order is not None else x
+
+
+def linear(a: Activation, w: Weight) -> jax.Array:
+    return product(_input(a.dense(), w), w)[0]
+
+
+def output_projection(a: Activation, w: Weight) -> jax.Array:
+    return product(_input(a.dense(), w), w, most_split=4)
+
+
+def delta_projection(a: Activation, qkvz: Weight, ba: Dense) -> tuple[jax.Array, jax.Array]:
+    return linear(a, qkvz), a.dense() @ ba.w.T
+
+
+def swiglu(a: Activation, gate_up: Weight, *, fp8: bool) -> Activation:
+    return Activation(product(_input(a.dense(), gate_up), gate_up, gated=True)[0])
+
+
+def head_logits(hidden: jax.Array, head: Weight) -> jax.Array:
+    return product(_input(hidden, head), head, dtype=jnp.float32)[0]
+
+
+def rough_logits_needs(hidden: jax.Array, head: TwoBit) -> dict[str, bool]:
+    return {
+        "bfloat16": hidden.dtype == jnp.bfloat16,
+        "a multiple of 8 tokens": len(hidden) % 8 == 0,
+        f"a multiple of {TILE} rows": len(head.q) % TILE == 0,
+    }
+
+
+def rough_logits(hidden: jax.Array, head: TwoBit) -> jax.Array:
+    """A step's bytes hold a piece of each quarter of the columns, so the tokens' columns are put in that order."""
+    x = jnp.pad(hidden, ((0, 0), (0, 4 * head.q.shape[1] - hidden.shape[1])))
+    x = x.reshape(len(x), 4, -1, GROUP // 2).swapaxes(1, 2).reshape(x.shape)
+    return product(x, head, dtype=jnp.float32)[0] - 0.5 * x.sum(axis=1, keepdims=True, dtype=jnp.float32) * head.scale

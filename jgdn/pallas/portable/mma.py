@@ -1,0 +1,89 @@
+"""Products on the tensor cores, from registers. A result has the layout that Hopper's has, `Layout.WGMMA`."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jgdn.pallas.hopper.mosaic import pl, plgpu
+
+DEPTH, WIDTH = 64, 32  # of the piece of a right operand that is in registers at a time, if it is stored transposed
+
+
+def left_layout() -> Any:
+    return plgpu.Layout.MMA_LHS(jnp.bfloat16)
+
+
+def inline(code: Callable[..., Any], meaning: Callable[..., Any], x: jax.Array, dtype: Any, *layouts: Any) -> jax.Array:
+    """Runs `code` on Mosaic GPU's own array for `x`. `meaning` says the same in JAX, for the interpreter."""
+
+    def run(_: Any, x: Any) -> Any:
+        return code(x)
+
+    run.meaning = meaning  # type: ignore[attr-defined]
+    result = plgpu.ShapeDtypeStruct(x.shape, dtype, layout=layouts[-1])
+    return plgpu.inline_mgpu(arg_types=layouts[:1], return_type=result)(run)(x)
+
+
+def synchronise() -> None:
+    """What one thread of the warpgroup has put in shared memory, all may read."""
+
+    def barrier(_: Any) -> None:
+        from jax.experimental.mosaic import gpu as mgpu
+
+        mgpu.warpgroup_barrier()
+
+    barrier.meaning = lambda: None  # type: ignore[attr-defined]
+    plgpu.inline_mgpu()(barrier)()
+
+
+def as_left(x: jax.Array) -> jax.Array:
+    """A result as the next product's left operand. No value changes threads: the registers are only listed anew."""
+
+    def regroup(x: Any) -> Any:
+        layout, (rows, columns) = left_layout().to_mgpu(), x.shape
+        pairs = x.registers.reshape(rows // 64, columns // 16, 2, 2)  # the last two: halves of the columns, of the rows
+        return type(x)(_registers=pairs.reshape(layout.registers_shape(x.shape)), _layout=layout, _is_signed=None)
+
+    return inline(regroup, lambda x: x, x, x.dtype, plgpu.Layout.WGMMA, left_layout())
+
+
+def columns(x: jax.Array, start: int, count: int) -> jax.Array:
+    return lax.slice(x, (0, start), (x.shape[0], start + count))
+
+
+def side_by_side(parts: list[jax.Array]) -> jax.Array:
+    return parts[0] if len(parts) == 1 else lax.concatenate(parts, 1)
+
+
+def zeros(*shape: int) -> jax.Array:
+    return plgpu.layout_cast(jnp.zeros(shape, jnp.float32), plgpu.Layout.WGMMA)
+
+
+def in_registers(x: Any) -> bool:
+    return isinstance(getattr(x, "aval", None), jax.core.ShapedArray)
+
+
+def left(ref: Any) -> jax.Array:
+    return plgpu.load(ref, layout=left_layout())
+
+
+def plus_product(total: jax.Array, a: Any, b: Any, *, transposed: bool = False) -> jax.Array:
+    """total + a b, or a bᵀ. `b` is in shared memory, and `a` is there too or in registers as a left operand."""
+    depth, width = b.shape[::-1] if transposed else b.shape
+    step = WIDTH if transposed else DEPTH
+    parts = {n: columns(total, n, min(step, width - n)) for n in range(0, width, step)}
+    for k in range(0, depth, DEPTH):
+        inner = pl.ds(k, min(DEPTH, depth - k))
+        piece = columns(a, k, inner.size) if in_registers(a) else left(a.at[:, inner])
+        for n, part in parts.items():
+            outer = pl.ds(n, part.shape[1])
+            right = b.at[outer, inner].T if transposed else b.at[inner, outer]
+            parts[n] = plgpu.mma(part, piece, plgpu.load(right, layout=plgpu.Layout.MMA_RHS(b.dtype)))
+    return side_by_side(list(parts.values()))
+
+
+def times(a: Any, b: Any, *, transposed: bool = False) -> jax.Array:
+    return plus_product(zeros(a.shape[0], b.shape[0 if transposed else 1]), a, b, transposed=transposed)

@@ -1,0 +1,59 @@
+"""Copies from global to shared memory that run while a warpgroup computes."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jgdn.pallas.hopper.mosaic import pl, plgpu
+from jgdn.pallas.hopper.registers import swizzled
+
+Carry = TypeVar("Carry")
+Copy = tuple[Any, Any]  # a slice of a matrix in global memory, and `tiles` of its shape
+
+
+def compiler_params() -> Any:
+    """Mosaic GPU places the barriers."""
+    return plgpu.CompilerParams(approx_math=True, lowering_semantics=plgpu.LoweringSemantics.Lane)
+
+
+def tiles(*shape: int, dtype: Any = jnp.bfloat16) -> Any:
+    """Shared memory in the widest tiles that four warps can divide for a copy."""
+    row_tiles, row_bytes = shape[-2] // 8, shape[-1] * jnp.dtype(dtype).itemsize
+    widths = (w for w in (128, 64, 32) if row_bytes % w == 0 and row_tiles * (row_bytes // w) % 4 == 0)
+    return swizzled(shape, dtype, next(widths))
+
+
+def start(copies: Sequence[Copy]) -> None:
+    for source, target in copies:
+        plgpu.copy_gmem_to_smem(source, target, oob_mode=plgpu.OOBFillMode.PROMISE_IN_BOUNDS)
+
+
+def wait(newest: int = 0) -> None:
+    """Until every copy has arrived, for all threads, but for so many of the newest."""
+    plgpu.wait_gmem_to_smem(newest)
+
+
+def pipeline(
+    steps: Any,
+    stages: int,
+    copies: Callable[[Any, Any], Sequence[Copy]],
+    use: Callable[[Any, Any, Carry], Carry],
+    carry: Carry,
+    copies_a_step: int,
+) -> Carry:
+    """Folds `use(step, stage, carry)` over the steps. A step's `copies(step, stage)` start `stages - 1` steps ahead."""
+    ahead = stages - 1
+    pl.loop(0, jnp.minimum(ahead, steps))(lambda step: start(copies(step, step)))
+
+    def one(step: jax.Array, carry: Carry) -> Carry:
+        if ahead > 1:  # near the end fewer are under way, and counting on them would leave this step's unawaited
+            lax.cond(step + ahead <= steps, lambda: wait((ahead - 1) * copies_a_step), wait)
+        else:
+            wait()
+        pl.when(step + ahead < steps)(lambda: start(copies(step + ahead, lax.rem(step + ahead, stages))))
+        return use(step, lax.rem(step, stages), carry)
+
+    return lax.fori_loop(0, steps, one, carry)

@@ -1,0 +1,68 @@
+"""From fields of 2, 4 or 8 bits to bfloat16, two at a time, by shifts and masks: older cards convert none of them.
+
+Each takes 16-bit words in a layout whose threads hold pairs, and the place of the field's lowest bit.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jgdn.pallas.grouped import Code
+from jgdn.pallas.portable.mma import inline
+
+OFFSET = 128  # with this exponent, the last bit of a bfloat16 is worth 1
+
+
+def _moved(words: jax.Array, up: int, mask: int, layout: Any) -> jax.Array:
+    """(words << up) & mask. Pallas would shift each word by itself; this shifts a register that holds two."""
+
+    def move(words: Any) -> Any:
+        from jax.experimental.mosaic import gpu as mgpu
+        from jax.extend.mlir import ir
+        from jaxlib.mlir.dialects import arith
+
+        pairs = ir.VectorType.get((words.layout.vector_length // 2,), ir.IntegerType.get_signless(32))
+        shift, both = (
+            arith.shli if up > 0 else arith.shrui,
+            mgpu.c(int(np.uint32(mask * 0x10001).view(np.int32)), pairs),
+        )
+        registers = np.empty_like(words.registers)
+        for index, register in np.ndenumerate(words.registers):
+            shifted = shift(mgpu.utils.bitcast(register, pairs), mgpu.c(abs(up), pairs))
+            registers[index] = mgpu.utils.bitcast(arith.andi(shifted, both), register.type)
+        return type(words)(_registers=registers, _layout=words.layout, _is_signed=False)
+
+    def meaning(words: jax.Array) -> jax.Array:
+        return (words << up if up > 0 else words >> -up) & np.uint16(mask)
+
+    assert mask == mask & (0xFFFF << up if up > 0 else 0xFFFF >> -up), "a neighbour's bits would be kept"
+    return inline(move, meaning, words, jnp.uint16, layout)
+
+
+def offset_integers(words: jax.Array, place: int, bits: int, layout: Any) -> jax.Array:
+    """OFFSET + the field, of at most 7 bits."""
+    field = _moved(words, -place, (1 << bits) - 1, layout)
+    return lax.bitcast_convert_type(field | np.uint16(0x4300), jnp.bfloat16)
+
+
+def floats(words: jax.Array, place: int, code: Code, layout: Any) -> jax.Array:
+    """The field is laid into a bfloat16 as it is, which leaves it too small by the difference of the biases."""
+    kind = jnp.finfo(code.as_float)
+    magnitude = _moved(words, 7 - kind.nmant - place, ((1 << code.bits - 1) - 1) << 7 - kind.nmant, layout)
+    bits, power = magnitude | _moved(words, 16 - code.bits - place, 0x8000, layout), 126 + kind.minexp
+
+    def rescale(bits: Any) -> Any:
+        from jax.extend.mlir import ir
+
+        return bits.bitcast(ir.BF16Type.get()) * 2.0**power
+
+    def meaning(bits: jax.Array) -> jax.Array:
+        """A GPU's bfloat16 arithmetic keeps subnormal numbers, and a CPU's does not."""
+        exponent, mantissa = (bits.astype(jnp.int32) >> 7) & 0xFF, bits.astype(jnp.int32) & 0x7F
+        size = jnp.ldexp((mantissa + 128.0 * (exponent > 0)), jnp.maximum(exponent, 1) + power - 134)
+        return jnp.where(bits >> 15 == 1, -size, size).astype(jnp.bfloat16)
+
+    return inline(rescale, meaning, bits, jnp.bfloat16, layout)

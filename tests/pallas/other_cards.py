@@ -1,0 +1,82 @@
+"""Compiles every portable kernel that the published shapes use through ptxas, with no GPU present.
+
+    python -m tests.pallas.other_cards lower FILE      lowers them, which is the same for every card
+    python -m tests.pallas.other_cards 86 FILE         compiles those for sm_86, and prints what each takes
+
+It is one process a card, since Mosaic GPU keeps the first target that it sees. It needs jax's CUDA plugin.
+"""
+
+import dataclasses
+import pickle
+import sys
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental import topologies
+from jax.experimental.mosaic.gpu import core
+
+from jgdn.device.compiler import GPU_OPTIONS
+from jgdn.device.table import Bucket
+from jgdn.model.config import SHAPES, interleave_layers
+from jgdn.pallas import linear, reuse
+from jgdn.pallas.activation import Activation
+from jgdn.pallas.cards import Card
+from jgdn.pallas.grouped import E2M1, E4M3, INT8, Scheme
+from jgdn.pallas.kernels import Kernels
+from jgdn.pallas.portable import SHARED_BYTES
+from tests.device.shapes import abstract_programs
+
+RTX_3090 = Card("8.6", 82)
+
+
+def calls():
+    kernels = Kernels(RTX_3090)
+    for shape, quantization, bucket, fp8_pages in [
+        ("27B", "int4", Bucket(2048, 32, True, 9), True),
+        ("35B-A3B", "fp8", Bucket(128, 1, True, 1), False),
+    ]:
+        config = dataclasses.replace(SHAPES[shape], layer_types=interleave_layers(2, 2))
+        programs = abstract_programs(config, [bucket], quantization=quantization, fp8_pages=fp8_pages)
+        for name in ("forward", "finish"):
+            programs[name, bucket].trace(kernels)
+    x = Activation(jax.ShapeDtypeStruct((8, 5120), jnp.bfloat16))
+    for scheme in [
+        Scheme(E2M1, 16, np.dtype(jnp.float8_e4m3fn), factor=True),
+        Scheme(INT8, 128, np.dtype(np.float16), zeros=True),
+        Scheme(E4M3, 128, np.dtype(np.float32)),
+    ]:
+        jax.eval_shape(lambda x, w: kernels(linear.linear, x, w), x, scheme.abstract((1024, 5120)))
+    assert not kernels.fallbacks and not kernels.failed, (kernels.fallbacks, kernels.failed)
+
+
+def lower(file):
+    lowered, export = [], reuse.export
+
+    def keep(kernel, arguments, *rest):
+        lowered.append((kernel.__name__, export(kernel, arguments, *rest), arguments))
+        return lowered[-1][1]
+
+    reuse.export, reuse.WORKERS.most = keep, 0
+    with core.artificial_shared_memory_limit(SHARED_BYTES):
+        calls()
+    file.write_bytes(pickle.dumps(lowered))
+
+
+def compile_for(card, file):
+    target = f"""platform_name: "CUDA" dnn_version_info {{ major: 9 }} gpu_device_info {{
+        cuda_compute_capability {{ major: {card // 10} minor: {card % 10}
+            feature_extension: {"ACCELERATED_FEATURES" if card >= 90 else "NONE"} }}
+        shared_memory_per_block_optin: {SHARED_BYTES} device_memory_size: {24 << 30}
+        threads_per_warp: 32 threads_per_block_limit: 1024 threads_per_core_limit: 1536 core_count: 80
+        block_dim_limit_x: 2147483647 block_dim_limit_y: 65535 block_dim_limit_z: 65535 }}"""
+    device = topologies.get_topology_desc("", "cuda", target_config=target, topology="1x1x1").devices[0]
+    for name, exported, arguments in pickle.loads(file.read_bytes()):
+        print("op", name, flush=True)
+        placed = jax.tree.map(lambda x: x.update(sharding=jax.sharding.SingleDeviceSharding(device)), arguments)
+        jax.jit(exported.call).lower(*placed).compile(GPU_OPTIONS)
+
+
+if __name__ == "__main__":
+    lower(Path(sys.argv[2])) if sys.argv[1] == "lower" else compile_for(int(sys.argv[1]), Path(sys.argv[2]))

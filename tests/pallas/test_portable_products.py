@@ -1,0 +1,88 @@
+"""The portable product for each format of weight, and the ops that are made of it."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from jgdn.pallas import linear
+from jgdn.pallas.activation import Activation
+from jgdn.pallas.draft_head import rough_logits
+from jgdn.pallas.experts import experts_reference
+from jgdn.pallas.grouped import E2M1, E4M3, INT4, INT8, ROUNDED_INT4, Scheme
+from jgdn.pallas.noise import Noise
+from jgdn.pallas.op import random_like
+from jgdn.pallas.portable import experts
+from jgdn.pallas.portable import linear as any_card
+from jgdn.pallas.weights import FP8, BlockFP8, Dense, Experts, Mlp, TwoBit
+from tests.pallas.conftest import needs_mosaic, portable, relative_error, run_kernel, start_up_error
+
+pytestmark = needs_mosaic
+BF16 = 8e-3  # the scale, the weight and the result are each rounded
+array, F16, F32 = jax.ShapeDtypeStruct, np.dtype(np.float16), np.dtype(np.float32)
+FORMATS = {
+    "dense": lambda shape: Dense(array(shape, jnp.bfloat16)),
+    "block fp8": lambda shape: BlockFP8(array(shape, FP8), array((*shape[:-2], *(n // 128 for n in shape[-2:])), F32)),
+    "int4": ROUNDED_INT4.abstract,
+    "int4 in activation order": Scheme(INT4, 32, F16, order=True).abstract,
+    "int8": Scheme(INT8, 64, F16, zeros=True).abstract,
+    "fp8 by row": Scheme(E4M3, 128, F32).abstract,
+    "nvfp4": Scheme(E2M1, 16, np.dtype(FP8), factor=True).abstract,
+}
+
+
+def tokens(*shape):
+    return Activation(array(shape, jnp.bfloat16))
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_each_format(name):
+    assert (
+        start_up_error(linear.linear, tokens(8, 768), FORMATS[name]((256, 768)), kernel=portable(any_card.linear))
+        < BF16
+    )
+
+
+@pytest.mark.parametrize("name", ["fp8 by row", "nvfp4"])
+def test_every_small_float_is_widened_exactly(name):
+    w = FORMATS[name]((64, 128)).random(Noise())
+    every = np.resize(np.delete(np.arange(256), [127, 255]).astype(np.uint8), (64, 128))
+    scales = np.resize(np.arange(127, dtype=np.uint8).view(FP8), w.scales.shape) if w.code == E2M1 else 0 * w.scales + 1
+    w = w.replace(q=w.code.pack(every % np.uint16(1 << w.code.bits)), scales=jnp.asarray(scales), factor=None)
+    got = run_kernel(portable(any_card.head_logits), jnp.eye(128, dtype=jnp.bfloat16), w)
+    np.testing.assert_array_equal(got.T, w.dense(jnp.float32))
+
+
+def test_shares_of_an_uneven_inner_dimension():
+    arguments = random_like(Noise(), tokens(40, 17 * 128), FORMATS["int4"]((128, 17 * 128)))
+    got = run_kernel(portable(any_card.output_projection), *arguments)
+    assert len(got) == 2 and relative_error(got.astype(F32).sum(0), linear.linear_reference(*arguments)) < BF16
+
+
+@pytest.mark.parametrize(("name", "count"), [("nvfp4", 8), ("block fp8", 112)])
+def test_swiglu(name, count):
+    kernel = portable(any_card.swiglu)
+    assert (
+        start_up_error(linear.swiglu, tokens(count, 256), FORMATS[name]((256, 256)), kernel=kernel, fp8=False)
+        < 2 * BF16
+    )
+
+
+def test_rough_logits():
+    head = jax.eval_shape(TwoBit.of, array((128, 768), jnp.bfloat16))
+    assert start_up_error(rough_logits, tokens(8, 768).values, head, kernel=portable(any_card.rough_logits)) < 1e-4
+
+
+@pytest.mark.parametrize("name", ["int4 in activation order", "nvfp4", "block fp8"])
+def test_experts_beside_a_dense_shared_one_and_dead_tokens(name):
+    routed, shared = (
+        Mlp(make((*e, 256, 128)), make((*e, 128, 128))) for make, e in [(FORMATS[name], [32]), (FORMATS["dense"], [])]
+    )
+    a, moe = random_like(
+        Noise(), tokens(8, 128), Experts(*(array((n, 128), jnp.bfloat16) for n in (32, 1)), routed, shared)
+    )
+    live = np.arange(8) % 3 == 0
+    got = run_kernel(
+        portable(experts.experts, top_k=2), Activation(jnp.where(live[:, None], a.values, jnp.nan)), moe, live
+    )
+    assert relative_error(got.astype(F32).sum(0)[live], experts_reference(a, moe, live, top_k=2)[0][live]) < 2 * BF16
