@@ -1,16 +1,45 @@
-"""Images to ask about, in the forms that callers give them."""
+"""Images to ask about, in the forms that callers give them, and the files that let a test checkpoint take them."""
 
 import base64
 import io
+import json
+from pathlib import Path
 
 import numpy as np
+import tokenizers
 from PIL import Image
+
+TAGS = ["<|vision_start|>", "<|image_pad|>", "<|vision_end|>"]
+START, PAD, END = 263, 264, 265
+TEMPLATE = (
+    "{% for message in messages %}<|im_start|>{{ message.role }}\n"
+    "{% if message.content is string %}{{ message.content }}{% else %}{% for part in message.content %}"
+    "{{ '" + "".join(TAGS) + "' if 'image' in part else part.text }}{% endfor %}{% endif %}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}{# <tool_call> #}"
+)
+# A token is 8 pixels square, and an image has 4 to 256 of them. No channel is scaled as another is.
+SETTINGS = {
+    "size": {"shortest_edge": 256, "longest_edge": 16_384},
+    "patch_size": 4,
+    "temporal_patch_size": 2,
+    "merge_size": 2,
+    "image_mean": [0.4, 0.5, 0.6],
+    "image_std": [0.5, 0.3, 0.4],
+}
+
+
+def add_image_files(folder: Path, settings) -> None:
+    tokenizer = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+    tokenizer.add_special_tokens(TAGS)
+    tokenizer.save(str(folder / "tokenizer.json"))
+    (folder / "chat_template.jinja").write_text(TEMPLATE)
+    (folder / "preprocessor_config.json").write_text(json.dumps(settings))
 
 
 def picture(width, height, seed=0):
-    return Image.fromarray(
-        np.random.default_rng([seed, width, height]).integers(256, size=(height, width, 3), dtype="u1")
-    )
+    """Noise on a colour of its own. Noise alone would look the same to a model whatever its seed."""
+    rng = np.random.default_rng([seed, width, height])
+    return Image.fromarray((rng.integers(128, size=(height, width, 3)) + rng.integers(128, size=3)).astype(np.uint8))
 
 
 def file_of(image, format="PNG", **how):

@@ -4,31 +4,14 @@ import json
 from pathlib import Path
 
 import numpy as np
-import tokenizers
 import torch
 import transformers
 from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLImageProcessorPil
 
 from tests import torch_reference
 from tests.checkpoints import text_config
+from tests.pictures import END, PAD, SETTINGS, START, add_image_files
 
-TAGS = ["<|vision_start|>", "<|image_pad|>", "<|vision_end|>"]
-START, PAD, END = 263, 264, 265
-TEMPLATE = (
-    "{% for message in messages %}<|im_start|>{{ message.role }}\n"
-    "{% if message.content is string %}{{ message.content }}{% else %}{% for part in message.content %}"
-    "{{ '" + "".join(TAGS) + "' if 'image' in part else part.text }}{% endfor %}{% endif %}<|im_end|>\n{% endfor %}"
-    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}{# <tool_call> #}"
-)
-# A token is 8 pixels square, and an image has 4 to 256 of them. No channel is scaled as another is.
-SETTINGS = {
-    "size": {"shortest_edge": 256, "longest_edge": 16_384},
-    "patch_size": 4,
-    "temporal_patch_size": 2,
-    "merge_size": 2,
-    "image_mean": [0.4, 0.5, 0.6],
-    "image_std": [0.5, 0.3, 0.4],
-}
 _VISION = {"depth": 2, "hidden_size": 40, "intermediate_size": 56, "num_heads": 2, "num_position_embeddings": 25}
 # Every pair turns fast enough to matter, and the last turns by time because the width's section has run out.
 _ROPE = {"rope_type": "default", "rope_theta": 100, "partial_rotary_factor": 0.375, "mrope_section": [3, 2, 1]}
@@ -50,14 +33,6 @@ def save(model, folder: Path, head=None) -> Path:
     torch_reference.save(model, folder, head)
     add_image_files(folder, SETTINGS)
     return folder
-
-
-def add_image_files(folder: Path, settings) -> None:
-    tokenizer = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
-    tokenizer.add_special_tokens(TAGS)
-    tokenizer.save(str(folder / "tokenizer.json"))
-    (folder / "chat_template.jinja").write_text(TEMPLATE)
-    (folder / "preprocessor_config.json").write_text(json.dumps(settings))
 
 
 def inputs(messages, **bounds):

@@ -5,6 +5,7 @@ Whatever is wrong with a tower, the text model still runs. So `open_tower` gives
 
 import logging
 import math
+import shutil
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -20,7 +21,7 @@ from safetensors.numpy import save_file
 from jgdn.checkpoint import shards
 from jgdn.checkpoint.errors import CheckpointError, some
 from jgdn.checkpoint.stored import Tensor
-from jgdn.checkpoint.vision_settings import read_vision_config
+from jgdn.checkpoint.vision_settings import PREPROCESSOR, PROCESSOR, read_vision_config
 from jgdn.errors import RequestError
 from jgdn.model.config import ModelConfig
 from jgdn.model.vision import VisionTower
@@ -36,6 +37,7 @@ _FLOATS = (np.dtype(np.float32), np.dtype(np.float16), np.dtype(jnp.bfloat16))
 @dataclass(frozen=True)
 class Tower:
     config: ModelConfig  # with its `vision`
+    folder: Path | None = None
     tensors: dict[str, Tensor] | None = field(default=None, repr=False)  # by short name; None for random weights
 
     @property
@@ -62,8 +64,10 @@ class Tower:
         return unflatten_dict(params)
 
     def save(self, folder: Path) -> None:
-        """Into a converted checkpoint, under the names and in the types that the source has."""
-        assert self.tensors
+        """Into a converted checkpoint, with the processor's settings. Names and types stay as the source has them."""
+        assert self.tensors and self.folder
+        for file in filter(Path.is_file, (self.folder / name for name in (PREPROCESSOR, PROCESSOR))):
+            shutil.copyfile(file, folder / file.name)
         save_file({name: _read(tensor) for name, tensor in self.tensors.items()}, folder / TOWER_FILE)
 
     def check(self) -> None:
@@ -97,7 +101,7 @@ def open_tower(
     try:
         if folder is None or (vision := read_vision_config(folder, config, overrides)) is None:
             return None
-        tower = Tower(replace(config, vision=vision), None if dummy else shards.read_tower(folder))
+        tower = Tower(replace(config, vision=vision), folder, None if dummy else shards.read_tower(folder))
         if not dummy:
             tower.check()
         return tower

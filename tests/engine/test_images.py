@@ -14,11 +14,13 @@ from tests.checkpoints import BLOCK_SHAPE, FP8_CONFIG, expand_scale, quantize_te
 from tests.engine.conftest import HOT, PLAIN, start
 from tests.engine.driver import Reply, assert_all_memory_is_back, before_each_plan, forget_prefixes, prompt_of
 from tests.engine.probe import Probe
-from tests.pictures import data_url, picture, user
+from tests.pictures import PAD, data_url, picture, user
 
-torch = pytest.importorskip("torch")
+pytest.importorskip("torch")
+
+import torch
+
 from tests import torch_reference, vision
-from tests.vision import PAD
 
 slow = pytest.mark.slow
 TOLERANCE = 1e-3

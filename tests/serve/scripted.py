@@ -13,11 +13,15 @@ from types import SimpleNamespace
 from jgdn.engine.engine import Engine
 from jgdn.engine.results import Logprobs, Update
 from jgdn.errors import RequestError
+from jgdn.model.vision_config import VisionConfig
 from jgdn.schedule.request import Limits
 from jgdn.schedule.stats import Stats
+from jgdn.text.images import ImageReader
 from jgdn.text.tokenizer import Tokenizer
 from serve.app import main, serving
 from serve.settings import Settings
+from tests.checkpoints import write_tokenizer
+from tests.pictures import PAD, SETTINGS, add_image_files
 from tests.serve.process import Server
 from tests.text.demo import TOKENIZER
 
@@ -60,9 +64,10 @@ class ScriptedEngine(Engine):
         self.closed = True
 
     def _add(self, output):
-        prompt, text = _read(self.tokenizer, output.request.tokens.astype("int32").tobytes())
+        request = output.request
+        prompt, text = _read(self.tokenizer, request.tokens.astype("int32").tobytes())
         self.submitted.append(
-            SimpleNamespace(prompt=prompt, params=output.request.params, constraint=output.constraint)
+            SimpleNamespace(prompt=prompt, params=request.params, constraint=output.constraint, images=request.images)
         )
         script = self.script if isinstance(self.script, str) else self.script(text)
         self.running[output.request] = output, self._updates(output, self.tokenizer.encode(script))
@@ -98,6 +103,16 @@ class ScriptedEngine(Engine):
                     if update.finish_reason or update.error:
                         self.running.pop(request, None)
                     output.sink(update)
+
+
+def seeing_engine(folder, most_images=999, **options) -> ScriptedEngine:
+    """One that takes images, sized as `tests.pictures` says. Its tokenizer is written into `folder`."""
+    write_tokenizer(folder)
+    add_image_files(folder, SETTINGS)
+    engine = ScriptedEngine(tokenizer=Tokenizer(folder), **options)
+    config = VisionConfig(patch_size=SETTINGS["patch_size"], image_token_id=PAD).with_bounds(SETTINGS, "settings")
+    engine.image_reader = ImageReader(config, most_images)
+    return engine
 
 
 @contextlib.contextmanager

@@ -89,8 +89,9 @@ TABLE = [[1, 8, 3], [9, 32, 1]]
         (
             """--tensor-parallel-size 8 --max-model-len 262144 --reasoning-parser qwen3 --language-model-only
             --speculative-config '{"method":"qwen3_next_mtp","num_speculative_tokens":2}'""",
-            {"tensor_parallel_size": 8, "max_model_len": 262144, "num_speculative_tokens": 2},
-            ["--reasoning-parser", "--language-model-only"],
+            {"tensor_parallel_size": 8, "max_model_len": 262144, "num_speculative_tokens": 2}
+            | {"language_model_only": True},
+            ["--reasoning-parser"],
         ),
         (
             "-tp 2 --trust-remote-code --mm-encoder-tp-mode data --load-format fastsafetensors -O3 -cc.mode=3 -ep",
@@ -101,6 +102,11 @@ TABLE = [[1, 8, 3], [9, 32, 1]]
         (
             f"--hf-overrides '{json.dumps({'text_config': {'rope_parameters': YARN}})}' --max-model-len 1.01m",
             {"hf_overrides": {"text_config": {"rope_parameters": YARN}}, "max_model_len": 1_010_000},
+            [],
+        ),
+        (
+            """--limit-mm-per-prompt.image 4 --limit-mm-per-prompt.video 0 --mm-processor-kwargs '{"max_pixels": 9}'""",
+            {"limit_mm_per_prompt": {"image": 4, "video": 0}, "mm_processor_kwargs": {"max_pixels": 9}},
             [],
         ),
         (f"--rope-scaling '{json.dumps(YARN)}'", {"hf_overrides": {"rope_scaling": YARN}}, []),
@@ -133,6 +139,17 @@ def test_a_line_of_vllms_is_understood_with_one_line_for_each_flag_that_has_no_e
     for given in (launch(f"a/model {line}"), launch(f"{line} --model a/model")):
         assert given.model == "a/model" and {name: given.options[name] for name in options} == options
         assert [note.split()[0] for note in given.notes] == notes and all("no effect" in note for note in given.notes)
+
+
+def test_image_flags_are_checked_and_allow_no_place_by_default(capsys, tmp_path):
+    for line in ("", "--allowed-local-media-path ''"):
+        assert (launch(line).settings.allowed_media_domains, launch(line).settings.allowed_local_media_path) == (
+            (),
+            None,
+        )
+    assert "is not a folder" in refusal(capsys, f"--allowed-local-media-path {tmp_path / 'absent'}")
+    assert "limit_mm_per_prompt.image" in refusal(capsys, "--limit-mm-per-prompt.image many")
+    assert "more than max_pixels" in refusal(capsys, """--mm-processor-kwargs '{"min_pixels": 9, "max_pixels": 8}'""")
 
 
 def test_data_parallelism_means_replicas():

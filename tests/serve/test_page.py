@@ -6,9 +6,10 @@ import shutil
 
 import pytest
 
+from tests.pictures import data_url, file_of, picture
 from tests.serve.conftest import FLAGS
 from tests.serve.process import Server, eventually, running_server
-from tests.serve.scripted import ScriptedEngine, scripted_server
+from tests.serve.scripted import ScriptedEngine, scripted_server, seeing_engine
 
 playwright = pytest.importorskip("playwright.sync_api")
 expect = playwright.expect
@@ -234,3 +235,40 @@ def test_a_refusal_is_shown_and_the_message_can_be_sent_again(page):
     expect(page.get_by_label("Message")).to_have_value("Hello")
     page.get_by_label("Max tokens").fill("4")
     assert len(ask(page, "Hello")["messages"]) == 1
+
+
+PASTE = """async (field, bytes) => {
+  const clipboardData = new DataTransfer();
+  clipboardData.items.add(new File([new Uint8Array(bytes)], "image.png", { type: "image/png" }));
+  field.dispatchEvent(new ClipboardEvent("paste", { clipboardData }));
+}"""
+
+
+def test_an_image_is_chosen_or_pasted_and_stays_in_the_conversation(tab, tmp_path):
+    chosen, pasted = picture(40, 24), picture(16, 48)
+
+    def choose(data):
+        with tab.expect_file_chooser() as chooser:
+            tab.get_by_role("button", name="Image", exact=True).click()
+        chooser.value.set_files({"name": f"{MARKUP}.png", "mimeType": "image/png", "buffer": data})
+
+    with scripted_server(engine := seeing_engine(tmp_path, context=CONTEXT)) as server:
+        tab.goto(server.url)
+        choose(b"no image")
+        expect(tab.locator("#attached img")).to_have_count(1)
+        enter(tab, "Message", "What?")
+        expect(tab.locator("article .error")).to_contain_text("messages[0].content[0]: the image is not a PNG")
+        tab.locator("#attached button").click()  # it has come back with its message, to be removed
+
+        choose(file_of(chosen))
+        expect(tab.locator("#attached img")).to_have_count(1)
+        tab.get_by_label("Message").evaluate(PASTE, list(file_of(pasted)))
+        expect(tab.locator("#attached img")).to_have_count(2)
+        first = ask(tab, "Which?")["messages"][0]
+        assert [part["image_url"]["url"] for part in first["content"][:2]] == [data_url(chosen), data_url(pasted)]
+        assert [(image.rows, image.columns) for _, image in engine.submitted[-1].images.placed] == [(3, 5), (6, 2)]
+
+        tab.reload()
+        expect(tab.locator("article img")).to_have_count(2)
+        expect(tab.locator("#attached img")).to_have_count(0)
+        assert ask(tab, "Sure?")["messages"][0] == first

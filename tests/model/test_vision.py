@@ -1,0 +1,118 @@
+"""The tower in a checkpoint, and in the Flax model."""
+
+import json
+import shutil
+from dataclasses import replace
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from safetensors.numpy import load_file, save_file
+
+pytest.importorskip("torch")
+
+import torch
+
+from jgdn.checkpoint import open_checkpoint
+from jgdn.checkpoint.convert import convert
+from jgdn.checkpoint.vision import Tower, open_tower
+from jgdn.model.transformer import Transformer
+from tests import vision
+from tests.pictures import SETTINGS, picture, user
+
+QKV = "model.visual.blocks.1.attn.qkv.weight"
+
+
+@pytest.fixture(scope="module")
+def theirs():
+    return vision.build()
+
+
+@pytest.fixture(scope="module")
+def folder(theirs, tmp_path_factory):
+    return vision.save(theirs, tmp_path_factory.mktemp("seeing"))
+
+
+def tower_of(folder):
+    return open_tower(folder, open_checkpoint(folder).config)
+
+
+def loaded(folder):
+    tower = tower_of(folder)
+    return Transformer(tower.config), open_checkpoint(folder).dense("float32") | {"visual": tower.load("float32")}
+
+
+@pytest.mark.slow
+def test_a_padded_batch_and_its_gradients_match_transformers(theirs, folder):
+    model, params = loaded(folder)
+    chats = [vision.inputs([user("a", picture(40, 24), "b", picture(8, 48))]), vision.inputs([user(picture(24, 24))])]
+    length = len(chats[0][0])
+    ids = np.array([[0] * (length - len(prompt)) + prompt for prompt, _ in chats])
+    pixels, grids = (np.concatenate([each[name] for _, each in chats]) for name in ("pixel_values", "image_grid_thw"))
+
+    def total(params, ids, pixels):
+        logprobs = jax.nn.log_softmax(model.apply({"params": params}, ids, ids > 0, pixels, grids))
+        return logprobs[:, -1, 0].sum(), logprobs
+
+    gradients, got = jax.jit(jax.grad(total, has_aux=True))(params, ids, pixels)
+    weight = theirs.get_parameter(QKV).requires_grad_(True)
+    for row, (prompt, each) in enumerate(chats):
+        want = theirs(**vision.arguments(prompt, each), use_cache=False).logits[0].log_softmax(-1)
+        want[-1, 0].backward()
+        np.testing.assert_allclose(got[row, -len(prompt) :], want.detach(), atol=1e-3, rtol=0)
+    difference = gradients["visual"]["blocks"]["attn_qkv_weight"][1] - weight.requires_grad_(False).grad.numpy()
+    assert np.linalg.norm(difference) < 1e-3 * torch.linalg.norm(weight.grad)
+
+
+def test_init_gives_the_same_tree_and_images_that_do_not_match_are_refused(folder):
+    model, params = loaded(folder)
+    prompt, pixels = vision.inputs([user(picture(16, 16))])
+    ids, values, grid = np.array([prompt]), pixels["pixel_values"], pixels["image_grid_thw"]
+    fresh = jax.eval_shape(model.init, jax.random.key(0), ids)["params"]
+    assert jax.tree.map(jnp.shape, fresh) == jax.tree.map(jnp.shape, params)
+    for module, arguments, why in [
+        (model, (ids[:, :8], None, values, grid), "1 image placeholders, but the images have 4"),
+        (model, (ids, None, values[1:], grid), "where image_grid_thw implies"),
+        (model, (ids, None, values), "together"),
+        (Transformer(replace(model.config, vision=None)), (ids, None, values, grid), "no vision tower"),
+    ]:
+        with pytest.raises(ValueError, match=why):
+            module.apply({"params": params}, *arguments)
+
+
+@pytest.mark.parametrize(
+    ("change", "why"),
+    [
+        (lambda tensors: tensors.update({QKV: tensors[QKV].astype(np.int32)}), "it is quantised"),
+        (lambda tensors: tensors.pop(QKV), "it lacks visual_blocks_1_attn_qkv_weight"),
+        (lambda tensors: tensors.update({QKV: tensors[QKV].T.copy()}), "where the config implies [120, 40]"),
+        (lambda tensors: tensors.update({f"{QKV}_scale": tensors[QKV]}), "left over"),
+    ],
+)
+def test_a_tower_that_cannot_be_used_says_why_and_the_text_model_opens(folder, tmp_path, change, why):
+    file = shutil.copytree(folder, tmp_path / "copy") / "model.safetensors"
+    change(tensors := load_file(file))
+    save_file(tensors, file)
+    assert why in tower_of(file.parent)
+
+
+def test_the_processors_settings_are_read_from_either_file(folder, tmp_path):
+    copy, want = shutil.copytree(folder, tmp_path / "copy"), tower_of(folder).vision
+    assert (want.min_pixels, want.max_pixels, want.image_std) == (256, 16_384, (0.5, 0.3, 0.4))
+    (copy / "preprocessor_config.json").unlink()
+    assert tower_of(copy).vision.max_pixels == 16_777_216
+    (copy / "processor_config.json").write_text(json.dumps({"image_processor": SETTINGS | {"max_pixels": None}}))
+    assert tower_of(copy).vision == want
+    (copy / "processor_config.json").write_text(json.dumps({"image_processor": {"image_std": [0, 0, 0]}}))
+    assert "image_std" in tower_of(copy) and str(copy) not in tower_of(copy)
+
+
+def test_a_converted_folder_takes_images_only_with_its_tower(folder, tmp_path):
+    source, converted = tower_of(folder), convert(folder, tmp_path / "converted")
+    source.save(converted)
+    tower = tower_of(converted)
+    assert isinstance(tower, Tower) and tower.vision == source.vision
+    jax.tree.map(np.testing.assert_array_equal, tower.load("float32"), source.load("float32"))
+    (converted / "vision.safetensors").unlink()  # as earlier releases left it
+    assert "convert the source again" in tower_of(converted)
