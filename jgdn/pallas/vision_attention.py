@@ -5,8 +5,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jgdn.pallas.hopper import CARDS
 from jgdn.pallas.noise import Noise
-from jgdn.pallas.op import Example, Op
+from jgdn.pallas.op import Candidate, Example, Op
+from jgdn.pallas.portable import vision_attention as kernels
 
 SCORES = 2**25  # the most that the reference holds at once
 
@@ -38,5 +40,12 @@ def _example(noise: Noise, q: Any, *_: Any) -> Example:
 
 
 vision_attention = Op(
-    "vision_attention", vision_attention_reference, (), example=_example, variant=lambda q, *_: q.shape[1:]
+    "vision_attention",
+    vision_attention_reference,
+    (
+        Candidate(kernels.vision_attention_wgmma, CARDS, kernels.needs),
+        Candidate(kernels.vision_attention, CARDS, kernels.needs),
+    ),
+    example=_example,
+    variant=lambda q, *_: q.shape[1:],
 )

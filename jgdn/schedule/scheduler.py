@@ -105,8 +105,6 @@ class Scheduler:
         table.rows["samples"][: len(decoding)] = True
         for row, chunk in enumerate(chunks, len(decoding)):
             self._write_chunk(table, row, chunk)
-            if chunk.request.images:
-                self.pool.transfers += self._images.write(table, chunk.request.images, *chunk[2:])
         for request, samples in zip(requests, table.rows["samples"].tolist(), strict=False):
             request.in_flight += samples
         plan = Plan(table, requests, self._admitted, self.pool.take_transfers())
@@ -217,6 +215,8 @@ class Scheduler:
         table.tokens[start : start + length] = request.tokens[position : position + length]
         table.following[start : start + len(following)] = following
         table.owner[start // BLOCK : pages_for(start + length)] = row
+        if request.images:
+            self.pool.transfers += self._images.write(table, request.images, start, position, length)
 
     def _snapshots(self, table: Table, chunks: list[Chunk]) -> None:
         """Have the kernels store a state after the last block before each mark, which costs no extra step."""

@@ -24,8 +24,14 @@ def prefix_key(body: Mapping[str, Any]) -> str | None:
     elif isinstance(messages, list):
         for message in (message for message in messages if isinstance(message, dict)):
             content = message.get("content")
-            for part in content if isinstance(content, list) else [content]:  # the text alone: clients move their marks
-                start.append(str(part.get("text") if isinstance(part, dict) else part)[:_CHARACTERS])
+            start += map(_sample, content if isinstance(content, list) else [content])
             if message.get("role") == "user":
                 break
     return hashlib.sha256(json.dumps(start).encode()).hexdigest() if start else None
+
+
+def _sample(part: Any) -> str:
+    """Its text or image alone, since clients move their marks. Image files start alike, so it is the end of one."""
+    if isinstance(part, dict) and (image := part.get("image_url") or part.get("source")):
+        return str(image)[-_CHARACTERS:]
+    return str(part.get("text") if isinstance(part, dict) else part)[:_CHARACTERS]

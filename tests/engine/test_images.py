@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import time
 from types import SimpleNamespace
 
 import numpy as np
@@ -233,3 +234,12 @@ def test_without_its_tower_an_engine_takes_less_memory_and_says_why(plain, dense
     save_file({name: t for name, t in tensors.items() if "visual" not in name}, folder / "model.safetensors")
     with start(folder, **PLAIN) as engine, pytest.raises(jgdn.RequestError, match="tensors are missing"):
         engine.generate(ONE)
+
+
+@slow
+def test_a_step_with_an_image_has_longer_before_it_is_given_up(dense, monkeypatch):
+    with start(dense.folder, **PLAIN, step_timeout=1) as engine:
+        runner = engine._loop.runner
+        encode = runner._encode
+        monkeypatch.setattr(runner, "_encode", lambda order: (encode(order), time.sleep(2)))
+        assert engine.generate(ONE, max_tokens=1).token_ids and encoded(engine) == 1

@@ -25,3 +25,11 @@ def test_requests_that_start_alike_are_named_alike(one, other, together):
 
     assert key(one) and (key(one) == key(other)) == together
     assert prefix_key({}) is prefix_key({"prompt": 3, "messages": [4]}) is None
+
+
+def test_one_question_about_many_images_is_spread_over_the_replicas():
+    def key(data, **mark):
+        image = {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{'A' * 2000}{data}"}, **mark}
+        return prefix_key({"messages": [{"role": "user", "content": [image, "Describe it."]}]})
+
+    assert key("B") == key("B", cache_control={}) != key("C")
