@@ -15,7 +15,7 @@ class Seen(NamedTuple):
     shift: jax.Array  # i32[B, T, 3]  of each token's rotary position
 
 
-def image_grids(config: VisionConfig, pixel_values: Any, image_grid_thw: Any) -> np.ndarray:
+def image_grids(config: VisionConfig, ids: jax.Array, pixel_values: Any, image_grid_thw: Any) -> np.ndarray:
     """i32[images, 2]: the rows and columns of patches in each."""
     if pixel_values is None or image_grid_thw is None:
         raise ValueError("pixel_values and image_grid_thw must be given together")
@@ -28,15 +28,15 @@ def image_grids(config: VisionConfig, pixel_values: Any, image_grid_thw: Any) ->
         raise ValueError("image_grid_thw has more than one frame, and video is not supported")
     if (shape := tuple(pixel_values.shape)) != (wanted := (int(grids.prod(axis=1).sum()), config.patch_values)):
         raise ValueError(f"pixel_values is {list(shape)}, where image_grid_thw implies {list(wanted)}")
+    found, tokens = (ids == config.image_token_id).sum(), shape[0] // config.token_patches
+    if not isinstance(found, jax.core.Tracer) and found != tokens:
+        raise ValueError(f"ids has {found} image placeholders, but the images have {tokens} tokens")
     return grids[:, 1:]
 
 
 def place_images(config: VisionConfig, ids: jax.Array, grids: np.ndarray, rows: jax.Array) -> tuple[jax.Array, Seen]:
     """Gives each placeholder in `ids` [B, T] the next of `rows`. Under jit, a wrong number of them gives NaN."""
     placeholder = ids == config.image_token_id
-    found = placeholder.sum()
-    if not isinstance(found, jax.core.Tracer) and found != len(rows):
-        raise ValueError(f"ids has {found} image placeholders, but the images have {len(rows)} tokens")
     shapes = (grids // config.spatial_merge_size).tolist()
     within = np.concatenate([shifts_within(*shape) for shape in shapes])
     after = np.zeros(len(rows), np.int32)
@@ -46,4 +46,4 @@ def place_images(config: VisionConfig, ids: jax.Array, grids: np.ndarray, rows: 
     added = jnp.where(placeholder, jnp.asarray(after)[row], 0)
     shift = (added.cumsum(axis=1) - added)[..., None] + jnp.where(placeholder[..., None], jnp.asarray(within)[row], 0)
     marked = jnp.where(placeholder, -1 - row, ids.astype(jnp.int32))
-    return marked, Seen(jnp.where(found == len(rows), rows, jnp.nan), shift)
+    return marked, Seen(jnp.where(placeholder.sum() == len(rows), rows, jnp.nan), shift)

@@ -120,7 +120,7 @@ class Transformer(Part):
     def _see(self, ids: jax.Array, pixel_values: Any, image_grid_thw: Any) -> tuple[jax.Array, Seen]:
         if not (vision := self.config.vision):
             raise ValueError("This model has no vision tower, so it takes no pixel_values")
-        grids = image_grids(vision, pixel_values, image_grid_thw)
+        grids = image_grids(vision, ids, pixel_values, image_grid_thw)
         images = jnp.split(jnp.asarray(pixel_values), grids.prod(axis=1).cumsum()[:-1])
         rows = [self.visual(patches, jnp.asarray(grid)) for patches, grid in zip(images, grids, strict=True)]
         return place_images(vision, ids, grids, jnp.concatenate(rows))

@@ -201,6 +201,13 @@ def test_what_cannot_be_read_is_refused_by_name(tokenizer, message, why):
         ImageReader(SMALL).chat(tokenizer, [message], {})
 
 
+def test_a_text_only_model_and_a_call_for_token_ids_refuse_an_image(tokenizer):
+    with pytest.raises(RequestError, match=r"content\[0\]: content of type 'image' is not supported. .* text only"):
+        ImageReader().chat(tokenizer, [user(CLEAN)], {})
+    with pytest.raises(RequestError, match="Token ids cannot hold one"):
+        tokenizer.encode_chat([user(CLEAN)])
+
+
 def test_a_template_that_drops_an_image_is_found_out(tokenizer):
     blind = Tokenizer(tokenizer.file.parent, "{% for message in messages %}{{ message.content }}{% endfor %}")
     with pytest.raises(RequestError, match="0 image placeholders for 1 images"):
