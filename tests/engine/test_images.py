@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import time
 from types import SimpleNamespace
 
 import numpy as np
@@ -14,11 +15,13 @@ from tests.checkpoints import BLOCK_SHAPE, FP8_CONFIG, expand_scale, quantize_te
 from tests.engine.conftest import HOT, PLAIN, start
 from tests.engine.driver import Reply, assert_all_memory_is_back, before_each_plan, forget_prefixes, prompt_of
 from tests.engine.probe import Probe
-from tests.pictures import data_url, picture, user
+from tests.pictures import PAD, data_url, picture, user
 
-torch = pytest.importorskip("torch")
+pytest.importorskip("torch")
+
+import torch
+
 from tests import torch_reference, vision
-from tests.vision import PAD
 
 slow = pytest.mark.slow
 TOLERANCE = 1e-3
@@ -231,3 +234,12 @@ def test_without_its_tower_an_engine_takes_less_memory_and_says_why(plain, dense
     save_file({name: t for name, t in tensors.items() if "visual" not in name}, folder / "model.safetensors")
     with start(folder, **PLAIN) as engine, pytest.raises(jgdn.RequestError, match="tensors are missing"):
         engine.generate(ONE)
+
+
+@slow
+def test_a_step_with_an_image_has_longer_before_it_is_given_up(dense, monkeypatch):
+    with start(dense.folder, **PLAIN, step_timeout=1) as engine:
+        runner = engine._loop.runner
+        encode = runner._encode
+        monkeypatch.setattr(runner, "_encode", lambda order: (encode(order), time.sleep(2)))
+        assert engine.generate(ONE, max_tokens=1).token_ids and encoded(engine) == 1
