@@ -45,9 +45,12 @@ class Result:
 
 def measure_engine(engine: Engine, weights: str, arguments: argparse.Namespace) -> Iterator[Result]:
     runner, config, drafts = engine._loop.runner, engine.config, engine.num_speculative_tokens
+    kv_bytes = runner.cache.pages.data.dtype.itemsize
     print(f"decode and prefill agree within {measure.check_answer(engine):.3f} nats a token")
     for batch, context in itertools.product(arguments.batch, arguments.context):
-        floor = floors.decode_work(config, runner.params, runner.head, batch, drafts, context).floor(ceilings())
+        floor = floors.decode_work(config, runner.params, runner.head, batch, drafts, context, kv_bytes).floor(
+            ceilings()
+        )
         with measure.decoding(engine, batch, context) as updates:
             seconds = measure.step_seconds(engine, updates, batch)
         yield Result("decode", weights, drafts, batch, context, seconds, floor)
@@ -67,12 +70,13 @@ def print_profiles(engine: Engine, arguments: argparse.Namespace) -> None:
 def parse(argv: list[str] | None = None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--shape", default="27B", help=f"one of {', '.join(SHAPES)}, or a folder with a config.json")
-    parser.add_argument("--weights", nargs="+", choices=("bf16", "fp8"), default=["bf16", "fp8"])
+    parser.add_argument("--weights", nargs="+", choices=("bf16", "fp8", "int4"), default=["bf16", "fp8"])
     parser.add_argument("--drafts", nargs="+", type=int, default=[0, 8])
     parser.add_argument("--batch", nargs="*", type=int, default=[1])
     parser.add_argument("--context", nargs="+", type=int, default=[2048])
     parser.add_argument("--prefill", nargs="*", type=int, default=[2048], help="prompt lengths")
-    parser.add_argument("--kernels", choices=("pallas", "xla"), default="pallas")
+    parser.add_argument("--kernels", choices=("pallas", "portable", "xla"), default="pallas")
+    parser.add_argument("--kv-cache-dtype", choices=("auto", "fp8"), default="auto")
     parser.add_argument("--profile", action="store_true", help="split each step's time by kernel")
     parser.add_argument(
         "--transformers", action="store_true", help="time transformers instead; it needs the whole card"
@@ -94,7 +98,8 @@ def main(argv: list[str] | None = None) -> None:
         with Engine(
             arguments.shape,
             load_format="dummy",
-            quantization="fp8" if weights == "fp8" else None,
+            quantization=None if weights == "bf16" else weights,
+            kv_cache_dtype=arguments.kv_cache_dtype,
             num_speculative_tokens=drafts,
             max_num_seqs=rows,
             max_model_len=longest,

@@ -27,6 +27,8 @@ PRECISIONS: dict[str, dict[str, Any]] = {
     "float32": {"dtype": "float32", "kernels": "xla"},  # the kernels take bf16 only
     "bfloat16": {"dtype": "bfloat16"},
     "fp8": {"dtype": "bfloat16", "quantization": "fp8"},
+    "int4": {"dtype": "bfloat16", "quantization": "int4"},
+    "fp8-cache": {"dtype": "bfloat16", "kv_cache_dtype": "fp8"},
 }
 PARTS = ["acceptance", *PRECISIONS, "speed"]
 
@@ -106,7 +108,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--model", default="demo")
     parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
-    parser.add_argument("--kernels", choices=["auto", "pallas", "xla"], default="auto")
+    parser.add_argument("--kernels", choices=["auto", "pallas", "portable", "xla"], default="auto")
     parser.add_argument("--prompts", type=int, default=48)
     parser.add_argument("--max-tokens", type=int, default=128)
     parser.add_argument("--json", type=Path, help="write the figures here")

@@ -18,6 +18,10 @@ GIB = 2**30
 STAGING_SLOTS = 4  # a state that a prompt leaves for the prefix cache waits in a free slot until its step ends
 
 
+class DoesNotFit(EngineError):
+    pass
+
+
 def available(device: Any, share: float, taken: float) -> int:
     """Bytes that the engine may use: `share` of the device, of which JAX has `taken` so much."""
     if device.platform == "cpu":
@@ -68,6 +72,7 @@ def divide(
     devices: int = 1,
     drafts: bool = True,
     prefix_caching: bool = True,
+    fp8_pages: bool = False,
     max_model_len: int | None = None,
     pages: int | None = None,
     cpu: bool = False,
@@ -75,7 +80,7 @@ def divide(
     """Out of `total` bytes on each device. `max_model_len` and `pages` are the most that fit, unless they are given."""
     vocab, config, rows = config.vocab_size, config.shard(devices), buckets[-1].rows
     width = max(bucket.width for bucket in buckets)
-    one = jax.eval_shape(lambda: empty_cache(config, vocab, 1, 1, width, dtype, drafts=drafts))
+    one = jax.eval_shape(lambda: empty_cache(config, vocab, 1, 1, width, dtype, drafts=drafts, fp8=fp8_pages))
     page_size, state_pages = bytes_on_device(one.pages), pages_for_state(one.state, one.pages)
     slot_size, slots = bytes_on_device(one) - page_size, rows + STAGING_SLOTS * prefix_caching
 
@@ -91,11 +96,11 @@ def divide(
     if max_model_len and max_model_len > longest:
         raise EngineError(f"max_model_len is {max_model_len}, but the model has only {longest} positions.")
     left = total - weights - workspace - slots * slot_size
-    if left < page_size:
-        raise EngineError(
+    if left < page_size * (pages or 1):
+        raise DoesNotFit(
             f"The model does not fit in {total / GIB:.2f} GiB a device: its weights take {weights / GIB:.2f} GiB, "
-            f"working space {workspace / GIB:.2f} GiB and each request's state {slot_size / GIB:.2f} GiB. Raise "
-            "gpu_memory_utilization or tensor_parallel_size, lower max_num_seqs, or use quantization='fp8'."
+            f"working space {workspace / GIB:.2f} GiB, {slots} states {slots * slot_size / GIB:.2f} GiB, and "
+            f"{(pages or 1) * BLOCK} tokens of KV {(pages or 1) * page_size / GIB:.2f} GiB."
         )
     one_context = pages_for(max_model_len or longest)
     useful = rows * (8 * (one_context + 2 * state_pages) if prefix_caching else one_context)
@@ -103,9 +108,6 @@ def divide(
         useful = min(useful, max(one_context, GIB // 4 // page_size) + 2 * rows * state_pages * prefix_caching)
     pages = pages or min(left // page_size, useful)
     if max_model_len and one_context > pages:
-        raise EngineError(
-            f"max_model_len is {max_model_len}, but the KV pages that fit hold {pages * BLOCK} tokens. Lower "
-            "it or max_num_seqs, or raise gpu_memory_utilization or tensor_parallel_size."
-        )
+        raise DoesNotFit(f"max_model_len is {max_model_len}, but the KV pages that fit hold {pages * BLOCK} tokens.")
     max_model_len = max_model_len or min(longest, pages * BLOCK)
     return Memory(weights, workspace, rows, slots, slot_size, pages, page_size, state_pages, max_model_len)

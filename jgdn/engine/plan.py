@@ -12,35 +12,19 @@ from jgdn.checkpoint import Checkpoint
 from jgdn.device import memory
 from jgdn.device.draft_head import draftable
 from jgdn.device.platform import start_jax
-from jgdn.device.programs import Shapes, abstract_head
+from jgdn.device.programs import Shapes
 from jgdn.device.step import MAX_BURST, Step
-from jgdn.device.table import ladder
-from jgdn.engine.options import Options
+from jgdn.engine.fit import Room, row_widths
+from jgdn.engine.options import MOST_REQUESTS, Options
 from jgdn.errors import EngineError
 from jgdn.model.config import ModelConfig
-from jgdn.model.sharding import check_size, make_mesh
+from jgdn.model.sharding import make_mesh
 from jgdn.pallas.cards import Card
 from jgdn.pallas.kernels import obstacle
 from jgdn.pallas.sizes import pages_for
 
 log = logging.getLogger("jgdn")
-MAX_DRAFTS = 15
 SLOW_STEP_BYTES = 20e9  # a step that reads more weights than this outlasts the host's work for it
-
-
-def row_widths(config: ModelConfig, options: Options, rows: int) -> list[int]:
-    """The tokens in a decode row, among 1, 2, ... `rows` requests."""
-    table, asked = options.num_speculative_tokens_per_batch_size or (), options.num_speculative_tokens
-    most = max([asked or 0, *(drafts for *_, drafts in table)])
-    if most and not config.mtp:
-        raise EngineError(f"num_speculative_tokens is {most}, but the checkpoint has no MTP head: see mtp_model.")
-    if most > MAX_DRAFTS:
-        raise EngineError(f"num_speculative_tokens must be at most {MAX_DRAFTS}, not {most}.")
-    drafts = [(8 if config.mtp else 0) if asked is None else asked] * rows
-    for least, last, count in table:
-        for index in range(least - 1, min(last, len(drafts))):
-            drafts[index] = count if asked is None else min(count, asked)
-    return [1 + count for count in drafts]
 
 
 def kernel_card(choice: str, device: Any, dtype: Any) -> Card | None:
@@ -79,32 +63,17 @@ class Plan(NamedTuple):
 def plan(checkpoint: Checkpoint, options: Options, step_type: type[Step], reserved: int = 0) -> Plan:
     """`reserved` is the bytes on each device that are kept for more than the text model."""
     config, devices, caching = checkpoint.config, options.tensor_parallel_size, options.enable_prefix_caching
-    widths, quantized = (
-        row_widths(config, options, options.max_num_seqs or 32),
-        checkpoint.quantized or options.quantization == "fp8",
-    )
-    check_size(config, devices, quantized)
+    row_widths(config, options, 1)  # these two refuse what is wrong whatever the device
+    checkpoint.dtypes("float32", options.quantization, devices, mtp=True)
     platform = start_jax(options.gpu_memory_utilization, options.kv_offloading_size)
-    mesh, drafts = make_mesh(devices), max(widths) > 1
+    mesh = make_mesh(devices)
     device = mesh.devices.flat[0]
     cpu = device.platform == "cpu"
     dtype = jnp.dtype(("float32" if cpu else "bfloat16") if options.dtype == "auto" else options.dtype)
     card = kernel_card(options.kernels, device, dtype)
-    buckets = ladder(widths, options.max_num_batched_tokens or (512 if cpu else 2048), 4 if cpu else 2)
 
-    params = checkpoint.abstract(dtype, options.quantization, mesh, mtp=drafts)
-    draft_ids = draftable(config.vocab_size, options.draft_vocab_size, devices)
-    head = abstract_head(mesh, params, len(draft_ids)) if drafts else None
     total = memory.available(device, options.gpu_memory_utilization, platform.fraction) // (devices if cpu else 1)
-    sizes = memory.divide(
-        *(config, buckets, dtype, memory.bytes_on_device((params, head)) + reserved, total),
-        devices=devices,
-        drafts=drafts,
-        prefix_caching=caching,
-        max_model_len=options.max_model_len,
-        pages=options.num_gpu_blocks_override,
-        cpu=cpu,
-    )
+    params, head, buckets, sizes = Room(checkpoint, options, mesh, dtype, total, reserved, cpu).fit()
     host_pages = math.floor(options.kv_offloading_size * memory.GIB / (sizes.page_size * devices)) * caching
     most_steps = _most_steps(options, config, params, card is not None)
     shapes = Shapes(
@@ -112,10 +81,18 @@ def plan(checkpoint: Checkpoint, options: Options, step_type: type[Step], reserv
         bursts=most_steps > 1,
         prefix_caching=caching,
         offloading=host_pages > 0,
+        fp8_pages=options.kv_cache_dtype.startswith("fp8"),
         step_type=step_type,
     )
     log.info("Memory on each device: %s", sizes)
-    if quantized and card is None:
-        log.warning("FP8 weights stay FP8 in memory, and are widened to %s at each use, which is slow.", dtype)
-
-    return Plan(shapes, sizes, card, draft_ids, host_pages, most_steps)
+    if not options.max_num_seqs and sizes.rows < MOST_REQUESTS:
+        log.info(
+            "To leave room for context, %d requests run together, in steps of %d tokens.",
+            sizes.rows,
+            buckets[-1].tokens,
+        )
+    if card is None and (checkpoint.quantized or checkpoint.schemes or options.quantization):
+        log.warning("Quantised weights stay so in memory, and are widened to %s at each use, which is slow.", dtype)
+    return Plan(
+        shapes, sizes, card, draftable(config.vocab_size, options.draft_vocab_size, devices), host_pages, most_steps
+    )

@@ -6,8 +6,9 @@ from typing import Any
 
 import jax
 
+from jgdn.device.memory import bytes_on_device
 from jgdn.model.config import ATTENTION, DELTA, ModelConfig
-from jgdn.pallas.weights import FP8
+from jgdn.pallas.weights import BlockFP8, Weight
 from scripts.bench.timing import Ceilings
 
 
@@ -29,18 +30,18 @@ class Work:
 def _read(config: ModelConfig, weights: Any, tokens: int) -> Work:
     """One pass of `tokens` tokens. Only the experts that uniform routing would choose count."""
     share, work = config.num_experts_per_tok / max(config.num_experts, 1), Work()
-    for leaf in jax.tree.leaves(weights):
-        routed, size = leaf.ndim == 3, math.prod(leaf.shape)
-        operations = 2 * tokens * size * (share if routed else 1)
-        moved = size * leaf.dtype.itemsize * (1 - (1 - share) ** tokens if routed else 1)
-        work += Work(moved, 0, operations) if leaf.dtype == FP8 else Work(moved, operations)
+    for weight in jax.tree.leaves(weights, is_leaf=lambda node: isinstance(node, Weight)):
+        routed = len(weight.shape) == 3
+        operations = 2 * tokens * math.prod(weight.shape) * (share if routed else 1)
+        moved = bytes_on_device(weight) * (1 - (1 - share) ** tokens if routed else 1)
+        work += Work(moved, 0, operations) if isinstance(weight, BlockFP8) else Work(moved, operations)
     return work
 
 
-def _attend(config: ModelConfig, layers: int, queries: int, keys: float) -> Work:
+def _attend(config: ModelConfig, layers: int, queries: int, keys: float, kv_bytes: int = 2) -> Work:
     """One request's attention, in so many layers."""
     each = 4 * layers * keys * config.head_dim
-    return Work(each * config.num_key_value_heads, each * config.num_attention_heads * queries)
+    return Work(each * config.num_key_value_heads * kv_bytes / 2, each * config.num_attention_heads * queries)
 
 
 def _layers(params: Any) -> Any:
@@ -54,13 +55,17 @@ def state_bytes(config: ModelConfig) -> int:
     return config.layer_types.count(DELTA) * (memory + history)
 
 
-def decode_work(config: ModelConfig, params: Any, head: Any, rows: int, drafts: int, context: int) -> Work:
+def decode_work(
+    config: ModelConfig, params: Any, head: Any, rows: int, drafts: int, context: int, kv_bytes: int = 2
+) -> Work:
     """The weights once, each state read once, the KV cache, and each draft."""
     work = _read(config, (_layers(params), params.get("head", params["embed"])), rows * (drafts + 1))
-    each = Work(state_bytes(config)) + _attend(config, config.layer_types.count(ATTENTION), drafts + 1, context)
+    each = Work(state_bytes(config)) + _attend(
+        config, config.layer_types.count(ATTENTION), drafts + 1, context, kv_bytes
+    )
     for _ in range(drafts):
         work += _read(config, (params["mtp"], head), rows)
-        each += _attend(config, 1, 1, context)
+        each += _attend(config, 1, 1, context, kv_bytes)
     return sum([each] * rows, work)
 
 

@@ -39,6 +39,23 @@ def test_it_lowers(shape, quantization, devices, bucket):
 
 
 @slow
+@pytest.mark.parametrize(
+    ("shape", "card", "devices", "bucket"),
+    [("27B", H100, 8, Bucket(8, 1, False, 1)), ("35B-A3B", H100._replace(only_portable=True), 1, DECODE)],
+)
+def test_int4_and_an_fp8_cache_lower_on_hopper_and_on_the_portable_kernels_alone(shape, card, devices, bucket):
+    programs, kernels = abstract_programs(SHAPES[shape], [bucket], devices=devices, quantization="int4", fp8_pages=True), Kernels(card)
+    for name in ("forward", "finish"):
+        programs[name, bucket].trace(kernels).lower(lowering_platforms=("cuda",))
+    assert not kernels.fallbacks and not kernels.failed
+    portable = {choice.op.name for choice in kernels.choices.values() if choice.candidate.is_portable}
+    every = {choice.op.name for choice in kernels.choices.values()}
+    assert portable == (every if card.only_portable else {"linear", "delta_projection", "swiglu", "output_projection"})
+    for choice in kernels.choices.values():
+        assert jax.eval_shape(choice.error).shape == ()
+
+
+@slow
 @pytest.mark.parametrize("shape", ["27B", "35B-A3B"])
 def test_each_kernel_that_a_step_runs_is_checked_at_its_own_widths(shape):
     config, kernels = SHAPES[shape], Kernels(H100)

@@ -1,4 +1,4 @@
-"""The path that users get: the whole engine on the Pallas kernels. These tests need a Hopper GPU and PyTorch."""
+"""The path that users get: the whole engine on the Pallas kernels. These tests need a GPU and PyTorch."""
 
 import shutil
 

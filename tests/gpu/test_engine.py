@@ -36,11 +36,12 @@ def traffic(engine):
     return sent
 
 
+@pytest.mark.parametrize("kernels", ["pallas", "portable"])
 @pytest.mark.parametrize("fp8", [False, True], ids=["bf16", "fp8"])
 @pytest.mark.parametrize("shape", ["27B", "35B-A3B"])
-def test_the_engine_is_as_close_to_float32_as_transformers_at_its_precision(make_reference, shape, fp8):
+def test_the_engine_is_as_close_to_float32_as_transformers_at_its_precision(make_reference, shape, fp8, kernels):
     reference = make_reference(shape, fp8)
-    with jgdn.Engine(reference.folder, num_gpu_blocks_override=64, num_scheduler_steps=3, **OPTIONS) as engine:
+    with jgdn.Engine(reference.folder, num_gpu_blocks_override=64, num_scheduler_steps=3, **OPTIONS | {"kernels": kernels}) as engine:
         sent = traffic(engine)
         assert engine.backend == OPTIONS["kernels"] and engine.stats().compilations_after_ready == 0
         assert engine._loop.runner.params["layers_0"]["delta"]["qkvz"].takes_fp8 if fp8 else True
@@ -65,3 +66,23 @@ def test_the_engine_is_as_close_to_float32_as_transformers_at_its_precision(make
     assert distance < 1.15 * allowed
     assert worst < 2 * allowed
     assert max(regrets) < allowed / 4
+
+
+@pytest.mark.parametrize("kernels", ["pallas", "portable"])
+@pytest.mark.parametrize("shape", ["27B", "35B-A3B"])
+def test_int4_and_an_fp8_cache_are_as_close_to_float32_on_the_kernels_as_on_xla(make_reference, shape, kernels):
+    """The CPU tests hold the XLA path to transformers for these formats."""
+    folder = make_reference(shape, False).folder
+    options = OPTIONS | {"quantization": "int4", "kv_cache_dtype": "fp8", "num_gpu_blocks_override": 64}
+    with jgdn.Engine(folder, num_scheduler_steps=3, **options | {"kernels": kernels}) as engine:
+        sent = [(prompt, reply) for prompt, _, reply in traffic(engine) if reply.tokens[0].logprobs]
+        assert engine.backend == "pallas"
+
+    def scored(dtype):
+        plain = {"kernels": "xla", "dtype": dtype, "num_speculative_tokens": 0, "warmup": False}
+        with jgdn.Engine(folder, **options | plain) as engine:
+            scores = [engine.generate(p + r.ids, max_tokens=0, prompt_logprobs=0).prompt_logprobs[len(p) :] for p, r in sent]
+        return np.array([entry.logprob for own in scores for entry in own])
+
+    got, want = [token.logprobs.logprob for _, reply in sent for token in reply.tokens], scored("float32")
+    assert np.abs(got - want).mean() < 1.15 * np.abs(scored("bfloat16") - want).mean()

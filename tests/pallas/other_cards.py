@@ -1,4 +1,4 @@
-"""Compiles every portable kernel that the published shapes use through ptxas, with no GPU present.
+"""Compiles the portable kernels, at published widths, through ptxas, with no GPU present.
 
     python -m tests.pallas.other_cards lower FILE      lowers them, which is the same for every card
     python -m tests.pallas.other_cards 86 FILE         compiles those for sm_86, and prints what each takes
@@ -9,6 +9,7 @@ It is one process a card, since Mosaic GPU keeps the first target that it sees. 
 import dataclasses
 import pickle
 import sys
+from functools import partial
 from pathlib import Path
 
 import jax
@@ -26,28 +27,41 @@ from jgdn.pallas.cards import Card
 from jgdn.pallas.grouped import E2M1, E4M3, INT8, Scheme
 from jgdn.pallas.kernels import Kernels
 from jgdn.pallas.portable import SHARED_BYTES
+from jgdn.pallas.pages import Pages
+from jgdn.pallas.vision_attention import vision_attention
+from jgdn.pallas.weights import FP8, BlockFP8, Dense
 from tests.device.shapes import abstract_programs
 
 RTX_3090 = Card("8.6", 82)
 
 
 def calls():
-    kernels = Kernels(RTX_3090)
-    for shape, quantization, bucket, fp8_pages in [
-        ("27B", "int4", Bucket(2048, 32, True, 9), True),
-        ("35B-A3B", "fp8", Bucket(128, 1, True, 1), False),
-    ]:
+    """Each op of a step at its largest, attention on either kind of page, and a product for each format."""
+    kernels, chosen = Kernels(RTX_3090), {}
+
+    def note(op, *arguments, **constants):
+        abstract = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), arguments)
+        on_fp8 = any(isinstance(x, Pages) and x.is_fp8 for x in arguments)
+        chosen.setdefault((op, on_fp8), (op, abstract, constants))
+        return op.reference(*arguments, **constants)
+
+    note.card, bucket = RTX_3090, Bucket(2048, 32, True, 9)
+    for shape, fp8_pages in [("27B", False), ("35B-A3B", True)]:
         config = dataclasses.replace(SHAPES[shape], layer_types=interleave_layers(2, 2))
-        programs = abstract_programs(config, [bucket], quantization=quantization, fp8_pages=fp8_pages)
+        programs = abstract_programs(config, [bucket], quantization="int4", fp8_pages=fp8_pages)
         for name in ("forward", "finish"):
-            programs[name, bucket].trace(kernels)
-    x = Activation(jax.ShapeDtypeStruct((8, 5120), jnp.bfloat16))
-    for scheme in [
-        Scheme(E2M1, 16, np.dtype(jnp.float8_e4m3fn), factor=True),
-        Scheme(INT8, 128, np.dtype(np.float16), zeros=True),
-        Scheme(E4M3, 128, np.dtype(np.float32)),
-    ]:
-        jax.eval_shape(lambda x, w: kernels(linear.linear, x, w), x, scheme.abstract((1024, 5120)))
+            programs[name, bucket].trace(note)
+    array, shape = jax.ShapeDtypeStruct, (1024, 5120)
+    x, patches = array((8, 5120), jnp.bfloat16), array((8192, 16, 72), jnp.bfloat16)
+    others = [
+        (linear.head_logits, (x, Scheme(E2M1, 16, np.dtype(FP8), factor=True).abstract(shape))),
+        (linear.linear, (Activation(x), Scheme(INT8, 128, np.dtype(np.float16), zeros=True).abstract(shape))),
+        (linear.linear, (Activation(x), BlockFP8(array(shape, FP8), array((8, 40), jnp.float32)))),
+        (linear.swiglu, (Activation(x.update(shape=(72, 5120))), Dense(array(shape, jnp.bfloat16))), {"fp8": False}),
+        (vision_attention, (patches, patches, patches, array((1,), jnp.int32))),
+    ]
+    for op, arguments, *constants in [*chosen.values(), *others]:
+        jax.eval_shape(partial(kernels, op, **dict(*constants)), *arguments)
     assert not kernels.fallbacks and not kernels.failed, (kernels.fallbacks, kernels.failed)
 
 

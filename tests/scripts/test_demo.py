@@ -39,11 +39,18 @@ def test_repetition_is_counted_from_the_eighth_token_of_a_copy():
     assert not eval_demo.repeats([], run).any()
 
 
+@pytest.fixture(scope="module")
+def exact(engine):
+    return eval_demo.perplexity(engine)["perplexity"]
+
+
 @pytest.mark.slow
-def test_fp8_costs_under_two_percent_of_perplexity(engine):
-    exact = eval_demo.perplexity(engine)["perplexity"]
-    with Engine("demo", quantization="fp8", max_num_seqs=1, max_model_len=2048, warmup=False) as quantised:
+@pytest.mark.parametrize(
+    ("options", "cost"), [({"quantization": "fp8"}, 0.02), ({"quantization": "int4", "kv_cache_dtype": "fp8"}, 0.1)]
+)
+def test_fewer_bits_cost_little_perplexity(exact, options, cost):
+    with Engine("demo", **options, num_speculative_tokens=0, max_num_seqs=1, max_model_len=2048, warmup=False) as quantised:
         rounded = eval_demo.perplexity(quantised)["perplexity"]
     assert exact < 20
     assert rounded != exact
-    assert rounded < 1.02 * exact
+    assert rounded < (1 + cost) * exact

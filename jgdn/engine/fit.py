@@ -1,0 +1,140 @@
+"""The largest defaults that fit a device's memory, and what would help when nothing does."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import jax
+from jax.sharding import Mesh
+
+from jgdn.checkpoint import Checkpoint
+from jgdn.device import memory
+from jgdn.device.draft_head import DraftHead, draftable
+from jgdn.device.programs import abstract_head
+from jgdn.device.table import Bucket, ladder
+from jgdn.engine.options import MOST_REQUESTS, Options
+from jgdn.errors import EngineError
+from jgdn.model.config import ModelConfig
+from jgdn.model.sharding import make_mesh
+
+MAX_DRAFTS = 15
+# Requests that run together and tokens in a step, from the defaults down.
+SIZES = ((MOST_REQUESTS, 2048), (16, 2048), (8, 2048), (8, 1024), (4, 1024), (4, 512), (2, 512), (1, 512), (1, 256))
+CONTEXTS = (32_768, 16_384, 8_192, 4_096, 1)  # those are given up for the first of these that can be had
+MOST_OF_A_CARD = 0.95  # the driver and the kernels' code need the rest
+
+
+def row_widths(config: ModelConfig, options: Options, rows: int) -> list[int]:
+    """The tokens in a decode row, among 1, 2, ... `rows` requests."""
+    table, asked = options.num_speculative_tokens_per_batch_size or (), options.num_speculative_tokens
+    most = max([asked or 0, *(drafts for *_, drafts in table)])
+    if most and not config.mtp:
+        raise EngineError(f"num_speculative_tokens is {most}, but the checkpoint has no MTP head: see mtp_model.")
+    if most > MAX_DRAFTS:
+        raise EngineError(f"num_speculative_tokens must be at most {MAX_DRAFTS}, not {most}.")
+    drafts = [(8 if config.mtp else 0) if asked is None else asked] * rows
+    for least, last, count in table:
+        for index in range(least - 1, min(last, len(drafts))):
+            drafts[index] = count if asked is None else min(count, asked)
+    return [1 + count for count in drafts]
+
+
+class Layout(NamedTuple):
+    params: Any
+    head: DraftHead | None
+    buckets: list[Bucket]
+    sizes: memory.Memory
+
+
+@dataclass(frozen=True)
+class Room:
+    """What is to fit where."""
+
+    checkpoint: Checkpoint
+    options: Options
+    mesh: Mesh
+    dtype: Any
+    total: int  # bytes on each device
+    reserved: int = 0  # of those, for images
+    cpu: bool = False
+
+    def fit(self) -> Layout:
+        try:
+            return self._largest()
+        except memory.DoesNotFit as error:
+            helps = [", ".join(f"{name}={value!r}" for name, value in change.items()) for change in self._remedies()]
+            advice = f"It fits with: {'; or '.join(helps)}." if helps else "It needs a larger card, or more of them."
+            raise EngineError(f"{error} {advice}") from None
+
+    def _largest(self) -> Layout:
+        config, options = self.checkpoint.config, self.options
+        drafts = max(row_widths(config, options, options.max_num_seqs or MOST_REQUESTS)) > 1
+        params = self.checkpoint.abstract(self.dtype, options.quantization, self.mesh, mtp=drafts)
+        rows = len(draftable(config.vocab_size, options.draft_vocab_size, self.mesh.size))
+        head = abstract_head(self.mesh, params, rows) if drafts else None
+        weights, found = memory.bytes_on_device((params, head)) + self.reserved, []
+        for requests, tokens in SIZES:
+            widths = row_widths(config, options, options.max_num_seqs or requests)
+            tokens = options.max_num_batched_tokens or min(tokens, 512 if self.cpu else tokens)
+            buckets = ladder(widths, tokens, 4 if self.cpu else 2)
+            try:
+                found.append(Layout(params, head, buckets, self._divide(buckets, weights, drafts)))
+            except memory.DoesNotFit:
+                if (requests, tokens) == SIZES[-1] and not found:
+                    raise
+                continue
+            settled = options.max_model_len or options.num_gpu_blocks_override
+            if settled or found[-1].sizes.max_model_len >= min(CONTEXTS[0], config.max_position_embeddings):
+                return found[-1]
+        return next(layout for context in CONTEXTS for layout in found if layout.sizes.max_model_len >= context)
+
+    def _divide(self, buckets: list[Bucket], weights: int, drafts: bool) -> memory.Memory:
+        return memory.divide(
+            *(self.checkpoint.config, buckets, self.dtype, weights, self.total),
+            devices=self.mesh.size,
+            drafts=drafts,
+            prefix_caching=self.options.enable_prefix_caching,
+            fp8_pages=self.options.kv_cache_dtype.startswith("fp8"),
+            max_model_len=self.options.max_model_len,
+            pages=self.options.num_gpu_blocks_override,
+            cpu=self.cpu,
+        )
+
+    def _changes(self) -> Iterator[dict[str, Any]]:
+        """Those that cost least come first."""
+        for name in ("max_model_len", "max_num_seqs", "max_num_batched_tokens", "num_gpu_blocks_override"):
+            if getattr(self.options, name):
+                yield {name: None}
+        if self.options.gpu_memory_utilization < MOST_OF_A_CARD:
+            yield {"gpu_memory_utilization": MOST_OF_A_CARD}
+        if self.reserved:
+            yield {"language_model_only": True}
+        yield from ({"kv_cache_dtype": "fp8"}, {"num_speculative_tokens": 0})
+        yield from ({"quantization": name} for name in ("fp8", "int4"))
+        yield from ({"tensor_parallel_size": n} for n in (2, 4, 8) if self.mesh.size < n <= jax.local_device_count())
+
+    def _remedies(self) -> list[dict[str, Any]]:
+        """The changes that work alone. If none does, as few as work together."""
+        changes = [change for change in self._changes() if "tensor_parallel_size" not in change or not self.cpu]
+        if alone := [change for change in changes if self._fits_with(change)]:
+            return alone
+        together = {name: value for change in changes for name, value in change.items()}
+        if not self._fits_with(together):
+            return []
+        for name in reversed(list(together)):
+            if self._fits_with(fewer := {other: value for other, value in together.items() if other != name}):
+                together = fewer
+        return [together]
+
+    def _fits_with(self, change: dict[str, Any]) -> bool:
+        """With a context worth having."""
+        options = replace(self.options, **change)
+        total = int(self.total * options.gpu_memory_utilization / self.options.gpu_memory_utilization)
+        reserved, mesh = 0 if options.language_model_only else self.reserved, make_mesh(options.tensor_parallel_size)
+        with contextlib.suppress(memory.DoesNotFit, ValueError):  # the model may not divide, or not be quantised
+            sizes = replace(self, options=options, mesh=mesh, total=total, reserved=reserved)._largest().sizes
+            return sizes.max_model_len >= (
+                options.max_model_len or min(4096, self.checkpoint.config.max_position_embeddings)
+            )
+        return False

@@ -1,0 +1,58 @@
+"""The defaults that the published shapes get on cards of each size. No weights are made."""
+
+import ast
+import re
+
+import jax.numpy as jnp
+import pytest
+
+from jgdn import EngineError
+from jgdn.checkpoint import Checkpoint
+from jgdn.engine.fit import Room
+from jgdn.engine.options import Options
+from jgdn.model.config import SHAPES
+from jgdn.model.sharding import make_mesh
+
+
+def fit(shape, gib, stored=None, **options):
+    chosen = Options(**options)
+    total, mesh = int(gib * chosen.gpu_memory_utilization * 2**30), make_mesh(chosen.tensor_parallel_size)
+    return Room(Checkpoint(SHAPES[shape], quantized=stored), chosen, mesh, jnp.bfloat16, total).fit()
+
+
+@pytest.mark.parametrize(("shape", "quantization"), [("9B", None), ("27B", "int4"), ("35B-A3B", "int4")])
+def test_24_gib_hold_a_long_context_with_speculation(shape, quantization):
+    layout = fit(shape, 24, quantization=quantization)
+    assert layout.sizes.max_model_len >= 32_768 and layout.buckets[0].width == 9 and layout.sizes.rows < 32
+
+
+def test_a_large_card_keeps_the_full_defaults_and_what_was_asked_for_stands():
+    assert fit("27B", 79).buckets[-1][:2] == (2048, 32)
+    asked = fit("27B", 24, quantization="int4", max_num_seqs=6, max_num_batched_tokens=1024)
+    assert asked.buckets[-1][:2] == (1024, 6) and asked.sizes.max_model_len < 32_768
+    assert fit("27B", 24, quantization="int4", max_model_len=4096).sizes.rows > 4
+
+
+def test_an_fp8_cache_holds_twice_the_tokens():
+    wide, narrow = (fit("27B", 79, "fp8", kv_cache_dtype=kind).sizes.pages for kind in ("auto", "fp8"))
+    assert narrow // 2 == wide
+
+
+@pytest.mark.parametrize(
+    ("gib", "stored", "options", "among"),
+    [
+        (24, "fp8", {}, {"quantization": "int4"}),
+        (48, None, {}, {"quantization": "fp8"}),
+        (24, "int4", {"max_num_seqs": 32}, {"max_num_seqs": None}),
+        (24, "int4", {"max_model_len": 60_000}, {"kv_cache_dtype": "fp8"}),
+        (20, None, {"max_num_seqs": 32}, {"tensor_parallel_size": 8}),
+    ],
+)
+def test_every_change_that_an_error_offers_works(gib, stored, options, among):
+    with pytest.raises(EngineError, match=r"GiB|tokens") as caught:
+        fit("27B", gib, stored, **options)
+    offers = str(caught.value).partition("It fits with: ")[2].removesuffix(".").split("; or ")
+    changes = [{name: ast.literal_eval(value) for name, value in re.findall(r"(\w+)=([^,]+)", offer)} for offer in offers]
+    assert among in changes and {"quantization": stored} not in changes
+    for change in changes:
+        assert fit("27B", gib, stored, **options | change).sizes.max_model_len >= 4096

@@ -1,0 +1,37 @@
+"""ptxas builds every portable kernel for every card, within the shared memory of the smallest."""
+
+import importlib.util
+import os
+import re
+import subprocess
+import sys
+
+import pytest
+
+from tests.pallas.conftest import needs_mosaic
+
+no_plugin = pytest.mark.skipif(not importlib.util.find_spec("jax_cuda13_plugin"), reason="needs jax's CUDA plugin")
+pytestmark = [needs_mosaic, no_plugin, pytest.mark.slow]
+
+
+def run(*arguments):
+    command = [sys.executable, "-m", "tests.pallas.other_cards", *map(str, arguments)]
+    settings = {"JAX_PLATFORMS": "cpu", "MOSAIC_GPU_DUMP_PTXAS": "1"}
+    done = subprocess.run(command, env=os.environ | settings, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-4000:]
+    return done.stdout
+
+
+@pytest.fixture(scope="module")
+def lowered(tmp_path_factory):
+    run("lower", file := tmp_path_factory.mktemp("kernels") / "lowered")
+    return file
+
+
+@pytest.mark.parametrize("card", [80, 86, 89, 100, 120])
+def test_every_kernel_compiles_and_hardly_spills(lowered, card):
+    ops = run(card, lowered).split("op ")[1:]
+    assert len({text.split()[0] for text in ops}) == 16
+    for text in ops:
+        assert set(re.findall(r"entry function \S+ for 'sm_(\d+)", text)) == {str(card)}, text
+        assert max(map(int, re.findall(r"(\d+) bytes spill stores", text))) <= 256, text
