@@ -5,10 +5,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jgdn.pallas import portable
 from jgdn.pallas.hopper import CARDS
+from jgdn.pallas.hopper import vision_attention as hopper
 from jgdn.pallas.noise import Noise
 from jgdn.pallas.op import Candidate, Example, Op
-from jgdn.pallas.portable import vision_attention as kernels
+from jgdn.pallas.portable import vision_attention as any_card
 
 SCORES = 2**25  # the most that the reference holds at once
 
@@ -43,8 +45,8 @@ vision_attention = Op(
     "vision_attention",
     vision_attention_reference,
     (
-        Candidate(kernels.vision_attention_wgmma, CARDS, kernels.needs),
-        Candidate(kernels.vision_attention, CARDS, kernels.needs),
+        Candidate(hopper.vision_attention, CARDS, any_card.needs),
+        Candidate(any_card.vision_attention, portable.CARDS, any_card.needs),
     ),
     example=_example,
     variant=lambda q, *_: q.shape[1:],

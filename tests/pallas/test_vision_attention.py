@@ -12,12 +12,14 @@ from jgdn.model.config import SHAPES
 from jgdn.model.sharding import make_mesh
 from jgdn.model.vision_config import VisionConfig
 from jgdn.pallas import vision_attention as module
+from jgdn.pallas.cards import H100, Card
 from jgdn.pallas.kernels import Kernels
 from jgdn.pallas.vision_attention import vision_attention, vision_attention_reference
 from tests.device.shapes import abstract_programs
-from tests.pallas.conftest import kernel_runner, needs_mosaic, relative_error, start_up_error, unmet
+from tests.pallas.conftest import kernel_runner, needs_mosaic, portable, relative_error, start_up_error, unmet
 
-KERNELS = pytest.mark.parametrize("kernel", [c.run for c in vision_attention.candidates], ids=lambda run: run.__name__)
+HOPPER, PORTABLE = (candidate.run for candidate in vision_attention.candidates)
+KERNELS = pytest.mark.parametrize("kernel", [HOPPER, portable(PORTABLE)], ids=["hopper", "portable"])
 
 
 def case(patches, heads, d, length, dtype):
@@ -75,10 +77,12 @@ def largest_program(devices=1):
 
 
 @needs_mosaic
-def test_the_published_tower_lowers_on_its_kernel():
-    kernels = Kernels("9.0")
+@pytest.mark.parametrize(("card", "kernel"), [(H100, HOPPER), (Card("8.6", 82), PORTABLE)], ids=["H100", "RTX 3090"])
+def test_the_published_tower_lowers_on_its_kernel(card, kernel):
+    kernels = Kernels(card)
     text = largest_program(devices=2)[1].trace(kernels).lower(lowering_platforms=("cuda",)).as_text()
     assert "vision_attention" in text and "mosaic_gpu" in text and not kernels.fallbacks and not kernels.failed
+    assert [choice.candidate.run for choice in kernels.choices.values()] == [kernel]
 
 
 @pytest.mark.slow

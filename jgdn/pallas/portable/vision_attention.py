@@ -1,23 +1,31 @@
 """Flash attention within one image. A block takes a tile of one head's queries past all of that head's keys.
 
-The two kernels differ only in their products: `mma` runs on every card, and `wgmma` is Hopper's faster one.
+Hopper's kernel differs only in its copies and products. Scores are in units of log2, as the hardware takes them.
 """
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
 from jgdn.pallas.hopper.mosaic import pl, plgpu
-from jgdn.pallas.hopper.registers import plus_product
+from jgdn.pallas.hopper.registers import iota, load, spread
+from jgdn.pallas.portable import mma
+from jgdn.pallas.portable.pipeline import compiler_params, pipeline, tiles
 from jgdn.pallas.sizes import round_up
 
 QUERIES, KEYS, STAGES = 128, 64, 3
 
-Product = Callable[[jax.Array, jax.Array, Any], jax.Array]  # start + a b, with b in shared memory
+
+class Hardware(NamedTuple):
+    # (fold, carry, steps, k, v, head, width): folds fold(step, keys, values, carry) over a head's tiles.
+    stream: Callable[..., Any]
+    left_layout: Callable[[], Any]
+    scores: Callable[[jax.Array, Any], jax.Array]  # queries keysᵀ
+    plus_weighted: Callable[[jax.Array, jax.Array, Any], jax.Array]  # start + weights values
 
 
 def needs(q: jax.Array, *_: Any) -> dict[str, bool]:
@@ -29,81 +37,58 @@ def needs(q: jax.Array, *_: Any) -> dict[str, bool]:
 
 
 def vision_attention(q: jax.Array, k: jax.Array, v: jax.Array, length: jax.Array) -> jax.Array:
-    def product(start: jax.Array, a: jax.Array, b: Any) -> jax.Array:
-        from jax.experimental.mosaic.gpu import utils
-
-        result = plgpu.mma(start, a, plgpu.load(b, layout=plgpu.Layout.MMA_RHS(jnp.bfloat16)))
-        if utils._infer_arch() >= (9, 0):  # these loads come before the TMA copy that takes their place
-            plgpu.commit_smem()
-        return result
-
-    return _attend(q, k, v, length, product, plgpu.Layout.MMA_LHS(jnp.bfloat16), plgpu.Layout.MMA_ACC(jnp.bfloat16))
+    hardware = Hardware(
+        _stream,
+        mma.left_layout,
+        scores=lambda queries, keys: mma.times(queries, keys, transposed=True),
+        plus_weighted=lambda start, weights, values: mma.plus_product(start, mma.as_left(weights), values),
+    )
+    return attend(hardware, q, k, v, length)
 
 
-def vision_attention_wgmma(q: jax.Array, k: jax.Array, v: jax.Array, length: jax.Array) -> jax.Array:
-    return _attend(q, k, v, length, plus_product, plgpu.Layout.WGMMA, plgpu.Layout.WGMMA)
+def _stream(fold: Callable[..., Any], carry: Any, steps: Any, k: Any, v: Any, head: Any, width: int) -> Any:
+    def through(ring: Any) -> Any:
+        def copies(step: Any, stage: Any) -> list[tuple[Any, Any]]:
+            tile = pl.ds(step * KEYS, KEYS), pl.ds(head * width, width)
+            return [(k.at[tile], ring.at[stage, 0]), (v.at[tile], ring.at[stage, 1])]
+
+        def use(step: Any, stage: Any, carry: Any) -> Any:
+            return fold(step, ring.at[stage, 0], ring.at[stage, 1], carry)
+
+        return pipeline(steps, STAGES, copies, use, carry, copies_a_step=2)
+
+    return pl.run_scoped(through, tiles(STAGES, 2, KEYS, width))
 
 
-def _as_left(x: jax.Array, left: Any, result: Any) -> jax.Array:
-    """A product's result as the next one's left side. Every value is already in the right thread and register."""
-
-    def renamed(_: Any, x: Any) -> Any:
-        layout = left.to_mgpu()
-        registers = x.registers.reshape(layout.registers_shape(x.shape))
-        return type(x)(_registers=registers, _layout=layout, _is_signed=None)
-
-    renamed.meaning = lambda x: x  # type: ignore[attr-defined]
-    returned = plgpu.ShapeDtypeStruct(x.shape, x.dtype, layout=left)
-    return x if left is result else plgpu.inline_mgpu(arg_types=(result,), return_type=returned)(renamed)(x)
-
-
-def _attend(
-    q: jax.Array, k: jax.Array, v: jax.Array, length: jax.Array, product: Product, left: Any, result: Any
-) -> jax.Array:
-    """`left` and `result` are the layouts of the product's. Scores are in units of log2, as the hardware takes them."""
+def attend(hardware: Hardware, q: jax.Array, k: jax.Array, v: jax.Array, length: jax.Array) -> jax.Array:
     patches, heads, d = q.shape
     width, scale = round_up(d, 16), d**-0.5 * math.log2(math.e)  # a product is 16 deep, so heads of 72 get 8 zeros
-    row_bytes = math.gcd(2 * width, 128)
+    layout = plgpu.Layout.WGMMA
 
     def across(x: jax.Array, columns: int) -> jax.Array:
-        return plgpu.layout_cast(lax.broadcast_in_dim(x, (QUERIES, columns), [0]), result)
-
-    def zeros(columns: int) -> jax.Array:
-        return plgpu.layout_cast(jnp.zeros((QUERIES, columns), jnp.float32), result)
+        return spread(x, (QUERIES, columns), 0, layout)
 
     def body(q: Any, k: Any, v: Any, length: Any, out: Any) -> None:
         head, first, real = lax.axis_index("head"), lax.axis_index("tile") * QUERIES, length[0]
         mine = pl.ds(first, QUERIES), pl.ds(head * width, width)
-        queries = plgpu.load(q.at[mine], layout=left, optimized=False)
+        queries = load(q.at[mine], hardware.left_layout())
 
         def fold(step: Any, keys: Any, values: Any, state: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
-            (peak, total, weighted), rest = state, real - step[0] * KEYS
+            (peak, total, weighted), rest = state, real - step * KEYS
 
             def hide_padding(scores: jax.Array) -> jax.Array:
-                key = plgpu.broadcasted_iota(jnp.int32, scores.shape, 1, layout=result)
-                return jnp.where(key < rest, scores, -jnp.inf)
+                return jnp.where(iota(scores.shape, 1, layout) < rest, scores, -jnp.inf)
 
-            scores = lax.cond(rest < KEYS, hide_padding, lambda scores: scores, product(zeros(KEYS), queries, keys.T))
+            scores = lax.cond(rest < KEYS, hide_padding, lambda scores: scores, hardware.scores(queries, keys))
             new_peak = jnp.maximum(peak, scores.max(axis=1) * scale)  # finite: every step has a real key
             fade, weights = jnp.exp2(peak - new_peak), jnp.exp2(scores * scale - across(new_peak, KEYS))
-            rounded = _as_left(weights.astype(jnp.bfloat16), left, result)
-            return (
-                new_peak,
-                total * fade + weights.sum(axis=1),
-                product(weighted * across(fade, width), rounded, values),
-            )
+            total = total * fade + weights.sum(axis=1)
+            weighted = hardware.plus_weighted(weighted * across(fade, width), weights.astype(jnp.bfloat16), values)
+            return new_peak, total, weighted
 
-        tiled = plgpu.TilingTransform((8, row_bytes // 2)), plgpu.SwizzleTransform(row_bytes)
-        spec = plgpu.BlockSpec((KEYS, width), lambda step: (step, head), transforms=tiled)
-        peak, total = (plgpu.layout_cast(jnp.full(QUERIES, x, jnp.float32), result.reduce(1)) for x in (-jnp.inf, 0))
+        peak, total = (plgpu.layout_cast(jnp.full(QUERIES, x, jnp.float32), layout.reduce(1)) for x in (-jnp.inf, 0))
         steps = jnp.where(first < real, lax.div(real + KEYS - 1, KEYS), 1)  # padding needs only a finite result
-        _, total, weighted = plgpu.emit_pipeline(
-            fold,
-            grid=(steps,),
-            in_specs=[spec, spec],
-            max_concurrent_steps=STAGES,
-            init_carry=(peak, total, zeros(width)),
-        )(k, v)
+        _, total, weighted = hardware.stream(fold, (peak, total, mma.zeros(QUERIES, width)), steps, k, v, head, width)
         out[mine] = (weighted * across(1 / total, width)).astype(jnp.bfloat16)
 
     padded = (jnp.pad(x, ((0, 0), (0, 0), (0, width - d))).reshape(patches, -1) for x in (q, k, v))
@@ -113,6 +98,6 @@ def _attend(
         grid=(heads, patches // QUERIES),
         grid_names=("head", "tile"),
         kernel_name="vision_attention",
-        compiler_params=plgpu.CompilerParams(approx_math=True, lowering_semantics=plgpu.LoweringSemantics.Lane),
+        compiler_params=compiler_params(),
     )(*padded, length)
     return o.reshape(patches, heads, width)[..., :d]
