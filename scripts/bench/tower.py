@@ -108,7 +108,7 @@ def _their_tower(engine: Engine, dtype: Any) -> Any:
 
     runner = engine._loop.runner
     assert runner.shapes.config.vision and runner.tower
-    fields = asdict(runner.shapes.config.vision) | {"out_hidden_size": engine.config.hidden_size}
+    fields: dict[str, Any] = asdict(runner.shapes.config.vision) | {"out_hidden_size": engine.config.hidden_size}
     model = transformers.AutoModel.from_config(transformers.Qwen3_5VisionConfig(**fields), dtype=dtype).eval()
     params = jax.device_get(runner.tower)
     for name, parameter in model.named_parameters():
