@@ -52,7 +52,9 @@ def test_every_change_that_an_error_offers_works(gib, stored, options, among):
     with pytest.raises(EngineError, match=r"GiB|tokens") as caught:
         fit("27B", gib, stored, **options)
     offers = str(caught.value).partition("It fits with: ")[2].removesuffix(".").split("; or ")
-    changes = [{name: ast.literal_eval(value) for name, value in re.findall(r"(\w+)=([^,]+)", offer)} for offer in offers]
+    changes = [
+        {name: ast.literal_eval(value) for name, value in re.findall(r"(\w+)=([^,]+)", offer)} for offer in offers
+    ]
     assert among in changes and {"quantization": stored} not in changes
     for change in changes:
         assert fit("27B", gib, stored, **options | change).sizes.max_model_len >= 4096

@@ -41,7 +41,9 @@ def traffic(engine):
 @pytest.mark.parametrize("shape", ["27B", "35B-A3B"])
 def test_the_engine_is_as_close_to_float32_as_transformers_at_its_precision(make_reference, shape, fp8, kernels):
     reference = make_reference(shape, fp8)
-    with jgdn.Engine(reference.folder, num_gpu_blocks_override=64, num_scheduler_steps=3, **OPTIONS | {"kernels": kernels}) as engine:
+    with jgdn.Engine(
+        reference.folder, num_gpu_blocks_override=64, num_scheduler_steps=3, **OPTIONS | {"kernels": kernels}
+    ) as engine:
         sent = traffic(engine)
         assert engine.backend == OPTIONS["kernels"] and engine.stats().compilations_after_ready == 0
         assert engine._loop.runner.params["layers_0"]["delta"]["qkvz"].takes_fp8 if fp8 else True
@@ -81,7 +83,9 @@ def test_int4_and_an_fp8_cache_are_as_close_to_float32_on_the_kernels_as_on_xla(
     def scored(dtype):
         plain = {"kernels": "xla", "dtype": dtype, "num_speculative_tokens": 0, "warmup": False}
         with jgdn.Engine(folder, **options | plain) as engine:
-            scores = [engine.generate(p + r.ids, max_tokens=0, prompt_logprobs=0).prompt_logprobs[len(p) :] for p, r in sent]
+            scores = [
+                engine.generate(p + r.ids, max_tokens=0, prompt_logprobs=0).prompt_logprobs[len(p) :] for p, r in sent
+            ]
         return np.array([entry.logprob for own in scores for entry in own])
 
     got, want = [token.logprobs.logprob for _, reply in sent for token in reply.tokens], scored("float32")

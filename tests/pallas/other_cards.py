@@ -24,10 +24,10 @@ from jgdn.model.config import SHAPES, interleave_layers
 from jgdn.pallas import linear, reuse
 from jgdn.pallas.activation import Activation
 from jgdn.pallas.cards import Card
-from jgdn.pallas.grouped import E2M1, E4M3, INT8, Scheme
+from jgdn.pallas.grouped import E2M1, INT8, Scheme
 from jgdn.pallas.kernels import Kernels
-from jgdn.pallas.portable import SHARED_BYTES
 from jgdn.pallas.pages import Pages
+from jgdn.pallas.portable import SHARED_BYTES
 from jgdn.pallas.vision_attention import vision_attention
 from jgdn.pallas.weights import FP8, BlockFP8, Dense
 from tests.device.shapes import abstract_programs

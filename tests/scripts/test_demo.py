@@ -49,7 +49,9 @@ def exact(engine):
     ("options", "cost"), [({"quantization": "fp8"}, 0.02), ({"quantization": "int4", "kv_cache_dtype": "fp8"}, 0.1)]
 )
 def test_fewer_bits_cost_little_perplexity(exact, options, cost):
-    with Engine("demo", **options, num_speculative_tokens=0, max_num_seqs=1, max_model_len=2048, warmup=False) as quantised:
+    with Engine(
+        "demo", **options, num_speculative_tokens=0, max_num_seqs=1, max_model_len=2048, warmup=False
+    ) as quantised:
         rounded = eval_demo.perplexity(quantised)["perplexity"]
     assert exact < 20
     assert rounded != exact
