@@ -7,6 +7,7 @@ TensorStore, its storage layer, a slab at a time. `converted.py` describes the r
 import argparse
 import json
 import logging
+import math
 import os
 import secrets
 import shutil
@@ -31,6 +32,7 @@ from jgdn.checkpoint.errors import CheckpointError
 from jgdn.checkpoint.layout import Parameter, Place, nest
 from jgdn.checkpoint.locate import SMALL_FILES
 from jgdn.checkpoint.opening import Name, open_checkpoint
+from jgdn.checkpoint.vision import Tower, open_tower
 from jgdn.model import sharding
 from jgdn.pallas.grouped import Grouped, Scheme
 
@@ -44,9 +46,12 @@ def convert(source: Name, destination: Name, *, quantization: str | None = None,
         raise CheckpointError(f"{target} exists already, and is not overwritten. Remove it or choose another name.")
     checkpoint = open_checkpoint(source, mtp_model=mtp_model)
     dtypes = checkpoint.dtypes(None, quantization, devices=1, mtp=True)
+    tower = open_tower(checkpoint.folder, checkpoint.config)
 
     target.parent.mkdir(parents=True, exist_ok=True)
     needed, free = stream.size_in_bytes(dtypes), shutil.disk_usage(target.parent).free
+    if isinstance(tower, Tower) and tower.tensors:
+        needed += sum(math.prod(tensor.shape) * tensor.dtype.itemsize for tensor in tower.tensors.values())
     if needed > free:
         raise CheckpointError(f"{target} needs {needed / 1e9:.1f} GB, and its disk has {free / 1e9:.1f} GB free")
     staging = target.absolute().with_name(f".{target.name}.partial-{secrets.token_hex(4)}")
@@ -57,6 +62,8 @@ def convert(source: Name, destination: Name, *, quantization: str | None = None,
         for pattern in SMALL_FILES:
             for file in filter(Path.is_file, checkpoint.folder.glob(pattern)):
                 shutil.copyfile(file, staging / file.name)
+        if isinstance(tower, Tower):
+            tower.save(staging)
         config = checkpoint.config
         manifest: dict[str, Any] = {"format_version": 1, "mtp": config.mtp, "tied": config.tie_word_embeddings}
         if schemes := {p: scheme for p, scheme in dtypes.items() if isinstance(scheme, Scheme)}:

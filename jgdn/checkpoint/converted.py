@@ -93,13 +93,12 @@ def _grouped(arrays: dict[str, Path], shape: tuple[int, ...], code: Code) -> Pac
     words = Matrix([Run.whole(chunk) for chunk in _chunks(arrays["q"], like.q.shape)])
     small = {field: _chunks(array, getattr(like, field).shape)[0] for field, array in arrays.items() if field != "q"}
     zeros, factor = (small[field].columns if field in small else None for field in ("zeros", "factor"))
-    return Packed(
-        *(shape, code, like.group),
-        lambda start, count: words.read(np.arange(start, start + count), like.q.dtype),
-        *(small["scales"].columns, small["scales"].dtype, zeros, factor),
-        order=small["order"].whole() if "order" in small else None,
-        as_held=True,
-    )
+    scales, order = small["scales"], small["order"].whole() if "order" in small else None
+
+    def rows(start: int, count: int) -> np.ndarray:
+        return words.read(np.arange(start, start + count), like.q.dtype)
+
+    return Packed(shape, code, like.group, rows, scales.columns, scales.dtype, zeros, factor, order, as_held=True)
 
 
 def _attach_scales(chunks: list[Tensor], scales: list[Tensor]) -> list[Tensor]:

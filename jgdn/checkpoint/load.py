@@ -9,6 +9,7 @@ from jax.typing import DTypeLike
 
 from jgdn.checkpoint.layout import Tree
 from jgdn.checkpoint.opening import open_checkpoint
+from jgdn.checkpoint.vision import Tower, open_tower
 from jgdn.model.transformer import Transformer
 
 
@@ -19,4 +20,6 @@ def load(model: str | os.PathLike[str] = "demo", *, dtype: DTypeLike = "auto") -
     if dtype not in ("bfloat16", "float32", jnp.bfloat16, jnp.float32, np.float32):
         raise ValueError(f"dtype must be one of auto, bfloat16, float32, not {dtype!r}")
     checkpoint = open_checkpoint(model)
+    if isinstance(tower := open_tower(checkpoint.folder, checkpoint.config), Tower):
+        return Transformer(tower.config, jnp.dtype(dtype)), checkpoint.dense(dtype) | {"visual": tower.load(dtype)}
     return Transformer(checkpoint.config, jnp.dtype(dtype)), checkpoint.dense(dtype)

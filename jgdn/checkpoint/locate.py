@@ -14,6 +14,8 @@ DEMO = Path(__file__).parent.parent / "demo"
 SMALL_FILES = (
     "config.json",
     "generation_config.json",
+    "preprocessor_config.json",
+    "processor_config.json",
     "tokenizer*.json",
     "special_tokens_map.json",
     "added_tokens.json",

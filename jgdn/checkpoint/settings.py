@@ -63,7 +63,7 @@ def read_json(file: Path) -> Json:
     return value
 
 
-class _Fields:
+class Fields:
     """A JSON object in which null means absent, and whose complaints name the file and the field."""
 
     def __init__(self, file: Path | str, *layers: Mapping[str, Any]):
@@ -102,7 +102,7 @@ class _Fields:
                 raise self.refuse(name, f"jgdn supports only {' or '.join(map(json.dumps, values))}")
 
 
-def _scopes(folder: Path, overrides: Mapping[str, Any] | None = None) -> tuple[_Fields, _Fields]:
+def scopes(folder: Path, overrides: Mapping[str, Any] | None = None) -> tuple[Fields, Fields]:
     """The top of config.json, and its text_config with the top filling in. An override holds at either level."""
     file = folder / "config.json"
     if not file.exists():
@@ -111,13 +111,13 @@ def _scopes(folder: Path, overrides: Mapping[str, Any] | None = None) -> tuple[_
         if any(folder.glob("*.gguf")):
             raise CheckpointError(f"{folder} holds GGUF files, which jgdn does not read. Use the safetensors release.")
         raise CheckpointError(f"{folder} has no config.json")
-    top = _Fields(file, read_json(file))
+    top = Fields(file, read_json(file))
     text = top.section("text_config")
     if overrides:
-        asked = _Fields("hf_overrides", overrides)
+        asked = Fields("hf_overrides", overrides)
         changes = _overridden({**overrides, "text_config": None}, asked.section("text_config"))
-        top, text = _Fields(f"{file} with hf_overrides", _overridden(top.values, changes)), _overridden(text, changes)
-    return top, _Fields(top.file, top.values, text)
+        top, text = Fields(f"{file} with hf_overrides", _overridden(top.values, changes)), _overridden(text, changes)
+    return top, Fields(top.file, top.values, text)
 
 
 def _overridden(values: Json, changes: Mapping[str, Any]) -> Json:
@@ -131,7 +131,7 @@ def _overridden(values: Json, changes: Mapping[str, Any]) -> Json:
 
 def read_config(folder: Path, overrides: Mapping[str, Any] | None = None) -> ModelConfig:
     """`mtp` and `tie_word_embeddings` are what the config says; the tensors have the last word."""
-    top, text = _scopes(folder, overrides)
+    top, text = scopes(folder, overrides)
     model_type = text.values.get("model_type")
     if model_type not in _MODEL_TYPES:
         raise text.refuse("model_type", f"jgdn runs only these architectures: {', '.join(_MODEL_TYPES)}")
@@ -172,7 +172,7 @@ def read_config(folder: Path, overrides: Mapping[str, Any] | None = None) -> Mod
     return config
 
 
-def _read_layer_types(text: _Fields) -> tuple[str, ...]:
+def _read_layer_types(text: Fields) -> tuple[str, ...]:
     count = text.size("num_hidden_layers")
     if (types := text.values.get("layer_types")) is None:
         return interleave_layers(count, text.size("full_attention_interval", 4))
@@ -184,14 +184,14 @@ def _read_layer_types(text: _Fields) -> tuple[str, ...]:
     return tuple(types)
 
 
-def _read_rope(top: _Fields, text: _Fields, context: int) -> Rope:
+def _read_rope(top: Fields, text: Fields, context: int) -> Rope:
     # Older configs have rope_theta beside the other fields, and a rope_scaling whose kind is called "type". Users also
     # add that section by hand, at either level, to a config that has rope_parameters already.
     sections = [scope.section(name) for name in ("rope_parameters", "rope_scaling") for scope in (top, text)]
     sections = [{**section, "rope_type": section.get("rope_type", section.get("type"))} for section in sections]
     sections.sort(key=lambda section: section["rope_type"] not in (None, "default"))
     beside = {name: text.values.get(name) for name in ("rope_theta", "partial_rotary_factor")}
-    rope = _Fields(text.file, beside, *sections)
+    rope = Fields(text.file, beside, *sections)
     rope.require({"rope_type": ("default", "mrope", "yarn")})  # for text, mrope is the default rotation
     yarn = _read_yarn(rope, context) if rope.values.get("rope_type") == "yarn" else None
     if yarn is None and rope.values.get("factor", 1) != 1:
@@ -199,7 +199,7 @@ def _read_rope(top: _Fields, text: _Fields, context: int) -> Rope:
     return Rope(rope.number("rope_theta", 10_000), rope.number("partial_rotary_factor", 0.25), yarn)
 
 
-def _read_yarn(rope: _Fields, context: int) -> Yarn:
+def _read_yarn(rope: Fields, context: int) -> Yarn:
     original = rope.size("original_max_position_embeddings", context)
     factor = rope.number("factor", context / original if context > original else None)
 
@@ -218,14 +218,14 @@ def _read_yarn(rope: _Fields, context: int) -> Yarn:
     )
 
 
-def _generation(folder: Path) -> _Fields:
+def _generation(folder: Path) -> Fields:
     file = folder / GENERATION
-    return _Fields(file, read_json(file) if file.exists() or file.is_symlink() else {})
+    return Fields(file, read_json(file) if file.exists() or file.is_symlink() else {})
 
 
 def read_end_tokens(folder: Path, overrides: Mapping[str, Any] | None = None) -> tuple[int, ...]:
     tokens = []
-    for scope in (_generation(folder), *_scopes(folder, overrides)):
+    for scope in (_generation(folder), *scopes(folder, overrides)):
         value = scope.values.get("eos_token_id", [])
         tokens += value if isinstance(value, list) else [value]
         if not all(type(token) is int for token in tokens):
@@ -239,13 +239,10 @@ def read_sampling_defaults(folder: Path) -> dict[str, float]:
 
 def sampling_defaults(source: Path | str, values: Mapping[str, Any]) -> dict[str, float]:
     """The numbers in a generation config. The engine checks their ranges, which are those of a request's fields."""
-    generation, defaults = _Fields(source, values), {}
+    generation, defaults = Fields(source, values), {}
     for name in (name for name in SAMPLING if name in generation.values):
         try:  # not strict, so 20.0 is 20
             defaults[name] = msgspec.convert(generation.values[name], int if name == "top_k" else float, strict=False)
         except msgspec.ValidationError:
             raise generation.refuse(name, f"it must be {'an integer' if name == 'top_k' else 'a number'}") from None
     return defaults if generation.flag("do_sample", True) else {**defaults, "temperature": 0.0}
-
-
-Fields, scopes = _Fields, _scopes

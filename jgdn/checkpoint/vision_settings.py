@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct
 
 from jgdn.checkpoint.errors import CheckpointError
-from jgdn.checkpoint.settings import _Fields, _scopes, read_json
+from jgdn.checkpoint.settings import Fields, read_json, scopes
 from jgdn.errors import declared
 from jgdn.model.config import ModelConfig
 from jgdn.model.vision_config import VisionConfig
@@ -35,10 +35,10 @@ class _Processor(Struct):
 
 def read_vision_config(folder: Path, config: ModelConfig, overrides: Mapping[str, Any] | None) -> VisionConfig | None:
     """None for a text-only model. What the files leave out is as in the published models."""
-    top, text = _scopes(folder, overrides)
+    top, text = scopes(folder, overrides)
     if not (section := top.section("vision_config")):
         return None
-    fields = _Fields(top.file, section)
+    fields = Fields(top.file, section)
     fixed = {"hidden_act": ("gelu_pytorch_tanh",), "in_channels": (3,), "deepstack_visual_indexes": ([],)}
     fields.require({**fixed, "out_hidden_size": (config.hidden_size,)})
     rope = {**text.section("rope_parameters"), **text.section("rope_scaling")}

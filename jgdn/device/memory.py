@@ -43,6 +43,7 @@ class Memory:
     """Sizes are bytes on each device."""
 
     weights: int
+    for_images: int
     workspace: int
     rows: int  # requests that run together
     slots: int  # one for each running request, and a few more
@@ -54,12 +55,17 @@ class Memory:
 
     def __str__(self) -> str:
         return (
-            f"weights {self.weights / GIB:.2f} GiB, working space {self.workspace / GIB:.2f} GiB, "
+            f"weights {self.weights / GIB:.2f} GiB, {_images(self.for_images)}"
+            f"working space {self.workspace / GIB:.2f} GiB, "
             f"{self.slots} states {self.slots * self.slot_size / GIB:.2f} GiB, "
             f"{self.pages} KV pages {self.pages * self.page_size / GIB:.2f} GiB ({self.pages * BLOCK} tokens, "
             f"or a cached state in each {self.state_pages}); "
             f"longest context {self.max_model_len} tokens"
         )
+
+
+def _images(size: int) -> str:
+    return f"the vision tower and its largest image {size / GIB:.2f} GiB, " if size else ""
 
 
 def divide(
@@ -69,6 +75,7 @@ def divide(
     weights: int,
     total: int,
     *,
+    for_images: int = 0,
     devices: int = 1,
     drafts: bool = True,
     prefix_caching: bool = True,
@@ -82,25 +89,29 @@ def divide(
     width = max(bucket.width for bucket in buckets)
     one = jax.eval_shape(lambda: empty_cache(config, vocab, 1, 1, width, dtype, drafts=drafts, fp8=fp8_pages))
     page_size, state_pages = bytes_on_device(one.pages), pages_for_state(one.state, one.pages)
-    slot_size, slots = bytes_on_device(one) - page_size, rows + STAGING_SLOTS * prefix_caching
+    slot_size, slots = bytes_on_device(one) - page_size, rows + min(STAGING_SLOTS, rows + 1) * prefix_caching
 
     expert = config.moe_intermediate_size + config.hidden_size
     widest = max(2 * config.intermediate_size, 2 * config.conv_channels, 2 * config.num_experts_per_tok * expert)
     # Each bucket keeps its own logits and hidden states. Sampling makes a few more of the largest logits.
     scored = [bucket.rows * bucket.width for bucket in buckets]
-    workspace = 4 * vocab * (sum(scored) + 4 * max(*scored, 256)) + 12 * buckets[-1].tokens * widest
+    workspace = (
+        4 * vocab * (sum(scored) + 4 * max(*scored, *(bucket.scored_at_once for bucket in buckets)))
+        + 12 * buckets[-1].tokens * widest
+    )
     workspace += 4 * sum(bucket.tokens for bucket in buckets) * config.hidden_size
     workspace += total // 64  # the allocator's gaps, and the libraries' scratch
 
     longest = config.max_position_embeddings
     if max_model_len and max_model_len > longest:
         raise EngineError(f"max_model_len is {max_model_len}, but the model has only {longest} positions.")
-    left = total - weights - workspace - slots * slot_size
+    left = total - weights - for_images - workspace - slots * slot_size
     if left < page_size * (pages or 1):
         raise DoesNotFit(
             f"The model does not fit in {total / GIB:.2f} GiB a device: its weights take {weights / GIB:.2f} GiB, "
-            f"working space {workspace / GIB:.2f} GiB, {slots} states {slots * slot_size / GIB:.2f} GiB, and "
-            f"{(pages or 1) * BLOCK} tokens of KV {(pages or 1) * page_size / GIB:.2f} GiB."
+            f"{_images(for_images)}working space {workspace / GIB:.2f} GiB, "
+            f"{slots} states {slots * slot_size / GIB:.2f} GiB, "
+            f"and {(pages or 1) * BLOCK} tokens of KV {(pages or 1) * page_size / GIB:.2f} GiB."
         )
     one_context = pages_for(max_model_len or longest)
     useful = rows * (8 * (one_context + 2 * state_pages) if prefix_caching else one_context)
@@ -110,4 +121,4 @@ def divide(
     if max_model_len and one_context > pages:
         raise DoesNotFit(f"max_model_len is {max_model_len}, but the KV pages that fit hold {pages * BLOCK} tokens.")
     max_model_len = max_model_len or min(longest, pages * BLOCK)
-    return Memory(weights, workspace, rows, slots, slot_size, pages, page_size, state_pages, max_model_len)
+    return Memory(weights, for_images, workspace, rows, slots, slot_size, pages, page_size, state_pages, max_model_len)

@@ -4,7 +4,6 @@ They are two programs so that the optional ones (penalties, grammars, filters) f
 masks can be computed while `forward` runs. Where no row needs any of that, `burst` takes several whole steps in one.
 """
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -97,7 +96,7 @@ class Step:
         following = jnp.split(table, Table.cuts(bucket))[2]
         if vision := self.model.config.vision:
             following = jnp.where(following < 0, vision.image_token_id, following)
-        piece = math.gcd(bucket.tokens, 256)
+        piece = bucket.scored_at_once
         pieces = hidden.reshape(-1, piece, hidden.shape[1]), following.reshape(-1, piece)
         scores = lax.map(lambda x: sampling.logprobs(self.logits(x[0]), x[1]), pieces)
         return jax.tree.map(lambda x: x.reshape(bucket.tokens, -1), scores)

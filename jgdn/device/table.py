@@ -1,5 +1,6 @@
 """What the host tells the device about one step, and the ladder of shapes that a step may take. No jax here."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -59,6 +60,11 @@ class Bucket(NamedTuple):
     def words(self) -> int:
         """The size of its packed table."""
         return self.rows * ROW.itemsize // 4 + (5 * self.tokens + 2 * (self.tokens // BLOCK) if self.prefill else 0)
+
+    @property
+    def scored_at_once(self) -> int:
+        """Prompt tokens whose logits are held together. An engine of few rows is likely to be short of memory."""
+        return math.gcd(self.tokens, 256 if self.rows >= 16 else BLOCK)
 
     @property
     def image_rows(self) -> int:

@@ -57,10 +57,11 @@ class Engine:
         if len(self.end_tokens) > MAX_END_TOKENS:
             raise EngineError(f"The checkpoint has {len(self.end_tokens)} end tokens, over {MAX_END_TOKENS}.")
         found = chosen_tower(checkpoint, chosen)
-        tower, vision = (None, found) if isinstance(found, str) else (found, found.vision)
-        self.image_reader = ImageReader(vision, most_images(chosen.limit_mm_per_prompt))
+        tower = None if isinstance(found, str) else found
         self._loop, self._memory = start(checkpoint, tower, chosen, self._step_type, self.tokenizer.message_start)
         self._close = weakref.finalize(self, self._loop.close)
+        vision = self._loop.runner.shapes.config.vision or str(found)
+        self.image_reader = ImageReader(vision, most_images(chosen.limit_mm_per_prompt))
         self.max_model_len, self.max_num_seqs = self._memory.max_model_len, self._memory.rows
         self.num_speculative_tokens = self._loop.scheduler.width - 1
         tags = self.tokenizer.added

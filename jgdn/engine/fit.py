@@ -40,6 +40,11 @@ def row_widths(config: ModelConfig, options: Options, rows: int) -> list[int]:
     return [1 + count for count in drafts]
 
 
+def is_long_enough(sizes: memory.Memory, config: ModelConfig, options: Options) -> bool:
+    asked = options.max_model_len or options.num_gpu_blocks_override
+    return bool(asked) or sizes.max_model_len >= min(CONTEXTS[0], config.max_position_embeddings)
+
+
 class Layout(NamedTuple):
     params: Any
     head: DraftHead | None
@@ -56,7 +61,7 @@ class Room:
     mesh: Mesh
     dtype: Any
     total: int  # bytes on each device
-    reserved: int = 0  # of those, for images
+    for_images: int = 0  # of those: the vision tower, and room for the largest image
     cpu: bool = False
 
     def fit(self) -> Layout:
@@ -65,7 +70,7 @@ class Room:
         except memory.DoesNotFit as error:
             helps = [", ".join(f"{name}={value!r}" for name, value in change.items()) for change in self._remedies()]
             advice = f"It fits with: {'; or '.join(helps)}." if helps else "It needs a larger card, or more of them."
-            raise EngineError(f"{error} {advice}") from None
+            raise memory.DoesNotFit(f"{error} {advice}") from None
 
     def _largest(self) -> Layout:
         config, options = self.checkpoint.config, self.options
@@ -73,7 +78,7 @@ class Room:
         params = self.checkpoint.abstract(self.dtype, options.quantization, self.mesh, mtp=drafts)
         rows = len(draftable(config.vocab_size, options.draft_vocab_size, self.mesh.size))
         head = abstract_head(self.mesh, params, rows) if drafts else None
-        weights, found = memory.bytes_on_device((params, head)) + self.reserved, []
+        weights, found = memory.bytes_on_device((params, head)), []
         for requests, tokens in SIZES:
             widths = row_widths(config, options, options.max_num_seqs or requests)
             tokens = options.max_num_batched_tokens or min(tokens, 512 if self.cpu else tokens)
@@ -84,14 +89,14 @@ class Room:
                 if (requests, tokens) == SIZES[-1] and not found:
                     raise
                 continue
-            settled = options.max_model_len or options.num_gpu_blocks_override
-            if settled or found[-1].sizes.max_model_len >= min(CONTEXTS[0], config.max_position_embeddings):
+            if is_long_enough(found[-1].sizes, config, options):
                 return found[-1]
         return next(layout for context in CONTEXTS for layout in found if layout.sizes.max_model_len >= context)
 
     def _divide(self, buckets: list[Bucket], weights: int, drafts: bool) -> memory.Memory:
         return memory.divide(
             *(self.checkpoint.config, buckets, self.dtype, weights, self.total),
+            for_images=self.for_images,
             devices=self.mesh.size,
             drafts=drafts,
             prefix_caching=self.options.enable_prefix_caching,
@@ -108,7 +113,7 @@ class Room:
                 yield {name: None}
         if self.options.gpu_memory_utilization < MOST_OF_A_CARD:
             yield {"gpu_memory_utilization": MOST_OF_A_CARD}
-        if self.reserved:
+        if self.for_images:
             yield {"language_model_only": True}
         yield from ({"kv_cache_dtype": "fp8"}, {"num_speculative_tokens": 0})
         yield from ({"quantization": name} for name in ("fp8", "int4"))
@@ -131,9 +136,12 @@ class Room:
         """With a context worth having."""
         options = replace(self.options, **change)
         total = int(self.total * options.gpu_memory_utilization / self.options.gpu_memory_utilization)
-        reserved, mesh = 0 if options.language_model_only else self.reserved, make_mesh(options.tensor_parallel_size)
+        for_images, mesh = (
+            0 if options.language_model_only else self.for_images,
+            make_mesh(options.tensor_parallel_size),
+        )
         with contextlib.suppress(memory.DoesNotFit, ValueError):  # the model may not divide, or not be quantised
-            sizes = replace(self, options=options, mesh=mesh, total=total, reserved=reserved)._largest().sizes
+            sizes = replace(self, options=options, mesh=mesh, total=total, for_images=for_images)._largest().sizes
             return sizes.max_model_len >= (
                 options.max_model_len or min(4096, self.checkpoint.config.max_position_embeddings)
             )

@@ -27,6 +27,10 @@ log = logging.getLogger("jgdn")
 SLOW_STEP_BYTES = 20e9  # a step that reads more weights than this outlasts the host's work for it
 
 
+def activation_type(options: Options, cpu: bool) -> Any:
+    return jnp.dtype(("float32" if cpu else "bfloat16") if options.dtype == "auto" else options.dtype)
+
+
 def kernel_card(choice: str, device: Any, dtype: Any) -> Card | None:
     """The card whose kernels are to run, or None for XLA alone."""
     if choice == "xla":
@@ -34,8 +38,6 @@ def kernel_card(choice: str, device: Any, dtype: Any) -> Card | None:
     if reason := obstacle(device, dtype):
         if choice != "auto":
             raise EngineError(f"The Pallas kernels cannot run: {reason}.")
-        if device.platform == "gpu":
-            log.warning("Running on XLA, which is much slower than the Pallas kernels: %s.", reason)
         return None
     import jax.experimental.pallas.mosaic_gpu  # noqa: F401 (a stored program finds its runtime through this)
 
@@ -60,8 +62,8 @@ class Plan(NamedTuple):
     most_steps: int
 
 
-def plan(checkpoint: Checkpoint, options: Options, step_type: type[Step], reserved: int = 0) -> Plan:
-    """`reserved` is the bytes on each device that are kept for more than the text model."""
+def plan(checkpoint: Checkpoint, options: Options, step_type: type[Step], for_images: int = 0) -> Plan:
+    """`for_images` is the bytes on each device that are kept for the vision tower."""
     config, devices, caching = checkpoint.config, options.tensor_parallel_size, options.enable_prefix_caching
     row_widths(config, options, 1)  # these two refuse what is wrong whatever the device
     checkpoint.dtypes("float32", options.quantization, devices, mtp=True)
@@ -69,11 +71,11 @@ def plan(checkpoint: Checkpoint, options: Options, step_type: type[Step], reserv
     mesh = make_mesh(devices)
     device = mesh.devices.flat[0]
     cpu = device.platform == "cpu"
-    dtype = jnp.dtype(("float32" if cpu else "bfloat16") if options.dtype == "auto" else options.dtype)
+    dtype = activation_type(options, cpu)
     card = kernel_card(options.kernels, device, dtype)
 
     total = memory.available(device, options.gpu_memory_utilization, platform.fraction) // (devices if cpu else 1)
-    params, head, buckets, sizes = Room(checkpoint, options, mesh, dtype, total, reserved, cpu).fit()
+    params, head, buckets, sizes = Room(checkpoint, options, mesh, dtype, total, for_images, cpu).fit()
     host_pages = math.floor(options.kv_offloading_size * memory.GIB / (sizes.page_size * devices)) * caching
     most_steps = _most_steps(options, config, params, card is not None)
     shapes = Shapes(
@@ -84,6 +86,16 @@ def plan(checkpoint: Checkpoint, options: Options, step_type: type[Step], reserv
         fp8_pages=options.kv_cache_dtype.startswith("fp8"),
         step_type=step_type,
     )
+    return Plan(
+        shapes, sizes, card, draftable(config.vocab_size, options.draft_vocab_size, devices), host_pages, most_steps
+    )
+
+
+def announce(planned: Plan, checkpoint: Checkpoint, options: Options) -> None:
+    shapes, sizes, card = planned[:3]
+    buckets, dtype, device = shapes.buckets, shapes.dtype, shapes.mesh.devices.flat[0]
+    if device.platform == "gpu" and card is None and options.kernels == "auto":
+        log.warning("Running on XLA, which is much slower than the Pallas kernels: %s.", obstacle(device, dtype))
     log.info("Memory on each device: %s", sizes)
     if not options.max_num_seqs and sizes.rows < MOST_REQUESTS:
         log.info(
@@ -93,6 +105,3 @@ def plan(checkpoint: Checkpoint, options: Options, step_type: type[Step], reserv
         )
     if card is None and (checkpoint.quantized or checkpoint.schemes or options.quantization):
         log.warning("Quantised weights stay so in memory, and are widened to %s at each use, which is slow.", dtype)
-    return Plan(
-        shapes, sizes, card, draftable(config.vocab_size, options.draft_vocab_size, devices), host_pages, most_steps
-    )

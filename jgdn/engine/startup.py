@@ -17,7 +17,7 @@ from jgdn.device.store import Store, default_folder
 from jgdn.engine.loop import Loop
 from jgdn.engine.options import Options
 from jgdn.engine.pace import Pace
-from jgdn.engine.plan import plan
+from jgdn.engine.plan import announce, plan
 from jgdn.engine.vision import plan_with_tower
 from jgdn.pallas.cards import Card
 from jgdn.schedule.pool import Pool
@@ -41,6 +41,7 @@ def start(
     checkpoint: Checkpoint, tower: Tower | None, options: Options, step_type: type[Step], message_start: int | None
 ) -> tuple[Loop, memory.Memory]:
     planned = plan_with_tower(checkpoint, tower, options, step_type) if tower else plan(checkpoint, options, step_type)
+    announce(planned, checkpoint, options)
     shapes, sizes, card, draft_ids, host_pages, most_steps = planned
     mesh, dtype, buckets, drafts = shapes.mesh, shapes.dtype, shapes.buckets, shapes.head is not None
     device = mesh.devices.flat[0]

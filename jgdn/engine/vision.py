@@ -4,7 +4,6 @@ import logging
 from dataclasses import replace
 
 import jax
-import jax.numpy as jnp
 
 from jgdn.checkpoint import Checkpoint
 from jgdn.checkpoint.vision import Tower, open_tower
@@ -12,13 +11,14 @@ from jgdn.device import memory
 from jgdn.device.platform import start_jax
 from jgdn.device.step import Step
 from jgdn.device.tower import image_ladder, working_bytes
+from jgdn.engine.fit import is_long_enough
 from jgdn.engine.options import Options
-from jgdn.engine.plan import Plan, plan
-from jgdn.errors import EngineError
+from jgdn.engine.plan import Plan, activation_type, plan
 from jgdn.text.image_options import BOUNDS, bounded, most_images, unread
 from jgdn.text.messages import TEXT_ONLY
 
 log = logging.getLogger("jgdn")
+SMALLER_IMAGES = (4096, 2048)  # tokens. The last still holds a screen of 1920 × 1080
 
 
 def chosen_tower(checkpoint: Checkpoint, options: Options) -> Tower | str:
@@ -37,22 +37,38 @@ def chosen_tower(checkpoint: Checkpoint, options: Options) -> Tower | str:
 
 
 def plan_with_tower(checkpoint: Checkpoint, tower: Tower, options: Options, step_type: type[Step]) -> Plan:
+    """Unless the largest image has been chosen, it is made smaller where that buys a long context."""
+    plans, chosen, each = [], options.mm_processor_kwargs, tower.vision.token_side**2
+    smaller = [
+        size * each for size in SMALLER_IMAGES if tower.vision.min_pixels <= size * each < tower.vision.max_pixels
+    ]
+    visions = [tower.vision, *(replace(tower.vision, max_pixels=pixels) for pixels in smaller if not chosen)]
+    for vision in visions:
+        try:
+            plans.append(
+                _plan(checkpoint, replace(tower, config=replace(tower.config, vision=vision)), options, step_type)
+            )
+        except memory.DoesNotFit:
+            if vision is visions[-1]:
+                raise
+            continue
+        if is_long_enough(plans[-1].sizes, tower.config, options):
+            break
+    if vision is not tower.vision:
+        log.warning(
+            "To leave room for context, images are scaled down to %d pixels: see %s.", vision.max_pixels, BOUNDS
+        )
+    return plans[-1]
+
+
+def _plan(checkpoint: Checkpoint, tower: Tower, options: Options, step_type: type[Step]) -> Plan:
     start_jax(options.gpu_memory_utilization, options.kv_offloading_size)
     cpu = jax.local_devices()[0].platform == "cpu"
-    dtype = jnp.dtype(("float32" if cpu else "bfloat16") if options.dtype == "auto" else options.dtype)
+    dtype = activation_type(options, cpu)
     most = min(tower.vision.most_tokens, options.max_model_len or tower.config.max_position_embeddings)
     params = tower.abstract(dtype)
-    weights = memory.bytes_on_device(params)
     space = working_bytes(tower.config, dtype, most, options.max_num_batched_tokens or 2048)
-    taken = (
-        f"The vision tower takes {weights / memory.GIB:.2f} GiB, and room for an image of {most} tokens "
-        f"{space / memory.GIB:.2f} GiB. Lower max_pixels in {BOUNDS} to need less, or set language_model_only."
-    )
-    try:
-        planned = plan(checkpoint, options, step_type, reserved=weights + space)
-    except EngineError as error:
-        raise EngineError(f"{error} {taken}" if " fit" in str(error) else str(error)) from None
-    log.info(taken)
+    planned = plan(checkpoint, options, step_type, for_images=memory.bytes_on_device(params) + space)
     shapes, sizes = planned.shapes, image_ladder(min(most, planned.sizes.max_model_len), cpu)
     params = jax.tree.map(lambda leaf: shapes.array(leaf.dtype, *leaf.shape), params)
     config = replace(shapes.config, vision=tower.vision)

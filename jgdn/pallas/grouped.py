@@ -40,8 +40,8 @@ class Code:
         """u8[..., K] -> u16[..., K * bits / 16]"""
         count = 16 // self.bits
         parts = fields.reshape(*fields.shape[:-1], -1, count, GROUP // count)
-        words = sum(parts[..., j, :].astype(np.uint16) << (j * self.bits) for j in range(count))
-        return words.reshape(*fields.shape[:-1], -1)  # type: ignore[attr-defined]
+        words: Any = sum(parts[..., j, :].astype(np.uint16) << (j * self.bits) for j in range(count))
+        return words.reshape(*fields.shape[:-1], -1)
 
     def unpack(self, words: Any) -> Any:
         runs = words.reshape(*words.shape[:-1], -1, 1, GROUP * self.bits // 16)

@@ -16,6 +16,7 @@ from jgdn.errors import EngineError
 from jgdn.model.sharding import make_mesh
 from jgdn.pallas import reuse
 from jgdn.pallas.cards import H100, Card
+from jgdn.pallas.kernels import obstacle
 from jgdn.pallas.op import Candidate, Op
 
 traced = []
@@ -112,7 +113,7 @@ def test_only_a_program_whose_kernels_passed_is_stored_and_it_is_not_checked_aga
         assert later.backend == "pallas+xla" and "an even length" in caplog.text
 
 
-def test_older_cards_and_float32_run_on_xla_and_say_why(monkeypatch, caplog):
+def test_older_cards_and_float32_run_on_xla_and_say_why(monkeypatch):
     monkeypatch.setattr(jax, "__version_info__", (0, 11, 2))
     hopper, ada, turing = (
         SimpleNamespace(platform="gpu", compute_capability=c, device_kind=k, core_count=n)
@@ -122,4 +123,4 @@ def test_older_cards_and_float32_run_on_xla_and_say_why(monkeypatch, caplog):
     assert kernel_card("auto", ada, jnp.bfloat16) == Card("8.9", 128)
     assert kernel_card("portable", hopper, jnp.bfloat16).only_portable
     assert kernel_card("auto", turing, jnp.bfloat16) is kernel_card("auto", hopper, jnp.float32) is None
-    assert "this is T4" in caplog.text and "not float32" in caplog.text
+    assert "this is T4" in obstacle(turing, jnp.bfloat16) and "not float32" in obstacle(hopper, jnp.float32)

@@ -2,16 +2,22 @@
 
 import ast
 import re
+from dataclasses import replace
 
 import jax.numpy as jnp
 import pytest
 
 from jgdn import EngineError
 from jgdn.checkpoint import Checkpoint
+from jgdn.checkpoint.vision import Tower
+from jgdn.device import memory
+from jgdn.device.step import Step
 from jgdn.engine.fit import Room
 from jgdn.engine.options import Options
+from jgdn.engine.vision import plan_with_tower
 from jgdn.model.config import SHAPES
 from jgdn.model.sharding import make_mesh
+from jgdn.model.vision_config import VisionConfig
 
 
 def fit(shape, gib, stored=None, **options):
@@ -58,3 +64,18 @@ def test_every_change_that_an_error_offers_works(gib, stored, options, among):
     assert among in changes and {"quantization": stored} not in changes
     for change in changes:
         assert fit("27B", gib, stored, **options | change).sizes.max_model_len >= 4096
+
+
+@pytest.mark.parametrize(
+    ("gib", "asked", "tokens"), [(79, None, 16_384), (24, None, 2048), (32, {"max_pixels": 2**24}, 16_384)]
+)
+def test_images_get_smaller_only_where_memory_is_short_and_no_size_was_asked_for(
+    monkeypatch, caplog, gib, asked, tokens
+):
+    monkeypatch.setattr(memory, "available", lambda *_: int(0.9 * gib * 2**30))
+    checkpoint = Checkpoint(SHAPES["27B"])
+    options = Options(load_format="dummy", quantization="int4", dtype="bfloat16", mm_processor_kwargs=asked)
+    vision = VisionConfig()
+    tower = Tower(replace(checkpoint.config, vision=vision))
+    assert plan_with_tower(checkpoint, tower, options, Step).shapes.config.vision.max_pixels == tokens * 32**2
+    assert ("scaled down" in caplog.text) == (tokens < 16_384)

@@ -14,6 +14,7 @@ pytest.importorskip("torch")
 
 import torch
 
+import jgdn
 from jgdn.checkpoint import open_checkpoint
 from jgdn.checkpoint.convert import convert
 from jgdn.checkpoint.vision import Tower, open_tower
@@ -38,14 +39,9 @@ def tower_of(folder):
     return open_tower(folder, open_checkpoint(folder).config)
 
 
-def loaded(folder):
-    tower = tower_of(folder)
-    return Transformer(tower.config), open_checkpoint(folder).dense("float32") | {"visual": tower.load("float32")}
-
-
 @pytest.mark.slow
 def test_a_padded_batch_and_its_gradients_match_transformers(theirs, folder):
-    model, params = loaded(folder)
+    model, params = jgdn.load(folder)
     chats = [vision.inputs([user("a", picture(40, 24), "b", picture(8, 48))]), vision.inputs([user(picture(24, 24))])]
     length = len(chats[0][0])
     ids = np.array([[0] * (length - len(prompt)) + prompt for prompt, _ in chats])
@@ -66,7 +62,7 @@ def test_a_padded_batch_and_its_gradients_match_transformers(theirs, folder):
 
 
 def test_init_gives_the_same_tree_and_images_that_do_not_match_are_refused(folder):
-    model, params = loaded(folder)
+    model, params = jgdn.load(folder)
     prompt, pixels = vision.inputs([user(picture(16, 16))])
     ids, values, grid = np.array([prompt]), pixels["pixel_values"], pixels["image_grid_thw"]
     fresh = jax.eval_shape(model.init, jax.random.key(0), ids)["params"]
@@ -110,7 +106,6 @@ def test_the_processors_settings_are_read_from_either_file(folder, tmp_path):
 
 def test_a_converted_folder_takes_images_only_with_its_tower(folder, tmp_path):
     source, converted = tower_of(folder), convert(folder, tmp_path / "converted")
-    source.save(converted)
     tower = tower_of(converted)
     assert isinstance(tower, Tower) and tower.vision == source.vision
     jax.tree.map(np.testing.assert_array_equal, tower.load("float32"), source.load("float32"))

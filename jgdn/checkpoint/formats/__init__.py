@@ -6,8 +6,8 @@ from jgdn.checkpoint.packed import Packed
 from jgdn.checkpoint.tensor import Tensor
 
 # Activations are not rounded as the checkpoint's maker rounded them, and the FP8 cache is not scaled.
-UNUSED = ("input_scale", "input_global_scale", "input_zero_point", "q_scale", "k_scale", "v_scale", "weight_shape")
-UNUSED += ("q_zero_point", "k_zero_point", "v_zero_point")
+UNUSED = {f"{of}_{what}" for of in ("input", "q", "k", "v") for what in ("scale", "zero_point")}
+UNUSED |= {"input_global_scale", "weight_shape"}
 
 
 def find(module: Module) -> Tensor | Packed | None:

@@ -29,6 +29,7 @@ def swiglu_needs(a: Activation, gate_up: Weight, *, fp8: bool) -> dict[str, bool
 def _operands(a: Activation, w: Weight) -> Operands:
     if isinstance(w, Dense):
         return Operands(w.w, a.dense())
+    assert isinstance(w, BlockFP8)
     a = with_fp8(a)
     return Operands(w.w, a.fp8, w.scale, a.scale)
 

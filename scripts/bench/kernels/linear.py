@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 
 from jgdn.model.config import SHAPES
-from jgdn.pallas import hopper
 from jgdn.pallas.activation import Activation
+from jgdn.pallas.cards import H100
 from jgdn.pallas.hopper.groups import with_fp8
 from jgdn.pallas.kernels import REFERENCES, Kernels
 from jgdn.pallas.linear import linear, output_projection, swiglu
@@ -17,7 +17,7 @@ from jgdn.pallas.noise import Noise
 from jgdn.pallas.weights import Weight
 from scripts.bench.timing import Row, Timer, abstract_weight, ceilings, checked, torch_seconds
 
-KERNELS = Kernels(hopper.CARDS[0])
+KERNELS = Kernels(H100)
 CONFIG = SHAPES["27B"]
 WIDTH, MLP = CONFIG.hidden_size, CONFIG.intermediate_size
 VALUES = CONFIG.linear_num_value_heads * CONFIG.linear_value_head_dim
