@@ -65,7 +65,7 @@ def open_checkpoint(
         download_weights(folder, repo, revision)
     matrices = _find_matrices(folder, config, declared, own_head=not head) | head
     if config.tie_word_embeddings and ("head",) in matrices:
-        if _equal(matrices["embed",], matrices["head",], config.vocab_size):
+        if equal(matrices["embed",], matrices["head",], config.vocab_size):
             del matrices["head",]
         else:
             logger.warning("%s ties its head, but lm_head.weight differs from the embedding, so it is used", folder)
@@ -120,7 +120,7 @@ def _borrow_head(name: Name, config: ModelConfig) -> dict[Place, Matrix]:
     return huggingface.find_matrices(source, tensors, config, wanted, declared)
 
 
-def _equal(first: Matrix, second: Matrix, rows: int) -> bool:
+def equal(first: Matrix, second: Matrix, rows: int) -> bool:
     dtype = first.exact_dtype
     return all(
         first.read(part, dtype).tobytes() == second.read(part, dtype).tobytes()

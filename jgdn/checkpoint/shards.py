@@ -41,7 +41,7 @@ def is_mtp(name: str) -> bool:
     return short_name(name).startswith("mtp.")
 
 
-def _is_wanted(name: str, tower: bool) -> bool:
+def is_wanted(name: str, tower: bool) -> bool:
     """A tensor of the vision tower or of the text model, but not a buffer that is computed from the config."""
     return short_name(name).startswith(("visual.", "vision_tower.")) == tower and not name.endswith("_emb.inv_freq")
 
@@ -150,7 +150,7 @@ def read_header(file: Path, *, tower: bool = False) -> dict[str, Tensor]:
 
     tensors = {}
     for name, (dtype, shape, begin, end) in entries.items():
-        if not _is_wanted(name, tower):
+        if not is_wanted(name, tower):
             continue
         if dtype not in _DTYPES:
             raise CheckpointError(f"{name} in {file} has the type {dtype}; jgdn reads {', '.join(_DTYPES)}")

@@ -35,6 +35,7 @@ class Matrix:
     def __init__(self, runs: Sequence[Run], *, transposed: bool = False):
         self.runs = runs
         self.transposed = transposed
+        self._schemes: dict[int, Scheme | None] = {}
         self._starts = np.cumsum([0, *(run.rows for run in runs)])
 
     @property
@@ -58,6 +59,11 @@ class Matrix:
 
     def scheme(self, height: int) -> Scheme | None:
         """One that holds all of its values, if there is one. `height` is the rows of one expert, or all of them."""
+        if height not in self._schemes:
+            self._schemes[height] = self._common_scheme(height)
+        return self._schemes[height]
+
+    def _common_scheme(self, height: int) -> Scheme | None:
         parts = [tensor for tensor, *_ in self.runs if isinstance(tensor, Packed)]
         if len(parts) < len(self.runs) or len({part.code for part in parts}) > 1 or parts[0].shape[-1] % GROUP:
             return None

@@ -25,7 +25,7 @@ from jgdn.checkpoint.layout import FLOAT32, FP8, Parameter, Place, Tree, is_fp8,
 from jgdn.checkpoint.stored import Matrix
 from jgdn.model import sharding
 from jgdn.model.config import FP8_BLOCK, ModelConfig
-from jgdn.pallas.grouped import ROUNDED_INT4, Grouped, Scheme
+from jgdn.pallas.grouped import Grouped, Scheme
 
 SLAB_VALUES = 16 << 20
 THREADS = min(8, os.cpu_count() or 1)
@@ -79,7 +79,7 @@ def _select(values: np.ndarray, stretches: list[range], unit: int = 1) -> np.nda
 
 def _read(slab: Slab, matrix: Matrix, dtype: np.dtype | Scheme) -> list[np.ndarray]:
     """The slab's weights and what else they are stored with, each [..., rows, n]."""
-    if isinstance(dtype, Scheme) and dtype is not ROUNDED_INT4:
+    if isinstance(dtype, Scheme) and dtype == matrix.scheme(slab.parameter.shape[-2]):
         arrays = matrix.read_as(dtype, slab.rows)
     elif is_fp8(dtype) and matrix.is_fp8:
         arrays = [matrix.read(slab.rows, FP8), matrix.scales().read(slab.rows[::FP8_BLOCK] // FP8_BLOCK, FLOAT32)]

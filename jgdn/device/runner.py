@@ -60,6 +60,7 @@ class Runner:
     cache: Cache
     tower: Params | None = None
     encoded: jax.Array | None = None  # the tower's latest output
+    unfit: str | None = None  # why no step can be taken for now
 
     def __init__(self, shapes: Shapes, compiler: Compiler) -> None:
         self.shapes, self.compiler, self.vocab_size = shapes, compiler, shapes.config.vocab_size
@@ -93,10 +94,23 @@ class Runner:
         """The cache comes first, since its few large arrays need memory in one piece."""
         self.cache = self.program("empty_cache")()
         self.params = load()
-        self.head = self.shapes.head and self.program("draft_head")(output_head(self.params), draft_ids)
+        self.renew_head(draft_ids)
         # The allocator puts each step's small arrays in these gaps, and not where they would shift its working space.
         sizes = [size for size in (4 << 10, 32 << 10, 512 << 10) for _ in range(16)]
         self._fences = jax.block_until_ready([jax.device_put(np.zeros(n, np.uint8), self._whole) for n in sizes])[1::2]
+
+    def renew_head(self, draft_ids: np.ndarray) -> None:
+        self.head = None
+        self.head = self.shapes.head and self.program("draft_head")(output_head(self.params), draft_ids)
+
+    def empty(self) -> None:
+        """Lets go of all that it holds on the device."""
+        with contextlib.suppress(Exception):  # the device may be what failed
+            jax.block_until_ready((self.cache, self.encoded))  # a step that outlives the interpreter aborts the process
+        self.params = self.head = self.cache = self.tower = self.encoded = None  # type: ignore[assignment]
+        self._table, self._tables, self._fences = (None, None), (None, None, None), []
+        for held in (self._spent, self._constants, self._on_host, self._leaving):
+            held.clear()
 
     def fill_tower(self, load: Callable[[NamedSharding], Params]) -> None:
         encoded = self.shapes.encoded
@@ -203,10 +217,7 @@ class Runner:
 
     def close(self) -> None:
         self.compiler.close()
-        with contextlib.suppress(Exception):  # the device may be what failed
-            jax.block_until_ready((self.cache, self.encoded))  # a step that outlives the interpreter aborts the process
-        del self.params, self.head, self.cache, self._spent, self._fences, self._on_host, self._leaving
-        self.tower = self.encoded = None
+        self.empty()
 
     def _encode(self, order: EncodeImage) -> None:
         assert self.shapes.config.vision

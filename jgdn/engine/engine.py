@@ -1,35 +1,40 @@
 """`Engine`: the door to a running model, for any number of threads."""
 
+import asyncio
+import contextlib
 import os
-import queue
 import weakref
-from collections.abc import Generator, Iterable, Mapping, Sequence
+from collections.abc import AsyncGenerator, Generator, Mapping, Sequence
 from dataclasses import fields, replace
-from numbers import Integral
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
+from tqdm.auto import tqdm
 
 from jgdn.checkpoint import Checkpoint, CheckpointError, open_checkpoint, settings
 from jgdn.device.step import Step
 from jgdn.device.table import MAX_END_TOKENS
+from jgdn.engine.batch import Batch, completion
 from jgdn.engine.options import Options
 from jgdn.engine.output import Constraint, Output, Sink
-from jgdn.engine.results import Completion, Token, Update
+from jgdn.engine.prompts import Orders, Prompt, Sampling, order
+from jgdn.engine.results import Token, Update
 from jgdn.engine.startup import start
 from jgdn.engine.vision import chosen_tower
+from jgdn.engine.weights import Weights
 from jgdn.errors import EngineError, RequestError
 from jgdn.schedule.images import NO_IMAGES, PromptImages
 from jgdn.schedule.request import Limits, Request
 from jgdn.schedule.sampling_params import SamplingParams
 from jgdn.schedule.stats import Stats
-from jgdn.text.image_options import BOUNDS, most_images
-from jgdn.text.images import Chat, ImageReader
+from jgdn.text.grammar import GrammarCompiler
+from jgdn.text.image_options import most_images
+from jgdn.text.images import ImageReader
 from jgdn.text.tags import END_THINK, THINK
 from jgdn.text.tokenizer import Tokenizer
 
-Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]  # text, token ids, or chat messages
 TokenIds = Sequence[int] | np.ndarray
 
 
@@ -60,6 +65,7 @@ class Engine:
         tower = None if isinstance(found, str) else found
         self._loop, self._memory = start(checkpoint, tower, chosen, self._step_type, self.tokenizer.message_start)
         self._close = weakref.finalize(self, self._loop.close)
+        self._weights = Weights(checkpoint, chosen, self._loop.runner, self._loop.scheduler)
         vision = self._loop.runner.shapes.config.vision or str(found)
         self.image_reader = ImageReader(vision, most_images(chosen.limit_mm_per_prompt))
         self.max_model_len, self.max_num_seqs = self._memory.max_model_len, self._memory.rows
@@ -74,42 +80,86 @@ class Engine:
     def backend(self) -> str:
         return self._loop.runner.backend
 
-    def generate(self, prompts: Prompt | Sequence[Prompt], **sampling: Any) -> Any:
-        """A `Completion` for a prompt, or a list of them for a list of prompts, which run together.
+    def generate(
+        self,
+        prompts: Prompt | Sequence[Prompt],
+        sampling_params: Sampling | Sequence[Sampling] | None = None,
+        *,
+        use_tqdm: bool | None = None,
+        **sampling: Any,
+    ) -> Any:
+        """A `Completion` for a prompt, or a list of them for many prompts, which run together. With `n`, a prompt gets
+        a list of that many.
 
-        The keywords are the fields of `SamplingParams`, `chat_template_kwargs` and `mm_processor_kwargs`.
+        The keywords are the fields of `SamplingParams` and those that `prompts.py` reads. `sampling_params` has more
+        of them for each prompt. By default, work that takes long shows its progress on a terminal.
         """
-        many = isinstance(prompts, list | tuple) and bool(prompts) and not isinstance(prompts[0], Integral | Mapping)
-        prepared = [self._prepare(prompt, sampling) for prompt in (prompts if many else [prompts])]
-        inboxes: list[queue.SimpleQueue[Update]] = [queue.SimpleQueue() for _ in prepared]
-        requests: list[Request] = []
-        try:
-            for (ids, params, images), inbox in zip(prepared, inboxes, strict=True):
-                requests.append(self.submit(ids, params, inbox.put, images=images))
-            completions = [_completion(list(_updates(inbox))) for inbox in inboxes]
-        finally:
-            for request in requests:
-                self.cancel(request)
-        return completions if many else completions[0]
+        orders = Orders.of(self, prompts, sampling_params, sampling)
+        seen: list[list[Update]] = [[] for _ in orders.each]
+        hidden = len(seen) == 1 or None if use_tqdm is None else not use_tqdm
+        with (
+            tqdm(desc="Generating", total=len(seen), unit="reply", delay=0 if use_tqdm else 2, disable=hidden) as bar,
+            contextlib.closing(Batch(self, orders.each).updates()) as updates,
+        ):
+            for index, update in updates:
+                seen[index].append(update)
+                bar.update(bool(update.finish_reason))
+        return orders.shaped(list(map(completion, orders.each, seen)))
+
+    async def agenerate(
+        self,
+        prompts: Prompt | Sequence[Prompt],
+        sampling_params: Sampling | Sequence[Sampling] | None = None,
+        **sampling: Any,
+    ) -> Any:
+        """As `generate`. Cancelling its task cancels the requests."""
+        orders = await asyncio.to_thread(Orders.of, self, prompts, sampling_params, sampling)
+        seen: list[list[Update]] = [[] for _ in orders.each]
+        async with contextlib.aclosing(Batch(self, orders.each).async_updates()) as updates:
+            async for index, update in updates:
+                seen[index].append(update)
+        return orders.shaped(await asyncio.to_thread(lambda: list(map(completion, orders.each, seen))))
 
     def stream(self, prompt: Prompt, **sampling: Any) -> Generator[Token, None, None]:
         """The tokens of one reply as they come. Closing the generator cancels the request."""
-        ids, params, images = self._prepare(prompt, sampling)
+        batch = self._one_reply(prompt, sampling)
 
         def tokens() -> Generator[Token, None, None]:
-            inbox: queue.SimpleQueue[Update] = queue.SimpleQueue()
-            request = self.submit(ids, params, inbox.put, images=images)
-            try:
-                for update in _updates(inbox):
+            with contextlib.closing(batch.updates()) as updates:
+                for _, update in updates:
                     yield from update.tokens
-            finally:
-                self.cancel(request)
 
         return tokens()
+
+    async def astream(self, prompt: Prompt, **sampling: Any) -> AsyncGenerator[Token, None]:
+        batch = await asyncio.to_thread(self._one_reply, prompt, sampling)
+        async with contextlib.aclosing(batch.async_updates()) as updates:
+            async for _, update in updates:
+                for token in update.tokens:
+                    yield token
+
+    # These four wait for the requests that the engine has. One that comes meanwhile waits for them.
+
+    def update_weights(self, source: str | os.PathLike[str] | Mapping[str, Any]) -> None:
+        """From a checkpoint, from `jgdn.load`'s parameters, or from arrays by their Hugging Face names. An MTP head or
+        a vision tower that the source lacks stays as it is. If the source is refused, nothing has changed."""
+        self._loop.when_idle(self._weights.replacement(source))
+
+    def sleep(self) -> None:
+        """Moves the weights to the host and frees the rest. Requests are refused until `wake_up`."""
+        self._loop.when_idle(self._weights.sleep)
+
+    def wake_up(self) -> None:
+        self._loop.when_idle(self._weights.wake_up)
+
+    def reset_prefix_cache(self) -> None:
+        self._loop.when_idle(self._weights.forget)
 
     def close(self) -> None:
         """Ends every open request with an error, and frees the device's memory."""
         self._close()
+        if "grammars" in vars(self):
+            self.grammars.close()
 
     def __enter__(self) -> Self:
         return self
@@ -177,20 +227,16 @@ class Engine:
         """Frees its slot within a step. Harmless once it has finished."""
         self._loop.cancel(request)
 
-    def _prepare(self, prompt: Any, sampling: dict[str, Any]) -> tuple[Sequence[int], SamplingParams, PromptImages]:
-        sampling, chat = dict(sampling), Chat([])
-        variables, bounds = sampling.pop("chat_template_kwargs", None) or {}, sampling.pop(BOUNDS, None)
-        params = self.params(**sampling)
-        if isinstance(prompt, str):
-            prompt = self.tokenizer.encode(prompt)
-        elif not isinstance(prompt, list | tuple | range | np.ndarray):
-            raise RequestError(f"A prompt is text, token ids or messages, not {type(prompt).__name__}.", "prompt")
-        elif len(prompt) and isinstance(prompt[0], Mapping):
-            messages: list[Any] = list(prompt)
-            chat = self.image_reader.chat(self.tokenizer, messages, variables, bounds, paths=True)
-            prompt = chat.ids
-        self.check(prompt, params)
-        return prompt, params, chat.decode_images()
+    @cached_property
+    def grammars(self) -> GrammarCompiler:
+        compiler = GrammarCompiler(self.tokenizer, self.config.vocab_size, self.end_tokens)
+        weakref.finalize(self, compiler.close)
+        return compiler
+
+    def _one_reply(self, prompt: Prompt, sampling: Sampling) -> Batch:
+        if sampling.get("n") not in (None, 1):
+            raise RequestError("A stream is one reply. For several, use generate.", "n")
+        return Batch(self, [order(self, prompt, sampling)])
 
 
 def _sampling_defaults(checkpoint: Checkpoint, options: Options) -> tuple[dict[str, Any], int | None]:
@@ -229,28 +275,3 @@ def _are_token_ids(values: Any, vocab: int) -> bool:
     except ValueError:  # ragged
         return False
     return not len(ids) or (ids.ndim == 1 and ids.dtype.kind in "iu" and 0 <= ids.min() <= ids.max() < vocab)
-
-
-def _updates(inbox: queue.SimpleQueue[Update]) -> Iterable[Update]:
-    while True:
-        update = inbox.get()
-        if update.error:
-            raise update.error
-        yield update
-        if update.finish_reason:
-            return
-
-
-def _completion(updates: list[Update]) -> Completion:
-    tokens, last = [token for update in updates for token in update.tokens], updates[-1]
-    scores = updates[0].prompt_logprobs
-    return Completion(
-        text="".join(token.text for token in tokens),
-        token_ids=[token.id for token in tokens],
-        finish_reason=str(last.finish_reason),
-        # The first token comes from the prompt's pass, which verifies no drafts.
-        tokens_per_step=(len(tokens) - 1) / (len(updates) - 1) if len(updates) > 1 else float(len(tokens)),
-        usage=last.usage,
-        logprobs=[token.logprobs for token in tokens if token.logprobs] or None,
-        prompt_logprobs=None if scores is None else list(scores),
-    )

@@ -4,9 +4,12 @@ import logging
 import os
 import queue
 import threading
+from collections import deque
 from collections.abc import Callable
+from concurrent import futures
+from concurrent.futures import Future
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 
@@ -24,6 +27,11 @@ log = logging.getLogger("jgdn")
 _LOOKS = 20  # how often the watchdog looks in one timeout
 
 
+class _Chore(NamedTuple):
+    action: Callable[[], None]
+    done: Future[None]
+
+
 class Loop:
     """Its methods are for any thread."""
 
@@ -33,6 +41,7 @@ class Loop:
         self._error: EngineError | None = None
         self._outputs: dict[Request, Output] = {}  # every request that has not had its last update
         self._commands: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self._in_order: deque[Output | _Chore] = deque()  # not begun yet
         self._door = threading.Lock()  # nothing is submitted after everyone has been told of the end
         self._stepper = Stepper(runner, scheduler, pace, self._outputs, partial(self.call, lambda: None))
         self._turn: object | None = None  # stands for the turn that is being taken
@@ -51,10 +60,24 @@ class Loop:
         with self._door:
             self._refuse_if_failed()
             self._outputs[output.request] = output
-            self.call(partial(self._stepper.add, output))
+            self.call(partial(self._queue, output))
 
     def cancel(self, request: Request) -> None:
         self.call(partial(self._stepper.remove, request))
+
+    def when_idle(self, action: Callable[[], None]) -> None:
+        """Have the engine's thread do this once the requests so far have ended, and wait for it."""
+        if threading.current_thread() is self._thread:
+            raise EngineError("The engine's own thread cannot wait for the engine.")
+        chore = _Chore(action, Future())
+        self._refuse_if_failed()
+        self.call(partial(self._queue, chore))
+        try:
+            while not futures.wait([chore.done], 0.1).done:
+                self._refuse_if_failed()
+        finally:
+            chore.done.cancel()  # if it has not begun
+        chore.done.result()
 
     def call(self, action: Callable[[], None]) -> None:
         """Have the engine's thread do this between two turns."""
@@ -76,8 +99,9 @@ class Loop:
         error, busy = EngineError("The engine is closed."), False
         try:
             while self._obey(wait=not busy) and not self._error:
+                self._begin()
                 self._turn = object()
-                busy = self._stepper.turn()
+                busy = self._stepper.turn() or (bool(self._in_order) and self._stepper.is_idle)
                 self._turn = None
         except BaseException as cause:
             if not self._error:
@@ -91,6 +115,26 @@ class Loop:
             self._stepper.close()
         finally:
             self._ended.set()
+
+    def _queue(self, work: Output | _Chore) -> None:
+        self._in_order.append(work)
+        self._begin()
+
+    def _begin(self) -> None:
+        """Requests and chores, in the order that they came."""
+        while self._in_order:
+            first = self._in_order[0]
+            if isinstance(first, _Chore) and not first.done.cancelled() and not self._stepper.is_idle:
+                return
+            self._in_order.popleft()
+            if isinstance(first, Output):
+                if first.request in self._outputs:  # or it has been cancelled
+                    self._stepper.add(first)
+            elif first.done.set_running_or_notify_cancel():
+                try:
+                    first.done.set_result(first.action())
+                except Exception as error:
+                    first.done.set_exception(error)
 
     def _obey(self, *, wait: bool) -> bool:
         """Carry out what other threads have asked for. False if that is to close."""

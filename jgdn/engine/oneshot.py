@@ -6,8 +6,9 @@ from collections.abc import Sequence
 from dataclasses import fields
 from typing import Any
 
-from jgdn.engine.engine import Engine, Prompt
+from jgdn.engine.engine import Engine
 from jgdn.engine.options import Options
+from jgdn.engine.prompts import Prompt
 
 _kept: dict[tuple[str, Options], Engine] = {}
 _lock = threading.Lock()

@@ -1,6 +1,7 @@
 """What the engine hands back: tokens, updates and completions."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,3 +55,7 @@ class Completion:
     usage: Usage
     logprobs: list[Logprobs] | None = None
     prompt_logprobs: list[Logprobs | None] | None = None
+    # A reply to messages in its parts. For any other prompt, `content` is `text`.
+    content: str = ""
+    reasoning: str | None = None
+    tool_calls: list[dict[str, Any]] = field(default_factory=list)  # as in OpenAI's messages

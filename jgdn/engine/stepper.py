@@ -16,7 +16,7 @@ from jgdn.device.transfers import EncodeImage
 from jgdn.engine.output import Output
 from jgdn.engine.pace import Pace
 from jgdn.engine.results import Logprobs, Update
-from jgdn.errors import RequestError
+from jgdn.errors import EngineError, RequestError
 from jgdn.schedule.request import Request
 from jgdn.schedule.scheduler import Plan, Scheduler
 
@@ -41,7 +41,14 @@ class Stepper:
         """How much work this turn may wait for. An image counts as the largest steps that its patches would fill."""
         return 1 + (self._image_patches[0] + self._image_patches[1]) / self.scheduler.buckets[-1].tokens
 
+    @property
+    def is_idle(self) -> bool:
+        return not (self._launched or self.scheduler.running or self.scheduler.waiting)
+
     def add(self, output: Output) -> None:
+        if self.runner.unfit:
+            self._fail(output, EngineError(self.runner.unfit))
+            return
         self.scheduler.add(output.request)
         self._ask_grammar(output, [])
 

@@ -45,6 +45,9 @@ class Request:
         self.pages = np.zeros(0, np.int32)
         self.prefilled = self.prefill_end = 0  # tokens sent to the device, of those known when it was admitted
         self.marks: list[tuple[int, Use]] = []  # positions worth a snapshot
+        self.unread = True  # its prompt has not all been sent to the device
+        self.leader: Request | None = None  # an earlier request with the same prompt
+        self.is_followed = False
         self.keeps_replies = False  # its prompt went on from an earlier reply, so the next is likely to
         self.in_flight = 0  # plans launched that will yield tokens and are not read yet
         self.admission = 0  # changes when it gives its memory back, which voids its plans in flight
@@ -73,6 +76,10 @@ class Request:
     @property
     def awaits_masks(self) -> bool:
         return self.masks is not None and not self.masks.done()
+
+    @property
+    def awaits_leader(self) -> bool:
+        return self.leader is not None and self.leader.unread
 
     def append(self, token: int) -> None:
         if self.length == len(self._tokens):

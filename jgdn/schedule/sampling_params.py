@@ -66,6 +66,10 @@ class SamplingParams:
         values["stop"] = tuple(filter(None, self.stop))  # an empty string stops nothing
         values["logit_bias"] = {token: min(max(bias, -MAX_BIAS), MAX_BIAS) for token, bias in self.logit_bias.items()}
 
+    def copies(self, n: int) -> list["SamplingParams"]:
+        """For `n` replies to one prompt. The i-th is the reply that seed + i gives alone."""
+        return [self if self.seed is None else self.changed(seed=(self.seed + i) % 2**64) for i in range(n)]
+
     def changed(self, **values: Any) -> "SamplingParams":
         """A copy that shares the other fields. Nothing is checked, so it costs the same with any `logit_bias`."""
         params = copy.copy(self)

@@ -44,6 +44,11 @@ class Plan:
         return bool(self.table.rows["samples"][row])
 
 
+def _can_follow(request: Request, leader: Request) -> bool:
+    alike = request.length == leader.length > BLOCK and request.params.cache_salt == leader.params.cache_salt
+    return alike and not request.scores_prompt and np.array_equal(request.keys, leader.keys)
+
+
 class Scheduler:
     def __init__(
         self,
@@ -62,16 +67,31 @@ class Scheduler:
         self.waiting: OrderedDict[Request, None] = OrderedDict()
         self.running: list[Request] = []  # oldest first
         self._admitted: list[Request] = []
+        self._latest: Request | None = None
         self._images = ImageFeed(self.stats)
         # Each step of the call in flight and of the next, and that one's last drafts, may move a request a whole row.
         self._look_ahead = (2 * most_steps + 1) * self.width
 
     def add(self, request: Request) -> None:
-        self.waiting[request] = None
+        """A request with the same prompt as the one before it waits until that has been read, and resumes from it."""
+        self.waiting[request], leader = None, self._latest
+        if leader and leader.unread and _can_follow(request, leader):
+            request.leader, leader.is_followed = leader, True
+            if leader.slot >= 0 and leader.length - 1 not in dict(leader.marks):
+                leader.marks.append((leader.length - 1, Use.FORK))
+        elif self.cache:
+            self._latest = request
+
+    def forget(self) -> None:
+        """All that was computed for earlier requests."""
+        self._images = ImageFeed(self.stats)
+        if self.cache:
+            self.cache.clear()
 
     def remove(self, request: Request, *, remember: bool = False) -> None:
         """Take a request out, wherever it is. With `remember`, the device stopped on its last token too."""
         self.waiting.pop(request, None)
+        request.unread, self._latest = False, None if request is self._latest else self._latest
         if request.slot < 0:
             return
         # The step in flight finds it done, so folds its last accepted tokens into the state and reads no more.
@@ -109,6 +129,8 @@ class Scheduler:
             request.in_flight += samples
         plan = Plan(table, requests, self._admitted, self.pool.take_transfers())
         self._snapshots(table, chunks)
+        for request, *_ in chunks:
+            request.unread = request.prefilled < request.prefill_end
         return plan
 
     def _pages_needed(self, request: Request) -> int:
@@ -128,7 +150,7 @@ class Scheduler:
                     continue
                 newest = self.running[-1]
                 self.remove(newest)
-                self.add(newest)
+                self.waiting[newest] = None
                 self.waiting.move_to_end(newest, last=False)
                 self.stats.preemptions += 1
 
@@ -159,7 +181,7 @@ class Scheduler:
 
     def _admit(self) -> tuple[Request, int] | None:
         """Start the first waiting request if there is room for its whole prompt. Gives the slot that it starts from."""
-        request, pool = next((r for r in self.waiting if not r.awaits_masks), None), self.pool
+        request, pool = next((r for r in self.waiting if not r.awaits_masks and not r.awaits_leader), None), self.pool
         if request is None or len(self.running) == self.buckets[-1].rows:
             return None
         needed, cache = self._pages_needed(request), None if request.scores_prompt else self.cache
@@ -182,7 +204,7 @@ class Scheduler:
         self.running.append(request)
         self._admitted.append(request)
         request.pages, request.prefilled, request.prefill_end = np.concatenate([whole, fresh]), position, request.length
-        request.marks = self._marks(request.tokens, position, parted)
+        request.marks = self._marks(request.tokens, position, request.length - 1 if request.is_followed else parted)
         if request.queue_seconds is None:
             request.queue_seconds = time.monotonic() - request.arrived
             request.cached_tokens, request.keeps_replies = position, bool(snapshot and snapshot.ends_reply)

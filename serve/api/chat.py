@@ -1,63 +1,22 @@
 """/v1/chat/completions."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
-from msgspec import Meta, Struct, field
+from msgspec import Meta
 
 from jgdn.engine.results import Token, Update
 from jgdn.errors import RequestError, declared
 from jgdn.schedule.sampling_params import Alternatives
 from jgdn.text.events import Arguments, CallOpened, End, Event, Text, Thinking
-from jgdn.text.tools import Tool, ToolUse
+from jgdn.text.formats import ToolFields, asked_format
 from serve.api.choices import UNSUPPORTED, ChoicesBody, ChoicesExchange, finite
 from serve.api.conversation import ChatPrompt, Conversation
-from serve.api.formats import ToolName, asked_format, tool_use
 from serve.api.model import ServedModel
-from serve.api.protocol import Json, new_id, refuse_unsupported
+from serve.api.protocol import Json, new_id, parse_body, refuse_unsupported
 from serve.api.thinking import ChatOptions
 
 Limit = Annotated[int, Meta(ge=1, lt=2**31)]
-
-
-class _Function(Struct):
-    name: ToolName
-    parameters: Json | None = None
-    strict: bool | None = None
-
-
-class _Tool(Struct):
-    type: Literal["function"] | None = None
-    function: _Function | None = None
-
-
-class _AllowedTools(Struct):
-    tools: list[_Tool]
-    mode: Literal["auto", "required"] = "auto"
-
-
-class _ToolChoice(Struct):
-    function: _Function | None = None
-    allowed_tools: _AllowedTools | None = None
-
-
-class _ToolFields(Struct):
-    tools: list[_Tool] = field(default_factory=list)
-    tool_choice: Literal["none", "auto", "required"] | _ToolChoice = "auto"
-    parallel_tool_calls: bool = True
-
-    @property
-    def use(self) -> ToolUse:
-        tools = [Tool(f.name, f.parameters or {}, bool(f.strict)) for f in _functions(self.tools, "tools")]
-        choice = self.tool_choice
-        if isinstance(choice, str):
-            return tool_use(tools, choice, self.parallel_tool_calls)
-        if allowed := choice.allowed_tools:
-            names = [function.name for function in _functions(allowed.tools, "tool_choice.allowed_tools.tools")]
-            return tool_use(tools, allowed.mode, self.parallel_tool_calls, names)
-        if choice.function is None:
-            raise RequestError("tool_choice must name a function, or have allowed_tools.", "tool_choice")
-        return tool_use(tools, "required", False, [choice.function.name])
 
 
 class _Body(ChoicesBody):
@@ -67,14 +26,11 @@ class _Body(ChoicesBody):
     top_logprobs: Alternatives = 0
 
 
-def _functions(tools: Sequence[_Tool], path: str) -> Iterator[_Function]:
-    for index, tool in enumerate(tools):
-        yield tool.function or declared({}, _Function, f"{path}[{index}].function")
-
-
 def conversation(model: ServedModel, fields: Json) -> Conversation:
-    options, use = ChatOptions.of(fields, model.template_defaults), declared(fields, _ToolFields).use
-    return Conversation(fields.get("messages", ()), options, fields.get("tools", ()), use, asked_format(fields))
+    options, use = ChatOptions.of(fields, model.template_defaults), declared(fields, ToolFields).use
+    return Conversation(
+        fields.get("messages", ()), options, fields.get("tools", ()), use, asked_format(fields, parse_body)
+    )
 
 
 class ChatExchange(ChoicesExchange):

@@ -7,11 +7,11 @@ from jgdn.engine.results import Logprobs, Token, Update
 from jgdn.errors import RequestError, declared, refusal
 from jgdn.schedule.sampling_params import Alternatives, Count, SamplingParams
 from jgdn.text.detokenizer import Detokenizer
+from jgdn.text.formats import asked_format, grammar_format
 from jgdn.text.tools import ToolUse
 from serve.api.choices import UNSUPPORTED, ChoicesBody, ChoicesExchange, finite
-from serve.api.formats import asked_format, grammar_format
 from serve.api.model import ServedModel, at_most
-from serve.api.protocol import Json, refuse_unsupported
+from serve.api.protocol import Json, parse_body, refuse_unsupported
 from serve.api.thinking import Budget
 
 DEFAULT_MAX_TOKENS = 16
@@ -60,7 +60,9 @@ class CompletionExchange(ChoicesExchange):
         prompts, tokenizer = body.prompts, model.tokenizer
         at_most("prompt", "Prompts × n", len(prompts) * body.n, MAX_CHOICES)
         choices = model.choices((model.encode(p) if isinstance(p, str) else p for p in prompts), params, body.n)
-        super().__init__(model, body, id, choices, format=grammar_format(fields, asked_format(fields), ToolUse()))
+        super().__init__(
+            model, body, id, choices, format=grammar_format(fields, asked_format(fields, parse_body), ToolUse())
+        )
 
         self._echoed = [p if isinstance(p, str) else tokenizer.decode(p) for p in prompts] if body.echo else []
         at_most("echo", "Echoed characters × n", sum(map(len, self._echoed)) * body.n, MAX_ECHOED)

@@ -6,16 +6,16 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from jgdn.engine.results import Token, Update
-from jgdn.errors import RequestError
-from jgdn.schedule.sampling_params import MAX_BIAS, SamplingParams
+from jgdn.schedule.sampling_params import SamplingParams
 from jgdn.text.events import Event
+from jgdn.text.formats import Asked
 from jgdn.text.image_options import BOUNDS
 from jgdn.text.images import Chat
 from jgdn.text.reply import ReplyParser
-from jgdn.text.tags import END_THINK, THINK, TOOL_CALL
+from jgdn.text.rules import ReplyRules
+from jgdn.text.tags import THINK
 from jgdn.text.tools import ToolUse
 from serve.api.exchange import Choice, Exchange
-from serve.api.formats import Asked, grammar_format
 from serve.api.model import ServedModel
 from serve.api.protocol import Json, frame
 from serve.api.thinking import ChatOptions
@@ -42,24 +42,16 @@ class ChatPrompt:
     def __init__(self, model: ServedModel, conversation: Conversation, body: Json) -> None:
         self._model, self._conversation, self._body = model, conversation, body
         self.ids, self._decode_images = conversation.encode(model, body)
-        template = model.tokenizer.template
-        assert template  # or it could not have been rendered
-        if conversation.use.tools and template.tool_format is None:
-            raise RequestError("This model's chat template has no format for tool calls.", "tools")
-        self._thinking = model.tokenizer.ends_in_thinking(self.ids)
-        self.format = grammar_format(
-            body, conversation.asked, conversation.use, template.tool_format, thinking=self._thinking
-        )
-        self.warnings = conversation.options.warnings(template.source, self._thinking)
+        self._rules = ReplyRules(model.tokenizer, self.ids, body, conversation.use, conversation.asked)
+        assert model.tokenizer.template
+        self.format = self._rules.format
+        self.warnings = conversation.options.warnings(model.tokenizer.template.source, self._rules.thinking)
 
     def params(self, **fields: Any) -> SamplingParams:
         conversation, added = self._conversation, self._model.tokenizer.added
         budget = conversation.options.budget if THINK in added else None  # with no tag, there is no thinking to limit
         params = self._model.params(self._body, thinking_token_budget=budget, **fields)
-        if conversation.tools and not conversation.use.tools and TOOL_CALL in added:
-            # With tool_choice "none" the tools stay in the prompt, which keeps its cached prefix, and cannot be called.
-            return params.changed(logit_bias=params.logit_bias | {added[TOOL_CALL]: -MAX_BIAS})
-        return params
+        return self._rules.restrained(params, bool(conversation.tools))
 
     def choices(self, params: SamplingParams, n: int = 1) -> list[Choice]:
         """Images are decoded last, once the prompt is known to fit."""
@@ -72,14 +64,7 @@ class ChatPrompt:
         return limit and max(1, min(limit, self._model.context - len(self.ids)))
 
     def reply(self) -> "Reply":
-        parser = ReplyParser(
-            thinking=self._thinking,
-            use=self._conversation.use,
-            end_think=self._model.tokenizer.added.get(END_THINK),
-            verbatim=self._conversation.asked is not None,
-            exact=self.format is not None,
-        )
-        return Reply(parser)
+        return Reply(self._rules.parser())
 
 
 class Reply:

@@ -12,14 +12,14 @@ from msgspec import Struct, field
 from jgdn.engine.results import Update
 from jgdn.errors import RequestError, declared
 from jgdn.text.events import Arguments, CallClosed, CallCutOff, CallOpened, End, Event, Text, Thinking
+from jgdn.text.formats import ResponseFormat, ToolName, asked_format, function_entry, tool_use
 from jgdn.text.messages import Part, Source, content_of, joined, parts_of, source_of, unsupported
 from jgdn.text.tools import Tool
 from serve.api.chat import Limit
 from serve.api.conversation import ChatPrompt, Conversation, PartsExchange
 from serve.api.errors import CONTEXT_FULL, HttpError
-from serve.api.formats import ResponseFormat, ToolName, asked_format, function_entry, tool_use
 from serve.api.model import ServedModel
-from serve.api.protocol import Json, frame, new_id, refuse_unsupported
+from serve.api.protocol import Json, frame, new_id, parse_body, refuse_unsupported
 from serve.api.thinking import ChatOptions, default_settings
 
 # Claude Code starts its system prompt with a line that differs between conversations, and so would defeat the cache.
@@ -124,7 +124,7 @@ def _conversation(model: ServedModel, body: _Body, fields: Json) -> Conversation
     parallel = not choice.disable_parallel_tool_use and not named
     use = tool_use(tools, _MODES[choice.type], parallel, [choice.name or ""] if named else None)
     wanted = body.output_config.format or body.output_format or ResponseFormat()
-    asked = asked_format(fields, wanted.asked("output_config.format"))
+    asked = asked_format(fields, parse_body, wanted.asked("output_config.format"))
     return Conversation(system + messages, options, entries, use, asked)
 
 

@@ -86,9 +86,9 @@ class ServedModel:
         return ids
 
     def choices(self, prompts: Iterable[list[int]], params: SamplingParams, n: int = 1) -> list[Choice]:
-        """`n` replies to each prompt in turn. The i-th is the reply that seed + i gives alone."""
+        """`n` replies to each prompt in turn."""
         seed = self._seeds.getrandbits(64) if self._seeds and params.seed is None else params.seed
-        copies = [params if seed is None else params.changed(seed=(seed + i) % 2**64) for i in range(n)]
+        copies = params.changed(seed=seed).copies(n)
         choices: list[Choice] = []
         tokens = 0
         for ids in prompts:

@@ -7,14 +7,14 @@ from typing import Any, Literal
 from msgspec import Struct, field
 
 from jgdn.errors import RequestError, declared, refusal
+from jgdn.text.formats import ResponseFormat, ToolName, asked_format, function_entry, tool_use
 from jgdn.text.messages import Content, content_of, text_of
 from jgdn.text.tools import Tool, ToolUse
 from serve.api.chat import Limit
 from serve.api.conversation import Conversation
 from serve.api.errors import HttpError
-from serve.api.formats import ResponseFormat, ToolName, asked_format, function_entry, tool_use
 from serve.api.model import ServedModel
-from serve.api.protocol import Json, refuse_unsupported
+from serve.api.protocol import Json, parse_body, refuse_unsupported
 from serve.api.thinking import ChatOptions
 
 _UNSUPPORTED = {
@@ -109,7 +109,7 @@ def conversation(model: ServedModel, body: Body, fields: Json) -> tuple[Conversa
         callees[name] = callee
         tools.append(Tool(name, parameters or {}, bool(tool.strict)))
         entries.append(function_entry(name, description, parameters))
-    asked = asked_format(fields, (body.text.format or ResponseFormat()).asked("text.format"))
+    asked = asked_format(fields, parse_body, (body.text.format or ResponseFormat()).asked("text.format"))
     options = ChatOptions.of(fields, model.template_defaults)
     return Conversation(system + _messages(items), options, entries, _use(body, tools), asked), callees
 

@@ -27,7 +27,8 @@ def test_prompts_are_text_ids_or_messages_alone_or_in_a_list(crowded):
     assert chat.tokens_per_step == 19 / (chat.usage.steps - 1) > 1
 
 
-def test_generate_takes_both_kinds_of_keyword_and_keeps_its_engine(tiny, solo):
+def test_generate_takes_both_kinds_of_keyword_and_keeps_its_engine(tiny, solo, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))  # so that it finds no program compiled
     options = PLAIN | {"max_num_batched_tokens": 128}
     assert jgdn.generate("abc", tiny, **options, **SAMPLING).text == solo.generate("abc", **SAMPLING).text
     (engine,) = oneshot._kept.values()

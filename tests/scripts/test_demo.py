@@ -1,9 +1,11 @@
 """What the built-in model promises: it is small, its drafts are accepted, and its chat replies end."""
 
+from pathlib import Path
+
 import pytest
 
 from jgdn import Engine
-from scripts import eval_demo
+from scripts import eval_demo, reinforce_demo
 from scripts.demo.conversations import TEMPLATE
 
 
@@ -56,3 +58,13 @@ def test_fewer_bits_cost_little_perplexity(exact, options, cost):
     assert exact < 20
     assert rounded != exact
     assert rounded < (1 + cost) * exact
+
+
+@pytest.mark.slow
+def test_rewards_teach_it_to_write_numbers(engine):
+    try:
+        rewards = list(reinforce_demo.train(engine, 8))
+    finally:
+        engine.update_weights("demo")
+    assert rewards[-1] > rewards[0] + 0.3
+    assert len(Path(reinforce_demo.__file__).read_text().splitlines()) < 80

@@ -1,16 +1,16 @@
 """The fields in which OpenAI's and vLLM's clients declare tools and ask for a format."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Annotated, Any, Literal, NamedTuple
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, field
 
 from jgdn.errors import RequestError, declared, refusal
 from jgdn.text.lark import Format, Kind
 from jgdn.text.template import ToolFormat
 from jgdn.text.tools import NAME, Tool, ToolUse
-from serve.api.protocol import Json, parse_body
 
+Json = dict[str, Any]
 Strings = Annotated[list[str], Meta(min_length=1)]
 ToolName = Annotated[str, Meta(pattern=rf"\A{NAME.pattern}\Z")]
 
@@ -57,8 +57,8 @@ class _FormatFields(Struct):
     response_format: ResponseFormat | None = None
 
 
-def asked_format(body: Json, *others: Asked | None) -> Asked | None:
-    """The one format that a request asks for. `others` are from its dialect's own fields."""
+def asked_format(body: Json, parse: Callable[[bytes], Any], *others: Asked | None) -> Asked | None:
+    """The one format that a request asks for. `parse` reads a schema sent as text. `others` are its dialect's own."""
     fields = declared(body, _FormatFields)
     structured = fields.structured_outputs or _StructuredOutputs()
     for name, value in body.get("structured_outputs", {}).items():
@@ -76,7 +76,7 @@ def asked_format(body: Json, *others: Asked | None) -> Asked | None:
     if len(asked) > 1:
         raise RequestError(f"{asked[0].param} and {asked[1].param} each ask for a format. Give one.", asked[1].param)
     if asked and asked[0].kind == "json" and isinstance(asked[0].value, str):
-        return asked[0]._replace(value=parse_body(asked[0].value.encode()))
+        return asked[0]._replace(value=parse(asked[0].value.encode()))
     return asked[0] if asked else None
 
 
@@ -110,3 +110,48 @@ def function_entry(name: str, description: str | None, parameters: Json | None) 
     """A tool of another dialect in the form that chat templates show to the model."""
     function = {"name": name, "description": description, "parameters": parameters}
     return {"type": "function", "function": {key: value for key, value in function.items() if value is not None}}
+
+
+class _Function(Struct):
+    name: ToolName
+    parameters: Json | None = None
+    strict: bool | None = None
+
+
+class _Tool(Struct):
+    type: Literal["function"] | None = None
+    function: _Function | None = None
+
+
+class _AllowedTools(Struct):
+    tools: list[_Tool]
+    mode: Literal["auto", "required"] = "auto"
+
+
+class _ToolChoice(Struct):
+    function: _Function | None = None
+    allowed_tools: _AllowedTools | None = None
+
+
+class ToolFields(Struct):
+    tools: list[_Tool] = field(default_factory=list)
+    tool_choice: Literal["none", "auto", "required"] | _ToolChoice = "auto"
+    parallel_tool_calls: bool = True
+
+    @property
+    def use(self) -> ToolUse:
+        tools = [Tool(f.name, f.parameters or {}, bool(f.strict)) for f in _functions(self.tools, "tools")]
+        choice = self.tool_choice
+        if isinstance(choice, str):
+            return tool_use(tools, choice, self.parallel_tool_calls)
+        if allowed := choice.allowed_tools:
+            names = [function.name for function in _functions(allowed.tools, "tool_choice.allowed_tools.tools")]
+            return tool_use(tools, allowed.mode, self.parallel_tool_calls, names)
+        if choice.function is None:
+            raise RequestError("tool_choice must name a function, or have allowed_tools.", "tool_choice")
+        return tool_use(tools, "required", False, [choice.function.name])
+
+
+def _functions(tools: Sequence[_Tool], path: str) -> Iterator[_Function]:
+    for index, tool in enumerate(tools):
+        yield tool.function or declared({}, _Function, f"{path}[{index}].function")

@@ -1,0 +1,102 @@
+"""Replacing an engine's weights, and lending its device to a trainer. All but `replacement` is for its own thread."""
+
+from collections.abc import Callable
+from functools import partial, reduce
+from operator import getitem
+from typing import Any
+
+import jax
+
+from jgdn.checkpoint import Checkpoint
+from jgdn.checkpoint.replacement import Replacement, replacement
+from jgdn.checkpoint.vision import Tower
+from jgdn.device.draft_head import draftable
+from jgdn.device.runner import Runner
+from jgdn.engine.options import Options
+from jgdn.errors import EngineError
+from jgdn.schedule.scheduler import Scheduler
+
+ASLEEP = "The engine is asleep. Call wake_up() first."
+HALF_UPDATED = "An update of the weights failed part way. Call update_weights again."
+
+
+class Weights:
+    def __init__(self, checkpoint: Checkpoint, options: Options, runner: Runner, scheduler: Scheduler) -> None:
+        self._runner, self._scheduler, self._shapes, self._overrides = (
+            runner,
+            scheduler,
+            runner.shapes,
+            options.hf_overrides,
+        )
+        devices, drafts = self._shapes.mesh.size, self._shapes.head is not None
+        self._dtypes = checkpoint.dtypes(self._shapes.dtype, options.quantization, devices, mtp=drafts)
+        self._draft_ids = draftable(checkpoint.config.vocab_size, options.draft_vocab_size, devices)
+        self._on_host: Any = None  # the parameters and the tower's, while it is asleep
+        self._unfinished: set[Any] = set()  # what an update that failed had yet to replace
+
+    def replacement(self, source: Any) -> Callable[[], None]:
+        """Checks the source, and gives what puts it in place."""
+        return partial(
+            self._replace, replacement(source, self._shapes.config, self._dtypes, self._shapes.tower, self._overrides)
+        )
+
+    def forget(self) -> None:
+        self._scheduler.forget()
+        for order in self._scheduler.pool.take_transfers():
+            self._runner.transfer(order)
+
+    def sleep(self) -> None:
+        if self._runner.unfit == HALF_UPDATED:
+            raise EngineError(HALF_UPDATED)
+        if self._on_host is None:
+            self.forget()
+            held = self._runner.params, self._runner.tower
+            on_host = jax.tree.map(lambda x: jax.device_put(x, x.sharding.with_memory_kind("pinned_host")), held)
+            self._on_host, self._runner.unfit = jax.block_until_ready(on_host), ASLEEP
+            self._runner.empty()
+
+    def wake_up(self) -> None:
+        if self._on_host is None:
+            return
+        runner, (params, tower) = self._runner, self._on_host
+        try:
+            runner.fill(lambda: _placed(params, self._shapes.params), self._draft_ids)
+            if tower:
+                runner.fill_tower(lambda _: _placed(tower, self._shapes.tower))
+            jax.block_until_ready((runner.params, runner.tower, runner.head, runner.cache))
+        except jax.errors.JaxRuntimeError as error:
+            runner.empty()
+            raise EngineError(f"The engine could not take the device back, and is still asleep: {error}") from error
+        self._on_host = runner.unfit = None
+
+    def _replace(self, new: Replacement) -> None:
+        """Each old array goes before the new one is made, so no memory is needed beyond the engine's own."""
+        runner, paths = (
+            self._runner,
+            {parameter.path for parameter in new.dtypes} | ({"visual"} if new.tower else set()),
+        )
+        if self._on_host is not None:
+            raise EngineError(ASLEEP)
+        if not self._unfinished <= paths:
+            raise EngineError(f"{HALF_UPDATED} The source must have the MTP head and the tower if that one had them.")
+        self.forget()
+        self._unfinished, runner.unfit = paths, HALF_UPDATED
+        for parameter in new.dtypes:
+            *parents, name = parameter.path
+            node = reduce(getitem, parents, runner.params)
+            node[name] = None
+            node[name] = new.made(parameter, self._shapes.mesh)
+        if new.tower:
+            runner.tower = None
+            tower = new.tower.load(self._shapes.dtype) if isinstance(new.tower, Tower) else new.tower
+            runner.tower = _placed(dict(tower), self._shapes.tower)
+        runner.renew_head(self._draft_ids)
+        jax.block_until_ready((runner.params, runner.tower, runner.head))
+        self._unfinished, runner.unfit = set(), None
+
+
+def _placed(arrays: Any, like: Any) -> Any:
+    def place(x: Any, like: Any) -> jax.Array:
+        return jax.device_put(x if x.dtype == like.dtype else x.astype(like.dtype), like.sharding, may_alias=False)
+
+    return jax.tree.map(place, arrays, like)
