@@ -79,7 +79,7 @@ def test_a_fresh_model_starts_near_the_uniform_loss(tmp_path):
 
 
 def test_the_documented_loop_lowers_the_loss(tmp_path):
-    page = (Path(__file__).parents[2] / "docs" / "python.md").read_text()
+    page = (Path(__file__).parents[2] / "docs" / "training.md").read_text()
     (loop,) = [block for block in re.findall(r"```python\n(.*?)```", page, re.DOTALL) if "optax" in block]
     losses = []
     exec(loop, {"folder": write_checkpoint(tmp_path), "batches": [IDS] * 20, "print": losses.append})
