@@ -15,6 +15,7 @@ import optax
 import jgdn
 
 PROMPT, SAMPLES, LENGTH = "    result = ", 16, 12
+POLICY = {"temperature": 1, "top_k": 0, "top_p": 1, "ignore_eos": True, "max_tokens": LENGTH}  # with no filter
 
 
 def reward(text: str) -> float:
@@ -38,8 +39,7 @@ def train(engine: jgdn.Engine, rounds: int) -> Iterator[float]:
         return optax.apply_updates(params, updates), state
 
     for number in range(rounds):
-        plain = {"temperature": 1, "top_k": 0, "top_p": 1, "ignore_eos": True}  # the policy, with no filter
-        samples = engine.generate(prompt, n=SAMPLES, seed=number * SAMPLES, max_tokens=LENGTH, **plain)
+        samples = engine.generate(prompt, POLICY, n=SAMPLES, seed=number * SAMPLES)
         rewards = np.array([reward(sample.text) for sample in samples])
         yield rewards.mean()
         ids = jnp.array([prompt + sample.token_ids for sample in samples])

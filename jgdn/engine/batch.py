@@ -6,7 +6,6 @@ import queue
 import secrets
 from collections import deque
 from collections.abc import AsyncGenerator, Callable, Generator, Iterator
-from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from jgdn.engine.prompts import Order
@@ -41,7 +40,8 @@ class Batch:
 
     async def async_updates(self) -> AsyncGenerator[News, None]:
         inbox: asyncio.Queue[News] = asyncio.Queue()
-        with self._running(partial(asyncio.get_running_loop().call_soon_threadsafe, inbox.put_nowait)):
+        loop = asyncio.get_running_loop()
+        with self._running(lambda news: loop.call_soon_threadsafe(inbox.put_nowait, news)):
             while self._left:
                 yield self._take(*await inbox.get())
 

@@ -21,9 +21,11 @@ REQUESTS = [
 ]
 
 
-@pytest.fixture(scope="module")
-def models(tmp_path_factory):
-    return {moe: write_checkpoint(tmp_path_factory.mktemp("model"), moe=moe, vocab_size=VOCAB) for moe in (False, True)}
+@pytest.fixture(scope="module", params=[False, True], ids=["dense", "moe"])
+def alone(request, tmp_path_factory):
+    folder = write_checkpoint(tmp_path_factory.mktemp("model"), moe=request.param, vocab_size=VOCAB)
+    with start(folder, **PLAIN) as one:
+        yield folder, one, [one.generate(prompt, **sampling, max_tokens=25).token_ids for prompt, sampling in REQUESTS]
 
 
 def collectives(program, kind):
@@ -34,12 +36,12 @@ def collectives(program, kind):
 
 
 @pytest.mark.parametrize("devices", [2, 4])
-@pytest.mark.parametrize("moe", [False, True])
-def test_shares(models, moe, devices):
-    with start(models[moe], **PLAIN) as one, start(models[moe], tensor_parallel_size=devices, max_num_seqs=4) as many:
+def test_shares(alone, devices):
+    folder, one, answers = alone
+    with start(folder, tensor_parallel_size=devices, max_num_seqs=4) as many:
         replies = on_its_thread(many, lambda: [submit(many, p, **sampling, max_tokens=25) for p, sampling in REQUESTS])
-        for (prompt, sampling), reply in zip(REQUESTS, replies, strict=True):
-            assert reply.wait().ids == one.generate(prompt, **sampling, max_tokens=25).token_ids
+        for want, reply in zip(answers, replies, strict=True):
+            assert reply.wait().ids == want
         assert max(replies[0].runs) > 3
 
         runner, whole = many._loop.runner, one._loop.runner

@@ -9,6 +9,7 @@ import pytest
 
 import jgdn
 from tests.checkpoints import BLOCK_SHAPE, write_checkpoint
+from tests.compiling import FLAGS
 from tests.engine.conftest import PLAIN, start
 from tests.engine.driver import on_its_thread, submit
 
@@ -82,4 +83,4 @@ with jgdn.Engine(sys.argv[1], tensor_parallel_size=2, max_num_seqs=8, warmup=Fal
     assert not any("lapack" in program.result().as_text() for program in engine._loop.runner._compiled.values())
 """
     folder = write_checkpoint(tmp_path, moe=True, **BLOCK_SHAPE)
-    assert run(program, folder, XLA_FLAGS="--xla_force_host_platform_device_count=2") == "6\n"
+    assert run(program, folder, XLA_FLAGS=f"{FLAGS} --xla_force_host_platform_device_count=2") == "6\n"

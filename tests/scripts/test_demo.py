@@ -7,11 +7,12 @@ import pytest
 from jgdn import Engine
 from scripts import eval_demo, reinforce_demo
 from scripts.demo.conversations import TEMPLATE
+from tests.engine.conftest import start
 
 
 @pytest.fixture(scope="module")
 def engine():
-    with Engine("demo", dtype="float32", max_num_seqs=1, max_model_len=2048, warmup=False) as engine:
+    with start("demo", max_num_seqs=1, max_model_len=8704) as engine:  # whose programs the engine's tests have too
         yield engine
 
 

@@ -1,11 +1,9 @@
 import pytest
 
-from tests.serve.process import running_server
+from tests.serve.process import SMALL, running_server
 from tests.serve.scripted import ScriptedEngine, scripted_server
 
-MAX_MODEL_LEN = 1024
 DRAFTS = 4
-SMALL = ("--max-num-seqs", "4", "--max-model-len", str(MAX_MODEL_LEN), "--max-num-batched-tokens", "64")
 FLAGS = (*SMALL, "--num-speculative-tokens", str(DRAFTS), "--dtype", "float32")
 
 

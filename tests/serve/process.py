@@ -16,6 +16,10 @@ from urllib.parse import urlsplit
 
 from prometheus_client.parser import text_string_to_metric_families
 
+from tests.compiling import as_for_users
+
+MAX_MODEL_LEN = 1024
+SMALL = ("--max-num-seqs", "4", "--max-model-len", str(MAX_MODEL_LEN), "--max-num-batched-tokens", "64")
 ROOT = Path(__file__).parents[2]
 
 
@@ -120,6 +124,7 @@ def running_server(
         log = Path(folder) / "log.txt"
         with log.open("wb") as output:
             command = [sys.executable, "-m", module, *arguments, "--port", "0"]
+            env = as_for_users(env) if " ".join(SMALL) in " ".join(arguments) else env
             process = subprocess.Popen(command, cwd=ROOT, env=env, stdout=output, stderr=subprocess.STDOUT)
 
         def ready() -> re.Match | None:

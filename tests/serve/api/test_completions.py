@@ -7,8 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 import openai
 import pytest
 
-from tests.serve.conftest import DRAFTS, MAX_MODEL_LEN
-from tests.serve.process import eventually
+from tests.serve.conftest import DRAFTS
+from tests.serve.process import MAX_MODEL_LEN, eventually
 from tests.text.demo import TOKENIZER
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")  # OpenAI has retired this route
