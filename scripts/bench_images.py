@@ -6,10 +6,13 @@ python -m scripts.bench_images --small    # `demo` with a small tower, on anythi
 
 import argparse
 import io
+import sys
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # so that it also runs as a file
 
 from jgdn.checkpoint import open_checkpoint
 from jgdn.engine.engine import Engine

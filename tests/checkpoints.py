@@ -39,6 +39,8 @@ _SHAPE = {
 _DENSE = {"intermediate_size": 80}
 _MOE = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 20, "shared_expert_intermediate_size": 40}
 
+TWO_LAYERS = {"num_hidden_layers": 2, "full_attention_interval": 2}  # one of each kind
+
 # Whole FP8 blocks on one or two devices.
 BLOCK_SHAPE = {
     "hidden_size": 128,

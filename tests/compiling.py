@@ -1,26 +1,32 @@
 """Most tests take far longer to compile than to run, so XLA leaves their code unoptimised.
 
-`demo` in this process, and the servers that have the shared flags, run enough to be compiled as for users.
+That compiles three times as fast, and runs four times as slowly.
 """
 
+import contextlib
 import os
+from unittest import mock
 
 import jax
 
-# Later versions lack the first flag.
-FLAGS = "--xla_cpu_use_fusion_emitters=false --xla_backend_optimization_level=0" * (jax.__version_info__ < (0, 11))
-USUAL = {"xla_cpu_use_fusion_emitters": True, "xla_backend_optimization_level": 3}
-DEMO_VOCAB = 4096
+from jgdn.engine import startup
+
+_HAS_OLD_EMITTERS = jax.__version_info__ < (0, 11)
+FLAGS = "--xla_cpu_use_fusion_emitters=false " * _HAS_OLD_EMITTERS + "--xla_backend_optimization_level=0"
 
 
-def with_usual_options_for_demo(make_compiler):
-    def compiler_for(shapes, *arguments, **options):
-        compiler = make_compiler(shapes, *arguments, **options)
-        if shapes.config.vocab_size == DEMO_VOCAB:
-            compiler._options, compiler._identity = USUAL, compiler._identity + repr(USUAL)
+@contextlib.contextmanager
+def optimised():
+    """For an engine that will run a great deal. It is enough to make it within this."""
+    make, options = startup._compiler, {"xla_backend_optimization_level": 2}
+
+    def compiler_for(*arguments, **keywords):
+        compiler = make(*arguments, **keywords)
+        compiler._options, compiler._identity = compiler._options | options, compiler._identity + repr(options)
         return compiler
 
-    return compiler_for
+    with mock.patch.object(startup, "_compiler", compiler_for):
+        yield
 
 
 def as_for_users(environment=None):

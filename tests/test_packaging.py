@@ -1,6 +1,5 @@
 """The project installs from a wheel and from a git URL, and then runs away from its checkout."""
 
-import os
 import shutil
 import subprocess
 import sys
@@ -9,12 +8,14 @@ from pathlib import Path
 
 import pytest
 
+from tests.compiling import as_for_users
+
 ROOT = Path(__file__).parents[1]
 pytestmark = pytest.mark.slow
 
 
 def output_of(*command, cwd):
-    environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    environment = {name: value for name, value in as_for_users().items() if name != "PYTHONPATH"}
     result = subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     return result.stdout

@@ -4,6 +4,7 @@ import pytest
 
 import jgdn
 from tests.checkpoints import write_checkpoint
+from tests.compiling import optimised
 
 # So hot that the noise, which the drafter shares, decides most draws: random weights then accept runs of any length.
 HOT = {"temperature": 5.0, "ignore_eos": True}
@@ -16,6 +17,9 @@ def start(model, **options):
     return engine
 
 
+start_optimised = optimised()(start)
+
+
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     return write_checkpoint(tmp_path_factory.mktemp("tiny"))
@@ -24,25 +28,25 @@ def tiny(tmp_path_factory):
 @pytest.fixture(scope="session")
 def solo(tiny):
     """The answers that all others must give: one request at a time, no drafts, no reuse."""
-    with start(tiny, **PLAIN) as engine:
+    with start_optimised(tiny, **PLAIN) as engine:
         yield engine
 
 
 @pytest.fixture(scope="session")
 def crowded(tiny):
     """Four requests at a time, with eight drafts, in pages for 640 tokens."""
-    with start(tiny, max_num_seqs=4, num_gpu_blocks_override=10, warmup=True) as engine:
+    with start_optimised(tiny, max_num_seqs=4, num_gpu_blocks_override=10, warmup=True) as engine:
         assert engine.num_speculative_tokens == 8
         yield engine
 
 
 @pytest.fixture(scope="session")
 def demo():
-    with start("demo", max_num_seqs=1, max_model_len=8704) as engine:
+    with start_optimised("demo", max_num_seqs=1, max_model_len=8704) as engine:
         yield engine
 
 
 @pytest.fixture(scope="session")
 def demo_solo():
-    with start("demo", **PLAIN, max_model_len=8704) as engine:
+    with start_optimised("demo", **PLAIN, max_model_len=8704) as engine:
         yield engine

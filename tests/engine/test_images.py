@@ -11,6 +11,7 @@ from PIL import Image
 from safetensors.numpy import load_file, save_file
 
 import jgdn
+from jgdn.engine.prompts import order
 from tests.checkpoints import BLOCK_SHAPE, FP8_CONFIG, expand_scale, quantize_tensors
 from tests.engine.conftest import HOT, PLAIN, start
 from tests.engine.driver import Reply, assert_all_memory_is_back, before_each_plan, forget_prefixes, prompt_of
@@ -184,7 +185,7 @@ def test_images_share_steps_with_decoding_and_survive_preemption(plain, fresh):
 
 @slow
 def test_a_request_that_leaves_in_mid_image_harms_no_other(fresh, dense):
-    ids, params, images = fresh._prepare(ONE, {})
+    ids, params, images, *_ = order(fresh, ONE, {})
     with before_each_plan(fresh, lambda s: [fresh.cancel(r) for r in s.running if r.images is images]):
         fresh.submit(ids, params, reply := Reply(), images=images)
         assert error_of(fresh, dense.model, SEVERAL)[1] < TOLERANCE
@@ -225,7 +226,7 @@ def test_without_its_tower_an_engine_takes_less_memory_and_says_why(plain, dense
     with start(dense.folder, **PLAIN, language_model_only=True) as engine:
         runner = engine._loop.runner
         assert runner.tower is None and runner.cache.image_rows is None and runner.shapes.config.vision is None
-        assert engine._memory.weights < plain._memory.weights
+        assert engine._memory.for_images == 0 < plain._memory.for_images
         with pytest.raises(jgdn.RequestError, match=r"content\[1\]: .*'image' is not supported.*language_model_only"):
             engine.generate(ONE)
 

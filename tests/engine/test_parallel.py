@@ -7,7 +7,7 @@ import jax
 import pytest
 
 from jgdn.device.memory import bytes_on_device
-from tests.checkpoints import write_checkpoint
+from tests.checkpoints import TWO_LAYERS, write_checkpoint
 from tests.engine.conftest import HOT, PLAIN, start
 from tests.engine.driver import on_its_thread, prompt_of, submit
 
@@ -23,7 +23,7 @@ REQUESTS = [
 
 @pytest.fixture(scope="module", params=[False, True], ids=["dense", "moe"])
 def alone(request, tmp_path_factory):
-    folder = write_checkpoint(tmp_path_factory.mktemp("model"), moe=request.param, vocab_size=VOCAB)
+    folder = write_checkpoint(tmp_path_factory.mktemp("model"), moe=request.param, vocab_size=VOCAB, **TWO_LAYERS)
     with start(folder, **PLAIN) as one:
         yield folder, one, [one.generate(prompt, **sampling, max_tokens=25).token_ids for prompt, sampling in REQUESTS]
 

@@ -8,7 +8,7 @@ import threading
 import pytest
 
 import jgdn
-from tests.checkpoints import BLOCK_SHAPE, write_checkpoint
+from tests.checkpoints import BLOCK_SHAPE, TWO_LAYERS, write_checkpoint
 from tests.compiling import FLAGS
 from tests.engine.conftest import PLAIN, start
 from tests.engine.driver import on_its_thread, submit
@@ -82,5 +82,5 @@ with jgdn.Engine(sys.argv[1], tensor_parallel_size=2, max_num_seqs=8, warmup=Fal
     print(len(engine.generate([[1] * n for n in (1, 7, 63, 64, 130, 300)], max_tokens=20)))
     assert not any("lapack" in program.result().as_text() for program in engine._loop.runner._compiled.values())
 """
-    folder = write_checkpoint(tmp_path, moe=True, **BLOCK_SHAPE)
+    folder = write_checkpoint(tmp_path, moe=True, **BLOCK_SHAPE, **TWO_LAYERS)
     assert run(program, folder, XLA_FLAGS=f"{FLAGS} --xla_force_host_platform_device_count=2") == "6\n"

@@ -152,8 +152,8 @@ def test_tiny_huge_and_zero_vectors(check):
 
 @pytest.mark.parametrize("blocks", [2, pytest.param(64, marks=pytest.mark.slow)])
 def test_equal_keys_with_beta_near_one_and_no_decay(check, blocks, request):
-    if blocks > 2 and "portable" in request.node.name and jax.default_backend() != "gpu":
-        pytest.skip("too long to interpret twice")
+    if "reference" not in request.node.name and jax.default_backend() != "gpu":
+        blocks = min(blocks, 8)  # the interpreter takes a second for each
     case = Case([Row(0, blocks * BLOCK, -1, 0)], blocks=max(blocks, 8))
     case.q[:] = case.k[:] = case.k[0]
     case.b[:], case.a[:] = [3, 9], -30

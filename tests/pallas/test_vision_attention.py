@@ -85,9 +85,13 @@ def test_the_published_tower_lowers_on_its_kernel(card, kernel):
     assert [choice.candidate.run for choice in kernels.choices.values()] == [kernel]
 
 
+@needs_mosaic
 @pytest.mark.slow
 def test_the_largest_image_needs_no_more_memory_than_is_kept_for_it():
-    """As XLA lays it out on a CPU. The scores of all its patches at once would be 256 GiB."""
+    """As laid out on a CPU by the jax that GPUs use: older ones widen bfloat16 to float32 there, as no GPU does.
+
+    The scores of all its patches at once would be 256 GiB.
+    """
     config, program = largest_program()
     needed = program.trace(Kernels()).lower().compile().memory_analysis().temp_size_in_bytes
     assert needed < working_bytes(config, jnp.bfloat16, 16_384, 128)

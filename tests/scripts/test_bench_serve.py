@@ -13,6 +13,7 @@ import jgdn
 from scripts import bench_serve
 from scripts.bench.traces import Arrival
 from serve.app import serving
+from tests.compiling import optimised
 
 FIRST_TOKEN, PER_TOKEN = 0.3, 0.05
 
@@ -135,7 +136,7 @@ def test_a_trace_that_cannot_be_replayed_is_refused(tmp_path, content, message):
 @pytest.mark.slow
 def test_four_times_as_many_users_as_slots_reuse_their_earlier_prompts(tmp_path):
     flags = f"--users 16 --turns 3 --prompt-tokens 900 --max-tokens 12 --json {tmp_path}/out.json"
-    with jgdn.Engine("demo", max_num_seqs=4, warmup=False) as engine, serving(engine) as url:
+    with optimised(), jgdn.Engine("demo", max_num_seqs=4, warmup=False) as engine, serving(engine) as url:
         bench_serve.main(["--url", url, *flags.split()])
     (summary,) = json.loads((tmp_path / "out.json").read_text())
     assert summary["completed"] == 48 and 0.9 <= summary["reused"] < 1

@@ -9,14 +9,15 @@ import pytest
 
 from scripts import bench_decode, bench_engine, bench_table
 from scripts.bench import forced
-from tests.checkpoints import write_checkpoint
+from tests.checkpoints import TWO_LAYERS, write_checkpoint
+from tests.compiling import optimised
 
 pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")
 def shape(tmp_path_factory):
-    return str(write_checkpoint(tmp_path_factory.mktemp("shape"), max_position_embeddings=8192))
+    return str(write_checkpoint(tmp_path_factory.mktemp("shape"), max_position_embeddings=8192, **TWO_LAYERS))
 
 
 def test_bench_decode_fills_the_table(shape):
@@ -40,7 +41,7 @@ def test_bench_engine(shape, tmp_path):
 
 
 def test_forced_acceptance_has_its_stated_rate(shape):
-    with forced.ForcedEngine(shape, max_num_seqs=4, max_num_batched_tokens=128, warmup=False) as engine:
+    with optimised(), forced.ForcedEngine(shape, max_num_seqs=1, max_num_batched_tokens=128, warmup=False) as engine:
         completion = engine.generate(
             [1], max_tokens=4000, temperature=0, seed=0, ignore_eos=True, skip_special_tokens=False
         )

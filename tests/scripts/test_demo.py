@@ -4,15 +4,14 @@ from pathlib import Path
 
 import pytest
 
-from jgdn import Engine
 from scripts import eval_demo, reinforce_demo
 from scripts.demo.conversations import TEMPLATE
-from tests.engine.conftest import start
+from tests.engine.conftest import PLAIN, start_optimised
 
 
 @pytest.fixture(scope="module")
 def engine():
-    with start("demo", max_num_seqs=1, max_model_len=8704) as engine:  # whose programs the engine's tests have too
+    with start_optimised("demo", max_num_seqs=1, max_model_len=8704) as engine:  # as in the engine's tests
         yield engine
 
 
@@ -52,9 +51,7 @@ def exact(engine):
     ("options", "cost"), [({"quantization": "fp8"}, 0.02), ({"quantization": "int4", "kv_cache_dtype": "fp8"}, 0.1)]
 )
 def test_fewer_bits_cost_little_perplexity(exact, options, cost):
-    with Engine(
-        "demo", **options, num_speculative_tokens=0, max_num_seqs=1, max_model_len=2048, warmup=False
-    ) as quantised:
+    with start_optimised("demo", **options, **PLAIN, max_num_batched_tokens=512) as quantised:
         rounded = eval_demo.perplexity(quantised)["perplexity"]
     assert exact < 20
     assert rounded != exact

@@ -1,7 +1,9 @@
 """Training the demo model: its text, its unrolled drafts against transformers, and the checkpoint that it writes."""
 
+import itertools
 import json
 import random
+from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +11,7 @@ import numpy as np
 import pytest
 
 import jgdn
+from scripts import train_demo
 from scripts.demo import learning, sources
 from scripts.demo.conversations import TEMPLATE, conversations
 from scripts.demo.corpus import VOCAB, Corpus
@@ -77,11 +80,14 @@ def test_the_model_and_its_drafts_match_transformers():
 
 
 @pytest.mark.slow
-def test_training_lowers_the_loss_and_writes_a_checkpoint_of_the_demos_shape(tmp_path):
+def test_training_lowers_the_loss_and_writes_a_checkpoint_of_the_demos_shape(tmp_path, monkeypatch):
+    monkeypatch.setattr(train_demo, "time", SimpleNamespace(monotonic=itertools.count().__next__))  # a step a second
+    monkeypatch.setattr(train_demo, "WARMUP_STEPS", 10)
+    monkeypatch.setattr(train_demo, "REPORTS", 2)
     stream = np.resize(np.arange(100, 137, dtype=np.uint16), 4000)
     trainer = Trainer(Corpus((DEMO / "tokenizer.json").read_text(), stream, stream, np.arange(5), stream), 2, 64)
     before, _ = trainer.evaluate()
-    trainer.train(8, tmp_path)
+    trainer.train(10, tmp_path)
     assert trainer.evaluate()[0] < before - 0.5
     model, params = jgdn.load(tmp_path, dtype="float32")
     assert model.config == jgdn.load("demo")[0].config

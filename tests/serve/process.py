@@ -110,9 +110,14 @@ def eventually(condition: Callable[[], Any], seconds: float = 60) -> Any:
 
 
 def run(module: str, *arguments: str) -> subprocess.CompletedProcess:
-    return subprocess.run(
-        [sys.executable, "-m", module, *arguments], cwd=ROOT, capture_output=True, text=True, timeout=300
-    )
+    command = [sys.executable, "-m", module, *arguments]
+    return subprocess.run(command, cwd=ROOT, env=_environment(arguments), capture_output=True, text=True, timeout=300)
+
+
+def _environment(arguments: tuple[str, ...], env: Mapping[str, str] | None = None) -> Mapping[str, str] | None:
+    """Those with the SMALL sizes share their programs, which are worth compiling well."""
+    shared = " ".join(SMALL) in " ".join(arguments) and arguments.count("--max-model-len") == 1
+    return as_for_users(env) if shared else env
 
 
 @contextlib.contextmanager
@@ -124,7 +129,7 @@ def running_server(
         log = Path(folder) / "log.txt"
         with log.open("wb") as output:
             command = [sys.executable, "-m", module, *arguments, "--port", "0"]
-            env = as_for_users(env) if " ".join(SMALL) in " ".join(arguments) else env
+            env = _environment(arguments, env)
             process = subprocess.Popen(command, cwd=ROOT, env=env, stdout=output, stderr=subprocess.STDOUT)
 
         def ready() -> re.Match | None:

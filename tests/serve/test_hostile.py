@@ -30,7 +30,7 @@ OTHER = {"prompt": "import os\n", "max_tokens": 900, "ignore_eos": True, "temper
 @pytest.fixture(scope="module")
 def target():
     """A server whose processes cannot take much more memory than they have, so that a fault cannot harm the machine."""
-    with running_server("demo", *FLAGS, "--max-num-seqs", "8", "--api-key", "secret") as server:
+    with running_server("demo", *FLAGS, "--api-key", "secret") as server:
         assert server.call(CHAT, NO_THINKING).status == 200
         process = psutil.Process(server.process.pid)
         cap = process.memory_info().data + 3 * MEMORY

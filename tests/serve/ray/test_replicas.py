@@ -25,14 +25,14 @@ QUESTION = [{"role": "user", "content": "Return the sum of two numbers."}]
 LONG = {"prompt": "import os\n", "max_tokens": 1000, "ignore_eos": True, "temperature": 1.5, "seed": 1}
 
 
-# Without a token, Ray writes one into the home folder.
-TOKEN = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
+# Without a token, Ray writes one into the home folder. At their usual priority its workers starve beside other tests.
+SETTINGS = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32), "RAY_worker_niceness": "0"}
 
 
 @pytest.fixture(scope="module")
 def cluster():
     flags = ("--num-replicas", "2", "--api-key", "secret", "--no-warmup", "--shutdown-timeout", "120", *FLAGS)
-    with running_server("demo", *flags, module="serve.replicas", env=os.environ | TOKEN) as server:
+    with running_server("demo", *flags, module="serve.replicas", env=os.environ | SETTINGS) as server:
         yield server
 
 
@@ -59,7 +59,7 @@ def running(cluster):
 
 def test_ctrl_c_while_the_replicas_load_ends_them_all_at_once():
     command = [sys.executable, "-m", "serve.app", "--port", "0", "-dp", "2"]
-    with subprocess.Popen(command, cwd=ROOT, env=os.environ | TOKEN, stderr=subprocess.PIPE) as process:
+    with subprocess.Popen(command, cwd=ROOT, env=os.environ | SETTINGS, stderr=subprocess.PIPE) as process:
         try:
             eventually(lambda: engines(Server("", process)), 240)
             started = processes(Server("", process))
