@@ -77,6 +77,7 @@ def parse(argv: list[str] | None = None) -> argparse.Namespace:
     parser.add_argument("--prefill", nargs="*", type=int, default=[2048], help="prompt lengths")
     parser.add_argument("--kernels", choices=("pallas", "portable", "xla"), default="pallas")
     parser.add_argument("--kv-cache-dtype", choices=("auto", "fp8"), default="auto")
+    parser.add_argument("--deterministic", action="store_true")
     parser.add_argument("--profile", action="store_true", help="split each step's time by kernel")
     parser.add_argument(
         "--transformers", action="store_true", help="time transformers instead; it needs the whole card"
@@ -106,6 +107,7 @@ def main(argv: list[str] | None = None) -> None:
             num_gpu_blocks_override=pages,
             enable_prefix_caching=False,
             kernels=arguments.kernels,
+            deterministic=arguments.deterministic,
             warmup=False,
         ) as engine:
             rates = f"{ceilings().bandwidth / 1e12:.2f} TB/s, {ceilings().flops / 1e12:.0f} TFLOP/s"

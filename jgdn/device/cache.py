@@ -9,7 +9,7 @@ from jax.sharding import PartitionSpec as P
 
 from jgdn.model.config import ATTENTION, DELTA, ModelConfig
 from jgdn.model.sharding import AXIS
-from jgdn.pallas.delta_state import HISTORY, DeltaState, pending_capacity
+from jgdn.pallas.delta_state import HISTORY, DeltaState, OpenBlockState, State, open_capacity, pending_capacity
 from jgdn.pallas.pages import Pages
 from jgdn.pallas.sizes import BLOCK
 
@@ -29,7 +29,7 @@ class Penalties(struct.PyTreeNode):
 
 
 class Cache(struct.PyTreeNode):
-    state: DeltaState
+    state: State
     pages: Pages
     progress: Progress
     penalties: Penalties
@@ -45,25 +45,43 @@ SPECS = Cache(
 )
 
 
+def state_specs(deterministic: bool) -> State:
+    by_channel = SPECS.state.window
+    return OpenBlockState(by_channel, SPECS.state.memory, by_channel) if deterministic else SPECS.state
+
+
+def _empty_state(config: ModelConfig, slots: int, width: int, dtype: Any, deterministic: bool) -> State:
+    each, heads = (config.layer_types.count(DELTA), slots + deterministic), config.linear_num_value_heads
+    keys, values, capacity = config.linear_key_head_dim, config.linear_value_head_dim, pending_capacity(width)
+    ring = HISTORY + (open_capacity(width) if deterministic else width)
+    window = jnp.zeros((*each, ring, config.conv_channels), dtype)
+    memory = jnp.zeros((*each, heads, values, keys), jnp.float32)
+    if deterministic:
+        return OpenBlockState(window, memory, jnp.zeros((*each, ring, 2 * heads), dtype))
+    update = jnp.zeros((*each, heads, capacity, keys + values), dtype)
+    return DeltaState(window, memory, update, jnp.zeros((*each, heads, capacity), jnp.float32))
+
+
 def empty_cache(
-    config: ModelConfig, vocab: int, slots: int, pages: int, width: int, dtype: Any, *, drafts: bool, fp8: bool = False
+    config: ModelConfig,
+    vocab: int,
+    slots: int,
+    pages: int,
+    width: int,
+    dtype: Any,
+    *,
+    drafts: bool,
+    fp8: bool = False,
+    deterministic: bool = False,
 ) -> Cache:
     """One device's share, given that device's config and the whole vocabulary."""
-    each, heads = (config.layer_types.count(DELTA), slots), config.linear_num_value_heads
-    keys, values, capacity = config.linear_key_head_dim, config.linear_value_head_dim, pending_capacity(width)
-    state = DeltaState(
-        window=jnp.zeros((*each, HISTORY + width, config.conv_channels), dtype),
-        memory=jnp.zeros((*each, heads, values, keys), jnp.float32),
-        update=jnp.zeros((*each, heads, capacity, keys + values), dtype),
-        decay=jnp.zeros((*each, heads, capacity), jnp.float32),
-    )
     layers = max(1, config.layer_types.count(ATTENTION) + drafts)  # pages also hold the prefix cache's states
 
     def integers(*shape: int) -> jax.Array:
         return jnp.zeros((slots, *shape), jnp.int32)
 
     return Cache(
-        state,
+        _empty_state(config, slots, width, dtype, deterministic),
         Pages(
             jnp.zeros(
                 (layers, pages, 2, config.num_key_value_heads, BLOCK, config.head_dim), jnp.uint8 if fp8 else dtype

@@ -63,6 +63,7 @@ class Compiler:
         mesh: Mesh,
         *,
         exact: bool,
+        deterministic: bool = False,
         card: Card | None = None,
         strict: bool = False,
         store: Store | None = None,
@@ -72,7 +73,10 @@ class Compiler:
         and with `strict` it is an error if one cannot. `identity` must say all about the programs that the package's
         source, their keys and their arguments do not."""
         self._mesh, self._exact, self._card, self._strict, self._store = mesh, exact, card, strict, store
-        self._options = GPU_OPTIONS if mesh.devices.flat[0].platform == "gpu" else {}
+        self._on_gpu = mesh.devices.flat[0].platform == "gpu"
+        self._options = GPU_OPTIONS if self._on_gpu else {}
+        if deterministic:  # XLA would skip a rounding to bfloat16 in some programs and not in others
+            self._options = self._options | {"xla_allow_excess_precision": False}
         self._identity = repr((identity, exact, card, self._options))
         self.fallbacks: dict[str, str] = {}  # ops that run on XLA for want of a kernel, and why
         self._failed: dict[Candidate, str] = {}
@@ -108,7 +112,7 @@ class Compiler:
         if found := self._store and self._store.load(identity):
             self._report(found[1])
             return found[0]
-        options = self._options | (_WITH_LOOPS if program.is_loop and self._options and self._card else {})
+        options = self._options | (_WITH_LOOPS if program.is_loop and self._card and self._on_gpu else {})
         while True:
             kernels = Kernels(self._card, self._failed)
             lowered = self._lower(program, kernels)

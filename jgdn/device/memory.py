@@ -2,15 +2,18 @@
 
 import math
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import psutil
 
 from jgdn.device.cache import empty_cache
 from jgdn.device.paging import pages_for_state
 from jgdn.device.table import Bucket
 from jgdn.errors import EngineError
+from jgdn.model import replay
 from jgdn.model.config import ModelConfig
 from jgdn.pallas.sizes import BLOCK, pages_for
 
@@ -80,6 +83,7 @@ def divide(
     drafts: bool = True,
     prefix_caching: bool = True,
     fp8_pages: bool = False,
+    deterministic: bool = False,
     max_model_len: int | None = None,
     pages: int | None = None,
     cpu: bool = False,
@@ -87,9 +91,11 @@ def divide(
     """Out of `total` bytes on each device. `max_model_len` and `pages` are the most that fit, unless they are given."""
     vocab, config, rows = config.vocab_size, config.shard(devices), buckets[-1].rows
     width = max(bucket.width for bucket in buckets)
-    one = jax.eval_shape(lambda: empty_cache(config, vocab, 1, 1, width, dtype, drafts=drafts, fp8=fp8_pages))
+    kinds = {"drafts": drafts, "fp8": fp8_pages, "deterministic": deterministic}
+    one, two = (jax.eval_shape(partial(empty_cache, config, vocab, n, 1, width, dtype, **kinds)) for n in (1, 2))
     page_size, state_pages = bytes_on_device(one.pages), pages_for_state(one.state, one.pages)
-    slot_size, slots = bytes_on_device(one) - page_size, rows + min(STAGING_SLOTS, rows + 1) * prefix_caching
+    slot_size = bytes_on_device(two) - bytes_on_device(one)
+    slots = rows + min(STAGING_SLOTS, rows + 1) * prefix_caching
 
     expert = config.moe_intermediate_size + config.hidden_size
     widest = max(2 * config.intermediate_size, 2 * config.conv_channels, 2 * config.num_experts_per_tok * expert)
@@ -100,6 +106,8 @@ def divide(
         + 12 * buckets[-1].tokens * widest
     )
     workspace += 4 * sum(bucket.tokens for bucket in buckets) * config.hidden_size
+    if deterministic:  # the spare slot, and each row's open blocks on their way through the delta rule
+        workspace += slot_size + 4 * rows * replay.SPAN * config.conv_channels * jnp.dtype(dtype).itemsize
     workspace += total // 64  # the allocator's gaps, and the libraries' scratch
 
     longest = config.max_position_embeddings

@@ -12,8 +12,9 @@ from jgdn.device.cache import Cache, Progress
 from jgdn.device.table import DECODE, PREFILL, ROW, Bucket, Table
 from jgdn.model.batch import Batch
 from jgdn.model.config import ModelConfig
+from jgdn.pallas.delta_state import OpenBlockState, State
 from jgdn.pallas.rows import DecodeRows, PrefillRows
-from jgdn.pallas.sizes import round_up
+from jgdn.pallas.sizes import BLOCK, round_up
 
 Rows = Any  # the fields of `table.ROW`, each an array over R
 
@@ -43,6 +44,15 @@ def draw_positions(before: Progress) -> jax.Array:
     return before.position[:, None] + 1 + jnp.arange(before.tokens.shape[1])
 
 
+def _folding(state: State, before: Progress, decodes: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Whether each decode row stores pending tokens in its memory, and how many of any row's tokens stay pending."""
+    if isinstance(state, OpenBlockState):
+        return before.pending >= BLOCK, jnp.where(decodes, before.pending, before.position + 1) % BLOCK
+    # A request that has ended folds too, which leaves its state whole for the prefix cache.
+    fold = (before.pending + before.tokens.shape[1] > state.decay.shape[-1]) | (before.count == 0)
+    return fold, jnp.where(fold, 0, before.pending)
+
+
 @dataclass(frozen=True)
 class Packed:
     config: ModelConfig
@@ -50,6 +60,7 @@ class Packed:
     words: jax.Array  # i32[R, words in a row]
     rows: Rows
     before: Progress  # by row, as the step begins
+    still_pending: jax.Array  # i32[R]  after the step, not counting a decode row's new tokens
     prompt: jax.Array  # i32[T]  prompt tokens, at their places in the buffer
     following: jax.Array  # i32[T]  the token after each, where the prompt has one
     batch: Batch
@@ -60,14 +71,13 @@ class Packed:
         words = words.reshape(bucket.rows, -1)
         rows = read_rows(words)
         before, slot = progress_of(rows, cache.progress, bucket.width), jnp.where(rows.kind == DECODE, rows.slot, -1)
-        # A request that has ended folds too, which leaves its state whole for the prefix cache.
-        fold = (before.pending + bucket.width > cache.state.decay.shape[-1]) | (before.count == 0)
+        fold, still_pending = _folding(cache.state, before, rows.kind == DECODE)
         decode = DecodeRows(slot, before.position, before.count, before.pending, fold.astype(jnp.int32), bucket.width)
         prefill = PrefillRows(rows.start, rows.length, rows.position, rows.source, rows.slot, owner, snapshot)
         shifts = (rows.shift, shift.reshape(-1, 3)) if config.vision else ()
         batch = Batch.of(config, bucket.tokens, decode, prefill if bucket.prefill else None, tables, *shifts)
         batch = batch.replace(image_rows=cache.image_rows if bucket.prefill else None)
-        return cls(config, bucket, words, rows, before, prompt, following, batch)
+        return cls(config, bucket, words, rows, before, still_pending, prompt, following, batch)
 
     @property
     def tokens(self) -> jax.Array:

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jgdn.pallas.delta_state import HISTORY, DeltaState
+from jgdn.pallas.delta_state import HISTORY, State
 from jgdn.pallas.pages import Pages
 
 
@@ -36,11 +36,11 @@ def copy_page(pages: Pages, source_and_target: jax.Array) -> Pages:
     return write_pages(pages, source_and_target[1:], page)
 
 
-def pages_for_state(state: DeltaState, pages: Pages) -> int:
+def pages_for_state(state: State, pages: Pages) -> int:
     return -(-sum(_sizes(state, pages)) // _page_size(pages))
 
 
-def _sizes(state: DeltaState, pages: Pages) -> tuple[int, int]:
+def _sizes(state: State, pages: Pages) -> tuple[int, int]:
     """Of one slot's memory and of its convolution's history, in values of the pages' type."""
     (layers, _, *memory), channels, unit = state.memory.shape, state.window.shape[3], pages.data.dtype.itemsize
     return layers * math.prod(memory) * 4 // unit, layers * HISTORY * channels * state.window.dtype.itemsize // unit
@@ -55,11 +55,11 @@ def _page_size(pages: Pages) -> int:
     return pages.data.shape[0] * math.prod(pages.data.shape[2:])
 
 
-def _history(state: DeltaState, position: jax.Array) -> jax.Array:
+def _history(state: State, position: jax.Array) -> jax.Array:
     return (position + jnp.arange(-HISTORY, 0)) % state.window.shape[2]
 
 
-def save_state(pages: Pages, state: DeltaState, order: jax.Array) -> Pages:
+def save_state(pages: Pages, state: State, order: jax.Array) -> Pages:
     """`order` is a slot, the tokens that it has read, and then the pages."""
     slot, position, ids = order[0], order[1], order[2:]
     parts = state.memory[:, slot], state.window[:, slot][:, _history(state, position)]
@@ -67,7 +67,7 @@ def save_state(pages: Pages, state: DeltaState, order: jax.Array) -> Pages:
     return write_pages(pages, ids, jnp.pad(flat, (0, len(ids) * _page_size(pages) - len(flat))))
 
 
-def load_state(state: DeltaState, pages: Pages, order: jax.Array) -> DeltaState:
+def load_state(state: State, pages: Pages, order: jax.Array) -> State:
     slot, position, ids = order[0], order[1], order[2:]
     (memory_size, history_size), flat = _sizes(state, pages), read_pages(pages, ids).ravel()
     memory = _read_as(flat[:memory_size], jnp.float32).reshape(state.memory[:, 0].shape)

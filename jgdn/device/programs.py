@@ -11,7 +11,7 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from jgdn.device import draft_head, paging, sampling, tower
-from jgdn.device.cache import SPECS, Cache, Penalties, Progress, empty_cache, load_penalties
+from jgdn.device.cache import SPECS, Cache, Penalties, Progress, empty_cache, load_penalties, state_specs
 from jgdn.device.compiler import Program
 from jgdn.device.draft_head import DraftHead, build_draft_head
 from jgdn.device.packing import draw_positions, progress_of, read_rows
@@ -22,6 +22,7 @@ from jgdn.model.config import ModelConfig
 from jgdn.model.sharding import AXIS
 from jgdn.model.transformer import Transformer
 from jgdn.model.vision import VisionTower
+from jgdn.pallas.deterministic import Deterministic
 from jgdn.pallas.kernels import Kernels
 
 
@@ -63,6 +64,7 @@ class Shapes:
     prefix_caching: bool = False
     offloading: bool = False
     fp8_pages: bool = False
+    deterministic: bool = False
     step_type: type[Step] = Step
     tower: Params | None = None
     image_sizes: tuple[int, ...] = ()  # the ladder of the tower's programs, in tokens
@@ -98,8 +100,9 @@ def programs(shapes: Shapes) -> dict[tuple[Any, ...], Program]:
     """By name, and then the bucket or the rows and their width. They are compiled in this order."""
     config, mesh = shapes.config, shapes.mesh
     sizes = config.vocab_size, shapes.slots, shapes.pages, shapes.width, shapes.dtype
-    share = partial(empty_cache, config.shard(mesh.size), *sizes, drafts=shapes.head is not None, fp8=shapes.fp8_pages)
-    specs = SPECS.replace(image_rows=P()) if shapes.tower else SPECS
+    kinds = {"drafts": shapes.head is not None, "fp8": shapes.fp8_pages, "deterministic": shapes.deterministic}
+    share = partial(empty_cache, config.shard(mesh.size), *sizes, **kinds)
+    specs = SPECS.replace(state=state_specs(shapes.deterministic), image_rows=P() if shapes.tower else None)
 
     def with_images() -> Cache:
         return share().replace(image_rows=jnp.zeros((shapes.buckets[-1].image_rows, config.hidden_size), shapes.dtype))
@@ -107,7 +110,7 @@ def programs(shapes: Shapes) -> dict[tuple[Any, ...], Program]:
     make = shapes.on_shares(with_images if shapes.tower else share, (), specs)
     cache = placed(mesh, jax.eval_shape(make), specs)
 
-    key = "empty_cache", *sizes, shapes.fp8_pages, shapes.tower and cache.image_rows.shape
+    key = "empty_cache", *sizes, *kinds.values(), shapes.tower and cache.image_rows.shape
     found = [Program(key, lambda _: make(), (), shardings(cache))]
     if head := shapes.head:
         inputs = output_head(shapes.params), head.ids
@@ -137,7 +140,8 @@ def _steps(shapes: Shapes, bucket: Bucket, cache: Cache) -> Iterator[Program]:
 
     def method(name: str) -> Callable[..., Any]:
         def run(kernels: Kernels, params: Params, head: DraftHead | None, *arguments: Any) -> Any:
-            model = Transformer(shapes.config.shard(shapes.mesh.size), shapes.dtype, kernels, AXIS)
+            chosen = Deterministic(kernels) if shapes.deterministic else kernels
+            model = Transformer(shapes.config.shard(shapes.mesh.size), shapes.dtype, chosen, AXIS)
             return getattr(shapes.step_type(model, shapes.mesh, params, head), name)(bucket, *arguments)
 
         return run
@@ -167,7 +171,7 @@ def _samplers(shapes: Shapes, bucket: Bucket, cache: Cache) -> Iterator[Program]
         return sampling.short_floor(logits, read_rows(words))
 
     def wide_floor(logits: Any, words: Any, floor: Any, by_mass: Any) -> jax.Array:
-        return sampling.wide_floor(logits, read_rows(words), floor, by_mass)
+        return sampling.wide_floor(logits, read_rows(words), floor, by_mass, shapes.deterministic)
 
     def logprobs(logits: Any, result: Any) -> tuple[jax.Array, jax.Array]:
         return sampling.logprobs(logits, result[:, 1 : 1 + bucket.width])

@@ -80,13 +80,26 @@ def short_floor(logits: jax.Array, rows: Rows) -> jax.Array:
     return jnp.where(is_short(rows.top_k)[:, None], short, floor)
 
 
-def wide_floor(logits: jax.Array, rows: Rows, floor: jax.Array, by_mass: jax.Array) -> jax.Array:
+def order_free_sum(odds: jax.Array) -> jax.Array:
+    """Of values from 0 to 1, along the last axis. Each is cut into three integers, whose sums no order can change."""
+    base, sums = 2.0 ** (30 - odds.shape[-1].bit_length()), []
+    for _ in range(3):
+        digit = jnp.floor(odds * base)
+        odds = odds * base - digit
+        sums.append(digit.astype(jnp.int32).sum(axis=-1).astype(jnp.float32))
+    return (sums[0] + (sums[1] + sums[2] / base) / base) / base
+
+
+def wide_floor(
+    logits: jax.Array, rows: Rows, floor: jax.Array, by_mass: jax.Array, deterministic: bool = False
+) -> jax.Array:
     """Raise the other rows' floor to their top-k, or with `by_mass` their top-p, finding its bits two at a time."""
     peak = logits.max(axis=-1, keepdims=True)
 
     def weight_from(least: jax.Array) -> jax.Array:
         weights = jnp.where(by_mass, _odds(logits, peak, rows), 1.0)
-        return jnp.where(logits >= jnp.maximum(least, floor)[..., None], weights, 0).sum(axis=-1)
+        kept = jnp.where(logits >= jnp.maximum(least, floor)[..., None], weights, 0)
+        return order_free_sum(kept) if deterministic else kept.sum(axis=-1)
 
     def as_float(key: jax.Array) -> jax.Array:  # keys are ordered as the floats are
         value = lax.bitcast_convert_type(jnp.where(key >> 31 == 1, key ^ jnp.uint32(1 << 31), ~key), jnp.float32)
@@ -149,4 +162,7 @@ def logprobs(logits: jax.Array, chosen: jax.Array) -> tuple[jax.Array, jax.Array
     """Log-probabilities f32[..., 1 + N] of the chosen token and then of the likeliest, and their ids i32[..., N]."""
     own = jnp.where(jnp.arange(logits.shape[-1]) == chosen[..., None], logits, 0).sum(axis=-1, keepdims=True)
     values, ids = largest(logits, MAX_LOGPROBS)
-    return jnp.concatenate([own, values], axis=-1) - jax.nn.logsumexp(logits, axis=-1, keepdims=True), ids
+    peak = values[..., :1]
+    return jnp.concatenate([own, values], axis=-1) - peak - jnp.log(order_free_sum(jnp.exp(logits - peak)))[
+        ..., None
+    ], ids

@@ -75,9 +75,7 @@ def accept(agreed: jax.Array, stops: jax.Array, count: jax.Array) -> jax.Array:
 def roll_back(step: Packed, drawn: jax.Array, run: jax.Array, stops: jax.Array) -> Progress:
     """Nothing is undone. Keys past a row's position are never read, nor are pending updates past their count."""
     position = step.before.position + run
-    pending = jnp.where(step.batch.decode.fold > 0, 0, step.before.pending) + jnp.where(
-        step.rows.kind == DECODE, run, 0
-    )
+    pending = step.still_pending + jnp.where(step.rows.kind == DECODE, run, 0)
     ended = (run == 0) | _last(stops, run)
     count = jnp.where(ended, 0, jnp.clip(step.rows.limit - 1 - position, 0, step.bucket.width))
     return Progress(position, pending, count, _last(drawn, run)[:, None])

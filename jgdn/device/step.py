@@ -15,7 +15,7 @@ from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 
 from jgdn.device import draft_head, sampling
-from jgdn.device.cache import SPECS, Cache
+from jgdn.device.cache import SPECS, Cache, state_specs
 from jgdn.device.draft_head import DraftHead, finalists
 from jgdn.device.packing import Packed, Rows, in_eights, read_rows
 from jgdn.device.speculate import speculate
@@ -46,7 +46,8 @@ class Step:
     head: DraftHead | None = None
 
     def forward(self, bucket: Bucket, cache: Cache, table: jax.Array, tables: jax.Array) -> tuple[Cache, Verified]:
-        step, caches = Packed.of(self.model.config, bucket, cache, table, tables), (SPECS.state, SPECS.pages)
+        step = Packed.of(self.model.config, bucket, cache, table, tables)
+        caches = state_specs(self.model.is_deterministic), SPECS.pages
         hidden, state, pages = self._on_shares(Transformer.step, (P(), *caches, P()), (P(), *caches))(
             step.tokens, cache.state, cache.pages, step.batch
         )

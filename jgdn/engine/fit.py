@@ -101,6 +101,7 @@ class Room:
             drafts=drafts,
             prefix_caching=self.options.enable_prefix_caching,
             fp8_pages=self.options.kv_cache_dtype.startswith("fp8"),
+            deterministic=self.options.deterministic,
             max_model_len=self.options.max_model_len,
             pages=self.options.num_gpu_blocks_override,
             cpu=self.cpu,

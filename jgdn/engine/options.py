@@ -91,6 +91,7 @@ class Options:
         "pallas fails where auto would fall back to xla; portable also leaves out the Hopper kernels",
         choices=("auto", "pallas", "portable", "xla"),
     )
+    deterministic: bool = _option(False, bool, "give a request the same bits whatever else runs, at a cost in speed")
     step_timeout: int | None = _option(None, int, "seconds after which a step is given up; by default 60, on a CPU 600")
     warmup: bool = _option(True, bool, "compile every program at start-up, not at its first use")
 

@@ -84,6 +84,7 @@ def plan(checkpoint: Checkpoint, options: Options, step_type: type[Step], for_im
         prefix_caching=caching,
         offloading=host_pages > 0,
         fp8_pages=options.kv_cache_dtype.startswith("fp8"),
+        deterministic=options.deterministic,
         step_type=step_type,
     )
     return Plan(

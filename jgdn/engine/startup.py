@@ -34,7 +34,15 @@ def _compiler(shapes: Shapes, card: Card | None, strict: bool) -> Compiler:
     own_step = "" if shapes.step_type is Step else inspect.getsource(inspect.getmodule(shapes.step_type))  # type: ignore[arg-type]
     identity = repr((shapes.config, shapes.step_type.__qualname__, own_step))
     exact = shapes.dtype == jnp.float32
-    return Compiler(shapes.mesh, exact=exact, card=card, strict=strict, store=store, identity=identity)
+    return Compiler(
+        shapes.mesh,
+        exact=exact,
+        deterministic=shapes.deterministic,
+        card=card,
+        strict=strict,
+        store=store,
+        identity=identity,
+    )
 
 
 def start(
@@ -80,6 +88,7 @@ def start(
         max_prompt_tokens=options.max_num_batched_tokens or buckets[-1].tokens,
         most_steps=most_steps,
         message_start=message_start,
+        whole_blocks=shapes.deterministic,
     )
     pace = Pace(most_steps, fixed=options.num_scheduler_steps is not None)
     return Loop(runner, scheduler, pace, options.step_timeout or (600 if device.platform == "cpu" else 60)), sizes

@@ -45,6 +45,8 @@ class Batch(struct.PyTreeNode):
     prefill: PrefillRows | None
     tables: jax.Array  # i32[R, max pages]  each row's pages
     live: jax.Array  # bool[T]
+    row: jax.Array  # i32[T]  of each live token
+    position: jax.Array  # i32[T]
     destination: jax.Array  # i32[T]  page * BLOCK + offset, or -1
     cos: jax.Array  # f32[T, rotated pairs]
     sin: jax.Array
@@ -77,4 +79,4 @@ class Batch(struct.PyTreeNode):
                 shift = jnp.where(owner[:, None] >= 0, prompt_shift, shift)
         position = jnp.where(live, position, 0)
         destination = jnp.where(live, tables[row, position // BLOCK] * BLOCK + position % BLOCK, -1)
-        return cls(decode, prefill, tables, live, destination, *_rotation(config, position, shift))
+        return cls(decode, prefill, tables, live, row, position, destination, *_rotation(config, position, shift))

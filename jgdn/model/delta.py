@@ -6,6 +6,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
+from jgdn.model import replay
 from jgdn.model.batch import Batch, Sequences
 from jgdn.model.part import Part
 from jgdn.pallas.activation import Activation
@@ -47,6 +48,8 @@ class GatedDeltaNet(Part):
         if isinstance(batch, Sequences):
             o = jax.vmap(self._whole)(batch.apart(qkvz), batch.apart(ba)).reshape(len(qkvz), -1)
             gated = Activation(gate_heads(o, qkvz, self.small.norm, self.config.rms_norm_eps))
+        elif self.is_deterministic:
+            gated, state = replay.delta_rule(self.kernels, qkvz, ba, self.small, state, batch, self.config.rms_norm_eps)
         else:
             gated, state = self._step(qkvz, ba, state, batch)
         return self.kernels(output_projection, gated, self.out), state

@@ -1,5 +1,6 @@
 """What every module shares: its settings, and how it declares weights."""
 
+import functools
 from typing import Any, TypeVar
 
 import flax.linen as nn
@@ -7,6 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from jgdn.model.config import ModelConfig
+from jgdn.pallas.deterministic import Deterministic
 from jgdn.pallas.kernels import REFERENCES, Kernels
 from jgdn.pallas.weights import Dense, Weight
 
@@ -16,7 +18,7 @@ Child = TypeVar("Child", bound="Part")
 class Part(nn.Module):
     config: ModelConfig  # under tensor parallelism, one device's share
     dtype: Any = jnp.float32  # of the activations, and of the matrices that `init` makes
-    kernels: Kernels = REFERENCES
+    kernels: Kernels | Deterministic = REFERENCES
     axis: str | None = None  # the mesh axis that the weights are split over
 
     @nn.nowrap
@@ -46,7 +48,19 @@ class Part(nn.Module):
     def is_split(self) -> bool:
         return self.axis is not None and jax.lax.axis_size(self.axis) > 1
 
+    @property
+    def is_deterministic(self) -> bool:
+        return isinstance(self.kernels, Deterministic)
+
     @nn.nowrap
     def sum_shares(self, x: jax.Array) -> jax.Array:
         """Adds up the devices' partial sums [shares, T, D]. A lone device leaves its own to the next norm."""
-        return jax.lax.psum(x.sum(axis=0, keepdims=True), self.axis) if self.is_split else x
+        if not self.is_split:
+            return x
+        if self.is_deterministic:  # an all-reduce chooses its order by the size of its array
+            return _add_in_order(jax.lax.all_gather(_add_in_order(x), self.axis))[None]
+        return jax.lax.psum(x.sum(axis=0, keepdims=True), self.axis)
+
+
+def _add_in_order(terms: jax.Array) -> jax.Array:
+    return functools.reduce(jnp.add, terms.astype(jnp.float32)).astype(terms.dtype)

@@ -13,7 +13,8 @@ from jgdn.model.layer import Layer
 from jgdn.model.mtp import MTPHead
 from jgdn.model.part import Part
 from jgdn.model.vision import VisionTower
-from jgdn.pallas.delta_state import DeltaState
+from jgdn.pallas.delta_state import State
+from jgdn.pallas.deterministic import Deterministic
 from jgdn.pallas.linear import head_logits
 from jgdn.pallas.norm import add_norm
 from jgdn.pallas.pages import Pages
@@ -29,7 +30,9 @@ class Transformer(Part):
         self.norm = self.vector("norm", c.hidden_size)
         self.head = Dense(self.embed) if c.tie_word_embeddings else self.weight("head", c.vocab_size, c.hidden_size)
         if c.mtp:
-            self.mtp = self.child(MTPHead)
+            # No answer depends on a draft's bits.
+            kernels = self.kernels.usual if isinstance(self.kernels, Deterministic) else self.kernels
+            self.mtp = MTPHead(c, self.dtype, kernels, self.axis)
         if c.vision:
             self.visual = self.child(VisionTower)
 
@@ -85,9 +88,7 @@ class Transformer(Part):
             hidden.append(drafted)
         return [sequences.apart(x)[:, :length] for x in hidden]
 
-    def step(
-        self, tokens: jax.Array, state: DeltaState, pages: Pages, batch: Batch
-    ) -> tuple[jax.Array, DeltaState, Pages]:
+    def step(self, tokens: jax.Array, state: State, pages: Pages, batch: Batch) -> tuple[jax.Array, State, Pages]:
         """One step of the engine, from its buffer i32[T] to hidden states [T, D]."""
         embedded = self.embedded(tokens, batch.image_rows)
         hidden, caches = self._through_layers(embedded, {DELTA: state, ATTENTION: pages}, batch)

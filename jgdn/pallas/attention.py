@@ -30,24 +30,26 @@ def attention_decode_reference(q: jax.Array, pages: Pages, tables: jax.Array, ro
 
 
 def attention_prefill_reference(
-    q: jax.Array, pages: Pages, tables: jax.Array, rows: PrefillRows, out: jax.Array
+    q: jax.Array, pages: Pages, tables: jax.Array, rows: PrefillRows, out: jax.Array, one_by_one: bool = False
 ) -> jax.Array:
     """q [T, Hq*d], tables i32[R, max_pages] -> `out` with the rows' blocks replaced."""
     owned = rows.owner >= 0
     row = jnp.maximum(rows.owner, 0)
     offset = jnp.arange(row.shape[0]) * BLOCK - rows.start[row]
     count = jnp.where(owned, jnp.clip(rows.length[row] - offset, 0, BLOCK), 0)
-    o = _attend(q.reshape(-1, BLOCK, q.shape[1]), pages, tables[row], rows.position[row] + offset, count)
+    o = _attend(q.reshape(-1, BLOCK, q.shape[1]), pages, tables[row], rows.position[row] + offset, count, one_by_one)
     return jnp.where(jnp.repeat(owned, BLOCK)[:, None], o.reshape(q.shape), out)
 
 
-def _attend(q: jax.Array, pages: Pages, tables: jax.Array, position: jax.Array, count: jax.Array) -> jax.Array:
+def _attend(
+    q: jax.Array, pages: Pages, tables: jax.Array, position: jax.Array, count: jax.Array, one_by_one: bool = False
+) -> jax.Array:
     """Run n of `q` [N, Q, Hq*d] holds `count[n]` live queries from `position[n]` on, over `tables[n]`.
 
-    A CPU takes the runs one by one, so that each costs its own length. An accelerator takes them together.
+    A CPU always takes the runs one by one, so that each costs its own length.
     """
     runs = (q, tables, position, count)
-    if jax.default_backend() == "cpu":
+    if one_by_one or jax.default_backend() == "cpu":
         return jax.lax.map(lambda run: _attend_run(pages, 256, *run), runs)
     return jax.vmap(partial(_attend_run, pages, 1024))(*runs)
 
@@ -57,7 +59,7 @@ def _attend_run(
 ) -> jax.Array:
     """Online softmax over as many groups of pages as the run's length needs."""
     kv_heads, page_size, d = pages.data.shape[3:]
-    group = min(max(keys_per_pass // page_size, 1), tables.shape[0])
+    group = max(keys_per_pass // page_size, 1)
     keys = group * page_size
     length = jnp.where(count > 0, position + count, 0)
     tokens = q.shape[0]

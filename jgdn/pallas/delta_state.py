@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from flax import struct
 
 from jgdn.pallas.noise import Noise
-from jgdn.pallas.sizes import round_up
+from jgdn.pallas.sizes import BLOCK, round_up
 
 HISTORY = 3  # the inputs before a token that its convolution reads
 L2_EPSILON = 1e-6
@@ -47,3 +47,27 @@ class DeltaState(struct.PyTreeNode):
 
         decay = 0.9 + make(self.decay, 0.05)
         return DeltaState(make(self.window, 1), make(self.memory, 0.1), make(self.update, 0.2), decay, jnp.ones(1, int))
+
+
+def open_capacity(width: int) -> int:
+    """A block but one, a row's tokens that completed it, and the next step's."""
+    return BLOCK - 1 + 2 * width
+
+
+class OpenBlockState(struct.PyTreeNode):
+    """The same under `deterministic`. The memory stands at a multiple of BLOCK, and the tokens since are pending as
+    inputs. The last slot belongs to no request."""
+
+    window: Any  # [L, S, HISTORY + N, C]
+    memory: Any  # f32[L, S, H, V, K]
+    gates: Any  # [L, S, HISTORY + N, 2 H]  b and a, placed as in `window`
+    layer: Any = None
+
+    def example(self, noise: Noise, slots: int) -> "OpenBlockState":
+        def make(x: Any, size: float) -> Any:
+            return noise((2, slots, *x.shape[2:]), x.dtype, size)
+
+        return OpenBlockState(make(self.window, 1), make(self.memory, 0.1), make(self.gates, 1), jnp.ones(1, int))
+
+
+State = DeltaState | OpenBlockState

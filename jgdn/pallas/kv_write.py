@@ -42,8 +42,11 @@ def kv_write_reference(
     eps: float,
 ) -> tuple[jax.Array, Pages]:
     """Returns the queries [T, Hq*d] and the pages."""
-    _, count, _, kv_heads, page_size, d = pages.data.shape
-    q, k, v = rotated_heads(qkv, q_norm, k_norm, cos, sin, kv_heads, eps)
+    return write_heads(rotated_heads(qkv, q_norm, k_norm, cos, sin, pages.heads, eps), destination, pages)
+
+
+def write_heads(heads: tuple[jax.Array, ...], destination: jax.Array, pages: Pages) -> tuple[jax.Array, Pages]:
+    (q, k, v), (_, count, _, kv_heads, page_size, d) = heads, pages.data.shape
     page, offset = jnp.divmod(destination[:, None], page_size)
     line = ((pages.layer * count + page) * 2 * kv_heads + jnp.arange(2 * kv_heads)) * page_size + offset
     line = jnp.where(destination[:, None] >= 0, line, pages.data.size // d)

@@ -1,5 +1,6 @@
 """Matrix products y = x Wᵀ, for a weight in any format."""
 
+import math
 from typing import Any
 
 import jax
@@ -52,11 +53,16 @@ def head_logits_reference(hidden: jax.Array, head: Weight) -> jax.Array:
     return matmul(hidden, head.dense(hidden.dtype), jnp.float32)
 
 
-def _head_example(noise: Noise, hidden: Any, head: Grouped) -> Example:
+def _head_example(noise: Noise, hidden: Any, head: Weight) -> Example:
     """The reference would widen a whole head to gigabytes."""
     rows = min(head.shape[0], 8192)
-    fewer = {name: x.update(shape=(len(x), rows)) for name in head.TRANSPOSED if (x := getattr(head, name)) is not None}
-    return Example(random_like(noise, hidden, head.replace(q=head.q.update(shape=(rows, head.q.shape[1])), **fewer)))
+
+    def shortened(path: Any, x: Any) -> Any:
+        shape, axis = list(x.shape), int(path[-1].name in Grouped.TRANSPOSED)
+        shape[axis] = math.ceil(shape[axis] * rows / head.shape[0])
+        return x.update(shape=tuple(shape))
+
+    return Example(random_like(noise, hidden, jax.tree.map_with_path(shortened, head)))
 
 
 def _cublas(reference: Any) -> Candidate:

@@ -37,8 +37,12 @@ def gate_heads(o: jax.Array, qkvz: jax.Array, weight: jax.Array, eps: float) -> 
 def gated_norm_reference(
     o: jax.Array, qkvz: jax.Array, weight: jax.Array, owner: jax.Array, out: Activation, *, eps: float
 ) -> Activation:
-    """`out`, with the blocks that a prefill row owns replaced."""
-    return Activation(jnp.where(jnp.repeat(owner >= 0, BLOCK)[:, None], gate_heads(o, qkvz, weight, eps), out.dense()))
+    return where_owned(gate_heads(o, qkvz, weight, eps), owner, out)
+
+
+def where_owned(x: jax.Array, owner: jax.Array, out: Activation) -> Activation:
+    """`out`, with `x` in the blocks that a prefill row owns."""
+    return Activation(jnp.where(jnp.repeat(owner >= 0, BLOCK)[: len(x), None], x, out.dense()))
 
 
 def gated_output_reference(o: jax.Array, qkv: jax.Array, *, head_dim: int, fp8: bool) -> Activation:

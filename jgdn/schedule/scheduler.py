@@ -59,7 +59,10 @@ class Scheduler:
         max_prompt_tokens: int,
         most_steps: int = 1,
         message_start: int | None = None,
+        whole_blocks: bool = False,
     ) -> None:
+        """With `whole_blocks`, every chunk starts and every snapshot stands at a multiple of BLOCK."""
+        self._unit = BLOCK if whole_blocks else 1
         self.pool, self.cache, self.buckets = pool, cache, buckets
         self.width, self.max_prompt_tokens = max(bucket.width for bucket in buckets), max_prompt_tokens
         self.message_start = message_start
@@ -97,7 +100,8 @@ class Scheduler:
         # The step in flight finds it done, so folds its last accepted tokens into the state and reads no more.
         if remember and self.cache and request.in_flight and request.length > BLOCK:
             use, salt = Use.TURN if request.keeps_replies else Use.SPARE, request.params.cache_salt
-            self.cache.remember(salt, request.keys, request.slot, request.pages, use, ends_reply=True)
+            keys = request.keys[: (request.length - 1) // self._unit * self._unit + 1]
+            self.cache.remember(salt, keys, request.slot, request.pages, use, ends_reply=True)
         self.pool.free_slots.append(request.slot)
         self.pool.give_back(request.pages)
         self.running.remove(request)
@@ -157,19 +161,19 @@ class Scheduler:
     def _chunks(self, start: int) -> list[Chunk]:
         chunks: list[Chunk] = []
         reading = [(r, r.slot) for r in reversed(self.running) if r.prefilled < r.prefill_end]
-        budget = self.max_prompt_tokens
+        budget = round_up(self.max_prompt_tokens, self._unit)
         while (room := min(budget, self.buckets[-1].tokens - start)) > 0:
             found = reading.pop() if reading else self._admit()
             if found is None:
                 break
             request, source = found
             length = min(room, request.prefill_end - request.prefilled)
-            if request.images:
+            if request.images and self._unit == 1:
                 length = self._up_to_a_mark(request, length)
             chunks.append(Chunk(request, source, start, request.prefilled, length))
             request.prefilled += length
             start += round_up(length, BLOCK)
-            budget -= length
+            budget -= round_up(length, self._unit)
         return chunks
 
     def _up_to_a_mark(self, request: Request, length: int) -> int:
@@ -245,7 +249,7 @@ class Scheduler:
         staging, kept = iter(self.pool.free_slots), set()
         for request, _, start, position, length in chunks:
             for mark, use in [entry for entry in request.marks if entry[0] < position + length + BLOCK]:
-                if request.images.ends_in(position + length, mark):
+                if self._unit == 1 and request.images.ends_in(position + length, mark):
                     continue  # the next chunk will end at the mark
                 request.marks.remove((mark, use))
                 read = length if mark >= position + length else (mark - position) // BLOCK * BLOCK

@@ -1,10 +1,12 @@
-"""The whole step, kernels included, lowers for CUDA at the published shapes."""
+"""The whole step, kernels included, lowers for CUDA at the published widths. Layers of a kind share one trace."""
+
+from dataclasses import replace
 
 import jax
 import pytest
 
 from jgdn.device.table import Bucket
-from jgdn.model.config import SHAPES
+from jgdn.model import config as published
 from jgdn.pallas.cards import H100
 from jgdn.pallas.kernels import Kernels
 from tests.device.shapes import abstract_programs
@@ -12,6 +14,7 @@ from tests.pallas.conftest import lower_for_cuda, needs_mosaic
 
 pytestmark = needs_mosaic
 slow = pytest.mark.slow
+SHAPES = {name: replace(shape, layer_types=shape.layer_types[:4]) for name, shape in published.SHAPES.items()}
 DECODE, MIXED = Bucket(72, 8, False, 9), Bucket(2048, 32, True, 9)
 
 
@@ -83,3 +86,15 @@ def test_a_share_too_narrow_for_a_kernel_falls_back_and_says_why():
             programs[name, bucket].trace(kernels).lower(lowering_platforms=("cuda",))
     assert list(kernels.fallbacks) == ["experts"] and "whole tiles" in kernels.fallbacks["experts"]
     assert not kernels.failed
+
+
+@slow
+@pytest.mark.parametrize(("shape", "quantization", "bucket"), [("27B", "fp8", DECODE), ("35B-A3B", None, MIXED)])
+def test_a_deterministic_step_leaves_no_product_to_a_library(shape, quantization, bucket):
+    programs = abstract_programs(SHAPES[shape], [bucket], quantization=quantization, deterministic=True)
+    kernels = Kernels(H100)
+    text = programs["forward", bucket].trace(kernels).lower(lowering_platforms=("cuda",)).as_text()
+    assert not kernels.fallbacks and not kernels.failed
+    assert not any(name in text for name in ("dot_general", "delta_decode", "attention_decode"))
+    for choice in kernels.choices.values():
+        assert jax.eval_shape(choice.error).shape == ()

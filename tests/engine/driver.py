@@ -45,8 +45,9 @@ def _poison(cache, slots, pages):
 
         return jax.tree.map(spoil, tree)
 
+    states = jnp.pad(slots, (0, cache.state.memory.shape[1] - len(slots)), constant_values=True)  # a spare one is free
     return Cache(
-        each(cache.state, slots, 1), each(cache.pages, pages, 1), *each((cache.progress, cache.penalties), slots, 0)
+        each(cache.state, states, 1), each(cache.pages, pages, 1), *each((cache.progress, cache.penalties), slots, 0)
     )
 
 

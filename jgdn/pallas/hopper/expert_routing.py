@@ -43,22 +43,24 @@ class Tokens(NamedTuple):
 
 
 def partial_logits(x: jax.Array, router: jax.Array) -> jax.Array:
-    """f32[shares, T, E] for a few tokens. The inner dimension is split so that many blocks read the router."""
+    """f32[shares, T, E]. The inner dimension is split so that, with few tokens too, many blocks read the router."""
     (tokens, width), span = x.shape, math.gcd(x.shape[1], 256)
+    tile = tokens if tokens <= TILE else math.gcd(tokens, TILE)
 
     def body(x: Any, router: Any, out: Any, x_tile: Any, router_tile: Any, loaded: Any) -> None:
         share, rows = lax.axis_index("share"), pl.ds(lax.axis_index("rows") * TILE, TILE)
+        mine = slice(None) if tile == tokens else pl.ds(lax.axis_index("tokens") * tile, tile)
         plgpu.copy_gmem_to_smem(router.at[rows, pl.ds(share * span, span)], router_tile, loaded)
-        plgpu.copy_gmem_to_smem(x.at[:, pl.ds(share * span, span)], x_tile, loaded)
+        plgpu.copy_gmem_to_smem(x.at[mine, pl.ds(share * span, span)], x_tile, loaded)
         plgpu.barrier_wait(loaded)
-        store_transposed(out.at[share, :, rows], times_transposed(router_tile, x_tile))
+        store_transposed(out.at[share, mine, rows], times_transposed(router_tile, x_tile))
 
     return launch(
         "expert_logits",
         body,
-        {"share": width // span, "rows": len(router) // TILE},
+        {"share": width // span, "rows": len(router) // TILE} | ({"tokens": tokens // tile} if tile < tokens else {}),
         jax.ShapeDtypeStruct((width // span, tokens, len(router)), jnp.float32),
-        [swizzled((tokens, span), x.dtype), swizzled((TILE, span), x.dtype), plgpu.Barrier(num_arrivals=2)],
+        [swizzled((tile, span), x.dtype), swizzled((TILE, span), x.dtype), plgpu.Barrier(num_arrivals=2)],
     )(x, router)
 
 

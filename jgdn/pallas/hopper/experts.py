@@ -37,20 +37,30 @@ def experts(a: Activation, moe: Experts, live: jax.Array, *, top_k: int) -> jax.
     A few tokens fit one tile, so each chosen expert multiplies all of them and nothing is moved. More are first copied
     into expert order.
     """
-    x, count = a.dense(), len(moe.router)
-    router, (gate_up, down) = moe.router.astype(x.dtype), zip(moe.routed, moe.shared, strict=True)
-    tokens = expert_routing.Tokens(x)
-    if moe.routed.gate_up.takes_fp8:
-        a = with_fp8(a)
-        tokens = expert_routing.Tokens(a.fp8, a.scale)
+    x = a.dense()
+    router = moe.router.astype(x.dtype)
     choose = functools.partial(expert_routing.choose, x=x, shared_gate=moe.shared_gate, live=live, top_k=top_k)
+    if len(x) > FEW:
+        routes = choose(jnp.einsum("td,ed->te", x, router, preferred_element_type=jnp.float32)[None])
+        return in_expert_order(a, moe, routes, top_k)
+    tokens, (gate_up, down) = _tokens(a, moe), zip(moe.routed, moe.shared, strict=True)
+    return expert_products.few_tokens(
+        tokens, gate_up, down, choose(expert_routing.partial_logits(x, router)), top_k + 1
+    )
 
-    if len(x) <= FEW:
-        routes = choose(expert_routing.partial_logits(x, router))
-        return expert_products.few_tokens(tokens, gate_up, down, routes, top_k + 1)
 
-    routes = choose(jnp.einsum("td,ed->te", x, router, preferred_element_type=jnp.float32)[None])
-    tile = _tile(len(x) * top_k / count)
+def in_expert_order(a: Activation, moe: Experts, routes: expert_routing.Routes, top_k: int) -> jax.Array:
+    count, (gate_up, down) = len(moe.router), zip(moe.routed, moe.shared, strict=True)
+    tile = _tile(a.shape[0] * top_k / count)
     rows, owners = expert_routing.arrange(routes.expert[:, : top_k + 1], count + 1, tile)
-    y = expert_products.sorted_tokens(expert_routing.dispatch(tokens, rows, len(owners) * tile), gate_up, down, owners)
-    return expert_routing.combine(y, rows, routes.share)[None]
+    tokens = expert_routing.dispatch(_tokens(a, moe), rows, len(owners) * tile)
+    return expert_routing.combine(expert_products.sorted_tokens(tokens, gate_up, down, owners), rows, routes.share)[
+        None
+    ]
+
+
+def _tokens(a: Activation, moe: Experts) -> expert_routing.Tokens:
+    if not moe.routed.gate_up.takes_fp8:
+        return expert_routing.Tokens(a.dense())
+    a = with_fp8(a)
+    return expert_routing.Tokens(a.fp8, a.scale)

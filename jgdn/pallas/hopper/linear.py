@@ -26,7 +26,7 @@ def swiglu_needs(a: Activation, gate_up: Weight, *, fp8: bool) -> dict[str, bool
     return product_needs(a, gate_up, parts=2)
 
 
-def _operands(a: Activation, w: Weight) -> Operands:
+def operands(a: Activation, w: Weight) -> Operands:
     if isinstance(w, Dense):
         return Operands(w.w, a.dense())
     assert isinstance(w, BlockFP8)
@@ -35,12 +35,12 @@ def _operands(a: Activation, w: Weight) -> Operands:
 
 
 def linear(a: Activation, w: Weight) -> jax.Array:
-    source = _operands(a, w)
+    source = operands(a, w)
     return product(source, tilings.for_product(source))[0]
 
 
 def output_projection(a: Activation, w: Weight) -> jax.Array:
-    source = _operands(a, w)
+    source = operands(a, w)
     return product(source, tilings.for_product(source, may_split=True))
 
 
@@ -48,7 +48,7 @@ def delta_projection(a: Activation, qkvz: Weight, ba: Dense) -> tuple[jax.Array,
     """With few tokens both products share a launch."""
     if a.shape[0] > tilings.STREAMED or ba.shape[0] % (16 if ba.shape[0] < ROWS else 8):
         return linear(a, qkvz), a.dense() @ ba.w.T
-    source, side = _operands(a, qkvz), _operands(a, ba)
+    source, side = operands(a, qkvz), operands(a, ba)
     main, small = product(source, tilings.for_product(source), side, tilings.for_side(side))
     return main[0], small[0]
 
@@ -64,7 +64,7 @@ def _gate(gate_up: jax.Array, fp8: bool) -> Activation:
 
 
 def swiglu(a: Activation, gate_up: Weight, *, fp8: bool) -> Activation:
-    source = _operands(a, gate_up)
+    source = operands(a, gate_up)
     if tiling := tilings.for_gate_apart(source):
         return _gate(product(source, tiling)[0], fp8)
     return gated_product(source, tilings.for_gated_product(source, fp8), fp8)

@@ -64,10 +64,25 @@ def for_product(source: Operands, may_split: bool = False) -> Tiling:
     return _streaming(source, GROUP, max(1, min(most, PROCESSORS * GROUP // len(source.w))))
 
 
-def for_gated_product(source: Operands, fp8: bool) -> Tiling:
+def fixed_split(shape: tuple[int, ...], processors: int) -> int:
+    """By the weight's shape alone. Each share is whole steps of any tiling, so all tilings cut at the same columns."""
+    rows, depth = shape
+    most = min(4, depth // (8 * GROUP), 5 * processors * GROUP // (4 * rows))
+    return next((split for split in range(most, 1, -1) if depth % (split * 2 * GROUP) == 0), 1)
+
+
+def with_split(source: Operands, split: int) -> Tiling:
+    """The weights are the left operand at any number of tokens."""
+    if len(source.x) > STREAMED:
+        return _persistent(source, 1, range(split, split + 1), tokens_left=False)
+    return _streaming(source, GROUP, split)
+
+
+def for_gated_product(source: Operands, tokens_left: bool) -> Tiling:
+    """The tokens may be the left operand only if the result is FP8."""
     tokens = len(source.x)
     if tokens > FEW:
-        return _persistent(source, 2, range(1, 2), tokens_left=fp8)
+        return _persistent(source, 2, range(1, 2), tokens_left)
     tiling = Tiling(GROUP, tokens, 0, batch=4 if tokens <= 24 else 1)
     return _with_stages(tiling, source, 110 * KIB - tokens * 2 * GROUP, parts=2)
 

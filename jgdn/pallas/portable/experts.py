@@ -28,9 +28,13 @@ def _input(x: jax.Array, w: Weight, owners: jax.Array) -> jax.Array:
 
 
 def experts(a: Activation, moe: Experts, live: jax.Array, *, top_k: int) -> jax.Array:
+    logits = jnp.einsum("td,ed->te", a.dense(), moe.router.astype(a.dtype), preferred_element_type=jnp.float32)
+    return routed_by(logits, a, moe, live, top_k)
+
+
+def routed_by(logits: jax.Array, a: Activation, moe: Experts, live: jax.Array, top_k: int) -> jax.Array:
     """Partial sums [2, T, D]: the routed experts', and the shared one's, which may have another format."""
     x, count, (gate_up, down) = a.dense(), len(moe.router), moe.routed
-    logits = jnp.einsum("td,ed->te", x, moe.router.astype(x.dtype), preferred_element_type=jnp.float32)
     routes = expert_routing.choose(logits[None], x, moe.shared_gate, live, top_k)
     tile = next((rows for rows in (8, 16, 32, 64) if rows >= 1.75 * len(x) * top_k / count), MOST)
     rows, owners = expert_routing.arrange(routes.expert[:, :top_k], count, tile)

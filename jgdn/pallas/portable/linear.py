@@ -26,16 +26,16 @@ def swiglu_needs(a: Activation, gate_up: Weight, *, fp8: bool) -> dict[str, bool
     return product_needs(a, gate_up, parts=2)
 
 
-def _input(x: jax.Array, w: Weight) -> jax.Array:
+def in_stored_order(x: jax.Array, w: Weight) -> jax.Array:
     return x[:, w.order[0]] if isinstance(w, Grouped) and w.order is not None else x
 
 
 def linear(a: Activation, w: Weight) -> jax.Array:
-    return product(_input(a.dense(), w), w)[0]
+    return product(in_stored_order(a.dense(), w), w)[0]
 
 
 def output_projection(a: Activation, w: Weight) -> jax.Array:
-    return product(_input(a.dense(), w), w, most_split=4)
+    return product(in_stored_order(a.dense(), w), w, most_split=4)
 
 
 def delta_projection(a: Activation, qkvz: Weight, ba: Dense) -> tuple[jax.Array, jax.Array]:
@@ -43,11 +43,11 @@ def delta_projection(a: Activation, qkvz: Weight, ba: Dense) -> tuple[jax.Array,
 
 
 def swiglu(a: Activation, gate_up: Weight, *, fp8: bool) -> Activation:
-    return Activation(product(_input(a.dense(), gate_up), gate_up, gated=True)[0])
+    return Activation(product(in_stored_order(a.dense(), gate_up), gate_up, gated=True)[0])
 
 
 def head_logits(hidden: jax.Array, head: Weight) -> jax.Array:
-    return product(_input(hidden, head), head, dtype=jnp.float32)[0]
+    return product(in_stored_order(hidden, head), head, dtype=jnp.float32)[0]
 
 
 def rough_logits_needs(hidden: jax.Array, head: TwoBit) -> dict[str, bool]:

@@ -54,9 +54,12 @@ def product(
     dtype: Any = jnp.bfloat16,
     gated: bool = False,
     most_split: int = 1,
+    split: int | None = None,
     owners: jax.Array | None = None,
 ) -> jax.Array:
     """Partial sums [shares, T, N] of x wᵀ. If `gated`, silu of the first half of those columns times the second.
+
+    There are `split` shares, or else as many as suit the card, up to `most_split`.
 
     With `owners` i32[tiles], `w` has experts, and each equal tile of the tokens goes to its owner. One whose owner is
     negative is left unset.
@@ -64,6 +67,7 @@ def product(
     (stream, form), (tokens, depth) = stream_of(w), x.shape
     rows = len(stream.values) if owners is None else w.shape[-2]
     t = _tiling(stream, form, rows, tokens, None if owners is None else tokens // len(owners), gated, most_split)
+    t = t._replace(split=split or t.split)
     out_rows, stored_span = TILE * (1 if gated else t.halves), t.span // form.density
 
     def multiply(x: Any, stream: Stream, expert: Any, out: Any, x_ring: Any, w_ring: Any) -> None:

@@ -1,0 +1,148 @@
+"""A twin for each op whose sums could follow the size of the step. In a twin, a token's bits depend on no other token.
+
+Kernels keep one order by splitting the inner dimension by the weight's shape, and by leaving nothing to cuBLAS. XLA
+chooses its order by the shapes, so references run on tiles of one size.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jgdn.pallas import attention, experts, kv_write, linear, norm, portable
+from jgdn.pallas.activation import Activation
+from jgdn.pallas.cards import Card
+from jgdn.pallas.hopper import CARDS
+from jgdn.pallas.hopper import deterministic as hopper
+from jgdn.pallas.hopper.experts import experts_needs as hopper_experts_needs
+from jgdn.pallas.kernels import Kernels
+from jgdn.pallas.op import Candidate, Op
+from jgdn.pallas.pages import Pages
+from jgdn.pallas.portable import deterministic as any_card
+from jgdn.pallas.portable import linear as portable_linear
+from jgdn.pallas.portable.experts import experts_needs as portable_experts_needs
+from jgdn.pallas.sizes import round_up
+from jgdn.pallas.weights import Dense, Experts, Weight
+
+TILE = 16  # tokens
+
+
+def in_tiles(function: Callable[..., Any], *inputs: Any, axes: tuple[int, ...] = (), out_axis: int = 0) -> Any:
+    """`function` of each tile of the inputs, put together again. Tokens lie along `axes`, by default the first."""
+    axes = axes + (0,) * (len(inputs) - len(axes))
+    tokens = inputs[0].shape[axes[0]]
+    size = round_up(tokens, TILE)
+    padded = [
+        jnp.pad(x, [(0, (size - tokens) * (i == axis)) for i in range(x.ndim)])
+        for x, axis in zip(inputs, axes, strict=True)
+    ]
+
+    def tile(index: Any) -> Any:
+        return function(
+            *(lax.dynamic_slice_in_dim(x, index * TILE, TILE, axis) for x, axis in zip(padded, axes, strict=True))
+        )
+
+    def fill(index: jax.Array, outputs: Any) -> Any:
+        put = partial(lax.dynamic_update_slice_in_dim, start_index=index * TILE, axis=out_axis)
+        return jax.tree.map(put, outputs, tile(index))
+
+    def empty(like: Any) -> jax.Array:
+        return jnp.zeros((*like.shape[:out_axis], size, *like.shape[out_axis + 1 :]), like.dtype)
+
+    # XLA would unwrap a loop that it knows to have one turn, and fuse the body with whatever lies around it.
+    turns = lax.optimization_barrier(jnp.int32(size // TILE))
+    outputs = lax.fori_loop(0, turns, fill, jax.tree.map(empty, jax.eval_shape(tile, 0)))
+    return jax.tree.map(lambda x: lax.slice_in_dim(x, 0, tokens, axis=out_axis), outputs)
+
+
+def _product(reference: Callable[..., Any], out_axis: int = 0) -> Callable[..., Any]:
+    def tiled(a: Activation, *weights: Weight, **constants: Any) -> Any:
+        wide = [Dense(w.dense(a.dtype)) for w in weights]
+        return in_tiles(lambda x: reference(Activation(x), *wide, **constants), a.dense(), out_axis=out_axis)
+
+    return tiled
+
+
+def _head_logits(hidden: jax.Array, head: Weight) -> jax.Array:
+    return in_tiles(partial(linear.head_logits_reference, head=Dense(head.dense(hidden.dtype))), hidden)
+
+
+def _experts(a: Activation, moe: Experts, live: jax.Array, *, top_k: int) -> jax.Array:
+    def tile(x: jax.Array, live: jax.Array) -> jax.Array:
+        return experts.experts_reference(Activation(x), moe, live, top_k=top_k)
+
+    return in_tiles(tile, a.dense(), live, out_axis=1)
+
+
+def _add_norm(x: jax.Array, residual: jax.Array, weight: jax.Array, **constants: Any) -> Any:
+    tile = partial(norm.add_norm_reference, weight=weight, **constants)
+    return in_tiles(tile, x.reshape(-1, *residual.shape), residual, axes=(1,))
+
+
+def _gated_norm(o: jax.Array, qkvz: jax.Array, weight: jax.Array, *rest: Any, eps: float) -> Activation:
+    return norm.where_owned(in_tiles(partial(norm.gate_heads, weight=weight, eps=eps), o, qkvz), *rest)
+
+
+def _kv_write(
+    qkv: jax.Array, q_norm: Any, k_norm: Any, cos: Any, sin: Any, destination: Any, pages: Pages, *, eps: float
+) -> tuple[jax.Array, Pages]:
+    def tile(qkv: jax.Array, cos: jax.Array, sin: jax.Array) -> Any:
+        return kv_write.rotated_heads(qkv, q_norm, k_norm, cos, sin, pages.heads, eps)
+
+    return kv_write.write_heads(in_tiles(tile, qkv, cos, sin), destination, pages)
+
+
+def _product_twin(op: Op, on_hopper: Any, on_any: Any, *, parts: int = 1, out_axis: int = 0) -> Op:
+    candidates = (
+        Candidate(on_hopper, CARDS, partial(hopper.product_needs, parts=parts)),
+        Candidate(on_any, portable.CARDS, partial(any_card.product_needs, parts=parts)),
+    )
+    return dataclasses.replace(op, reference=_product(op.reference, out_axis), candidates=candidates)
+
+
+_twin = dataclasses.replace
+TWINS = {
+    op.name: op
+    for op in (
+        _product_twin(linear.linear, hopper.linear, portable_linear.linear),
+        _product_twin(linear.output_projection, hopper.output_projection, any_card.output_projection, out_axis=1),
+        _product_twin(linear.delta_projection, hopper.delta_projection, any_card.delta_projection),
+        _product_twin(linear.swiglu, hopper.swiglu, portable_linear.swiglu, parts=2),
+        _twin(
+            linear.head_logits,
+            reference=_head_logits,
+            candidates=(Candidate(portable_linear.head_logits, portable.CARDS, any_card.product_needs),),
+        ),
+        _twin(
+            experts.experts,
+            reference=_experts,
+            candidates=(
+                Candidate(hopper.experts, CARDS, hopper_experts_needs),
+                Candidate(any_card.experts, portable.CARDS, portable_experts_needs),
+            ),
+        ),
+        # These ops' kernels already take each token on its own.
+        _twin(norm.add_norm, reference=_add_norm),
+        _twin(norm.gated_norm, reference=_gated_norm),
+        _twin(kv_write.kv_write, reference=_kv_write),
+        _twin(attention.attention_prefill, reference=partial(attention.attention_prefill_reference, one_by_one=True)),
+    )
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Deterministic:
+    """Stands in for `Kernels`, and runs each op's twin."""
+
+    usual: Kernels
+
+    @property
+    def card(self) -> Card | None:
+        return self.usual.card
+
+    def __call__(self, op: Op, *arguments: Any, **constants: Any) -> Any:
+        return self.usual(TWINS.get(op.name, op), *arguments, **constants)

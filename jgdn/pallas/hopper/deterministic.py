@@ -1,0 +1,54 @@
+"""The products and the experts, by one route at any number of tokens. Only the size of a tile follows that number."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jgdn.pallas.activation import Activation
+from jgdn.pallas.hopper import PROCESSORS, expert_routing, tilings
+from jgdn.pallas.hopper.experts import in_expert_order
+from jgdn.pallas.hopper.groups import activation_needs
+from jgdn.pallas.hopper.linear import operands
+from jgdn.pallas.hopper.products import gated_product, product
+from jgdn.pallas.sizes import GROUP
+from jgdn.pallas.weights import BlockFP8, Dense, Experts, Weight
+
+
+def product_needs(a: Activation, w: Weight, *_: Any, parts: int, **__: Any) -> dict[str, bool]:
+    return activation_needs(a) | {
+        f"whole tiles of {GROUP} weight rows": w.shape[0] % (parts * GROUP) == 0,
+        "block FP8 or dense weights": isinstance(w, BlockFP8 | Dense),
+    }
+
+
+def linear(a: Activation, w: Weight) -> jax.Array:
+    source = operands(a, w)
+    return product(source, tilings.with_split(source, 1))[0]
+
+
+def output_projection(a: Activation, w: Weight) -> jax.Array:
+    source = operands(a, w)
+    return product(source, tilings.with_split(source, tilings.fixed_split(w.shape, PROCESSORS)))
+
+
+def delta_projection(a: Activation, qkvz: Weight, ba: Dense) -> tuple[jax.Array, jax.Array]:
+    rows = ba.shape[0]
+    source, side = operands(a, qkvz), operands(a, Dense(jnp.pad(ba.w, ((0, -rows % 16), (0, 0)))))
+    tiling, side_tiling = tilings.with_split(source, 1), tilings.for_side(side)
+    if tiling.blocks:
+        main, small = product(source, tiling), product(side, side_tiling)
+    else:
+        main, small = product(source, tiling, side, side_tiling)
+    return main[0], small[0, :, :rows]
+
+
+def swiglu(a: Activation, gate_up: Weight, *, fp8: bool) -> Activation:
+    source = operands(a, gate_up)
+    return gated_product(source, tilings.for_gated_product(source, tokens_left=False), fp8)
+
+
+def experts(a: Activation, moe: Experts, live: jax.Array, *, top_k: int) -> jax.Array:
+    x = a.dense()
+    logits = expert_routing.partial_logits(x, moe.router.astype(x.dtype))
+    return in_expert_order(a, moe, expert_routing.choose(logits, x, moe.shared_gate, live, top_k), top_k)

@@ -1,0 +1,36 @@
+"""The products that otherwise split by the number of tokens, or leave a part to cuBLAS."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jgdn.pallas.activation import Activation
+from jgdn.pallas.cards import processors
+from jgdn.pallas.hopper.groups import activation_needs
+from jgdn.pallas.hopper.registers import TILE
+from jgdn.pallas.hopper.tilings import fixed_split
+from jgdn.pallas.portable.experts import routed_by
+from jgdn.pallas.portable.linear import in_stored_order, linear
+from jgdn.pallas.portable.matmul import product
+from jgdn.pallas.weights import Dense, Experts, Weight
+
+
+def product_needs(a: Any, w: Weight, *_: Any, parts: int = 1, **__: Any) -> dict[str, bool]:
+    return activation_needs(a) | {f"whole tiles of {TILE} weight rows": w.shape[0] % (parts * TILE) == 0}
+
+
+def _small_product(x: jax.Array, w: jax.Array, dtype: Any) -> jax.Array:
+    return product(x, Dense(jnp.pad(w.astype(x.dtype), ((0, -len(w) % TILE), (0, 0)))), dtype=dtype)[0, :, : len(w)]
+
+
+def output_projection(a: Activation, w: Weight) -> jax.Array:
+    return product(in_stored_order(a.dense(), w), w, split=fixed_split(w.shape, processors()))
+
+
+def delta_projection(a: Activation, qkvz: Weight, ba: Dense) -> tuple[jax.Array, jax.Array]:
+    return linear(a, qkvz), _small_product(a.dense(), ba.w, a.dtype)
+
+
+def experts(a: Activation, moe: Experts, live: jax.Array, *, top_k: int) -> jax.Array:
+    return routed_by(_small_product(a.dense(), moe.router, jnp.float32), a, moe, live, top_k)
