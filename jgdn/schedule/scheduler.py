@@ -151,12 +151,15 @@ class Scheduler:
                 pages = self._take_pages(missing)
                 if pages is not None:
                     request.pages = np.concatenate([request.pages, pages])
-                    continue
-                newest = self.running[-1]
-                self.remove(newest)
-                self.waiting[newest] = None
-                self.waiting.move_to_end(newest, last=False)
-                self.stats.preemptions += 1
+                else:
+                    self._preempt_newest()
+
+    def _preempt_newest(self) -> None:
+        newest = self.running[-1]
+        self.remove(newest)
+        self.waiting[newest] = None
+        self.waiting.move_to_end(newest, last=False)
+        self.stats.preemptions += 1
 
     def _chunks(self, start: int) -> list[Chunk]:
         chunks: list[Chunk] = []

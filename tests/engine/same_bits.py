@@ -27,10 +27,9 @@ def cases_alone(engine, count, seed=0):
         prompt = prompt_of(rng.choice([rng.randint(1, 11), 63, 64, 65, 128, rng.randint(12, 250)]), len(cases))
         if cases and rng.random() < 0.5:
             earlier = rng.choice([case.prompt + case.ids for case in cases[-6:]])
-            prompt = [*earlier[: rng.choice([len(earlier), rng.randint(1, len(earlier))])], IM_START, *prompt[:20]][
-                :350
-            ]
-        sampling = HOT | rng.choice(OPTIONS) | {"seed": rng.randrange(2**64), "max_tokens": rng.choice([5, 30, 150])}
+            shared = rng.choice([len(earlier), rng.randint(1, len(earlier))])
+            prompt = [*earlier[: min(shared, 330)], IM_START, *prompt[:20]]
+        sampling = HOT | rng.choice(OPTIONS) | {"seed": rng.randrange(2**64), "max_tokens": rng.choice([5, 30, 90])}
         sampling["logprobs"] = rng.choice([2, 2, 2, None])  # without them, steps may run in bursts
         out = engine.generate(prompt, **sampling)
         cases.append(Case(prompt, sampling, out.token_ids, out.logprobs or []))
@@ -38,13 +37,15 @@ def cases_alone(engine, count, seed=0):
 
 
 def differing(engine, cases, seed=0, meddle=lambda: None):
-    """Sends the cases at random steps, with prompt chunks of random sizes. Gives those that came out otherwise."""
+    """Those that come out otherwise when they arrive and are preempted at random, with chunks of random sizes."""
     rng, replies, all_sent, before = random.Random(seed), [], threading.Event(), engine.stats()
     most = engine._loop.scheduler.max_prompt_tokens
 
     def arrive(scheduler):
         scheduler.max_prompt_tokens = rng.choice([rng.randint(1, most), most])
         meddle()
+        if scheduler.running and rng.random() < 0.05:
+            scheduler._preempt_newest()
         while len(replies) < len(cases) and (rng.random() < 0.15 or all(r.ended.is_set() for r in replies)):
             replies.append(submit(engine, cases[len(replies)].prompt, **cases[len(replies)].sampling))
         if len(replies) == len(cases):
@@ -56,8 +57,13 @@ def differing(engine, cases, seed=0, meddle=lambda: None):
         for reply in replies:
             assert not reply.wait().updates[-1].error
 
+    longest = max(cases, key=lambda case: len(case.prompt))  # twice more, so that one prefix hit is certain
+    cases = [*cases, longest, longest]
+    replies += [submit(engine, longest.prompt, **longest.sampling).wait() for _ in range(2)]
+
     after = engine.stats()
-    assert after.preemptions > before.preemptions and after.prefix_cache_hits > before.prefix_cache_hits
+    assert after.preemptions > before.preemptions
+    assert after.prefix_cache_hits > before.prefix_cache_hits
     assert max(run for reply in replies for run in reply.runs) == engine.num_speculative_tokens + 1
     got = [(reply.ids, [token.logprobs for token in reply.tokens if token.logprobs]) for reply in replies]
     return [case for case, mine in zip(cases, got, strict=True) if mine != (case.ids, case.logprobs)]
