@@ -12,18 +12,19 @@ import jax.numpy as jnp
 from jax import lax
 
 from jgdn.pallas.delta_state import HISTORY, State
-from jgdn.pallas.pages import Pages
+from jgdn.pallas.pages import Pages, movable
 
 
 def read_pages(pages: Pages, ids: jax.Array) -> jax.Array:
     """[L, len(ids), ...]"""
     layers, count, *page = pages.data.shape
-    return pages.data.reshape(layers * count, -1)[_rows(pages, ids)].reshape(layers, len(ids), *page)
+    rows = movable(pages.data).reshape(layers * count, -1)[_rows(pages, ids)]
+    return rows.reshape(layers, len(ids), *page).view(pages.data.dtype)
 
 
 def write_pages(pages: Pages, ids: jax.Array, data: jax.Array) -> Pages:
     rows = _rows(pages, ids)
-    return pages.with_rows(rows, data.reshape(len(rows), -1))
+    return pages.with_rows(rows, movable(data).reshape(len(rows), -1))
 
 
 def _rows(pages: Pages, ids: jax.Array) -> jax.Array:
@@ -63,13 +64,13 @@ def save_state(pages: Pages, state: State, order: jax.Array) -> Pages:
     """`order` is a slot, the tokens that it has read, and then the pages."""
     slot, position, ids = order[0], order[1], order[2:]
     parts = state.memory[:, slot], state.window[:, slot][:, _history(state, position)]
-    flat = jnp.concatenate([lax.bitcast_convert_type(part, pages.data.dtype).ravel() for part in parts])
+    flat = jnp.concatenate([movable(lax.bitcast_convert_type(part, pages.data.dtype)).ravel() for part in parts])
     return write_pages(pages, ids, jnp.pad(flat, (0, len(ids) * _page_size(pages) - len(flat))))
 
 
 def load_state(state: State, pages: Pages, order: jax.Array) -> State:
     slot, position, ids = order[0], order[1], order[2:]
-    (memory_size, history_size), flat = _sizes(state, pages), read_pages(pages, ids).ravel()
+    (memory_size, history_size), flat = _sizes(state, pages), movable(read_pages(pages, ids)).ravel()
     memory = _read_as(flat[:memory_size], jnp.float32).reshape(state.memory[:, 0].shape)
     history = _read_as(flat[memory_size:][:history_size], state.window.dtype).reshape(
         len(memory), HISTORY, state.window.shape[3]

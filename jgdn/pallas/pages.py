@@ -14,6 +14,16 @@ from jgdn.pallas.sizes import FP8_MAX
 from jgdn.pallas.weights import FP8
 
 
+def movable(x: jax.Array) -> jax.Array:
+    """The same bits, in a type that XLA moves unchanged.
+
+    On a CPU, jax 0.10 moves bfloat16 as float32 and rewrites every NaN. A state that is kept in the pages has
+    values whose lower half reads as one.
+    """
+    is_widened = x.dtype == jnp.bfloat16 and jax.default_backend() == "cpu" and jax.__version_info__ < (0, 11, 2)
+    return lax.bitcast_convert_type(x, jnp.uint16) if is_widened else x
+
+
 class Pages(struct.PyTreeNode):
     """A row's page table lists its pages in order. Its later entries are valid ids, and those pages, like the tail of
     its last one, may hold anything."""
@@ -49,11 +59,11 @@ class Pages(struct.PyTreeNode):
 
     def with_rows(self, index: jax.Array, rows: jax.Array) -> "Pages":
         """Sets rows of the data, seen as a matrix of their width: the one scatter that XLA does in place everywhere."""
-        matrix = self.data.reshape(-1, rows.shape[1]).at[index].set(rows, mode="drop")
+        matrix = movable(self.data).reshape(-1, rows.shape[1]).at[index].set(movable(rows), mode="drop")
         data = matrix.reshape(self.data.shape)
         if jax.default_backend() == "cpu":  # XLA would move an axis of size one, and copy all pages to move it back
             data = with_layout_constraint(data, Layout(tuple(range(data.ndim))))
-        return self.replace(data=data)
+        return self.replace(data=data.view(self.data.dtype))
 
     def example(self, noise: Noise, lengths: tuple[int, ...]) -> tuple["Pages", jax.Array]:
         """A small pool of this kind and the page tables of rows so long, with NaN past each row's end."""

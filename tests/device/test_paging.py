@@ -30,8 +30,7 @@ def test_a_state_survives_in_the_pages(dtype):
     loaded = jax.jit(paging.load_state)(cache.state, pages, np.int32([2, 71, *ids]))
 
     history = np.arange(68, 71) % 7
-    # A CPU moves bfloat16 as float32, which changes a value's lower half if that is the pattern of a NaN.
-    exact = dtype == jnp.float32 or jax.default_backend() == "gpu"
-    np.testing.assert_allclose(loaded.memory[:, 2], state.memory[:, 1], rtol=0 if exact else 2**-16)
+    assert jnp.isnan(state.memory[:, 1].view(jnp.bfloat16)).any()
+    np.testing.assert_array_equal(loaded.memory[:, 2], state.memory[:, 1])
     np.testing.assert_array_equal(loaded.window[:, 2, history], state.window[:, 1, history])
     assert not loaded.memory[:, :2].any() and not loaded.window[:, :2].any()
