@@ -17,10 +17,10 @@ from jgdn.pallas.weights import FP8
 def movable(x: jax.Array) -> jax.Array:
     """The same bits, in a type that XLA moves unchanged.
 
-    On a CPU, jax 0.10 moves bfloat16 as float32 and rewrites every NaN. A state that is kept in the pages has
-    values whose lower half reads as one.
+    On a CPU it moves bfloat16 as float32 and rewrites every NaN. A state that is kept in the pages has values whose
+    lower half reads as one.
     """
-    is_widened = x.dtype == jnp.bfloat16 and jax.default_backend() == "cpu" and jax.__version_info__ < (0, 11, 2)
+    is_widened = x.dtype == jnp.bfloat16 and jax.default_backend() == "cpu"
     return lax.bitcast_convert_type(x, jnp.uint16) if is_widened else x
 
 
@@ -59,7 +59,9 @@ class Pages(struct.PyTreeNode):
 
     def with_rows(self, index: jax.Array, rows: jax.Array) -> "Pages":
         """Sets rows of the data, seen as a matrix of their width: the one scatter that XLA does in place everywhere."""
-        matrix = movable(self.data).reshape(-1, rows.shape[1]).at[index].set(movable(rows), mode="drop")
+        if jax.__version_info__ < (0, 11, 2):  # it would widen the rows that stay, too
+            rows = movable(rows)
+        matrix = self.data.view(rows.dtype).reshape(-1, rows.shape[1]).at[index].set(rows, mode="drop")
         data = matrix.reshape(self.data.shape)
         if jax.default_backend() == "cpu":  # XLA would move an axis of size one, and copy all pages to move it back
             data = with_layout_constraint(data, Layout(tuple(range(data.ndim))))
