@@ -14,7 +14,7 @@ from jgdn.checkpoint.replacement import Replacement
 from jgdn.pallas.weights import Weight
 from tests.checkpoint.conftest import load
 from tests.checkpoints import BLOCK_SHAPE, write_checkpoint
-from tests.engine.conftest import HOT, start
+from tests.engine.conftest import HOT, start, start_optimised
 from tests.engine.driver import assert_all_memory_is_back, before_each_plan, prompt_of, submit
 from tests.serve.process import eventually
 
@@ -65,7 +65,7 @@ def test_the_drafter_is_renewed_too(engine, other):
         return jax.tree.map(np.asarray, (engine._loop.runner.head, engine._loop.runner.params["mtp"]))
 
     engine.update_weights(other)
-    with start(other, max_num_seqs=1) as fresh:
+    with start_optimised(other, max_num_seqs=1) as fresh:
         jax.tree.map(np.testing.assert_array_equal, drafter(engine), drafter(fresh))
 
 
