@@ -5,8 +5,8 @@ from concurrent.futures import Future
 import numpy as np
 import pytest
 
-from tests.checkpoints import END_THINK, THINK, write_checkpoint
-from tests.engine.conftest import HOT, start
+from tests.checkpoints import END_THINK, THINK, TWO_LAYERS, write_checkpoint
+from tests.engine.conftest import HOT, start, start_optimised
 from tests.engine.driver import on_its_thread, prompt_of, submit
 
 CODE = [
@@ -109,6 +109,7 @@ def test_a_thinking_budget_is_exact_inside_an_accepted_run(crowded, solo, budget
 
 
 def test_drafts_come_from_the_whole_vocabulary(tmp_path):
-    with start(write_checkpoint(tmp_path, vocab_size=131_072), max_num_seqs=1, num_speculative_tokens=2) as engine:
+    folder = write_checkpoint(tmp_path, vocab_size=131_072, **TWO_LAYERS)
+    with start_optimised(folder, max_num_seqs=1, num_speculative_tokens=2) as engine:
         drafted = [token.id for token in engine.stream([1], **HOT, seed=0, max_tokens=150) if token.drafted]
     assert {token // 16_384 for token in drafted} == set(range(8))
