@@ -12,7 +12,10 @@ import jax
 from jgdn.engine import startup
 
 _HAS_OLD_EMITTERS = jax.__version_info__ < (0, 11)
-FLAGS = "--xla_cpu_use_fusion_emitters=false " * _HAS_OLD_EMITTERS + "--xla_backend_optimization_level=0"
+FLAGS = "--xla_cpu_use_fusion_emitters=false " * _HAS_OLD_EMITTERS + (
+    "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true "
+    "--xla_cpu_parallel_codegen_split_count=1"
+)
 
 
 @contextlib.contextmanager

@@ -3,7 +3,6 @@
 import shutil
 import subprocess
 import sys
-import sysconfig
 from pathlib import Path
 
 import pytest
@@ -11,6 +10,7 @@ import pytest
 from tests.compiling import as_for_users
 
 ROOT = Path(__file__).parents[1]
+UV = sys.executable, "-m", "uv"
 pytestmark = pytest.mark.slow
 
 
@@ -37,11 +37,12 @@ def repository(tmp_path_factory):
 @pytest.fixture
 def programs(tmp_path):
     """The bin folder of a new virtual environment."""
-    output_of(sys.executable, "-m", "venv", "environment", cwd=tmp_path)
+    output_of(sys.executable, "-m", "venv", "--without-pip", "environment", cwd=tmp_path)
     return tmp_path / "environment" / "bin"
 
 
-def check_installation(programs, cwd):
+def check_installation(requirement, programs, cwd):
+    output_of(*UV, "pip", "install", "--python", programs / "python", requirement, cwd=cwd)
     location = output_of(programs / "python", "-c", "import jgdn; print(jgdn.__path__[0])", cwd=cwd)
     package = Path(location.strip())
     assert package.is_relative_to(programs.parent)
@@ -53,17 +54,13 @@ def check_installation(programs, cwd):
 
 
 def test_a_wheel_runs_on_its_declared_dependencies_alone(repository, programs, tmp_path):
-    output_of(programs / "pip", "wheel", "--no-deps", repository, cwd=tmp_path)
+    output_of(sys.executable, "-m", "pip", "wheel", "--no-deps", repository, cwd=tmp_path)
     (wheel,) = tmp_path.glob("jgdn-*.whl")
-    output_of(programs / "pip", "install", "--no-compile", wheel, cwd=tmp_path)
-    check_installation(programs, tmp_path)
+    check_installation(wheel, programs, tmp_path)
 
 
 def test_a_git_url_runs(repository, programs, tmp_path):
-    output_of(programs / "pip", "install", "--no-deps", f"git+{repository.as_uri()}", cwd=tmp_path)
-    (packages,) = programs.parent.glob("lib/*/site-packages")
-    (packages / "dependencies.pth").write_text(sysconfig.get_path("purelib"))  # borrowed, to save a second download
-    check_installation(programs, tmp_path)
+    check_installation(f"git+{repository.as_uri()}", programs, tmp_path)
 
 
 @pytest.mark.skipif(sys.version_info >= (3, 12), reason="the extras install on this Python")

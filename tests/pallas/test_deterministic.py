@@ -18,7 +18,7 @@ from jgdn.pallas.op import ROUNDED
 from jgdn.pallas.rows import DecodeRows, Row, prefill_rows
 from jgdn.pallas.weights import BlockFP8, Dense
 from scripts.bench.kernels.experts import abstract_experts
-from tests.pallas.conftest import SECOND, delta_shapes, needs_mosaic, portable, relative_error, run_kernel
+from tests.pallas.conftest import SECOND, delta_shapes, kernel_runner, needs_mosaic, portable, relative_error, run_kernel
 
 pytestmark = [needs_mosaic, pytest.mark.slow]
 
@@ -84,13 +84,15 @@ def test_a_step_that_crosses_a_block_gets_the_bits_of_a_prompt(hopper):
     def layer(qkvz, ba, state, batch):
         return replay.delta_rule(run, qkvz, ba, weights, state, batch, 1e-6)
 
+    interpreted = kernel_runner(layer if hopper else portable(layer))
+
     def step(state, position, count, pending=None):
         decodes, one = pending is not None, partial(jnp.full, 1)
         rows = DecodeRows(*map(one, (decodes - 1, position, count, pending or 0, int((pending or 0) >= 64))), 8)
         chunk = None if decodes else prefill_rows(2, [Row(0, count, -1, 0)])[0]
         batch = Batch.of(SHAPES["0.8B"], 8 if decodes else 128, rows, chunk, jnp.zeros((1, 2), int))
         own = (x[position:][: len(batch.live)] for x in (qkvz, ba))
-        out, state = run_kernel(layer if hopper else portable(layer), *own, state, batch)
+        out, state = interpreted(*own, state, batch)
         return out.values[:count].astype(np.float32), state
 
     want, whole = step(empty, 0, 70)
