@@ -12,7 +12,7 @@ from tests.engine.conftest import HOT, PLAIN, start
 from tests.engine.driver import on_its_thread, prompt_of, submit
 
 pytestmark = pytest.mark.slow
-VOCAB = 65_536  # so that a row of logits is plainly larger than anything that may be gathered
+VOCAB = 32_768  # so that a row of logits is plainly larger than anything that may be gathered
 REQUESTS = [
     (prompt_of(3), HOT | {"seed": 1}),
     (prompt_of(150), {"temperature": 0, "logprobs": 2}),

@@ -18,7 +18,15 @@ from jgdn.pallas.op import ROUNDED
 from jgdn.pallas.rows import DecodeRows, Row, prefill_rows
 from jgdn.pallas.weights import BlockFP8, Dense
 from scripts.bench.kernels.experts import abstract_experts
-from tests.pallas.conftest import SECOND, delta_shapes, kernel_runner, needs_mosaic, portable, relative_error, run_kernel
+from tests.pallas.conftest import (
+    SECOND,
+    delta_shapes,
+    kernel_runner,
+    needs_mosaic,
+    portable,
+    relative_error,
+    run_kernel,
+)
 
 pytestmark = [needs_mosaic, pytest.mark.slow]
 
