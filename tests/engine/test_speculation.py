@@ -1,6 +1,7 @@
 """Drafts change how fast tokens come, never which."""
 
 from concurrent.futures import Future
+from functools import cache
 
 import numpy as np
 import pytest
@@ -17,12 +18,17 @@ CODE = [
 ]
 
 
+@cache
+def answer(plain, prompt, **sampling):
+    return plain.generate(list(prompt), **sampling).token_ids
+
+
 def compare(engine, plain, prompts, samplings):
     runs = set()
     for prompt in prompts:
         for sampling in samplings:
             reply = submit(engine, prompt, **sampling, max_tokens=100).wait()
-            assert reply.ids == plain.generate(prompt, **sampling, max_tokens=100).token_ids
+            assert reply.ids == answer(plain, tuple(prompt), **sampling, max_tokens=100)
             runs |= set(reply.runs)
     assert runs == set(range(1, engine.num_speculative_tokens + 2))
 

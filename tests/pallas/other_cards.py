@@ -30,6 +30,7 @@ from jgdn.pallas.pages import Pages
 from jgdn.pallas.portable import SHARED_BYTES
 from jgdn.pallas.vision_attention import vision_attention
 from jgdn.pallas.weights import FP8, BlockFP8, Dense
+from tests.compiling import ask_ptxas_once
 from tests.device.shapes import abstract_programs
 
 RTX_3090 = Card("8.6", 82)
@@ -72,6 +73,7 @@ def lower(file):
         lowered.append((kernel.__name__, export(kernel, arguments, *rest), arguments))
         return lowered[-1][1]
 
+    ask_ptxas_once()
     reuse.export, reuse.WORKERS.most = keep, 0
     with core.artificial_shared_memory_limit(SHARED_BYTES):
         calls()
