@@ -10,7 +10,6 @@ import pytest
 from tests.compiling import as_for_users
 
 ROOT = Path(__file__).parents[1]
-UV = sys.executable, "-m", "uv"
 pytestmark = pytest.mark.slow
 
 
@@ -34,15 +33,10 @@ def repository(tmp_path_factory):
     return folder
 
 
-@pytest.fixture
-def programs(tmp_path):
-    """The bin folder of a new virtual environment."""
-    output_of(sys.executable, "-m", "venv", "--without-pip", "environment", cwd=tmp_path)
-    return tmp_path / "environment" / "bin"
-
-
-def check_installation(requirement, programs, cwd):
-    output_of(*UV, "pip", "install", "--python", programs / "python", requirement, cwd=cwd)
+def check_installation(requirement, cwd):
+    output_of(sys.executable, "-m", "venv", "--without-pip", "environment", cwd=cwd)
+    programs = cwd / "environment" / "bin"
+    output_of(sys.executable, "-m", "uv", "pip", "install", "--python", programs / "python", requirement, cwd=cwd)
     location = output_of(programs / "python", "-c", "import jgdn; print(jgdn.__path__[0])", cwd=cwd)
     package = Path(location.strip())
     assert package.is_relative_to(programs.parent)
@@ -53,14 +47,14 @@ def check_installation(requirement, programs, cwd):
     assert "</think>" in reply
 
 
-def test_a_wheel_runs_on_its_declared_dependencies_alone(repository, programs, tmp_path):
+def test_a_wheel_runs_on_its_declared_dependencies_alone(repository, tmp_path):
     output_of(sys.executable, "-m", "pip", "wheel", "--no-deps", repository, cwd=tmp_path)
     (wheel,) = tmp_path.glob("jgdn-*.whl")
-    check_installation(wheel, programs, tmp_path)
+    check_installation(wheel, tmp_path)
 
 
-def test_a_git_url_runs(repository, programs, tmp_path):
-    check_installation(f"git+{repository.as_uri()}", programs, tmp_path)
+def test_a_git_url_runs(repository, tmp_path):
+    check_installation(f"git+{repository.as_uri()}", tmp_path)
 
 
 @pytest.mark.skipif(sys.version_info >= (3, 12), reason="the extras install on this Python")

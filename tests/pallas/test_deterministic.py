@@ -92,7 +92,7 @@ def test_a_step_that_crosses_a_block_gets_the_bits_of_a_prompt(hopper):
     def layer(qkvz, ba, state, batch):
         return replay.delta_rule(run, qkvz, ba, weights, state, batch, 1e-6)
 
-    interpreted = kernel_runner(layer if hopper else portable(layer))
+    run_layer = kernel_runner(layer if hopper else portable(layer))
 
     def step(state, position, count, pending=None):
         decodes, one = pending is not None, partial(jnp.full, 1)
@@ -100,7 +100,7 @@ def test_a_step_that_crosses_a_block_gets_the_bits_of_a_prompt(hopper):
         chunk = None if decodes else prefill_rows(2, [Row(0, count, -1, 0)])[0]
         batch = Batch.of(SHAPES["0.8B"], 8 if decodes else 128, rows, chunk, jnp.zeros((1, 2), int))
         own = (x[position:][: len(batch.live)] for x in (qkvz, ba))
-        out, state = interpreted(*own, state, batch)
+        out, state = run_layer(*own, state, batch)
         return out.values[:count].astype(np.float32), state
 
     want, whole = step(empty, 0, 70)
