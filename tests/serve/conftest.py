@@ -1,3 +1,5 @@
+import os
+
 import pytest
 
 from tests.serve.process import SMALL, running_server
@@ -10,7 +12,9 @@ FLAGS = (*SMALL, "--num-speculative-tokens", str(DRAFTS), "--dtype", "float32")
 @pytest.fixture(scope="session")
 def server():
     """`demo` in a real server process, with speculation on."""
-    with running_server("demo", *FLAGS) as server:
+    # Otherwise glibc keeps a step's freed 15 MiB in one thread's arena after another, which the soak takes for a leak.
+    environment = os.environ | {"MALLOC_MMAP_THRESHOLD_": str(8 << 20)}
+    with running_server("demo", *FLAGS, env=environment) as server:
         yield server
         assert server.metric("jgdn:compilations_after_ready_total") == 0
         assert "Traceback" not in server.log.read_text()
