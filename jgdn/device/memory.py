@@ -13,8 +13,8 @@ from jgdn.device.cache import empty_cache
 from jgdn.device.paging import pages_for_state
 from jgdn.device.table import Bucket
 from jgdn.errors import EngineError
-from jgdn.model import replay
 from jgdn.model.config import ModelConfig
+from jgdn.pallas.rows import OPEN_SPAN
 from jgdn.pallas.sizes import BLOCK, pages_for
 
 GIB = 2**30
@@ -107,7 +107,7 @@ def divide(
     )
     workspace += 4 * sum(bucket.tokens for bucket in buckets) * config.hidden_size
     if deterministic:  # the spare slot, and each row's open blocks on their way through the delta rule
-        workspace += slot_size + 4 * rows * replay.SPAN * config.conv_channels * jnp.dtype(dtype).itemsize
+        workspace += slot_size + 4 * rows * OPEN_SPAN * config.conv_channels * jnp.dtype(dtype).itemsize
     workspace += total // 64  # the allocator's gaps, and the libraries' scratch
 
     longest = config.max_position_embeddings

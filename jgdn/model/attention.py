@@ -5,7 +5,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jgdn.model import replay
 from jgdn.model.batch import Batch, Sequences
 from jgdn.model.part import Part
 from jgdn.pallas.activation import Activation
@@ -40,10 +39,7 @@ class GatedAttention(Part):
     def _step(self, qkv: jax.Array, pages: Pages, batch: Batch) -> tuple[jax.Array, Pages]:
         run, eps = self.kernels, self.config.rms_norm_eps
         q, pages = run(kv_write, qkv, *self.norms, batch.cos, batch.sin, batch.destination, pages, eps=eps)
-        if self.is_deterministic:
-            o = replay.attention(run, q, pages, batch)
-        else:
-            o = run(attention_decode, q, pages, batch.tables, batch.decode)
+        o = run(attention_decode, q, pages, batch.tables, batch.decode)
         if batch.prefill is not None:
             o = run(attention_prefill, q, pages, batch.tables, batch.prefill, o)
         return o, pages

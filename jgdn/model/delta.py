@@ -15,7 +15,7 @@ from jgdn.pallas.delta_chunk import advance, delta_chunk, gates
 from jgdn.pallas.delta_decode import delta_decode
 from jgdn.pallas.delta_state import HISTORY, DeltaState, DeltaWeights
 from jgdn.pallas.linear import delta_projection, output_projection
-from jgdn.pallas.norm import gate_heads, gated_norm
+from jgdn.pallas.norm import gate_heads, gated_heads, gated_norm
 from jgdn.pallas.sizes import BLOCK
 from jgdn.pallas.weights import Dense, Weight
 
@@ -49,7 +49,9 @@ class GatedDeltaNet(Part):
             o = jax.vmap(self._whole)(batch.apart(qkvz), batch.apart(ba)).reshape(len(qkvz), -1)
             gated = Activation(gate_heads(o, qkvz, self.small.norm, self.config.rms_norm_eps))
         elif self.is_deterministic:
-            gated, state = replay.delta_rule(self.kernels, qkvz, ba, self.small, state, batch, self.config.rms_norm_eps)
+            o, state = replay.delta_rule(self.kernels, qkvz, ba, self.small, state, batch)
+            eps, fp8 = self.config.rms_norm_eps, self.out.takes_fp8
+            gated = self.kernels(gated_heads, o, qkvz, self.small.norm, eps=eps, fp8=fp8)
         else:
             gated, state = self._step(qkvz, ba, state, batch)
         return self.kernels(output_projection, gated, self.out), state

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jgdn.pallas import portable
-from jgdn.pallas.delta_state import HISTORY, DeltaState
+from jgdn.pallas.delta_state import HISTORY, DeltaState, State
 from jgdn.pallas.hopper import CARDS
 from jgdn.pallas.hopper import conv_prefill as hopper
 from jgdn.pallas.noise import Noise
@@ -29,9 +29,7 @@ def convolve(x: Array, weight: Array) -> Array:
     return jax.nn.silu(mixed).astype(x.dtype)
 
 
-def conv_prefill_reference(
-    qkvz: Array, weight: Array, state: DeltaState, rows: PrefillRows
-) -> tuple[Array, DeltaState]:
+def conv_prefill_reference(qkvz: Array, weight: Array, state: State, rows: PrefillRows) -> tuple[Array, State]:
     """Convolves the first C columns of qkvz [T, C + Hv V]."""
     layer, (slots, ring, channels), owned = state.layer[0], state.window.shape[1:], rows.owner >= 0
     done = jnp.arange(owned.size) * BLOCK - rows.start[rows.owner]  # its row's tokens before each block

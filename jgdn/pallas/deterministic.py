@@ -16,7 +16,7 @@ from jax import lax
 from jgdn.pallas import attention, experts, kv_write, linear, norm, portable
 from jgdn.pallas.activation import Activation
 from jgdn.pallas.cards import Card
-from jgdn.pallas.hopper import CARDS
+from jgdn.pallas.hopper import CARDS, flash
 from jgdn.pallas.hopper import deterministic as hopper
 from jgdn.pallas.hopper.experts import experts_needs as hopper_experts_needs
 from jgdn.pallas.kernels import Kernels
@@ -25,7 +25,8 @@ from jgdn.pallas.pages import Pages
 from jgdn.pallas.portable import deterministic as any_card
 from jgdn.pallas.portable import linear as portable_linear
 from jgdn.pallas.portable.experts import experts_needs as portable_experts_needs
-from jgdn.pallas.sizes import round_up
+from jgdn.pallas.rows import DecodeRows, PrefillRows
+from jgdn.pallas.sizes import BLOCK, round_up
 from jgdn.pallas.weights import Dense, Experts, Weight
 
 TILE = 16  # tokens
@@ -83,8 +84,8 @@ def _add_norm(x: jax.Array, residual: jax.Array, weight: jax.Array, **constants:
     return in_tiles(tile, x.reshape(-1, *residual.shape), residual, axes=(1,))
 
 
-def _gated_norm(o: jax.Array, qkvz: jax.Array, weight: jax.Array, *rest: Any, eps: float) -> Activation:
-    return norm.where_owned(in_tiles(partial(norm.gate_heads, weight=weight, eps=eps), o, qkvz), *rest)
+def _gated_heads(o: jax.Array, qkvz: jax.Array, weight: jax.Array, *, eps: float, fp8: bool) -> Activation:
+    return Activation(in_tiles(partial(norm.gate_heads, weight=weight, eps=eps), o, qkvz))
 
 
 def _kv_write(
@@ -94,6 +95,18 @@ def _kv_write(
         return kv_write.rotated_heads(qkv, q_norm, k_norm, cos, sin, pages.heads, eps)
 
     return kv_write.write_heads(in_tiles(tile, qkv, cos, sin), destination, pages)
+
+
+def _attention_decode(q: jax.Array, pages: Pages, tables: jax.Array, rows: DecodeRows) -> jax.Array:
+    """Each row as a prompt's chunk, with a block to itself."""
+    count, width = len(tables), rows.width
+    index, length, none = jnp.arange(count), jnp.where(rows.slot >= 0, rows.count, 0), jnp.full(count, -1)
+    chunks = PrefillRows(index * BLOCK, length, rows.position, none, none, jnp.where(length > 0, index, -1), none)
+    blocks = jnp.pad(q[: count * width].reshape(count, width, -1), ((0, 0), (0, BLOCK - width), (0, 0)))
+    blocks = blocks.reshape(count * BLOCK, -1)
+    o = attention.attention_prefill_reference(blocks, pages, tables, chunks, jnp.zeros_like(blocks), one_by_one=True)
+    o = o.reshape(count, BLOCK, -1)[:, :width].reshape(count * width, -1)
+    return jnp.pad(o, ((0, len(q) - len(o)), (0, 0)))
 
 
 def _product_twin(op: Op, on_hopper: Any, on_any: Any, *, parts: int = 1, out_axis: int = 0) -> Op:
@@ -115,7 +128,18 @@ TWINS = {
         _twin(
             linear.head_logits,
             reference=_head_logits,
-            candidates=(Candidate(portable_linear.head_logits, portable.CARDS, any_card.product_needs),),
+            candidates=(
+                Candidate(hopper.head_logits, CARDS, hopper.head_logits_needs),
+                Candidate(portable_linear.head_logits, portable.CARDS, any_card.product_needs),
+            ),
+        ),
+        _twin(
+            attention.attention_decode,
+            reference=_attention_decode,
+            candidates=(
+                Candidate(hopper.attention_decode, CARDS, flash.attention_needs),
+                Candidate(any_card.attention_decode, portable.CARDS, flash.attention_needs),
+            ),
         ),
         _twin(
             experts.experts,
@@ -127,7 +151,7 @@ TWINS = {
         ),
         # These ops' kernels already take each token on its own.
         _twin(norm.add_norm, reference=_add_norm),
-        _twin(norm.gated_norm, reference=_gated_norm),
+        _twin(norm.gated_heads, reference=_gated_heads),
         _twin(kv_write.kv_write, reference=_kv_write),
         _twin(attention.attention_prefill, reference=partial(attention.attention_prefill_reference, one_by_one=True)),
     )

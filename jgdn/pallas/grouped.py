@@ -91,6 +91,10 @@ class Grouped(struct.PyTreeNode):
         w = (w if self.factor is None else w * self.factor.mT).astype(dtype)
         return w if self.order is None else jnp.take_along_axis(w, jnp.argsort(self.order), axis=-1)
 
+    def in_stored_order(self, x: jax.Array) -> jax.Array:
+        """The input [T, in] of a matrix without experts."""
+        return x if self.order is None else x[:, self.order[0]]
+
     def rows(self, ids: jax.Array, missing: float) -> jax.Array:
         """f32[..., in], as `Dense.rows`. Only those rows are widened."""
         flat = jnp.clip(ids.ravel(), 0, len(self.q) - 1)

@@ -37,12 +37,14 @@ def gate_heads(o: jax.Array, qkvz: jax.Array, weight: jax.Array, eps: float) -> 
 def gated_norm_reference(
     o: jax.Array, qkvz: jax.Array, weight: jax.Array, owner: jax.Array, out: Activation, *, eps: float
 ) -> Activation:
-    return where_owned(gate_heads(o, qkvz, weight, eps), owner, out)
+    """`out`, with the gated heads in the blocks that a prefill row owns."""
+    owned = jnp.repeat(owner >= 0, BLOCK)[: len(o), None]
+    return Activation(jnp.where(owned, gate_heads(o, qkvz, weight, eps), out.dense()))
 
 
-def where_owned(x: jax.Array, owner: jax.Array, out: Activation) -> Activation:
-    """`out`, with `x` in the blocks that a prefill row owns."""
-    return Activation(jnp.where(jnp.repeat(owner >= 0, BLOCK)[: len(x), None], x, out.dense()))
+def gated_heads_reference(o: jax.Array, qkvz: jax.Array, weight: jax.Array, *, eps: float, fp8: bool) -> Activation:
+    """The same for every token."""
+    return Activation(gate_heads(o, qkvz, weight, eps))
 
 
 def gated_output_reference(o: jax.Array, qkv: jax.Array, *, head_dim: int, fp8: bool) -> Activation:
@@ -73,6 +75,15 @@ gated_norm = Op(
     ),
     ROUNDED,
     _gated_norm_example,
+)
+gated_heads = Op(
+    "gated_heads",
+    gated_heads_reference,
+    (
+        Candidate(hopper.gated_heads, CARDS, hopper.gated_norm_needs),
+        Candidate(elementwise.gated_heads, portable.CARDS, hopper.gated_norm_needs),
+    ),
+    ROUNDED,
 )
 gated_output = Op(
     "gated_output",

@@ -15,6 +15,8 @@ from flax import struct
 
 from jgdn.pallas.sizes import BLOCK
 
+OPEN_SPAN = 2 * BLOCK  # a row's drafts may cross into the block after its open one
+
 
 class DecodeRows(struct.PyTreeNode):
     """Row r owns the tokens from r * width on."""
@@ -37,6 +39,30 @@ class PrefillRows(struct.PyTreeNode):
     slot: jax.Array  # i32[R]  the slot that receives its final state
     owner: jax.Array  # i32[T / BLOCK]  the row of each block, or -1
     snapshot: jax.Array  # i32[T / BLOCK]  one more slot that receives the state after this block, or -1
+
+
+class OpenRows(struct.PyTreeNode):
+    """Under `deterministic`: each row's tokens since its memory's position, a multiple of BLOCK."""
+
+    slot: jax.Array  # i32[R]
+    position: jax.Array  # i32[R]  of the first
+    kept: jax.Array  # i32[R]  those that earlier steps left in the slot
+    length: jax.Array  # i32[R]  those and the new ones; 0 for a dead row
+    start: jax.Array  # i32[R]  the first new one's place in the buffer
+    fold: jax.Array  # i32[R]  whether the first BLOCK of them all stand, and go into the memory
+
+    def chunks(self, spare: int) -> PrefillRows:
+        """Each as a chunk in OPEN_SPAN places of its own. The state after it is of no use, and goes to a spare slot."""
+        index, starts = jnp.arange(len(self.slot)), jnp.arange(0, OPEN_SPAN, BLOCK)
+        return PrefillRows(
+            start=index * OPEN_SPAN,
+            length=self.length,
+            position=self.position,
+            source=jnp.where(self.position > 0, self.slot, -1),
+            slot=jnp.full_like(self.slot, spare),
+            owner=jnp.where(starts < self.length[:, None], index[:, None], -1).ravel(),
+            snapshot=jnp.where((starts == 0) & (self.fold > 0)[:, None], self.slot[:, None], -1).ravel(),
+        )
 
 
 class Row(NamedTuple):

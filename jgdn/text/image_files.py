@@ -4,9 +4,11 @@ import base64
 import contextlib
 import hashlib
 import io
+import itertools
 import math
 import os
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote_to_bytes
@@ -23,6 +25,7 @@ from jgdn.text.template import importing_transformers
 MAX_FILE_BYTES = 32 * 2**20
 MAX_PIXELS = 2**26  # before resizing
 FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP")  # not all of Pillow's: some of those start other programs
+STRIPS = 8
 
 File = bytes | Pillow.Image
 
@@ -84,12 +87,37 @@ def decode(file: File, name: str, config: VisionConfig) -> Image:
             image = ImageOps.exif_transpose(image)
         image = _rgb(image)
     (rows, columns), merge, side = token_grid(image.size, config), config.spatial_merge_size, config.patch_size
-    pixels = np.asarray(image.resize((columns * config.token_side, rows * config.token_side), config.resample))
+    pixels = resized(image, columns * config.token_side, rows * config.token_side, config.resample)
     patches = pixels.reshape(rows, merge, side, columns, merge, side, 3).transpose(0, 3, 1, 4, 2, 5, 6)
     patches = np.ascontiguousarray(patches).reshape(-1, side, side, 3)
     digest = hashlib.sha256(b"%d %d " % (rows, columns))
     digest.update(patches.data)
     return Image(patches, rows, columns, merge, digest.digest())
+
+
+def resized(image: Pillow.Image, width: int, height: int, resample: int) -> np.ndarray:
+    """`image.resize`, on several cores. Pillow goes across and then down, and each pass may be cut into strips."""
+    if min(*image.size, width, height) < 512 or image.height > 16 * image.width:  # it takes a tall one down first
+        return np.asarray(image.resize((width, height), resample))
+
+    def cuts(length: int) -> Iterator[tuple[int, int]]:
+        return itertools.pairwise(length * i // STRIPS for i in range(STRIPS + 1))
+
+    def across(top: int, bottom: int) -> None:
+        strip = image.crop((0, top, image.width, bottom))
+        wide.paste(strip.resize((width, strip.height), resample), (0, top))
+
+    def down(left: int, right: int) -> None:
+        strip = wide.crop((left, 0, right, wide.height))
+        pixels[:, left:right] = np.asarray(strip.resize((strip.width, height), resample))
+
+    wide = image if image.width == width else Pillow.new("RGB", (width, image.height))
+    pixels = np.empty((height, width, 3), np.uint8)
+    with ThreadPoolExecutor(STRIPS) as threads:
+        if wide is not image:
+            list(threads.map(across, *zip(*cuts(image.height), strict=True)))
+        list(threads.map(down, *zip(*cuts(width), strict=True)))
+    return pixels
 
 
 def _from_data_url(url: str, name: str) -> bytes:

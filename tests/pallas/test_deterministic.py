@@ -11,10 +11,12 @@ from jgdn.model import replay
 from jgdn.model.batch import Batch
 from jgdn.model.config import SHAPES
 from jgdn.pallas.activation import Activation
+from jgdn.pallas.conv_open import conv_open
 from jgdn.pallas.delta_state import HISTORY, OpenBlockState, open_capacity
 from jgdn.pallas.deterministic import TWINS
 from jgdn.pallas.noise import Noise
 from jgdn.pallas.op import ROUNDED
+from jgdn.pallas.pages import Pages
 from jgdn.pallas.rows import DecodeRows, Row, prefill_rows
 from jgdn.pallas.weights import BlockFP8, Dense
 from scripts.bench.kernels.experts import abstract_experts
@@ -26,7 +28,9 @@ from tests.pallas.conftest import (
     portable,
     relative_error,
     run_kernel,
+    start_up_error,
 )
+from tests.pallas.paged_cases import run_attention
 
 pytestmark = [needs_mosaic, pytest.mark.slow]
 
@@ -90,7 +94,7 @@ def test_a_step_that_crosses_a_block_gets_the_bits_of_a_prompt(hopper):
         return op.candidates[0 if hopper else 1].run(*arguments, **constants)
 
     def layer(qkvz, ba, state, batch):
-        return replay.delta_rule(run, qkvz, ba, weights, state, batch, 1e-6)
+        return replay.delta_rule(run, qkvz, ba, weights, state, batch)
 
     run_layer = kernel_runner(layer if hopper else portable(layer))
 
@@ -101,7 +105,7 @@ def test_a_step_that_crosses_a_block_gets_the_bits_of_a_prompt(hopper):
         batch = Batch.of(SHAPES["0.8B"], 8 if decodes else 128, rows, chunk, jnp.zeros((1, 2), int))
         own = (x[position:][: len(batch.live)] for x in (qkvz, ba))
         out, state = run_layer(*own, state, batch)
-        return out.values[:count].astype(np.float32), state
+        return out[:count].astype(np.float32), state
 
     want, whole = step(empty, 0, 70)
     first, state = step(empty, 0, 60)
@@ -110,3 +114,34 @@ def test_a_step_that_crosses_a_block_gets_the_bits_of_a_prompt(hopper):
     assert np.isfinite(want).all()
     np.testing.assert_array_equal(np.concatenate([first, second[:6], third]), want)
     np.testing.assert_array_equal(state.memory[1, 0], whole.memory[1, 0])
+
+
+@pytest.mark.parametrize("hopper", [True, False], ids=["hopper", "portable"])
+def test_the_open_blocks_are_convolved_as_the_reference_does(hopper):
+    (qkvz, ba, weights, usual), ring = delta_shapes(1, 2, 1, 8), HISTORY + open_capacity(1)
+    window, gates = (qkvz.update(shape=(2, 3, ring, n)) for n in (512, 4))
+    kernel = conv_open.candidates[0].run if hopper else portable(conv_open.candidates[1].run)
+    state = OpenBlockState(window, usual.memory, gates, usual.layer)
+    assert start_up_error(conv_open, qkvz, weights.conv, state, None, ba, kernel=kernel) < 4e-3
+
+
+@pytest.mark.parametrize("hopper", [True, False], ids=["hopper", "portable"])
+def test_attention_gives_a_decode_row_the_bits_of_a_prompt(hopper):
+    """Beside a dead row, three tokens cross into a second page."""
+    noise, lengths = Noise(), (0, 66)
+    pages, tables = Pages(jax.ShapeDtypeStruct((2, 1, 2, 1, 64, 256), jnp.bfloat16), SECOND).example(noise, lengths)
+    q, chunks = noise((128, 512), jnp.bfloat16), prefill_rows(2, [Row(0, 0, -1, -1), Row(0, 66, -1, 0)])[0]
+    rows = DecodeRows(*jnp.array([[-1, 0], [0, 63], [0, 3], [0, 0], [0, 0]]), 4)
+    prompt, decode = (TWINS[name].candidates[not hopper].run for name in ("attention_prefill", "attention_decode"))
+    prompt, decode = (prompt, decode) if hopper else map(portable, (prompt, decode))
+    want = run_attention(prompt, q, pages, tables, chunks, 0 * q)[63:66]
+    assert np.isfinite(want.astype(np.float32)).all()
+    np.testing.assert_array_equal(run_attention(decode, q[59:67], pages, tables, rows)[4:7], want)
+
+
+@pytest.mark.parametrize("hopper", [True, False], ids=["hopper", "portable"])
+def test_the_head_is_read_alike(hopper):
+    x, head, kernel = few_bits(160, 128), Dense(few_bits(256, 128)), TWINS["head_logits"].candidates[not hopper].run
+    for count in (8, 160):
+        got = run_kernel(kernel if hopper else portable(kernel), x[:count], head)
+        np.testing.assert_array_equal(got, x[:count].astype(np.float32) @ head.w.astype(np.float32).T)

@@ -10,12 +10,14 @@ from jgdn.pallas.activation import Activation
 from jgdn.pallas.draft_head import rough_logits
 from jgdn.pallas.experts import experts_reference
 from jgdn.pallas.grouped import E2M1, E4M3, INT4, INT8, ROUNDED_INT4, Scheme
+from jgdn.pallas.hopper import tilings
+from jgdn.pallas.hopper.matmul import Operands
 from jgdn.pallas.noise import Noise
 from jgdn.pallas.op import random_like
 from jgdn.pallas.portable import experts
 from jgdn.pallas.portable import linear as any_card
 from jgdn.pallas.weights import FP8, BlockFP8, Dense, Experts, Mlp, TwoBit
-from tests.pallas.conftest import needs_mosaic, portable, relative_error, run_kernel, start_up_error
+from tests.pallas.conftest import lower_for_cuda, needs_mosaic, portable, relative_error, run_kernel, start_up_error
 
 pytestmark = needs_mosaic
 BF16 = 8e-3  # the scale, the weight and the result are each rounded
@@ -66,6 +68,25 @@ def test_swiglu(name, count):
         start_up_error(linear.swiglu, tokens(count, 256), FORMATS[name]((256, 256)), kernel=kernel, fp8=False)
         < 2 * BF16
     )
+
+
+def test_the_gates_share_the_launch():
+    weights = FORMATS["int4"]((128, 256)), FORMATS["dense"]((64, 256))
+    kernel = portable(any_card.delta_projection)
+    assert "portable_product_pair" in lower_for_cuda(kernel, tokens(8, 256), *weights)
+    assert start_up_error(linear.delta_projection, tokens(8, 256), *weights, kernel=kernel) < BF16
+
+
+@pytest.mark.parametrize("name", list(FORMATS)[2:])
+def test_each_grouped_format_on_hopper(name):
+    assert start_up_error(linear.output_projection, tokens(40, 256), FORMATS[name]((256, 256))) < BF16
+
+
+@pytest.mark.parametrize(("name", "count", "depth"), [("nvfp4", 144, 128), ("int4", 40, 2048)], ids=["gated", "apart"])
+def test_grouped_swiglu_on_hopper(name, count, depth):
+    a, w = tokens(count, depth), FORMATS[name]((256, depth))
+    assert bool(tilings.for_gate_apart(Operands(w, np.empty(a.shape)))) == (depth > 128)
+    assert start_up_error(linear.swiglu, a, w, fp8=False) < 2 * BF16
 
 
 def test_rough_logits():

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from scripts import bench_decode, bench_engine, bench_table
+from scripts import bench_decode, bench_engine, bench_table, bench_weights
 from scripts.bench import forced
 from tests.checkpoints import TWO_LAYERS, write_checkpoint
 from tests.compiling import optimised
@@ -53,3 +53,8 @@ def test_forced_acceptance_has_its_stated_rate(shape):
 def test_each_script_runs_as_a_file(script, tmp_path):
     done = subprocess.run([sys.executable, script, "--help"], cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0 and "usage:" in done.stdout, done.stderr
+
+
+def test_bench_weights(shape, capsys):
+    bench_weights.main(["--shape", shape])
+    assert capsys.readouterr().out.count("wake_up: ") == bench_weights.ROUNDS

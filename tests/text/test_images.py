@@ -10,7 +10,7 @@ from PIL import Image
 
 from jgdn.errors import RequestError
 from jgdn.model.vision_config import VisionConfig
-from jgdn.text import images
+from jgdn.text import image_files, images
 from jgdn.text.image_files import MAX_FILE_BYTES, MAX_PIXELS, decode, file_of, token_grid
 from jgdn.text.images import ImageReader
 from jgdn.text.tokenizer import Tokenizer
@@ -223,3 +223,9 @@ def test_a_file_that_comes_again_is_not_decoded_again_while_there_is_room(tokeni
 
     first = decoded(CLEAN)
     assert decoded(CLEAN) is first and decoded(GREY) is not first and decoded(CLEAN) is not first
+
+
+@pytest.mark.parametrize("size", [(640, 544), (608, 512), (1056, 992), (640, 520)])
+def test_resizing_in_strips_gives_the_pixels_that_pillow_gives(size):
+    image = Image.fromarray(np.random.default_rng(0).integers(256, size=(520, 640, 3), dtype=np.uint8))
+    np.testing.assert_array_equal(image_files.resized(image, *size, Image.BICUBIC), image.resize(size, Image.BICUBIC))

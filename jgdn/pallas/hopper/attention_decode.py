@@ -25,20 +25,29 @@ class Tiling(NamedTuple):
     batch: int  # parts whose loads the merge has in flight at once
 
 
-def tiling(q: jax.Array, pages: Pages, rows: DecodeRows, blocks: int = PROCESSORS) -> Tiling:
+def tiling(q: jax.Array, pages: Pages, rows: DecodeRows, blocks: int = PROCESSORS, whole_rows: bool = False) -> Tiling:
+    """With `whole_rows` a share is one row, whose pages are then added up in the order that a prompt's are."""
     group, row_count = flash.group_size(q, pages), len(rows.slot)
     tiles = -(-rows.width // (TILE // group))
+    if whole_rows:
+        return Tiling(group, tiles, row_count, 1)
     shares = max(1, blocks // (pages.heads * tiles))
     parts = shares + row_count - 1  # few rows have many parts each, and many rows have few
     return Tiling(group, tiles, shares, min(-(-parts // row_count) + 1, parts, 33))
 
 
 def attention_decode(
-    q: jax.Array, pages: Pages, tables: jax.Array, rows: DecodeRows, *, blocks: int = PROCESSORS
+    q: jax.Array,
+    pages: Pages,
+    tables: jax.Array,
+    rows: DecodeRows,
+    *,
+    blocks: int = PROCESSORS,
+    whole_rows: bool = False,
 ) -> jax.Array:
     """`blocks` is the most that may share the work."""
-    how = tiling(q, pages, rows, blocks)
-    division = divide(rows, how.shares)
+    how = tiling(q, pages, rows, blocks, whole_rows)
+    division = divide(rows, how.shares, whole_rows)
     parts, mass = _attend_shares(q, pages, tables, division, rows.width, how)
     return merge(parts, mass, division, len(q), len(tables), rows.width, how).reshape(q.shape)
 
@@ -63,13 +72,17 @@ class Division(NamedTuple):
         return cls(*(table.at[i] for i in range(len(cls._fields))))
 
 
-def divide(rows: DecodeRows, shares: int) -> jax.Array:
+def divide(rows: DecodeRows, shares: int, whole_rows: bool = False) -> jax.Array:
     """i32[fields, max(R, shares)]. Every layer of a step asks for the same table, so XLA computes it once."""
     length = jnp.where((rows.slot >= 0) & (rows.count > 0), rows.position + rows.count, 0)
     size, row, share = lax.div(length + PAGE - 1, PAGE), jnp.arange(len(length)), jnp.arange(shares)
     cost = size + (size > 0)  # a block takes about a page's time to change rows
     place = jnp.where(row < row[:, None], cost, 0).sum(1)
     quota = jnp.maximum(lax.div(cost.sum() + shares - 2, shares), 1)
+    if whole_rows:
+        return jnp.stack(
+            Division(rows.position, length, place, 2 * row, size.clip(max=1), place, place + size, row, row + 1)
+        )
     first_share, first_place = lax.div(place, quota), share * quota
     division = Division(
         rows.position,

@@ -1,5 +1,6 @@
 """The convolution over prefill rows."""
 
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -15,18 +16,36 @@ from jgdn.pallas.sizes import BLOCK
 SPAN, STRIDE = 32, 8  # the tokens that a thread walks down, and how many of them it loads at once
 
 
-def conv_prefill_needs(qkvz: Array, weight: Array, state: DeltaState, _: Any) -> dict[str, bool]:
+def conv_prefill_needs(qkvz: Array, weight: Array, state: DeltaState, *_: Any) -> dict[str, bool]:
     return {
         "bfloat16": qkvz.dtype == state.window.dtype == jnp.bfloat16,
         f"a multiple of {THREADS} channels": weight.shape[1] % THREADS == 0,
     }
 
 
+def vector_size(qkvz: Array, weight: Array) -> int:
+    """The channels of one thread."""
+    return next(n for n in (4, 2, 1) if weight.shape[1] % (n * THREADS) == qkvz.shape[1] % n == 0)
+
+
+def halved_taps(weight: Any, read: Callable[[Any], Array]) -> list[Array]:
+    return [read(weight.at[tap]) * 0.5 for tap in range(weight.shape[0])]
+
+
+def convolved(halves: list[Array], recent: list[Array]) -> Iterator[Array]:
+    """silu(y) = h + h·tanh(h) with h = y/2, which costs one special-function instruction and no division."""
+    for index in range(len(recent) - len(halves) + 1):
+        h = halves[0] * recent[index]
+        for tap in range(1, len(halves)):
+            h += halves[tap] * recent[index + tap]
+        yield h + h * jnp.tanh(h)
+
+
 def conv_prefill(qkvz: Array, weight: Array, state: DeltaState, rows: PrefillRows) -> tuple[Array, DeltaState]:
     """Each thread keeps a few channels, with the last three tokens in its registers."""
     taps, channels = weight.shape
     history, ring = taps - 1, state.window.shape[2]
-    vector = next(n for n in (4, 2, 1) if channels % (n * THREADS) == qkvz.shape[1] % n == 0)
+    vector = vector_size(qkvz, weight)
     width = vector * THREADS
 
     def body(x: Any, weight: Any, rows: Any, layer: Any, windows: Any, out: Any) -> None:
@@ -71,17 +90,13 @@ def conv_prefill(qkvz: Array, weight: Array, state: DeltaState, rows: PrefillRow
 
         @pl.when(row >= 0)
         def _() -> None:
-            # silu(y) = h + h·tanh(h) with h = y/2, which costs one special-function instruction and no division.
-            halves = [load(weight, tap) * 0.5 for tap in range(taps)]
+            halves = halved_taps(weight, load)
 
             def advance(step: Array, recent: list[Array]) -> list[Array]:
                 token = first + step * STRIDE
                 recent = recent + [load(x, token + index).astype(jnp.float32) for index in range(STRIDE)]
-                for index in range(STRIDE):
-                    h = halves[0] * recent[index]
-                    for tap in range(1, taps):
-                        h += halves[tap] * recent[index + tap]
-                    out[token + index, columns] = (h + h * jnp.tanh(h)).astype(out.dtype)
+                for index, y in enumerate(convolved(halves, recent)):
+                    out[token + index, columns] = y.astype(out.dtype)
                 return recent[STRIDE:]
 
             opens_row = first == rows.start[row]

@@ -106,6 +106,8 @@ def delta_chunk(
             lax.fori_loop(0, lax.div(table_size - lane + lanes - 1, lanes), one_row, jnp.int32(0))
 
         def fetch(row: Array, first: Array, blocks: Array, done: Array) -> None:
+            plgpu.async_prefetch(stored(jnp.maximum(source[row], 0)))  # this warpgroup is some short rows ahead
+
             @pl.loop(0, blocks)
             def _(step: Array) -> None:
                 block, stage = first + step, lax.rem(done + step, STAGES)

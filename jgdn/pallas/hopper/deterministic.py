@@ -7,15 +7,18 @@ import jax.numpy as jnp
 
 from jgdn.pallas.activation import Activation
 from jgdn.pallas.hopper import PROCESSORS, expert_routing, tilings
+from jgdn.pallas.hopper import attention_decode as usual
 from jgdn.pallas.hopper.experts import in_expert_order
 from jgdn.pallas.hopper.groups import activation_needs
 from jgdn.pallas.hopper.linear import operands
-from jgdn.pallas.hopper.products import gated_product, product
+from jgdn.pallas.hopper.products import float32_product, gated_product, product
+from jgdn.pallas.pages import Pages
+from jgdn.pallas.rows import DecodeRows
 from jgdn.pallas.sizes import GROUP
 from jgdn.pallas.weights import BlockFP8, Dense, Experts, Weight
 
 
-def product_needs(a: Activation, w: Weight, *_: Any, parts: int, **__: Any) -> dict[str, bool]:
+def product_needs(a: Activation, w: Weight, *_: Any, parts: int = 1, **__: Any) -> dict[str, bool]:
     return activation_needs(a) | {
         f"whole tiles of {GROUP} weight rows": w.shape[0] % (parts * GROUP) == 0,
         "block FP8 or dense weights": isinstance(w, BlockFP8 | Dense),
@@ -46,6 +49,19 @@ def delta_projection(a: Activation, qkvz: Weight, ba: Dense) -> tuple[jax.Array,
 def swiglu(a: Activation, gate_up: Weight, *, fp8: bool) -> Activation:
     source = operands(a, gate_up)
     return gated_product(source, tilings.for_gated_product(source, tokens_left=False), fp8)
+
+
+def head_logits_needs(hidden: jax.Array, head: Weight) -> dict[str, bool]:
+    return product_needs(Activation(hidden), head) | {"dense weights": isinstance(head, Dense)}
+
+
+def head_logits(hidden: jax.Array, head: Weight) -> jax.Array:
+    source = operands(Activation(hidden), head)
+    return float32_product(source, tilings.with_split(source, 1))
+
+
+def attention_decode(q: jax.Array, pages: Pages, tables: jax.Array, rows: DecodeRows) -> jax.Array:
+    return usual.attention_decode(q, pages, tables, rows, whole_rows=True)
 
 
 def experts(a: Activation, moe: Experts, live: jax.Array, *, top_k: int) -> jax.Array:

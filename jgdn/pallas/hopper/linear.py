@@ -1,25 +1,28 @@
 """The dense products: which kernel and tiling each op takes."""
 
+import functools
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 from jgdn.pallas.activation import Activation
+from jgdn.pallas.grouped import Grouped
 from jgdn.pallas.hopper import tilings
 from jgdn.pallas.hopper.groups import Ref, activation_needs, load_groups, map_groups, sigmoid, with_fp8
 from jgdn.pallas.hopper.matmul import ROWS, Operands
 from jgdn.pallas.hopper.mosaic import pl
 from jgdn.pallas.hopper.products import gated_product, product
+from jgdn.pallas.portable import matmul as portable
 from jgdn.pallas.sizes import GROUP
 from jgdn.pallas.weights import BlockFP8, Dense, Weight
 
 
 def product_needs(a: Activation, w: Weight, *_: Any, parts: int = 1) -> dict[str, bool]:
-    return activation_needs(a) | {
-        f"whole tiles of {GROUP} weight rows": w.shape[0] % (parts * GROUP) == 0,
-        f"block FP8, or dense weights and at most {tilings.FEW} tokens": isinstance(w, BlockFP8)
-        or (isinstance(w, Dense) and a.shape[0] <= tilings.FEW),
-    }
+    needs = activation_needs(a) | {f"whole tiles of {GROUP} weight rows": w.shape[0] % (parts * GROUP) == 0}
+    if isinstance(w, Grouped):
+        return needs | {f"more than {portable.FEW} tokens for grouped weights": a.shape[0] > portable.FEW}
+    return needs | {f"at most {tilings.FEW} tokens for dense weights": w.takes_fp8 or a.shape[0] <= tilings.FEW}
 
 
 def swiglu_needs(a: Activation, gate_up: Weight, *, fp8: bool) -> dict[str, bool]:
@@ -29,6 +32,8 @@ def swiglu_needs(a: Activation, gate_up: Weight, *, fp8: bool) -> dict[str, bool
 def operands(a: Activation, w: Weight) -> Operands:
     if isinstance(w, Dense):
         return Operands(w.w, a.dense())
+    if isinstance(w, Grouped):
+        return Operands(w, w.in_stored_order(a.dense()))
     assert isinstance(w, BlockFP8)
     a = with_fp8(a)
     return Operands(w.w, a.fp8, w.scale, a.scale)
@@ -46,7 +51,7 @@ def output_projection(a: Activation, w: Weight) -> jax.Array:
 
 def delta_projection(a: Activation, qkvz: Weight, ba: Dense) -> tuple[jax.Array, jax.Array]:
     """With few tokens both products share a launch."""
-    if a.shape[0] > tilings.STREAMED or ba.shape[0] % (16 if ba.shape[0] < ROWS else 8):
+    if isinstance(qkvz, Grouped) or a.shape[0] > tilings.STREAMED or ba.shape[0] % (16 if ba.shape[0] < ROWS else 8):
         return linear(a, qkvz), a.dense() @ ba.w.T
     source, side = operands(a, qkvz), operands(a, ba)
     main, small = product(source, tilings.for_product(source), side, tilings.for_side(side))
@@ -54,17 +59,21 @@ def delta_projection(a: Activation, qkvz: Weight, ba: Dense) -> tuple[jax.Array,
 
 
 def _gate(gate_up: jax.Array, fp8: bool) -> Activation:
-    width = gate_up.shape[1] // 2
+    """From partial sums [shares, T, 2 N]."""
+    shares, count, width = *gate_up.shape[:2], gate_up.shape[2] // 2
 
     def compute(tokens: Any, group: jax.Array, both: Ref) -> jax.Array:
-        gate, up = (load_groups(both.at[tokens, pl.ds(start + group * GROUP, GROUP)]) for start in (0, width))
+        gate, up = (
+            functools.reduce(jnp.add, (load_groups(both.at[share, tokens, columns]) for share in range(shares)))
+            for columns in (pl.ds(start + group * GROUP, GROUP) for start in (0, width))
+        )
         return gate * sigmoid(gate) * up
 
-    return map_groups(compute, gate_up, shape=(len(gate_up), width), fp8=fp8, name="gate")
+    return map_groups(compute, gate_up, shape=(count, width), fp8=fp8, name="gate")
 
 
 def swiglu(a: Activation, gate_up: Weight, *, fp8: bool) -> Activation:
     source = operands(a, gate_up)
     if tiling := tilings.for_gate_apart(source):
-        return _gate(product(source, tiling)[0], fp8)
+        return _gate(product(source, tiling), fp8)
     return gated_product(source, tilings.for_gated_product(source, fp8), fp8)

@@ -43,7 +43,7 @@ class Tiling:
 
 
 class Operands(NamedTuple):
-    w: Ref  # [parts * N, K]
+    w: Ref  # [parts * N, K], or a `Grouped` of that shape
     x: Ref  # [T, K]
     w_scale: Ref = None  # f32[parts * N / GROUP, K / GROUP]
     x_scale: Ref = None  # f32[K / GROUP, T + SCALE_RUN]
@@ -79,7 +79,7 @@ def tile_count(tiling: Tiling, tokens: int, rows: int) -> int:
 
 
 @dataclasses.dataclass
-class _Pipeline:
+class Pipeline:
     """One block's ring of stages."""
 
     tiling: Tiling
@@ -88,6 +88,21 @@ class _Pipeline:
     ring: Operands  # the same in shared memory, with a leading axis of stages; `w_scale` has one of tiles
     full: Ref
     empty: Ref
+
+    @staticmethod
+    def scratch(t: Tiling, source: Operands, parts: int) -> tuple[Operands, int]:
+        """The ring, and how many copies fill a stage."""
+        span, groups = t.depth * SWIZZLE // source.w.dtype.itemsize, source.w.shape[1] // GROUP
+        w, x = (
+            swizzled((t.stages, parts, t.rows, span), source.w.dtype),
+            swizzled((t.stages, t.tokens, span), source.x.dtype),
+        )
+        if source.w_scale is None:
+            return Operands(w, x), parts + 1
+        # The copying warpgroup can be ahead by a whole tile and one step.
+        w_scale = plgpu.SMEM((3 if t.blocks else 1, parts, pl.cdiv(t.rows, GROUP), groups), jnp.float32)
+        x_scale = plgpu.SMEM((t.stages, t.depth, pl.cdiv(t.tokens, SCALE_RUN) * SCALE_RUN), jnp.float32)
+        return Operands(w, x, w_scale, x_scale), parts + 2
 
     @property
     def group(self) -> int:
@@ -214,7 +229,7 @@ class _Pipeline:
 Finish = Callable[[list[jax.Array], Place, Any], None]  # (one warpgroup's totals, the tile, the warpgroup)
 
 
-def _run_alone(line: _Pipeline, tile: jax.Array, finish: Finish) -> None:
+def _run_alone(line: Pipeline, tile: jax.Array, finish: Finish) -> None:
     """One warpgroup refills its own stages. Such blocks are small enough to share a multiprocessor."""
     at = line.place(tile)
     first, steps = line.steps(at)
@@ -229,7 +244,7 @@ def _run_alone(line: _Pipeline, tile: jax.Array, finish: Finish) -> None:
     finish(line.total(at, 0, 0, 0, refill), at, 0)
 
 
-def _run_specialized(line: _Pipeline, block: jax.Array, finish: Finish) -> None:
+def _run_specialized(line: Pipeline, block: jax.Array, finish: Finish) -> None:
     """One warpgroup copies, tile after tile. Of the other two, one scales while the other has the tensor cores."""
     t, warpgroup = line.tiling, lax.axis_index("warpgroup")
     turns = lax.div(tile_count(t, line.source.x.shape[0], line.part_rows) - block + t.blocks - 1, t.blocks)
@@ -269,25 +284,21 @@ def _run_specialized(line: _Pipeline, block: jax.Array, finish: Finish) -> None:
 
 
 def multiply_tiles(
-    tiling: Tiling, source: Operands, block: jax.Array, finish: Callable[..., None], *scratch: Any, parts: int = 1
+    kind: type[Pipeline],
+    tiling: Tiling,
+    source: Operands,
+    block: jax.Array,
+    finish: Callable[..., None],
+    *scratch: Any,
+    parts: int = 1,
 ) -> None:
     """A kernel's body. It calls `finish(totals, place, warpgroup, *scratch)` for each tile of this block."""
-    t, span, groups = tiling, tiling.depth * SWIZZLE // source.w.dtype.itemsize, source.w.shape[1] // GROUP
-    scaled = source.x_scale is not None
-    ring = Operands(
-        swizzled((t.stages, parts, t.rows, span), source.w.dtype),
-        swizzled((t.stages, t.tokens, span), source.x.dtype),
-        # The copying warpgroup can be ahead by a whole tile and one step.
-        None
-        if source.w_scale is None
-        else plgpu.SMEM((3 if t.blocks else 1, parts, pl.cdiv(t.rows, GROUP), groups), jnp.float32),
-        plgpu.SMEM((t.stages, t.depth, pl.cdiv(t.tokens, SCALE_RUN) * SCALE_RUN), jnp.float32) if scaled else None,
-    )
-    full = plgpu.Barrier(num_arrivals=parts + 1 + scaled, num_barriers=t.stages)
-    empty = plgpu.Barrier(num_arrivals=t.warpgroups, num_barriers=t.stages) if t.blocks else None
+    ring, copies = kind.scratch(tiling, source, parts)
+    full = plgpu.Barrier(num_arrivals=copies, num_barriers=tiling.stages)
+    empty = plgpu.Barrier(num_arrivals=tiling.warpgroups, num_barriers=tiling.stages) if tiling.blocks else None
 
     def scoped(ring: Operands, full: Ref, empty: Ref, *scratch: Ref) -> None:
-        run = _run_specialized if t.blocks else _run_alone
-        run(_Pipeline(t, parts, source, ring, full, empty), block, lambda *args: finish(*args, *scratch))
+        run = _run_specialized if tiling.blocks else _run_alone
+        run(kind(tiling, parts, source, ring, full, empty), block, lambda *args: finish(*args, *scratch))
 
     pl.run_scoped(scoped, ring, full, empty, *scratch, collective_axes="warpgroup")

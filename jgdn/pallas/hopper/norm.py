@@ -1,6 +1,7 @@
 """The residual norm, and the two mixers' output gates."""
 
 import math
+from functools import partial
 from typing import Any
 
 import jax
@@ -72,22 +73,27 @@ def add_norm(
     return jax.tree.map(lambda array, kind: array.reshape(kind.shape), out, out_type), total.reshape(residual.shape)
 
 
-def gated_norm_needs(o: jax.Array, qkvz: jax.Array, weight: jax.Array, *_: Any, eps: float) -> dict[str, bool]:
+def gated_norm_needs(o: jax.Array, qkvz: jax.Array, weight: jax.Array, *_: Any, **__: Any) -> dict[str, bool]:
     return activation_needs(o) | {f"value heads of {GROUP}": len(weight) == GROUP}
+
+
+def _gated_head(eps: float, tokens: Any, head: jax.Array, o: Ref, qkvz: Ref, weight: Ref) -> jax.Array:
+    x = load_groups(o.at[tokens, pl.ds(head * GROUP, GROUP)])
+    z = load_groups(qkvz.at[tokens, pl.ds(qkvz.shape[1] - o.shape[1] + head * GROUP, GROUP)])
+    layout = group_layout(len(x))
+    gain = spread(plgpu.load(weight, layout=layout.reduce(0), optimized=False), x.shape, 1, layout)
+    size = spread(jax.lax.rsqrt((x * x).sum(axis=1) * (1 / GROUP) + eps), x.shape, 0, layout)
+    return x * size * gain * z * sigmoid(z)
 
 
 def gated_norm(
     o: jax.Array, qkvz: jax.Array, weight: jax.Array, owner: jax.Array, out: Activation, *, eps: float
 ) -> Activation:
-    def compute(tokens: Any, head: jax.Array, o: Ref, qkvz: Ref, weight: Ref) -> jax.Array:
-        x = load_groups(o.at[tokens, pl.ds(head * GROUP, GROUP)])
-        z = load_groups(qkvz.at[tokens, pl.ds(qkvz.shape[1] - o.shape[1] + head * GROUP, GROUP)])
-        layout = group_layout(len(x))
-        gain = spread(plgpu.load(weight, layout=layout.reduce(0), optimized=False), x.shape, 1, layout)
-        size = spread(jax.lax.rsqrt((x * x).sum(axis=1) * (1 / GROUP) + eps), x.shape, 0, layout)
-        return x * size * gain * z * sigmoid(z)
+    return map_owned_groups(partial(_gated_head, eps), o, qkvz, weight, owner=owner, out=out, name="gated_norm")
 
-    return map_owned_groups(compute, o, qkvz, weight, owner=owner, out=out, name="gated_norm")
+
+def gated_heads(o: jax.Array, qkvz: jax.Array, weight: jax.Array, *, eps: float, fp8: bool) -> Activation:
+    return map_groups(partial(_gated_head, eps), o, qkvz, weight, shape=o.shape, fp8=fp8, name="gated_heads")
 
 
 def gated_output_needs(o: jax.Array, qkv: jax.Array, *, head_dim: int, fp8: bool) -> dict[str, bool]:

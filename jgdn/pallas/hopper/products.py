@@ -9,10 +9,12 @@ import jax.numpy as jnp
 from jax import lax
 
 from jgdn.pallas.activation import Activation
+from jgdn.pallas.grouped import Grouped
 from jgdn.pallas.hopper.groups import Ref, activation_type, compiler_params, load_groups, sigmoid, store_group
-from jgdn.pallas.hopper.matmul import ROWS, Operands, Place, Tiling, multiply_tiles, tile_count
+from jgdn.pallas.hopper.matmul import ROWS, Operands, Pipeline, Place, Tiling, multiply_tiles, tile_count
 from jgdn.pallas.hopper.mosaic import pl, plgpu
-from jgdn.pallas.hopper.registers import load, spread, swizzled
+from jgdn.pallas.hopper.registers import load, spread, store_transposed, swizzled
+from jgdn.pallas.hopper.widening import WideningPipeline
 from jgdn.pallas.sizes import FP8_MAX, GROUP
 from jgdn.pallas.weights import FP8
 
@@ -29,6 +31,10 @@ def _launch(body: Callable[..., None], tiling: Tiling, tiles: int, out_type: Any
         compiler_params=compiler_params(reduction_scratch_bytes=0),
         kernel_name=name,
     )
+
+
+def _multiply(tiling: Tiling, source: Operands, *rest: Any, parts: int = 1) -> None:
+    multiply_tiles(WideningPipeline if isinstance(source.w, Grouped) else Pipeline, tiling, source, *rest, parts=parts)
 
 
 def _transposed(total: jax.Array, dtype: Any = jnp.bfloat16) -> jax.Array:
@@ -76,15 +82,21 @@ def product(source: Operands, tiling: Tiling, side: Operands | None = None, side
     def run(block: jax.Array, source: Operands, out: Ref, tiling: Tiling) -> None:
         if tiling.blocks:
             staging = swizzled((2, ROWS if tiling.tokens_left else tiling.tokens, ROWS), jnp.bfloat16)
-            multiply_tiles(tiling, source, block, functools.partial(_write_staged, tiling, out), staging)
+            _multiply(tiling, source, block, functools.partial(_write_staged, tiling, out), staging)
         elif out.shape[2] < ROWS:
             staging = plgpu.SMEM((tiling.tokens, ROWS), jnp.bfloat16)
-            multiply_tiles(tiling, source, block, functools.partial(_write_narrow, out), staging)
+            _multiply(tiling, source, block, functools.partial(_write_narrow, out), staging)
         else:
-            multiply_tiles(tiling, source, block, lambda totals, at, _: _write_directly(out.at[at.share], totals, at))
+            _multiply(tiling, source, block, lambda totals, at, _: _write_directly(out.at[at.share], totals, at))
 
-    name = "fp8_product" if source.w.dtype == FP8 else "bf16_product"
-    tiles = tile_count(tiling, len(source.x), len(source.w))
+    name = (
+        "grouped_product"
+        if isinstance(source.w, Grouped)
+        else "fp8_product"
+        if source.w.dtype == FP8
+        else "bf16_product"
+    )
+    tiles = tile_count(tiling, len(source.x), source.w.shape[0])
     if side is None or side_tiling is None:
         return _launch(functools.partial(run, tiling=tiling), tiling, tiles, out_type(source, tiling), name)(source)
     side_tiles = tile_count(side_tiling, len(side.x), len(side.w))
@@ -100,10 +112,26 @@ def product(source: Operands, tiling: Tiling, side: Operands | None = None, side
     return _launch(both, tiling, tiles + side_tiles, out_types, name + "_pair")(source, side)
 
 
+def float32_product(source: Operands, tiling: Tiling) -> jax.Array:
+    """f32[T, N], from a tiling with one share and the weights on the left."""
+    tokens, rows = len(source.x), source.w.shape[0]
+
+    def body(block: jax.Array, source: Operands, out: Ref) -> None:
+        def finish(totals: list[jax.Array], at: Place, warpgroup: Any) -> None:
+            for i, total in enumerate(totals):
+                row = at.row + (warpgroup * len(totals) + i) * ROWS
+                store_transposed(out.at[pl.ds(at.token, tiling.tokens), pl.ds(row, ROWS)], total)
+
+        _multiply(tiling, source, block, finish)
+
+    out_type = jax.ShapeDtypeStruct((tokens, rows), jnp.float32)
+    return _launch(body, tiling, tile_count(tiling, tokens, rows), out_type, "float32_product")(source)
+
+
 @functools.partial(jax.jit, static_argnames=("tiling", "fp8"))
 def gated_product(source: Operands, tiling: Tiling, fp8: bool) -> Activation:
     """silu(x gateᵀ) * (x upᵀ). A tile is one group of the result's columns, so it can be rounded on the spot."""
-    tokens, width = len(source.x), len(source.w) // 2
+    tokens, width = len(source.x), source.w.shape[0] // 2
 
     def gated(totals: list[jax.Array]) -> list[jax.Array]:
         half = len(totals) // 2
@@ -137,7 +165,7 @@ def gated_product(source: Operands, tiling: Tiling, fp8: bool) -> Activation:
 
     def body(block: jax.Array, source: Operands, out: Activation) -> None:
         if tiling.tokens_left:
-            multiply_tiles(
+            _multiply(
                 tiling, source, block, functools.partial(finish_left, out), swizzled((2, ROWS, GROUP), FP8), parts=2
             )
             return
@@ -145,7 +173,7 @@ def gated_product(source: Operands, tiling: Tiling, fp8: bool) -> Activation:
             swizzled((tiling.tokens, GROUP), jnp.bfloat16),
             plgpu.Barrier(num_arrivals=2) if tiling.blocks else None,
         )
-        multiply_tiles(tiling, source, block, functools.partial(finish, out), *scratch, parts=2)
+        _multiply(tiling, source, block, functools.partial(finish, out), *scratch, parts=2)
 
     out_type = activation_type(tokens, width, values=not fp8, fp8=fp8)
     return _launch(body, tiling, tile_count(tiling, tokens, width), out_type, "swiglu")(source)

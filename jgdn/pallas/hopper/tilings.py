@@ -2,8 +2,10 @@
 
 from dataclasses import replace
 
+from jgdn.pallas.grouped import Grouped
 from jgdn.pallas.hopper import PROCESSORS
 from jgdn.pallas.hopper.matmul import ROWS, SWIZZLE, Operands, Tiling, tile_count
+from jgdn.pallas.portable.formats import lines_of
 from jgdn.pallas.sizes import GROUP
 
 KIB = 1024
@@ -58,6 +60,8 @@ def _persistent(source: Operands, parts: int, splits: range, tokens_left: bool) 
 
 
 def for_product(source: Operands, may_split: bool = False) -> Tiling:
+    if isinstance(source.w, Grouped):
+        return _for_grouped(source, most_split=4 if may_split else 1)
     most = max(1, min(4, _groups(source) // 8)) if may_split else 1
     if len(source.x) > STREAMED:
         return _persistent(source, 1, range(1, most + 1), tokens_left=True)
@@ -80,6 +84,8 @@ def with_split(source: Operands, split: int) -> Tiling:
 
 def for_gated_product(source: Operands, tokens_left: bool) -> Tiling:
     """The tokens may be the left operand only if the result is FP8."""
+    if isinstance(source.w, Grouped):
+        return _for_grouped(source, parts=2)
     tokens = len(source.x)
     if tokens > FEW:
         return _persistent(source, 2, range(1, 2), tokens_left)
@@ -89,6 +95,10 @@ def for_gated_product(source: Operands, tokens_left: bool) -> Tiling:
 
 def for_gate_apart(source: Operands) -> Tiling | None:
     """Where gated tiles just outnumber the multiprocessors, a plain product in smaller tiles ends sooner."""
+    if isinstance(source.w, Grouped):
+        apart, gated = _for_grouped(source, most_split=4), _for_grouped(source, parts=2)
+        gate = 3000 + len(source.x) * source.w.shape[0] / 700
+        return apart if _grouped_cost(apart, source) + gate < _grouped_cost(gated, source, parts=2) else None
     tokens, left_over = len(source.x), len(source.w) // (2 * GROUP) - PROCESSORS
     if not 0 < left_over < PROCESSORS // 4:
         return None
@@ -102,3 +112,27 @@ def for_gate_apart(source: Operands) -> Tiling | None:
 def for_side(source: Operands) -> Tiling:
     """For a small product in the same launch as a large one."""
     return _streaming(source, ROWS)
+
+
+def _grouped_cost(tiling: Tiling, source: Operands, parts: int = 1) -> float:
+    """As `_cost`. A step waits for the tensor cores, for the widening or for the L2 cache."""
+    tokens, (rows, depth), height = len(source.x), source.w.shape, parts * tiling.rows
+    waves = -(-tile_count(tiling, tokens, rows // parts) // PROCESSORS)
+    step = max(height * tiling.tokens / 23.5, 2.2 * height, 6 * tiling.tokens + 1.5 * height)
+    return waves * (step * depth / GROUP / tiling.split + 2000) + (tiling.split - 1) * tokens * rows / 1000
+
+
+def _for_grouped(source: Operands, parts: int = 1, most_split: int = 1) -> Tiling:
+    tokens, (rows, depth) = len(source.x), source.w.shape
+    options = [
+        Tiling(tile_rows, _even_tile(tokens, size), 0, split=split)
+        for tile_rows in (2 * GROUP // parts, GROUP)
+        if parts * tile_rows <= rows
+        for size in range(GROUP, 40, -8)
+        for split in range(1, max(1, min(most_split, depth // (8 * GROUP))) + 1)
+    ]
+    best = min(options, key=lambda tiling: _grouped_cost(tiling, source, parts))
+    row_bytes = sum(x.size * x.dtype.itemsize for x in (source.w.q, *lines_of(source.w))) / rows * GROUP / depth
+    stages = (224 * KIB - best.tokens * 2 * GROUP) // int(parts * best.rows * row_bytes + best.tokens * 2 * GROUP)
+    blocks = min(PROCESSORS, tile_count(best, tokens, rows // parts))
+    return replace(best, stages=min(stages, depth // GROUP // best.split, 8), blocks=blocks)

@@ -99,9 +99,12 @@ def attention_prefill(q: jax.Array, pages: Pages, tables: jax.Array, rows: Prefi
     return jax.freeze(result)
 
 
-def attention_decode(q: jax.Array, pages: Pages, tables: jax.Array, rows: DecodeRows) -> jax.Array:
-    how, row_count = tiling(q, pages, rows, processors()), len(tables)
-    tokens, columns, division = pl.cdiv(rows.width, how.tiles), pages.heads * how.tiles, divide(rows, how.shares)
+def attention_decode(
+    q: jax.Array, pages: Pages, tables: jax.Array, rows: DecodeRows, *, whole_rows: bool = False
+) -> jax.Array:
+    how, row_count = tiling(q, pages, rows, processors(), whole_rows), len(tables)
+    tokens, columns = pl.cdiv(rows.width, how.tiles), pages.heads * how.tiles
+    division = divide(rows, how.shares, whole_rows)
     # A tile holds whole tokens, each with all the query heads of one KV head.
     tiled = q[: row_count * rows.width].reshape(row_count, rows.width, pages.heads, -1, HEAD).swapaxes(1, 2)
     tiled = jnp.pad(tiled, [(0, 0), (0, 0), (0, how.tiles * tokens - rows.width), (0, 0), (0, 0)])

@@ -10,9 +10,12 @@ from jgdn.pallas.cards import processors
 from jgdn.pallas.hopper.groups import activation_needs
 from jgdn.pallas.hopper.registers import TILE
 from jgdn.pallas.hopper.tilings import fixed_split
+from jgdn.pallas.pages import Pages
+from jgdn.pallas.portable import attention
 from jgdn.pallas.portable.experts import routed_by
 from jgdn.pallas.portable.linear import in_stored_order, linear
 from jgdn.pallas.portable.matmul import product
+from jgdn.pallas.rows import DecodeRows
 from jgdn.pallas.weights import Dense, Experts, Weight
 
 
@@ -30,6 +33,10 @@ def output_projection(a: Activation, w: Weight) -> jax.Array:
 
 def delta_projection(a: Activation, qkvz: Weight, ba: Dense) -> tuple[jax.Array, jax.Array]:
     return linear(a, qkvz), _small_product(a.dense(), ba.w, a.dtype)
+
+
+def attention_decode(q: jax.Array, pages: Pages, tables: jax.Array, rows: DecodeRows) -> jax.Array:
+    return attention.attention_decode(q, pages, tables, rows, whole_rows=True)
 
 
 def experts(a: Activation, moe: Experts, live: jax.Array, *, top_k: int) -> jax.Array:

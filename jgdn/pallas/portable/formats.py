@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from jgdn.pallas.grouped import E4M3, INT4, INT8, Code, Grouped
-from jgdn.pallas.hopper.mosaic import pl
-from jgdn.pallas.hopper.registers import TILE, f32, load, spread
+from jgdn.pallas.hopper.mosaic import plgpu
+from jgdn.pallas.hopper.registers import f32, load, spread
 from jgdn.pallas.portable import widen
 from jgdn.pallas.portable.mma import columns, left, left_layout, side_by_side
 from jgdn.pallas.sizes import GROUP
@@ -20,16 +20,16 @@ class Stream(NamedTuple):
     """Experts are folded into the first axis of every array."""
 
     values: Any  # [E * N, K / density]
-    small: Any = None  # what else a step needs, which goes straight to registers
+    lines: tuple[Any, ...] = ()  # [E * K / group, N]  the scales, and any zeros
+    blocks: Any = None  # f32[E * N / GROUP, K / GROUP]  the scales of block FP8
     factor: Any = None  # f32[E, N]  multiplies the rows of the result
 
 
 class Format(NamedTuple):
     density: int  # weights in an element of `values`
-    # (its tile in shared memory, what `fetch` gave) -> bf16[TILE, the step's columns], as a left operand
-    widen: Callable[[Any, Any], jax.Array]
-    # (small, the expert, its first row, the step, the step's columns) -> values in registers
-    fetch: Callable[..., Any] = lambda *_: ()
+    # (a tile of the values, its part of the lines or of the blocks) -> bf16[TILE, its columns], as a left operand
+    widen: Callable[..., jax.Array]
+    group: int = GROUP
     least_span: int = GROUP  # columns in a step
 
 
@@ -38,33 +38,32 @@ def stream_of(w: Any) -> tuple[Stream, Format]:
         return None if x is None else x.reshape(-1, x.shape[-1])
 
     if isinstance(w, Dense):
-        return Stream(matrix(w.w)), Format(1, lambda tile, _: left(tile))
+        return Stream(matrix(w.w)), Format(1, left, least_span=GROUP // 2)
     if isinstance(w, BlockFP8):
-        return Stream(matrix(w.w), matrix(w.scale)), _block_fp8(w.shape[-2])
+        return Stream(matrix(w.w), blocks=matrix(w.scale)), Format(1, _block_fp8)
     if isinstance(w, TwoBit):
         return Stream(w.q, factor=w.scale[None]), Format(4, _two_bit, least_span=2 * GROUP)
-    return Stream(matrix(w.q), (matrix(w.scales), matrix(w.zeros)), matrix(w.factor)), _grouped(w)
+    return Stream(matrix(w.q), tuple(map(matrix, lines_of(w))), factor=matrix(w.factor)), grouped_format(w)
+
+
+def lines_of(w: Grouped) -> tuple[Any, ...]:
+    return (w.scales,) if w.zeros is None else (w.scales, w.zeros)
 
 
 def _bytes(tile: Any) -> jax.Array:
     return lax.bitcast_convert_type(load(tile, left_layout()), jnp.uint8).astype(jnp.uint16)
 
 
-def _two_bit(tile: Any, _: Any) -> jax.Array:
+def _two_bit(tile: Any) -> jax.Array:
     """The four quarters side by side, each level too high by a half: 129.5 is no bfloat16."""
     words = _bytes(tile)
     return side_by_side([widen.offset_integers(words, 2 * i, 2, left_layout()) - (widen.OFFSET + 1) for i in range(4)])
 
 
-def _block_fp8(rows: int) -> Format:
-    def fetch(scales: Any, expert: Any, row: Any, step: Any, span: int) -> list[jax.Array]:
-        return [scales[lax.div(expert * rows + row, GROUP), step * (span // GROUP) + i] for i in range(span // GROUP)]
-
-    def widened(tile: Any, scales: list[jax.Array]) -> jax.Array:
-        levels = widen.floats(_bytes(tile), 0, E4M3, left_layout())
-        return side_by_side([columns(levels, i * GROUP, GROUP) * s.astype(jnp.bfloat16) for i, s in enumerate(scales)])
-
-    return Format(1, widened, fetch)
+def _block_fp8(tile: Any, scales: Any) -> jax.Array:
+    levels = widen.floats(_bytes(tile), 0, E4M3, left_layout())
+    groups = range(scales.shape[0])
+    return side_by_side([columns(levels, i * GROUP, GROUP) * scales[i].astype(jnp.bfloat16) for i in groups])
 
 
 def _levels(words: jax.Array, field: int, code: Code, zero: Any) -> jax.Array:
@@ -91,22 +90,24 @@ def _scale(stored: jax.Array) -> jax.Array:
     return jnp.minimum(normal, 2 * normal - 2.0**-6).astype(jnp.bfloat16)  # the second holds for subnormal ones
 
 
-def _grouped(w: Grouped) -> Format:
-    code, group, groups, density = w.code, w.group, w.scales.shape[-2], 16 // w.code.bits
+def grouped_format(w: Grouped) -> Format:
+    code, group, density = w.code, w.group, 16 // w.code.bits
     part = GROUP // density  # columns that one field of a run's words holds
 
-    def fetch(small: Any, expert: Any, row: Any, step: Any, span: int) -> Any:
-        first, by_row = expert * groups + step * (span // group), left_layout().reduce(1)
-        lines = [(first + i, pl.ds(row, TILE)) for i in range(span // group)]
-        return [[None if ref is None else load(ref.at[line], by_row) for ref in small] for line in lines]
-
-    def widened(tile: Any, small: Any) -> jax.Array:
-        words, width, pieces = left(tile), min(group, part), []
-        small = [(_scale(scale), code.zero if zero is None else zero.astype(jnp.int32)) for scale, zero in small]
+    def widened(tile: Any, scales: Any, zeros: Any = None) -> jax.Array:
+        words, width, by_row, pieces = left(tile), min(group, part), left_layout().reduce(1), []
         for column in range(0, words.shape[1] * density, width):
-            (scale, zero), (run, within) = small[column // group], divmod(column, GROUP)
+            if column % group == 0:
+                scale = _scale(load(scales.at[column // group], by_row))
+                zero = code.zero if zeros is None else load(zeros.at[column // group], by_row).astype(jnp.int32)
+            run, within = divmod(column, GROUP)
             own = columns(words, run * part + within % part, width)
             pieces.append(_levels(own, within // part, code, zero) * spread(scale, own.shape, 0, left_layout()))
         return side_by_side(pieces)
 
-    return Format(density, widened, fetch)
+    return Format(density, widened, group)
+
+
+def scaled(y: jax.Array, factor: Any) -> jax.Array:
+    """A result [TILE, tokens] times its rows' part of `factor`."""
+    return y * spread(load(factor, plgpu.Layout.WGMMA.reduce(1)), y.shape, 0, plgpu.Layout.WGMMA)

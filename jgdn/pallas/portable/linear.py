@@ -10,7 +10,8 @@ from jgdn.pallas.grouped import Grouped
 from jgdn.pallas.hopper.groups import activation_needs
 from jgdn.pallas.hopper.registers import TILE
 from jgdn.pallas.hopper.tilings import FEW
-from jgdn.pallas.portable.matmul import product
+from jgdn.pallas.portable import matmul
+from jgdn.pallas.portable.matmul import product, product_pair
 from jgdn.pallas.sizes import GROUP
 from jgdn.pallas.weights import Dense, TwoBit, Weight
 
@@ -27,7 +28,7 @@ def swiglu_needs(a: Activation, gate_up: Weight, *, fp8: bool) -> dict[str, bool
 
 
 def in_stored_order(x: jax.Array, w: Weight) -> jax.Array:
-    return x[:, w.order[0]] if isinstance(w, Grouped) and w.order is not None else x
+    return w.in_stored_order(x) if isinstance(w, Grouped) else x
 
 
 def linear(a: Activation, w: Weight) -> jax.Array:
@@ -39,7 +40,10 @@ def output_projection(a: Activation, w: Weight) -> jax.Array:
 
 
 def delta_projection(a: Activation, qkvz: Weight, ba: Dense) -> tuple[jax.Array, jax.Array]:
-    return linear(a, qkvz), a.dense() @ ba.w.T
+    """With few tokens both products share a launch."""
+    if a.shape[0] > matmul.FEW or ba.shape[0] < TILE or (isinstance(qkvz, Grouped) and qkvz.order is not None):
+        return linear(a, qkvz), a.dense() @ ba.w.T
+    return product_pair(a.dense(), qkvz, ba)
 
 
 def swiglu(a: Activation, gate_up: Weight, *, fp8: bool) -> Activation:

@@ -4,6 +4,7 @@ A block of one warpgroup takes 64 or 128 weight rows and a tile of tokens. Weigh
 waste little of the tensor cores. They are widened to bfloat16 in registers, and never leave them in that form.
 """
 
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
@@ -13,11 +14,12 @@ from jax import lax
 from jgdn.pallas.cards import processors
 from jgdn.pallas.hopper.groups import sigmoid
 from jgdn.pallas.hopper.mosaic import pl, plgpu
-from jgdn.pallas.hopper.registers import TILE, load, spread, store_transposed, take
+from jgdn.pallas.hopper.registers import TILE, launch, store_transposed, take
 from jgdn.pallas.portable import SHARED_BYTES, mma
-from jgdn.pallas.portable.formats import Format, Stream, stream_of
-from jgdn.pallas.portable.pipeline import Copy, compiler_params, pipeline, tiles
+from jgdn.pallas.portable.formats import Format, Stream, scaled, stream_of
+from jgdn.pallas.portable.pipeline import Copy, pipeline, start_small, tiles
 from jgdn.pallas.sizes import GROUP, round_up
+from jgdn.pallas.weights import Dense
 
 FEW = 32  # tokens with which a product waits for memory, and is better off in more and smaller blocks
 MOST = 96  # tokens whose totals for 128 rows fit the registers, beside the operands
@@ -34,17 +36,95 @@ class Tiling(NamedTuple):
 def _tiling(
     stream: Stream, form: Format, rows: int, tokens: int, tile: int | None, gated: bool, most_split: int
 ) -> Tiling:
-    most = MOST if form.least_span == GROUP else FEW
+    most = MOST if form.least_span <= GROUP else FEW
     tile = tile or round_up(pl.cdiv(tokens, pl.cdiv(tokens, most)), 8)
     halves = 2 if gated or (tile > FEW and rows % (2 * TILE) == 0) else 1
     depth, weight_bytes = stream.values.shape[1] * form.density, stream.values.dtype.itemsize / form.density
-    span = 2 * GROUP if tile <= FEW and weight_bytes < 1 and depth % (2 * GROUP) == 0 else form.least_span
+    weight_bytes += sum(line.dtype.itemsize for line in stream.lines) / form.group
+    span = 2 * GROUP if tile <= FEW and weight_bytes < 1 and depth % (2 * GROUP) == 0 else max(GROUP, form.least_span)
     stage = int(span * (halves * TILE * weight_bytes + 2 * tile))
-    if 2 * stage > SHARED_BYTES:  # only dense weights are so large, and they have no groups to keep whole
+    if 2 * stage > SHARED_BYTES:  # only dense weights are so large
         span, stage = span // 2, stage // 2
     blocks = rows // (halves * TILE) * pl.cdiv(tokens, tile)
     split = max(1, min(most_split, 2 * processors() // blocks, depth // (8 * span)))
     return Tiling(halves, tile, span, min(4, max(2, SHARED_BYTES // 2 // stage)), split)
+
+
+@dataclass(frozen=True)
+class _Product:
+    form: Format
+    tiling: Tiling
+    tokens: int
+    rows: int  # of one expert
+    gated: bool = False
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        return self.tiling.split, self.tokens, self.rows // 2 if self.gated else self.rows
+
+    @property
+    def grid(self) -> tuple[int, int, int]:
+        """Neighbouring blocks share their weights, which then come from the L2 cache."""
+        t = self.tiling
+        return t.split, pl.cdiv(self.rows, t.halves * TILE), pl.cdiv(self.tokens, t.tokens)
+
+    @property
+    def blocks(self) -> int:
+        return self.grid[0] * self.grid[1] * self.grid[2]
+
+    def run(self, block: jax.Array, x: Any, stream: Stream, out: Any, expert: Any = 0) -> None:
+        t, form, (_, row_tiles, token_tiles) = self.tiling, self.form, self.grid
+        rest, token_tile = lax.div(block, token_tiles), lax.rem(block, token_tiles)
+        share, height = lax.div(rest, row_tiles), TILE * (1 if self.gated else t.halves)
+        # The last tile along an axis overlaps its neighbour rather than cross the edge.
+        row = jnp.minimum(lax.rem(rest, row_tiles) * height, self.shape[2] - height)
+        mine = pl.ds(jnp.minimum(token_tile * t.tokens, self.tokens - t.tokens), t.tokens)
+        starts = [row + half * (self.rows // 2 if self.gated else TILE) for half in range(t.halves)]
+        steps, stored, lines = x.shape[1] // t.span, t.span // form.density, t.span // form.group
+        first, end = (lax.div((share + i) * steps, t.split) for i in range(2))
+
+        def multiply(x_ring: Any, w_ring: Any, line_rings: list[Any]) -> jax.Array:
+            def copies(step: Any, stage: Any) -> list[Copy]:
+                step, found = first + step, []
+                for half, start in enumerate(starts):
+                    for source, ring in zip(stream.lines, line_rings, strict=True):
+                        own = pl.ds((expert * steps + step) * lines, lines), pl.ds(start, TILE)
+                        start_small(source.at[own], ring.at[stage, half])
+                    own = pl.ds(expert * self.rows + start, TILE), pl.ds(step * stored, stored)
+                    found.append((stream.values.at[own], w_ring.at[stage, half]))
+                return [*found, (x.at[mine, pl.ds(step * t.span, t.span)], x_ring.at[stage])]
+
+            def widened(step: Any, stage: Any, half: int) -> jax.Array:
+                small = [ring.at[stage, half] for ring in line_rings]
+                if stream.blocks is not None:
+                    block_row = lax.div(expert * self.rows + starts[half], GROUP)
+                    small = [stream.blocks.at[block_row, pl.ds((first + step) * lines, lines)]]
+                return form.widen(w_ring.at[stage, half], *small)
+
+            def add(step: Any, stage: Any, total: jax.Array) -> jax.Array:
+                halves = [widened(step, stage, half) for half in range(t.halves)]
+                weights = halves[0] if t.halves == 1 else lax.concatenate(halves, 0)
+                return mma.plus_product(total, weights, x_ring.at[stage], transposed=True)
+
+            zeros = mma.zeros(t.halves * TILE, t.tokens)
+            return pipeline(end - first, t.stages, copies, add, zeros, copies_a_step=t.halves + 1)
+
+        total = pl.run_scoped(
+            multiply,
+            tiles(t.stages, t.tokens, t.span),
+            tiles(t.stages, t.halves, TILE, stored, dtype=stream.values.dtype),
+            [plgpu.SMEM((t.stages, t.halves, lines, TILE), line.dtype) for line in stream.lines],
+        )
+        results = [take(total, half * TILE, TILE) for half in range(t.halves)]
+        if stream.factor is not None:
+            results = [
+                scaled(y, stream.factor.at[expert, pl.ds(start, TILE)])
+                for y, start in zip(results, starts, strict=True)
+            ]
+        if self.gated:
+            results = [results[0] * sigmoid(results[0]) * results[1]]
+        for start, y in zip(starts, results, strict=False):
+            store_transposed(out.at[share, mine, pl.ds(start, TILE)], y)
 
 
 def product(
@@ -64,67 +144,38 @@ def product(
     With `owners` i32[tiles], `w` has experts, and each equal tile of the tokens goes to its owner. One whose owner is
     negative is left unset.
     """
-    (stream, form), (tokens, depth) = stream_of(w), x.shape
-    rows = len(stream.values) if owners is None else w.shape[-2]
-    t = _tiling(stream, form, rows, tokens, None if owners is None else tokens // len(owners), gated, most_split)
-    t = t._replace(split=split or t.split)
-    out_rows, stored_span = TILE * (1 if gated else t.halves), t.span // form.density
+    stream, form = stream_of(w)
+    rows, tile = (len(stream.values), None) if owners is None else (w.shape[-2], len(x) // len(owners))
+    tiling = _tiling(stream, form, rows, len(x), tile, gated, most_split)
+    work = _Product(form, tiling._replace(split=split or tiling.split), len(x), rows, gated)
 
-    def multiply(x: Any, stream: Stream, expert: Any, out: Any, x_ring: Any, w_ring: Any) -> None:
-        share, row = lax.axis_index("share"), lax.axis_index("rows") * out_rows
-        # The last tile of tokens overlaps its neighbour rather than cross the edge.
-        mine = pl.ds(jnp.minimum(lax.axis_index("tokens") * t.tokens, tokens - t.tokens), t.tokens)
-        starts = [row + half * (rows // 2 if gated else TILE) for half in range(t.halves)]
-        first, end = (lax.div((share + i) * (depth // t.span), t.split) for i in range(2))
-
-        def copies(step: Any, stage: Any) -> list[Copy]:
-            stored = pl.ds((first + step) * stored_span, stored_span)
-            weights = [stream.values.at[pl.ds(expert * rows + start, TILE), stored] for start in starts]
-            tokens = x.at[mine, pl.ds((first + step) * t.span, t.span)]
-            return [
-                *((source, w_ring.at[stage, half]) for half, source in enumerate(weights)),
-                (tokens, x_ring.at[stage]),
-            ]
-
-        def small(step: Any) -> list[Any]:
-            return [
-                form.fetch(stream.small, expert, start, jnp.minimum(first + step, end - 1), t.span) for start in starts
-            ]
-
-        def add(step: Any, stage: Any, carry: tuple[jax.Array, list[Any]]) -> tuple[jax.Array, list[Any]]:
-            (total, own), following = carry, small(step + 1)
-            halves = [form.widen(w_ring.at[stage, half], own[half]) for half in range(t.halves)]
-            weights = halves[0] if t.halves == 1 else lax.concatenate(halves, 0)
-            return mma.plus_product(total, weights, x_ring.at[stage], transposed=True), following
-
-        start = mma.zeros(t.halves * TILE, t.tokens), small(0)
-        total, _ = pipeline(end - first, t.stages, copies, add, start, copies_a_step=t.halves + 1)
-        results, layout = [take(total, half * TILE, TILE) for half in range(t.halves)], plgpu.Layout.WGMMA
-        if stream.factor is not None:
-            factors = [load(stream.factor.at[expert, pl.ds(start, TILE)], layout.reduce(1)) for start in starts]
-            results = [y * spread(factor, y.shape, 0, layout) for y, factor in zip(results, factors, strict=True)]
-        if gated:
-            results = [results[0] * sigmoid(results[0]) * results[1]]
-        for start_row, y in zip(starts, results, strict=False):
-            store_transposed(out.at[share, mine, pl.ds(start_row, TILE)], y)
-
-    def body(x: Any, stream: Stream, owners: Any, *rest: Any) -> None:
+    def body(x: Any, stream: Stream, owners: Any, out: Any) -> None:
+        block = lax.axis_index("block")
         if owners is None:
-            return multiply(x, stream, 0, *rest)
-        expert = owners[lax.axis_index("tokens")]
-        pl.when(expert >= 0)(lambda: multiply(x, stream, expert, *rest))
+            return work.run(block, x, stream, out)
+        expert = owners[lax.rem(block, owners.shape[0])]
+        pl.when(expert >= 0)(lambda: work.run(block, x, stream, out, expert))
 
-    width = rows // 2 if gated else rows
-    return plgpu.kernel(
-        body,
-        out_type=jax.ShapeDtypeStruct((t.split, tokens, width), dtype),
-        scratch_types=(
-            tiles(t.stages, t.tokens, t.span),
-            tiles(t.stages, t.halves, TILE, stored_span, dtype=stream.values.dtype),
-        ),
-        # Neighbouring blocks share their weights, which then come from the L2 cache.
-        grid=(t.split, width // out_rows, pl.cdiv(tokens, t.tokens)),
-        grid_names=("share", "rows", "tokens"),
-        kernel_name="portable_product",
-        compiler_params=compiler_params(),
-    )(x, stream, owners)
+    out_type = jax.ShapeDtypeStruct(work.shape, dtype)
+    return launch("portable_product", body, {"block": work.blocks}, out_type)(x, stream, owners)
+
+
+def product_pair(x: jax.Array, w: Any, small: Dense) -> tuple[jax.Array, jax.Array]:
+    """x wᵀ and x smallᵀ in one launch, for few tokens. The second has so few blocks that each needs many stages."""
+    (stream, form), (side_stream, side_form) = stream_of(w), stream_of(small)
+    main = _Product(form, _tiling(stream, form, w.shape[0], len(x), None, False, 1), len(x), w.shape[0])
+    stages = SHARED_BYTES // (2 * side_form.least_span * (TILE + len(x)))
+    side = _Product(side_form, Tiling(1, len(x), side_form.least_span, stages, 1), len(x), small.shape[0])
+
+    def body(x: Any, stream: Stream, side_stream: Stream, out: tuple[Any, Any]) -> None:
+        block = lax.axis_index("block")
+        lax.cond(
+            block < side.blocks,
+            lambda: side.run(block, x, side_stream, out[1]),
+            lambda: main.run(block - side.blocks, x, stream, out[0]),
+        )
+
+    out_type = tuple(jax.ShapeDtypeStruct(work.shape, x.dtype) for work in (main, side))
+    grid = {"block": main.blocks + side.blocks}
+    first, second = launch("portable_product_pair", body, grid, out_type)(x, stream, side_stream)
+    return first[0], second[0]

@@ -39,15 +39,24 @@ def synchronise() -> None:
     plgpu.inline_mgpu()(barrier)()
 
 
-def as_left(x: jax.Array) -> jax.Array:
-    """A result as the next product's left operand. No value changes threads: the registers are only listed anew."""
+def _relisted(x: jax.Array, old: Any, new: Any) -> jax.Array:
+    """For two layouts that have each value in the same thread, and in the same order there."""
 
     def regroup(x: Any) -> Any:
-        layout, (rows, columns) = left_layout().to_mgpu(), x.shape
-        pairs = x.registers.reshape(rows // 64, columns // 16, 2, 2)  # the last two: halves of the columns, of the rows
-        return type(x)(_registers=pairs.reshape(layout.registers_shape(x.shape)), _layout=layout, _is_signed=None)
+        layout = new.to_mgpu()
+        return type(x)(_registers=x.registers.reshape(layout.registers_shape(x.shape)), _layout=layout, _is_signed=None)
 
-    return inline(regroup, lambda x: x, x, x.dtype, plgpu.Layout.WGMMA, left_layout())
+    return inline(regroup, lambda x: x, x, x.dtype, old, new)
+
+
+def as_left(x: jax.Array) -> jax.Array:
+    """A result as the next product's left operand."""
+    return _relisted(x, plgpu.Layout.WGMMA, left_layout())
+
+
+def as_result(x: jax.Array) -> jax.Array:
+    """The reverse. Hopper's products take their left operand so."""
+    return _relisted(x, left_layout(), plgpu.Layout.WGMMA)
 
 
 def columns(x: jax.Array, start: int, count: int) -> jax.Array:

@@ -8,10 +8,11 @@ import jax.numpy as jnp
 from jax import lax
 
 from jgdn.pallas.hopper.mosaic import pl, plgpu
-from jgdn.pallas.hopper.registers import swizzled
+from jgdn.pallas.hopper.registers import THREADS, swizzled
 
 Carry = TypeVar("Carry")
 Copy = tuple[Any, Any]  # a slice of a matrix in global memory, and `tiles` of its shape
+PIECE = 16  # bytes that a thread copies at once
 
 
 def compiler_params() -> Any:
@@ -29,6 +30,36 @@ def tiles(*shape: int, dtype: Any = jnp.bfloat16) -> Any:
 def start(copies: Sequence[Copy]) -> None:
     for source, target in copies:
         plgpu.copy_gmem_to_smem(source, target, oob_mode=plgpu.OOBFillMode.PROMISE_IN_BOUNDS)
+
+
+def start_small(source: Any, target: Any) -> None:
+    """For a matrix that is too small to give every thread a piece. It arrives with the next of `start`'s copies."""
+    (lines, width), each = source.shape, PIECE // source.dtype.itemsize
+    pieces = lines * width // each
+
+    def copy(_: Any, source: Any, target: Any) -> None:
+        from jax.experimental.mosaic import gpu as mgpu
+        from jax.extend.mlir import ir
+        from jaxlib.mlir.dialects import arith, llvm, nvvm
+
+        def number(value: int) -> Any:
+            return mgpu.c(value, ir.IndexType.get())
+
+        thread = arith.index_castui(ir.IndexType.get(), mgpu.thread_idx())
+        for first in range(0, pieces, THREADS):
+            piece = arith.addi(thread, number(first))
+            with mgpu.when(arith.cmpi(arith.CmpIPredicate.ult, piece, number(pieces))):
+                line = arith.divui(piece, number(width // each))
+                column = arith.muli(arith.remui(piece, number(width // each)), number(each))
+                here, there = (
+                    mgpu.utils.memref_ptr(mgpu.memref_slice(ref, (line, mgpu.ds(column, each))))
+                    for ref in (target, source)
+                )
+                there = llvm.addrspacecast(llvm.PointerType.get(address_space=1), there)
+                nvvm.cp_async_shared_global(here, there, PIECE, nvvm.LoadCacheModifierKind.CG)
+
+    copy.meaning = lambda source, target: jax.ref.set(target, ..., source[...])  # type: ignore[attr-defined]
+    plgpu.inline_mgpu(arg_types=(plgpu.RefType(),) * 2)(copy)(source, target)
 
 
 def wait(newest: int = 0) -> None:

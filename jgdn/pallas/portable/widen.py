@@ -14,29 +14,31 @@ from jgdn.pallas.grouped import Code
 from jgdn.pallas.portable.mma import inline
 
 OFFSET = 128  # with this exponent, the last bit of a bfloat16 is worth 1
+AND_THEN_OR = 0xEA  # the truth table of a & b | c
 
 
-def _moved(words: jax.Array, up: int, mask: int, layout: Any) -> jax.Array:
-    """(words << up) & mask. Pallas would shift each word by itself; this shifts a register that holds two."""
+def _moved(words: jax.Array, up: int, mask: int, layout: Any, ones: int = 0) -> jax.Array:
+    """(words << up) & mask | ones, in two instructions for a register that holds two words. Pallas would take six."""
 
     def move(words: Any) -> Any:
         from jax.experimental.mosaic import gpu as mgpu
         from jax.extend.mlir import ir
-        from jaxlib.mlir.dialects import arith
+        from jaxlib.mlir.dialects import llvm
 
-        pairs = ir.VectorType.get((words.layout.vector_length // 2,), ir.IntegerType.get_signless(32))
-        shift, both = (
-            arith.shli if up > 0 else arith.shrui,
-            mgpu.c(int(np.uint32(mask * 0x10001).view(np.int32)), pairs),
-        )
+        i32, count = ir.IntegerType.get_signless(32), words.layout.vector_length // 2
+        shift = f"{'shl' if up > 0 else 'shr'}.b32 $0, $1, {abs(up)};"
+        code = f"{shift} lop3.b32 $0, $0, {mask * 0x10001}, {ones * 0x10001}, {AND_THEN_OR};"
         registers = np.empty_like(words.registers)
         for index, register in np.ndenumerate(words.registers):
-            shifted = shift(mgpu.utils.bitcast(register, pairs), mgpu.c(abs(up), pairs))
-            registers[index] = mgpu.utils.bitcast(arith.andi(shifted, both), register.type)
+            pairs = mgpu.utils.bitcast(register, ir.VectorType.get((count,), i32))
+            for place in (mgpu.c(i, i32) for i in range(count)):
+                moved = llvm.inline_asm(i32, [llvm.extractelement(pairs, place)], code, "=r,r")
+                pairs = llvm.insertelement(pairs, moved, place)
+            registers[index] = mgpu.utils.bitcast(pairs, register.type)
         return type(words)(_registers=registers, _layout=words.layout, _is_signed=False)
 
     def meaning(words: jax.Array) -> jax.Array:
-        return (words << up if up > 0 else words >> -up) & np.uint16(mask)
+        return (words << up if up > 0 else words >> -up) & np.uint16(mask) | np.uint16(ones)
 
     assert mask == mask & (0xFFFF << up if up > 0 else 0xFFFF >> -up), "a neighbour's bits would be kept"
     return inline(move, meaning, words, jnp.uint16, layout)
@@ -44,8 +46,7 @@ def _moved(words: jax.Array, up: int, mask: int, layout: Any) -> jax.Array:
 
 def offset_integers(words: jax.Array, place: int, bits: int, layout: Any) -> jax.Array:
     """OFFSET + the field, of at most 7 bits."""
-    field = _moved(words, -place, (1 << bits) - 1, layout)
-    return lax.bitcast_convert_type(field | np.uint16(0x4300), jnp.bfloat16)
+    return lax.bitcast_convert_type(_moved(words, -place, (1 << bits) - 1, layout, ones=0x4300), jnp.bfloat16)
 
 
 def floats(words: jax.Array, place: int, code: Code, layout: Any) -> jax.Array:

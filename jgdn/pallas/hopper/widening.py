@@ -1,0 +1,75 @@
+"""The products' pipeline for grouped weights, when there are too many tokens for the portable product.
+
+Each warpgroup widens its weights to bfloat16 in registers while the other has the tensor cores. They are scaled by
+then, so the sums stay on the tensor cores from the first column to the last.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax import lax
+
+from jgdn.pallas.hopper.groups import Ref
+from jgdn.pallas.hopper.matmul import ROWS, SWIZZLE, Operands, Pipeline, Place, Tiling
+from jgdn.pallas.hopper.mosaic import pl, plgpu
+from jgdn.pallas.hopper.registers import swizzled
+from jgdn.pallas.portable import mma
+from jgdn.pallas.portable.formats import grouped_format, lines_of, scaled
+from jgdn.pallas.sizes import GROUP
+
+
+@dataclasses.dataclass
+class WideningPipeline(Pipeline):
+    """In the ring, `w` is the packed values and `w_scale` their lines."""
+
+    @staticmethod
+    def scratch(t: Tiling, source: Operands, parts: int) -> tuple[Operands, int]:
+        w, span = source.w, t.depth * GROUP
+        row_bytes = span * w.code.bits // 8
+        values = swizzled((t.stages, parts, t.rows, row_bytes // 2), w.q.dtype, min(row_bytes, SWIZZLE))
+        lines = [plgpu.SMEM((t.stages, parts, span // w.group, t.rows), line.dtype) for line in lines_of(w)]
+        ring = Operands(values, swizzled((t.stages, t.tokens, span), source.x.dtype), lines)
+        return ring, parts * (1 + len(lines)) + 1
+
+    @property
+    def group(self) -> int:
+        return GROUP
+
+    def fetch(self, at: Place, step: Any, stage: Any) -> None:
+        full, w = self.full.at[stage], self.source.w
+        for part in range(self.parts):
+            rows, values = pl.ds(part * self.part_rows + at.row, self.tiling.rows), self.ring.w.at[stage, part]
+            plgpu.copy_gmem_to_smem(w.q.at[rows, pl.ds(step * values.shape[1], values.shape[1])], values, full)
+            for line, ring in zip(lines_of(w), self.ring.w_scale, strict=True):
+                groups = pl.ds(step * ring.shape[2], ring.shape[2])
+                plgpu.copy_gmem_to_smem(line.at[groups, rows], ring.at[stage, part], full)
+        x = self.source.x.at[pl.ds(at.token, self.tiling.tokens), pl.ds(step * self.span, self.span)]
+        plgpu.copy_gmem_to_smem(x, self.ring.x.at[stage], full)
+
+    def total(self, at: Place, turn: Any, done: Any, warpgroup: Any, release: Callable[[Any, Any], None]) -> Any:
+        t, ring, w, steps = self.tiling, self.ring, self.source.w, self.steps(at)[1]
+        pieces = [(part, warpgroup * (t.rows // t.warpgroups) + row) for part, row in self.pieces()]
+
+        def widened(stage: Any, part: int, row: Any) -> jax.Array:
+            lines = (line.at[stage, part, :, pl.ds(row, ROWS)] for line in ring.w_scale)
+            return mma.as_result(grouped_format(w).widen(ring.w.at[stage, part, pl.ds(row, ROWS)], *lines))
+
+        def add_up(*totals: Ref) -> list[jax.Array]:
+            @pl.loop(0, steps)
+            def _(i: jax.Array) -> None:
+                stage = lax.rem(done + i, t.stages)
+                plgpu.barrier_wait(self.full.at[stage])
+                for total, piece in zip(totals, pieces, strict=True):
+                    plgpu.wgmma(total, widened(stage, *piece), ring.x.at[stage].transpose((1, 0)))
+                plgpu.wgmma_wait(0)
+                release(i, stage)
+
+            return [total[...] for total in totals]
+
+        totals = pl.run_scoped(add_up, *[plgpu.ACC((ROWS, t.tokens))] * len(pieces))
+        if w.factor is None:
+            return totals
+        starts = [part * self.part_rows + at.row + row for part, row in pieces]
+        return [scaled(y, w.factor.at[0, pl.ds(start, ROWS)]) for y, start in zip(totals, starts, strict=True)]
