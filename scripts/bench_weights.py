@@ -31,7 +31,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         "load_format": "dummy",
         "warmup": False,
         "max_num_batched_tokens": 128,
-        "gpu_memory_utilization": 0.4,
+        "max_model_len": 8192,
+        "num_gpu_blocks_override": 1024,
     }
     with Engine(parser.parse_args(argv).shape, **options) as engine:
 

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jgdn.model.batch import Batch
 from jgdn.pallas.conv_open import conv_open
 from jgdn.pallas.conv_prefill import conv_prefill
-from jgdn.pallas.delta_chunk import delta_chunk
+from jgdn.pallas.delta_chunk import delta_chunk, delta_open
 from jgdn.pallas.delta_state import DeltaWeights, OpenBlockState
 from jgdn.pallas.rows import OPEN_SPAN, OpenRows, PrefillRows
 from jgdn.pallas.sizes import BLOCK
@@ -32,7 +32,7 @@ def delta_rule(
 
     rows = _open_blocks(batch)
     qkv, gates, state = run(conv_open, qkvz, weights.conv, state, rows, ba)
-    opened, state = run(delta_chunk, qkv, gates, weights, state, rows.chunks(spare=state.memory.shape[1] - 1))
+    opened, state = run(delta_open, qkv, gates, weights, state, rows.chunks(spare=state.memory.shape[1] - 1))
     offset = batch.position - rows.position[batch.row]
     return jnp.where((batch.live & (offset >= 0))[:, None], opened[batch.row * OPEN_SPAN + offset], whole), state
 

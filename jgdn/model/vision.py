@@ -28,9 +28,11 @@ class _VisionPart(Part):
         return self.config.vision
 
     @nn.nowrap
-    def linear(self, name: str, x: jax.Array, width: int) -> jax.Array:
+    def linear(self, name: str, x: jax.Array, width: int, dtype: Any = None) -> jax.Array:
+        """What is added to the stream must ask for float32. XLA would otherwise fuse that sum into a cuBLAS call
+        that reads the bfloat16 bias as float32."""
         weight, bias = self.matrix(f"{name}_weight", width, x.shape[-1]), self.vector(f"{name}_bias", width)
-        return matmul(x.astype(self.dtype), weight) + bias.astype(self.dtype)
+        return matmul(x.astype(self.dtype), weight, dtype) + bias.astype(dtype or self.dtype)
 
     @nn.nowrap
     def layer_norm(self, name: str, x: jax.Array) -> jax.Array:
@@ -47,9 +49,9 @@ class VisionBlock(_VisionPart):
         qkv = self.linear("attn_qkv", self.layer_norm("norm1", x), 3 * c.hidden_size)
         q, k, v = jnp.unstack(qkv.reshape(len(x), 3, c.num_heads, -1), axis=1)
         o = self.kernels(vision_attention, _rotated(q, cos, sin), _rotated(k, cos, sin), v, length)
-        x += self.linear("attn_proj", o.reshape(x.shape), c.hidden_size)
+        x += self.linear("attn_proj", o.reshape(x.shape), c.hidden_size, jnp.float32)
         inner = self.linear("mlp_linear_fc1", self.layer_norm("norm2", x), c.intermediate_size)
-        return x + self.linear("mlp_linear_fc2", jax.nn.gelu(inner.astype(jnp.float32)), c.hidden_size), None
+        return x + self.linear("mlp_linear_fc2", jax.nn.gelu(inner), c.hidden_size, jnp.float32), None
 
 
 class VisionTower(_VisionPart):
@@ -60,7 +62,7 @@ class VisionTower(_VisionPart):
         c = self.vision
         place = _places(len(patches), grid, c.spatial_merge_size)
         table = self.matrix("pos_embed_weight", c.num_position_embeddings, c.hidden_size)
-        x = self.linear("patch_embed_proj", patches, c.hidden_size) + _resampled(table, place, grid)
+        x = self.linear("patch_embed_proj", patches, c.hidden_size, jnp.float32) + _resampled(table, place, grid)
 
         quarter = c.hidden_size // c.num_heads // 4
         angles = (place[..., None] * _THETA ** (-jnp.arange(quarter) / quarter)).reshape(len(x), 1, -1)

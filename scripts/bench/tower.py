@@ -95,26 +95,27 @@ def compare(engine: Engine, picture: Image.Image) -> Comparison:
         torch.get_device_module(device).synchronize()
         return rows
 
-    exact, rounded = (_their_tower(engine, dtype).to(device) for dtype in (torch.float32, torch.bfloat16))
+    exact, rounded = (_their_tower(engine, dtype, device) for dtype in (torch.float32, torch.bfloat16))
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):  # the patches go through a convolution
         want, peer = (theirs(model).float().cpu().numpy() for model in (exact, rounded))
     errors = relative_error(got, want), relative_error(peer, want)
     return Comparison(*errors, seconds, median_seconds(lambda: theirs(rounded)))
 
 
-def _their_tower(engine: Engine, dtype: Any) -> Any:
+def _their_tower(engine: Engine, dtype: Any, device: str) -> Any:
     import torch
     import transformers
 
     runner = engine._loop.runner
     assert runner.shapes.config.vision and runner.tower
     fields: dict[str, Any] = asdict(runner.shapes.config.vision) | {"out_hidden_size": engine.config.hidden_size}
-    model = transformers.AutoModel.from_config(transformers.Qwen3_5VisionConfig(**fields), dtype=dtype).eval()
+    with torch.device(device):
+        model = transformers.AutoModel.from_config(transformers.Qwen3_5VisionConfig(**fields), dtype=dtype).eval()
     params = jax.device_get(runner.tower)
     for name, parameter in model.named_parameters():
         first, *rest = name.split(".")
         values = (
             params[first]["_".join(rest[1:])][int(rest[0])] if first == "blocks" else params["_".join([first, *rest])]
         )
-        parameter.data.copy_(torch.tensor(values.astype(np.float32)).reshape(parameter.shape))
+        parameter.data.copy_(torch.from_numpy(values.astype(np.float32)).reshape(parameter.shape))
     return model

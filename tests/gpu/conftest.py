@@ -6,9 +6,15 @@ import pytest
 
 
 @pytest.fixture
-def make_reference(tmp_path):
-    if not shutil.which("nvidia-smi") or not pytest.importorskip("torch").cuda.is_available():
+def gpu():
+    if not shutil.which("nvidia-smi"):
         pytest.skip("there is no GPU")
+
+
+@pytest.fixture
+def make_reference(gpu, tmp_path):
+    if not pytest.importorskip("torch").cuda.is_available():
+        pytest.skip("PyTorch sees no GPU")
     from tests.gpu.reference import Reference
 
     yield lambda shape, fp8: Reference(shape, fp8, tmp_path / "model")

@@ -1,33 +1,61 @@
 """`deterministic` on the kernels, at the published widths."""
 
+from dataclasses import replace
+
 import pytest
 
 import jgdn
-from tests.engine.same_bits import ALONE, cases_alone, differing, differing_when_scored
+from jgdn.model.config import SHAPES, interleave_layers
+from tests.engine.driver import prompt_of
+from tests.engine.same_bits import ALONE, HOT, cases_alone, differing, differing_when_scored
 
-OPTIONS = {"kernels": "pallas", "gpu_memory_utilization": 0.2, "warmup": False}
-CROWDED = {"max_num_seqs": 8, "num_gpu_blocks_override": 32, "num_scheduler_steps": 3}
+pytestmark = pytest.mark.usefixtures("gpu")
+OPTIONS = {"load_format": "dummy", "kernels": "pallas", "num_gpu_blocks_override": 32, "warmup": False}
+CROWDED = {"max_num_seqs": 8, "num_scheduler_steps": 3}
+SIZES = [(8, 256), (3, 256), (0, 1024)]  # drafts, and tokens in a step
+
+
+def shorten(monkeypatch, shape):
+    monkeypatch.setitem(SHAPES, shape, replace(SHAPES[shape], layer_types=interleave_layers(4), vocab_size=16_384))
 
 
 @pytest.mark.parametrize("kernels", ["pallas", "portable"])
-@pytest.mark.parametrize("weights", [None, "fp8", "int4"])
+@pytest.mark.parametrize("weights", [None, "fp8", "int4"], ids=["bf16", "fp8", "int4"])
 @pytest.mark.parametrize("shape", ["27B", "35B-A3B"])
-def test_no_bit_depends_on_the_traffic(make_reference, shape, weights, kernels):
-    folder = make_reference(shape, False).folder
+def test_no_bit_depends_on_the_traffic(monkeypatch, shape, weights, kernels):
+    shorten(monkeypatch, shape)
     options = OPTIONS | {"kernels": kernels, "quantization": weights, "deterministic": True}
-    with jgdn.Engine(folder, **options, **ALONE) as alone:
+    with jgdn.Engine(shape, **options, **ALONE) as alone:
         cases = cases_alone(alone, 200)
-    for drafts, tokens in [(0, 1024), (3, 256), (8, 1024)]:
+    for drafts, tokens in SIZES:
         sizes = {"num_speculative_tokens": drafts, "max_num_batched_tokens": tokens}
-        with jgdn.Engine(folder, **options, **CROWDED, **sizes) as engine:
+        with jgdn.Engine(shape, **options, **CROWDED, **sizes) as engine:
             assert not differing(engine, cases)
             assert not differing_when_scored(engine, cases)
             assert engine.backend == "pallas"
+        print(f"\n{shape} {weights} {kernels}: the same bits with {sizes}")
 
 
-def test_without_the_option_some_do(make_reference):
-    folder = make_reference("27B", False).folder
-    with jgdn.Engine(folder, **OPTIONS, **ALONE) as alone:
+def test_without_the_option_some_do(monkeypatch):
+    shorten(monkeypatch, "27B")
+    with jgdn.Engine("27B", quantization="fp8", **OPTIONS, **ALONE) as alone:
         cases = cases_alone(alone, 50)
-    with jgdn.Engine(folder, **OPTIONS, **CROWDED) as engine:
+    with jgdn.Engine("27B", quantization="fp8", max_num_batched_tokens=256, **OPTIONS, **CROWDED) as engine:
         assert differing(engine, cases)
+
+
+def same_among_others(engine):
+    def reply(count):
+        prompts = [prompt_of(700 - 20 * i, i) for i in range(count)]
+        engine.reset_prefix_cache()
+        first = engine.generate(prompts, **HOT, max_tokens=200, seed=0, logprobs=2)[0]
+        assert first.tokens_per_step > 2
+        return first.token_ids, first.logprobs
+
+    return reply(1) == reply(8) == reply(32)
+
+
+def test_a_reply_of_the_whole_27b_is_the_same_alone_and_among_others():
+    options = OPTIONS | {"num_gpu_blocks_override": 1024}
+    with jgdn.Engine("27B", quantization="fp8", deterministic=True, **options) as engine:
+        assert same_among_others(engine)

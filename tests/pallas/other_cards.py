@@ -24,14 +24,18 @@ from jgdn.model.config import SHAPES, interleave_layers
 from jgdn.pallas import linear, reuse
 from jgdn.pallas.activation import Activation
 from jgdn.pallas.cards import Card
-from jgdn.pallas.grouped import E2M1, INT8, Scheme
+from jgdn.pallas.conv_open import conv_open
+from jgdn.pallas.delta_state import OpenBlockState
+from jgdn.pallas.grouped import E2M1, INT8, ROUNDED_INT4, Scheme
 from jgdn.pallas.kernels import Kernels
 from jgdn.pallas.pages import Pages
 from jgdn.pallas.portable import SHARED_BYTES
+from jgdn.pallas.rows import OpenRows
 from jgdn.pallas.vision_attention import vision_attention
 from jgdn.pallas.weights import FP8, BlockFP8, Dense
 from tests.compiling import ask_ptxas_once
 from tests.device.shapes import abstract_programs
+from tests.pallas.conftest import delta_shapes
 
 RTX_3090 = Card("8.6", 82)
 
@@ -54,11 +58,19 @@ def calls():
             programs[name, bucket].trace(note)
     array, shape = jax.ShapeDtypeStruct, (1024, 5120)
     x, patches = array((8, 5120), jnp.bfloat16), array((8192, 16, 72), jnp.bfloat16)
+    qkvz, ba, weights, state = delta_shapes(16, 48, 1, 8)
+    window, gates = (x.update(shape=(2, 9, 68, n)) for x, n in [(qkvz, 10_240), (ba, 96)])
+    open_state = OpenBlockState(window, state.memory, gates, state.layer)
     others = [
         (linear.head_logits, (x, Scheme(E2M1, 16, np.dtype(FP8), factor=True).abstract(shape))),
         (linear.linear, (Activation(x), Scheme(INT8, 128, np.dtype(np.float16), zeros=True).abstract(shape))),
         (linear.linear, (Activation(x), BlockFP8(array(shape, FP8), array((8, 40), jnp.float32)))),
-        (linear.swiglu, (Activation(x.update(shape=(72, 5120))), Dense(array(shape, jnp.bfloat16))), {"fp8": False}),
+        (linear.swiglu, (Activation(x.update(shape=(32, 5120))), Dense(array(shape, jnp.bfloat16))), {"fp8": False}),
+        (
+            linear.delta_projection,
+            (Activation(x), ROUNDED_INT4.abstract(shape), Dense(array((96, 5120), jnp.bfloat16))),
+        ),
+        (conv_open, (qkvz, weights.conv, open_state, OpenRows(*[array((1,), jnp.int32)] * 6), ba)),
         (vision_attention, (patches, patches, patches, array((1,), jnp.int32))),
     ]
     for op, arguments, *constants in [*chosen.values(), *others]:

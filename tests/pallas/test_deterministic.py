@@ -12,6 +12,7 @@ from jgdn.model.batch import Batch
 from jgdn.model.config import SHAPES
 from jgdn.pallas.activation import Activation
 from jgdn.pallas.conv_open import conv_open
+from jgdn.pallas.delta_chunk import delta_open
 from jgdn.pallas.delta_state import HISTORY, OpenBlockState, open_capacity
 from jgdn.pallas.deterministic import TWINS
 from jgdn.pallas.noise import Noise
@@ -145,3 +146,8 @@ def test_the_head_is_read_alike(hopper):
     for count in (8, 160):
         got = run_kernel(kernel if hopper else portable(kernel), x[:count], head)
         np.testing.assert_array_equal(got, x[:count].astype(np.float32) @ head.w.astype(np.float32).T)
+
+
+def test_short_rows_on_hopper_match_the_reference():
+    qkvz, ba, weights, state = delta_shapes(1, 2, 1, 64)
+    assert start_up_error(delta_open, qkvz.update(shape=(64, 512)), ba, weights, state, None) < 1e-2

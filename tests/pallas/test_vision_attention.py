@@ -80,7 +80,7 @@ def largest_program(devices=1):
 @pytest.mark.parametrize(("card", "kernel"), [(H100, HOPPER), (Card("8.6", 82), PORTABLE)], ids=["H100", "RTX 3090"])
 def test_the_published_tower_lowers_on_its_kernel(card, kernel):
     kernels = Kernels(card)
-    text = largest_program(devices=2)[1].trace(kernels).lower(lowering_platforms=("cuda",)).as_text()
+    text = largest_program(min(2, jax.device_count()))[1].trace(kernels).lower(lowering_platforms=("cuda",)).as_text()
     assert "vision_attention" in text and "mosaic_gpu" in text and not kernels.fallbacks and not kernels.failed
     assert [choice.candidate.run for choice in kernels.choices.values()] == [kernel]
 

@@ -109,7 +109,7 @@ def _attend_shares(
 
     def body(*refs: Any) -> None:
         q, pages, tables, table, parts, mass, ring, staged, tile, loaded = refs
-        division, layer = Division.of(table), pages.data.at[pages.layer[0]]
+        division, layer, ring = Division.of(table), pages.data.at[pages.layer[0]], ring.with_all_registers()
         share, column = lax.axis_index("share"), lax.axis_index("column")
         kv_head, first_token = lax.div(column, tiles), lax.rem(column, tiles) * tokens
 

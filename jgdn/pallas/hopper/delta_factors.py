@@ -21,6 +21,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jgdn.pallas.delta_state import L2_EPSILON
+from jgdn.pallas.hopper import PROCESSORS
 from jgdn.pallas.hopper.mosaic import pl, plgpu
 from jgdn.pallas.hopper.registers import swizzled, times
 from jgdn.pallas.rows import PrefillRows
@@ -153,20 +154,29 @@ def _invert(use: Instructions, beta: Array, overlap: Any, inverse: Any) -> None:
     use.publish()
 
 
-def delta_factors(qkv: Array, ba: Array, A_log: Array, dt_bias: Array, rows: PrefillRows, use: Instructions) -> Factors:
-    """One warpgroup takes one key head of one block, and the value heads that share it in turn."""
+def is_continued(rows: PrefillRows, row: Array, block: Array) -> Array:
+    """Whether another block of the row, or a snapshot, takes the state after this one."""
+    return (rows.start[row] + rows.length[row] > (block + 1) * BLOCK) | (rows.snapshot[block] >= 0)
+
+
+def delta_factors(
+    qkv: Array, ba: Array, A_log: Array, dt_bias: Array, rows: PrefillRows, use: Instructions, final_states: bool = True
+) -> Factors:
+    """One warpgroup takes one key head of one block, and the value heads that share it in turn: only one of them if
+    blocks are too few to fill the card. Without `final_states`, M is made only for blocks that `is_continued`."""
     blocks, heads = ba.shape[0] // BLOCK, ba.shape[1] // 2
     key_heads = (qkv.shape[1] // HEAD - heads) // 2
     group = heads // key_heads
+    each = 1 if blocks * heads <= 6 * PROCESSORS else group
 
     def body(
-        qkv: Any, ba: Any, A_log: Any, dt_bias: Any, start: Any, length: Any, owner: Any,
+        qkv: Any, ba: Any, A_log: Any, dt_bias: Any, rows: PrefillRows,
         to_output: Any, to_state: Any, scales: Any, *scratch: Any,
     ) -> None:  # fmt: skip
         wide, square, k, overlap, inverse, turn, loaded = scratch
         # Last block first: the scan starts with the factors that were written last, and are still in the L2 cache.
-        block, key_head = blocks - 1 - lax.axis_index("block"), lax.axis_index("key_head")
-        row, first = owner[block], block * BLOCK
+        block, first_head = blocks - 1 - lax.axis_index("block"), lax.axis_index("heads") * each
+        row, first, key_head = rows.owner[block], block * BLOCK, lax.div(first_head, group)
 
         def turned(x: Array) -> Array:
             """A vector held by row, spread over the columns of a tile."""
@@ -180,7 +190,8 @@ def delta_factors(qkv: Array, ba: Array, A_log: Array, dt_bias: Array, rows: Pre
         def _() -> None:
             use.fetch(head_tile(key_heads + key_head), wide, loaded)
             q = plgpu.load(head_tile(key_head), layout=plgpu.Layout.WGMMA, optimized=False)
-            is_live = _tokens(0) < start[row] + length[row] - first
+            is_live = _tokens(0) < rows.start[row] + rows.length[row] - first
+            wants_state = final_states or is_continued(rows, row, block)
             q, q_scale = _normalised(q, is_live)
             use.wait(loaded)
             k[...], k_scale = _normalised(wide[...], is_live)
@@ -192,7 +203,7 @@ def delta_factors(qkv: Array, ba: Array, A_log: Array, dt_bias: Array, rows: Pre
             seen = _band(_tokens(0) - (BLOCK - 1), BLOCK)
             qk = use.times(q, k, b_transposed=True).astype(jnp.float16) * seen
 
-            @pl.loop(key_head * group, (key_head + 1) * group)
+            @pl.loop(first_head, first_head + each)
             def _(head: Array) -> None:
                 b, a = _column(ba, first, head), _column(ba, first, heads + head) + dt_bias[head]
                 g = -math.log2(math.e) * jnp.exp(A_log[head]) * _softplus(a)
@@ -208,12 +219,17 @@ def delta_factors(qkv: Array, ba: Array, A_log: Array, dt_bias: Array, rows: Pre
                 use.wait_until_sent(only_read=True)
                 spans = jnp.minimum(by_row(total) - turned(total), 0.0)
                 square[...] = (use.times(qk, inverse) * jnp.exp2(spans) * HEAD**-0.5).astype(square.dtype)
-                to_end = by_row(jnp.exp2(turn[BLOCK - 1] - total))
-                for half in pl.ds(0, BLOCK), pl.ds(BLOCK, BLOCK):  # one product would hold twice the registers
-                    wide[:, half] = (use.times(inverse, k.at[:, half], a_transposed=True) * to_end).astype(wide.dtype)
+
+                @pl.when(wants_state)
+                def _() -> None:
+                    to_end = by_row(jnp.exp2(turn[BLOCK - 1] - total))
+                    for half in pl.ds(0, BLOCK), pl.ds(BLOCK, BLOCK):  # one product would hold twice the registers
+                        product = use.times(inverse, k.at[:, half], a_transposed=True)
+                        wide[:, half] = (product * to_end).astype(wide.dtype)
+
                 use.publish()
                 use.send(square, to_output.at[block, head])
-                use.send(wide, to_state.at[block, head])
+                pl.when(wants_state)(lambda: use.send(wide, to_state.at[block, head]))
 
             use.wait_until_sent(only_read=False)
 
@@ -233,11 +249,11 @@ def delta_factors(qkv: Array, ba: Array, A_log: Array, dt_bias: Array, rows: Pre
             plgpu.SMEM((BLOCK,), jnp.float32),
             plgpu.Barrier(),
         ),
-        grid=(blocks, key_heads),
-        grid_names=("block", "key_head"),
+        grid=(blocks, heads // each),
+        grid_names=("block", "heads"),
         kernel_name="delta_factors",
         compiler_params=plgpu.CompilerParams(
             approx_math=True, reduction_scratch_bytes=0, lowering_semantics=plgpu.LoweringSemantics.Lane
         ),
-    )(qkv, ba, A_log, dt_bias, rows.start, rows.length, rows.owner)
+    )(qkv, ba, A_log, dt_bias, rows)
     return Factors(*factors)

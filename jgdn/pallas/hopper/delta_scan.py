@@ -6,6 +6,7 @@ with channels down and tokens across. A second warpgroup only fetches.
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
@@ -25,10 +26,12 @@ from jgdn.pallas.hopper.delta_factors import (
     by_column,
     delta_factors,
     index,
+    is_continued,
     load_for_columns,
     tiles,
 )
 from jgdn.pallas.hopper.mosaic import pl, plgpu
+from jgdn.pallas.hopper.registers import load
 from jgdn.pallas.rows import PrefillRows
 from jgdn.pallas.sizes import BLOCK
 
@@ -68,6 +71,39 @@ def _advance(state: Array, q: Any, k: Any, v: Any, factors: Factors, emit: Calla
     return pl.run_scoped(queue, *(plgpu.ACC(shape, jnp.float32) for shape in (SQUARE, SQUARE, state.shape)))
 
 
+def _inputs(*stages: int) -> tuple[Any, ...]:
+    """Shared memory for a block's q, k, v and factors."""
+    scales = plgpu.SMEM((*stages, 3, BLOCK), jnp.float32)
+    factors = Factors(tiles(*stages, *SQUARE), tiles(*stages, BLOCK, HEAD), scales)
+    return *(tiles(*stages, BLOCK, width) for width in (HEAD, HEAD, PART)), factors
+
+
+def _fetch(
+    qkv: Any,
+    factors: Factors,
+    key_heads: int,
+    block: Array,
+    head: Array,
+    part: Array,
+    held: Any,
+    filled: Any,
+    m_block: Array,
+) -> None:
+    key_head = lax.div(head, factors.scales.shape[1] // key_heads)
+    starts = key_head * HEAD, (key_heads + key_head) * HEAD, (2 * key_heads + head) * HEAD + part * PART
+    for start, target in zip(starts, held[:3], strict=True):
+        plgpu.copy_gmem_to_smem(qkv.at[pl.ds(block * BLOCK, BLOCK), pl.ds(start, target.shape[1])], target, filled)
+    for source, own, target in zip(factors, (block, m_block, block), held[3], strict=True):
+        plgpu.copy_gmem_to_smem(source.at[own, head], target, filled)
+
+
+def _emit(staging: Any, out: Any, block: Array, channel: Array, output: Array) -> None:
+    plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+    staging.transpose((1, 0))[...] = output.astype(staging.dtype)
+    plgpu.commit_smem()
+    plgpu.copy_smem_to_gmem(staging, out.at[pl.ds(block * BLOCK, BLOCK), pl.ds(channel, PART)])
+
+
 def delta_chunk_needs(qkv: Array, ba: Array, weights: Any, state: DeltaState, _: Any) -> dict[str, bool]:
     return {
         "bfloat16": qkv.dtype == ba.dtype == jnp.bfloat16,
@@ -88,10 +124,9 @@ def delta_chunk(
     def body(
         qkv_gmem: Any, factors_gmem: Factors, layer: Any, memory_gmem: Any,
         start: Any, length: Any, source: Any, slot: Any, snapshot: Any, out_gmem: Any,
-        q: Any, k: Any, v: Any, factors: Factors, o: Any, filled: Any, drained: Any,
+        ring: Any, o: Any, filled: Any, drained: Any,
     ) -> None:  # fmt: skip
         lane, head, part = (lax.axis_index(name) for name in ("lane", "head", "part"))
-        key_head = lax.div(head, heads // key_heads)
         channel, memories = head * HEAD + part * PART, memory_gmem.at[layer[0]]
 
         def each_row(visit: Callable[[Array, Array, Array, Array], None]) -> None:
@@ -106,20 +141,14 @@ def delta_chunk(
             lax.fori_loop(0, lax.div(table_size - lane + lanes - 1, lanes), one_row, jnp.int32(0))
 
         def fetch(row: Array, first: Array, blocks: Array, done: Array) -> None:
-            plgpu.async_prefetch(stored(jnp.maximum(source[row], 0)))  # this warpgroup is some short rows ahead
-
             @pl.loop(0, blocks)
             def _(step: Array) -> None:
                 block, stage = first + step, lax.rem(done + step, STAGES)
-                tokens = pl.ds(block * BLOCK, BLOCK)
                 plgpu.barrier_wait(drained.at[stage])
-                for gmem, smem in (
-                    (qkv_gmem.at[tokens, pl.ds((key_heads + key_head) * HEAD, HEAD)], k),
-                    (qkv_gmem.at[tokens, pl.ds(key_head * HEAD, HEAD)], q),
-                    (qkv_gmem.at[tokens, pl.ds(2 * key_heads * HEAD + channel, PART)], v),
-                    *zip((ref.at[block, head] for ref in factors_gmem), factors, strict=True),
-                ):
-                    plgpu.copy_gmem_to_smem(gmem, smem.at[stage], filled.at[stage])
+                _fetch(qkv_gmem, factors_gmem, key_heads, block, head, part, staged(stage), filled.at[stage], block)
+
+        def staged(stage: Array) -> Any:
+            return *(ref.at[stage] for ref in ring[:3]), Factors(*(ref.at[stage] for ref in ring[3]))
 
         def stored(slot: Array) -> Any:
             return memories.at[slot, head, pl.ds(part * PART, PART)]
@@ -129,19 +158,10 @@ def delta_chunk(
 
             def one_block(step: Array, state: Array) -> Array:
                 block, stage = first + step, lax.rem(done + step, STAGES)
-                snapshot_slot = snapshot[block]
-
-                def emit(output: Array) -> None:
-                    plgpu.wait_smem_to_gmem(0, wait_read_only=True)
-                    o.transpose((1, 0))[...] = output.astype(o.dtype)
-                    plgpu.commit_smem()
-                    plgpu.copy_smem_to_gmem(o, out_gmem.at[pl.ds(block * BLOCK, BLOCK), pl.ds(channel, PART)])
-
+                snapshot_slot, held = snapshot[block], staged(stage)
                 plgpu.barrier_wait(filled.at[stage])
-                _clear_dead_tokens(row_length - step * BLOCK, k.at[stage], v.at[stage])
-                state = _advance(
-                    state, q.at[stage], k.at[stage], v.at[stage], Factors(*(ref.at[stage] for ref in factors)), emit
-                )
+                _clear_dead_tokens(row_length - step * BLOCK, *held[1:3])
+                state = _advance(state, *held, partial(_emit, o, out_gmem, block, channel))
                 plgpu.barrier_arrive(drained.at[stage])
 
                 @pl.when(snapshot_slot >= 0)
@@ -173,10 +193,7 @@ def delta_chunk(
         body,
         out_type=jax.ShapeDtypeStruct((len(qkv), heads * HEAD), qkv.dtype),
         scratch_types=(
-            tiles(STAGES, BLOCK, HEAD),
-            tiles(STAGES, BLOCK, HEAD),
-            tiles(STAGES, BLOCK, PART),
-            Factors(tiles(STAGES, *SQUARE), tiles(STAGES, BLOCK, HEAD), plgpu.SMEM((STAGES, 3, BLOCK), jnp.float32)),
+            _inputs(STAGES),
             tiles(BLOCK, PART),
             plgpu.Barrier(num_arrivals=6, num_barriers=STAGES),
             plgpu.Barrier(num_barriers=STAGES),
@@ -188,4 +205,66 @@ def delta_chunk(
         kernel_name="delta_scan",
         compiler_params=plgpu.CompilerParams(lowering_semantics=plgpu.LoweringSemantics.Lane),
     )(qkv, factors, state.layer, memory, rows.start, rows.length, rows.source, rows.slot, rows.snapshot)
+    return out, state.replace(memory=jax.freeze(memory))
+
+
+def delta_open(
+    qkv: Array, ba: Array, weights: DeltaWeights, state: DeltaState, rows: PrefillRows
+) -> tuple[Array, DeltaState]:
+    """The same arithmetic for many short rows, whose final states are not wanted. Each has its own small blocks."""
+    factors = delta_factors(qkv, ba, weights.A_log, weights.dt_bias, rows, Instructions(), final_states=False)
+    heads = state.memory.shape[2]
+    key_heads = (qkv.shape[1] // HEAD - heads) // 2
+
+    def body(inputs: Any, rows: PrefillRows, layer: Any, memory: Any, out: Any, held: Any, o: Any, filled: Any) -> None:
+        row, head, part = (lax.axis_index(name) for name in ("row", "head", "part"))
+        first, length, origin, layer = lax.div(rows.start[row], BLOCK), rows.length[row], rows.source[row], layer[0]
+
+        def stored(slot: Array) -> Any:
+            return memory.at[layer, slot, head, pl.ds(part * PART, PART)]
+
+        def fetch(block: Array) -> None:
+            # Where there is no M, any will do, and the first block's is in the L2 cache.
+            _fetch(
+                *inputs,
+                key_heads,
+                block,
+                head,
+                part,
+                held,
+                filled,
+                lax.select(is_continued(rows, row, block), block, 0),
+            )
+
+        def one_block(step: Array, state: Array) -> Array:
+            block, snapshot = first + step, rows.snapshot[first + step]
+
+            @pl.when(step > 0)
+            def _() -> None:
+                plgpu.commit_smem()
+                fetch(block)
+
+            plgpu.barrier_wait(filled)
+            _clear_dead_tokens(length - step * BLOCK, *held[1:3])
+            state = _advance(state, *held, partial(_emit, o, out, block, head * HEAD + part * PART))
+            pl.when(snapshot >= 0)(lambda: jax.ref.set(stored(snapshot), ..., state))
+            return state
+
+        @pl.when(length > 0)
+        def _() -> None:
+            fetch(first)
+            state = load(stored(jnp.maximum(origin, 0)), plgpu.Layout.WGMMA)
+            lax.fori_loop(0, lax.div(length + BLOCK - 1, BLOCK), one_block, jnp.where(origin >= 0, state, 0.0))
+            plgpu.wait_smem_to_gmem(0)
+
+    memory = jax.new_ref(state.memory)
+    out = plgpu.kernel(
+        body,
+        out_type=jax.ShapeDtypeStruct((len(qkv), heads * HEAD), qkv.dtype),
+        scratch_types=(_inputs(), tiles(BLOCK, PART), plgpu.Barrier(num_arrivals=6)),
+        grid=(rows.length.size, heads, HEAD // PART),
+        grid_names=("row", "head", "part"),
+        kernel_name="delta_open",
+        compiler_params=plgpu.CompilerParams(lowering_semantics=plgpu.LoweringSemantics.Lane),
+    )((qkv, factors), rows, state.layer, memory)
     return out, state.replace(memory=jax.freeze(memory))

@@ -38,17 +38,17 @@ def output_projection(a: Activation, w: Weight) -> jax.Array:
 def delta_projection(a: Activation, qkvz: Weight, ba: Dense) -> tuple[jax.Array, jax.Array]:
     rows = ba.shape[0]
     source, side = operands(a, qkvz), operands(a, Dense(jnp.pad(ba.w, ((0, -rows % 16), (0, 0)))))
-    tiling, side_tiling = tilings.with_split(source, 1), tilings.for_side(side)
-    if tiling.blocks:
-        main, small = product(source, tiling), product(side, side_tiling)
-    else:
+    tiling = tilings.with_split(source, 1)
+    if side_tiling := tilings.for_side(side, tiling):
         main, small = product(source, tiling, side, side_tiling)
+    else:
+        main, small = product(source, tiling), product(side, tilings.for_small(side))
     return main[0], small[0, :, :rows]
 
 
 def swiglu(a: Activation, gate_up: Weight, *, fp8: bool) -> Activation:
     source = operands(a, gate_up)
-    return gated_product(source, tilings.for_gated_product(source, tokens_left=False), fp8)
+    return gated_product(source, tilings.for_gated_product(source, fp8), fp8)
 
 
 def head_logits_needs(hidden: jax.Array, head: Weight) -> dict[str, bool]:
@@ -57,7 +57,7 @@ def head_logits_needs(hidden: jax.Array, head: Weight) -> dict[str, bool]:
 
 def head_logits(hidden: jax.Array, head: Weight) -> jax.Array:
     source = operands(Activation(hidden), head)
-    return float32_product(source, tilings.with_split(source, 1))
+    return float32_product(source, tilings.with_split(source, 1, tokens_left=False))
 
 
 def attention_decode(q: jax.Array, pages: Pages, tables: jax.Array, rows: DecodeRows) -> jax.Array:

@@ -62,7 +62,7 @@ def rough_logits(hidden: jax.Array, head: TwoBit, *, blocks: int = PROCESSORS) -
     worth = np.repeat([worth for *_, worth in QUARTERS], quarter).astype(np.float32)
     x = jnp.pad(hidden, ((0, 0), (0, 4 * quarter - hidden.shape[1]))).astype(jnp.float32)
     size = jnp.maximum(jnp.abs(x).max(axis=1), 1e-30) / FP8_MAX
-    x = (x / (size[:, None] * worth)).astype(FP8)
+    x = lax.optimization_barrier((x / (size[:, None] * worth)).astype(FP8))  # or XLA would sum them unrounded
     middle = 1.5 * (x.astype(jnp.float32) * worth).sum(axis=1)
 
     def body(

@@ -15,13 +15,13 @@ from jax import lax
 from jgdn.pallas.hopper.mosaic import pl, plgpu
 from jgdn.pallas.hopper.registers import swizzled
 from jgdn.pallas.pages import Pages
-from jgdn.pallas.portable.fp8_pages import widen_lines
+from jgdn.pallas.portable.fp8_pages import LINES, widen_lines
 from jgdn.pallas.sizes import BLOCK
 
 PAGE = BLOCK
 TILE = 64  # queries
 HEAD = 256
-FP8_STAGES = 2
+FP8_STAGES = 3
 NO_SCORE = -1e30  # below any score, yet finite: a query that has seen no key so far subtracts it from itself
 
 
@@ -113,6 +113,7 @@ class Ring(NamedTuple):
     tail: Any  # the barrier of a page of values that is not ready until its tail is cleared
     stored: Any = None  # u8[FP8_STAGES, 2, PAGE, HEAD]  FP8 pages arrive here, and are widened while the next one comes
     arrived: Any = None
+    at_once: Any = None  # lines that are widened together, if not the usual few
 
     @classmethod
     def scratch(cls, readers: int, fp8: bool) -> "Ring":
@@ -128,12 +129,16 @@ class Ring(NamedTuple):
         )
         return cls(pages, pages, full, full, free, free, None, stored, arrived)
 
+    def with_all_registers(self) -> "Ring":
+        """For a copying warpgroup that has given none away."""
+        return self._replace(at_once=PAGE)
+
     def _widen(self, step: jax.Array) -> None:
         stage = lax.rem(step, FP8_STAGES)
         plgpu.barrier_wait(self.arrived.at[stage])
         for part, wide, full, free in ((0, self.k, self.k_full, self.k_free), (1, self.v, self.v_full, self.v_free)):
             pl.when(step >= 1)(partial(plgpu.barrier_wait, free.at[0]))
-            widen_lines(self.stored.at[stage, part], wide.at[0])
+            widen_lines(self.stored.at[stage, part], wide.at[0], self.at_once or LINES)
             plgpu.commit_smem()
             plgpu.barrier_arrive(full.at[0])
 

@@ -50,11 +50,13 @@ def output_projection(a: Activation, w: Weight) -> jax.Array:
 
 
 def delta_projection(a: Activation, qkvz: Weight, ba: Dense) -> tuple[jax.Array, jax.Array]:
-    """With few tokens both products share a launch."""
-    if isinstance(qkvz, Grouped) or a.shape[0] > tilings.STREAMED or ba.shape[0] % (16 if ba.shape[0] < ROWS else 8):
-        return linear(a, qkvz), a.dense() @ ba.w.T
+    """Both products share a launch if there is room."""
     source, side = operands(a, qkvz), operands(a, ba)
-    main, small = product(source, tilings.for_product(source), side, tilings.for_side(side))
+    tiling = tilings.for_product(source)
+    side_tiling = tilings.for_side(side, tiling)
+    if side_tiling is None or ba.shape[0] % (16 if ba.shape[0] < ROWS else 8):
+        return product(source, tiling)[0], a.dense() @ ba.w.T
+    main, small = product(source, tiling, side, side_tiling)
     return main[0], small[0]
 
 

@@ -78,6 +78,10 @@ def tile_count(tiling: Tiling, tokens: int, rows: int) -> int:
     return pl.cdiv(tokens, tiling.tokens) * pl.cdiv(rows, tiling.rows) * tiling.split
 
 
+def block_count(tiling: Tiling, tokens: int, rows: int) -> int:
+    return tiling.blocks or tile_count(tiling, tokens, rows)
+
+
 @dataclasses.dataclass
 class Pipeline:
     """One block's ring of stages."""
@@ -114,6 +118,11 @@ class Pipeline:
         return self.tiling.depth * self.group
 
     @property
+    def turn(self) -> int:
+        """A share is a multiple of so many steps."""
+        return 1
+
+    @property
     def part_rows(self) -> int:
         return self.source.w.shape[0] // self.parts
 
@@ -133,8 +142,8 @@ class Pipeline:
         steps, split = self.source.w.shape[1] // self.span, self.tiling.split
         if split == 1:
             return 0, steps
-        first = lax.div(at.share * steps, split)
-        return first, lax.div((at.share + 1) * steps, split) - first
+        first, end = (lax.div((at.share + i) * (steps // self.turn), split) * self.turn for i in range(2))
+        return first, end - first
 
     @contextlib.contextmanager
     def fetching_weight_scales(self, at: Place, turn: Any) -> Iterator[None]:

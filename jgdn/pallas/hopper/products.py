@@ -1,6 +1,7 @@
 """The dense products' kernels: each is the pipeline of `matmul` with its own way to write a tile out."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -11,7 +12,7 @@ from jax import lax
 from jgdn.pallas.activation import Activation
 from jgdn.pallas.grouped import Grouped
 from jgdn.pallas.hopper.groups import Ref, activation_type, compiler_params, load_groups, sigmoid, store_group
-from jgdn.pallas.hopper.matmul import ROWS, Operands, Pipeline, Place, Tiling, multiply_tiles, tile_count
+from jgdn.pallas.hopper.matmul import ROWS, Operands, Pipeline, Place, Tiling, block_count, multiply_tiles
 from jgdn.pallas.hopper.mosaic import pl, plgpu
 from jgdn.pallas.hopper.registers import load, spread, store_transposed, swizzled
 from jgdn.pallas.hopper.widening import WideningPipeline
@@ -19,12 +20,12 @@ from jgdn.pallas.sizes import FP8_MAX, GROUP
 from jgdn.pallas.weights import FP8
 
 
-def _launch(body: Callable[..., None], tiling: Tiling, tiles: int, out_type: Any, name: str) -> Any:
+def _launch(body: Callable[..., None], tiling: Tiling, blocks: int, out_type: Any, name: str) -> Any:
     """`body` takes the block's number and then the references."""
     return plgpu.kernel(
         lambda *refs: body(lax.axis_index("block"), *refs),
         out_type=out_type,
-        grid=(tiling.blocks or tiles,),
+        grid=(blocks,),
         grid_names=("block",),
         num_threads=3 if tiling.blocks else 1,
         thread_name="warpgroup",
@@ -81,7 +82,8 @@ def product(source: Operands, tiling: Tiling, side: Operands | None = None, side
 
     def run(block: jax.Array, source: Operands, out: Ref, tiling: Tiling) -> None:
         if tiling.blocks:
-            staging = swizzled((2, ROWS if tiling.tokens_left else tiling.tokens, ROWS), jnp.bfloat16)
+            shape = 2, ROWS if tiling.tokens_left else tiling.tokens, ROWS
+            staging = swizzled(shape, jnp.bfloat16, 2 * math.gcd(out.shape[2], ROWS))  # a copy stops at the edge
             _multiply(tiling, source, block, functools.partial(_write_staged, tiling, out), staging)
         elif out.shape[2] < ROWS:
             staging = plgpu.SMEM((tiling.tokens, ROWS), jnp.bfloat16)
@@ -96,20 +98,20 @@ def product(source: Operands, tiling: Tiling, side: Operands | None = None, side
         if source.w.dtype == FP8
         else "bf16_product"
     )
-    tiles = tile_count(tiling, len(source.x), source.w.shape[0])
+    blocks = block_count(tiling, len(source.x), source.w.shape[0])
     if side is None or side_tiling is None:
-        return _launch(functools.partial(run, tiling=tiling), tiling, tiles, out_type(source, tiling), name)(source)
-    side_tiles = tile_count(side_tiling, len(side.x), len(side.w))
+        return _launch(functools.partial(run, tiling=tiling), tiling, blocks, out_type(source, tiling), name)(source)
+    side_blocks = block_count(side_tiling, len(side.x), len(side.w))
 
     def both(block: jax.Array, source: Operands, side: Operands, out: Ref, side_out: Ref) -> None:
         lax.cond(
-            block < side_tiles,
+            block < side_blocks,
             lambda: run(block, side, side_out, side_tiling),
-            lambda: run(block - side_tiles, source, out, tiling),
+            lambda: run(block - side_blocks, source, out, tiling),
         )
 
     out_types = out_type(source, tiling), out_type(side, side_tiling)
-    return _launch(both, tiling, tiles + side_tiles, out_types, name + "_pair")(source, side)
+    return _launch(both, tiling, blocks + side_blocks, out_types, name + "_pair")(source, side)
 
 
 def float32_product(source: Operands, tiling: Tiling) -> jax.Array:
@@ -125,7 +127,7 @@ def float32_product(source: Operands, tiling: Tiling) -> jax.Array:
         _multiply(tiling, source, block, finish)
 
     out_type = jax.ShapeDtypeStruct((tokens, rows), jnp.float32)
-    return _launch(body, tiling, tile_count(tiling, tokens, rows), out_type, "float32_product")(source)
+    return _launch(body, tiling, block_count(tiling, tokens, rows), out_type, "float32_product")(source)
 
 
 @functools.partial(jax.jit, static_argnames=("tiling", "fp8"))
@@ -156,6 +158,7 @@ def gated_product(source: Operands, tiling: Tiling, fp8: bool) -> Activation:
 
     def finish_left(out: Activation, totals: list[jax.Array], at: Place, warpgroup: Any, staging: Ref) -> None:
         (x,), rows, staging = gated(totals), pl.ds(at.token + warpgroup * ROWS, ROWS), staging.at[warpgroup]
+        x = x.astype(jnp.bfloat16).astype(jnp.float32)  # as in `finish`, so that a token's bits are the same
         peak = jnp.maximum(jnp.abs(x).max(axis=1), 1e-30)
         staging[...] = (x * spread(FP8_MAX / peak, x.shape, 0, plgpu.Layout.WGMMA)).astype(FP8)
         plgpu.commit_smem()
@@ -176,4 +179,4 @@ def gated_product(source: Operands, tiling: Tiling, fp8: bool) -> Activation:
         _multiply(tiling, source, block, functools.partial(finish, out), *scratch, parts=2)
 
     out_type = activation_type(tokens, width, values=not fp8, fp8=fp8)
-    return _launch(body, tiling, tile_count(tiling, tokens, width), out_type, "swiglu")(source)
+    return _launch(body, tiling, block_count(tiling, tokens, width), out_type, "swiglu")(source)

@@ -68,18 +68,18 @@ def for_product(source: Operands, may_split: bool = False) -> Tiling:
     return _streaming(source, GROUP, max(1, min(most, PROCESSORS * GROUP // len(source.w))))
 
 
-def fixed_split(shape: tuple[int, ...], processors: int) -> int:
-    """By the weight's shape alone. Each share is whole steps of any tiling, so all tilings cut at the same columns."""
+def fixed_split(shape: tuple[int, ...], blocks: int) -> int:
+    """By the weight's shape alone, for about so many blocks of ROWS rows. Each share is whole steps of any tiling, so
+    all tilings cut at the same columns."""
     rows, depth = shape
-    most = min(4, depth // (8 * GROUP), 5 * processors * GROUP // (4 * rows))
+    most = min(4, depth // (8 * GROUP), 5 * blocks * ROWS // (4 * rows))
     return next((split for split in range(most, 1, -1) if depth % (split * 2 * GROUP) == 0), 1)
 
 
-def with_split(source: Operands, split: int) -> Tiling:
-    """The weights are the left operand at any number of tokens."""
+def with_split(source: Operands, split: int, tokens_left: bool = True) -> Tiling:
     if len(source.x) > STREAMED:
-        return _persistent(source, 1, range(split, split + 1), tokens_left=False)
-    return _streaming(source, GROUP, split)
+        return _persistent(source, 1, range(split, split + 1), tokens_left)
+    return _streaming(source, ROWS if split > 1 else GROUP, split)
 
 
 def for_gated_product(source: Operands, tokens_left: bool) -> Tiling:
@@ -109,16 +109,25 @@ def for_gate_apart(source: Operands) -> Tiling | None:
     return None
 
 
-def for_side(source: Operands) -> Tiling:
-    """For a small product in the same launch as a large one."""
+def for_small(source: Operands) -> Tiling:
     return _streaming(source, ROWS)
 
 
+def for_side(source: Operands, main: Tiling) -> Tiling | None:
+    """For a small product in the same launch as a large one, if that leaves room for it."""
+    if not main.blocks:
+        return for_small(source)
+    tiling = Tiling(GROUP, _even_tile(len(source.x), FEW), 0, depth=2, batch=2)
+    blocks = tile_count(tiling, len(source.x), len(source.w))
+    fits = main.blocks + blocks <= PROCESSORS and len(source.w) in (96, GROUP)
+    return _with_stages(replace(tiling, blocks=blocks), source, 200 * KIB) if fits else None
+
+
 def _grouped_cost(tiling: Tiling, source: Operands, parts: int = 1) -> float:
-    """As `_cost`. A step waits for the tensor cores, for the widening or for the L2 cache."""
+    """As `_cost`."""
     tokens, (rows, depth), height = len(source.x), source.w.shape, parts * tiling.rows
     waves = -(-tile_count(tiling, tokens, rows // parts) // PROCESSORS)
-    step = max(height * tiling.tokens / 23.5, 2.2 * height, 6 * tiling.tokens + 1.5 * height)
+    step = height * max(tiling.tokens, 56) / 23.5 + 70
     return waves * (step * depth / GROUP / tiling.split + 2000) + (tiling.split - 1) * tokens * rows / 1000
 
 
@@ -128,7 +137,7 @@ def _for_grouped(source: Operands, parts: int = 1, most_split: int = 1) -> Tilin
         Tiling(tile_rows, _even_tile(tokens, size), 0, split=split)
         for tile_rows in (2 * GROUP // parts, GROUP)
         if parts * tile_rows <= rows
-        for size in range(GROUP, 40, -8)
+        for size in range(GROUP if parts * tile_rows > GROUP else 160, 40, -8)
         for split in range(1, max(1, min(most_split, depth // (8 * GROUP))) + 1)
     ]
     best = min(options, key=lambda tiling: _grouped_cost(tiling, source, parts))

@@ -1,14 +1,15 @@
 """The products' pipeline for grouped weights, when there are too many tokens for the portable product.
 
-Each warpgroup widens its weights to bfloat16 in registers while the other has the tensor cores. They are scaled by
-then, so the sums stay on the tensor cores from the first column to the last.
+Weights are widened to bfloat16 and scaled in registers, so the sums stay on the tensor cores to the last column.
 """
 
 import dataclasses
+import itertools
 from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 
 from jgdn.pallas.hopper.groups import Ref
@@ -37,6 +38,11 @@ class WideningPipeline(Pipeline):
     def group(self) -> int:
         return GROUP
 
+    @property
+    def turn(self) -> int:
+        """Steps in a turn of the loop. With two products in it, each is widened while the other is multiplied."""
+        return 2 if len(self.pieces()) == 1 and self.source.w.shape[1] // self.span % 2 == 0 else 1
+
     def fetch(self, at: Place, step: Any, stage: Any) -> None:
         full, w = self.full.at[stage], self.source.w
         for part in range(self.parts):
@@ -52,21 +58,31 @@ class WideningPipeline(Pipeline):
         t, ring, w, steps = self.tiling, self.ring, self.source.w, self.steps(at)[1]
         pieces = [(part, warpgroup * (t.rows // t.warpgroups) + row) for part, row in self.pieces()]
 
-        def widened(stage: Any, part: int, row: Any) -> jax.Array:
+        work = list(itertools.product(range(self.turn), range(len(pieces))))
+
+        def stage_of(i: Any) -> jax.Array:
+            return lax.rem(jnp.int32(done + i), t.stages)
+
+        def issue(i: jax.Array, total: Ref, piece: int) -> None:
+            stage, (part, row) = stage_of(i), pieces[piece]
+            if piece == 0:
+                plgpu.barrier_wait(self.full.at[stage])
             lines = (line.at[stage, part, :, pl.ds(row, ROWS)] for line in ring.w_scale)
-            return mma.as_result(grouped_format(w).widen(ring.w.at[stage, part, pl.ds(row, ROWS)], *lines))
+            weights = grouped_format(w).widen(ring.w.at[stage, part, pl.ds(row, ROWS)], *lines)
+            plgpu.wgmma(total, mma.as_result(weights), ring.x.at[stage].transpose((1, 0)))
+            plgpu.wgmma_wait(len(work) - 1)
+            if piece == 0:
+                pl.when(i > 0)(lambda: release(i - 1, stage_of(i - 1)))
 
         def add_up(*totals: Ref) -> list[jax.Array]:
-            @pl.loop(0, steps)
-            def _(i: jax.Array) -> None:
-                stage = lax.rem(done + i, t.stages)
-                plgpu.barrier_wait(self.full.at[stage])
-                for total, piece in zip(totals, pieces, strict=True):
-                    plgpu.wgmma(total, widened(stage, *piece), ring.x.at[stage].transpose((1, 0)))
-                plgpu.wgmma_wait(0)
-                release(i, stage)
+            @pl.loop(0, steps, step=self.turn)
+            def _(first: jax.Array) -> None:
+                for i, piece in work:
+                    issue(first + i, totals[piece], piece)
 
-            return [total[...] for total in totals]
+            results = [total[...] for total in totals]
+            release(steps - 1, stage_of(steps - 1))
+            return results
 
         totals = pl.run_scoped(add_up, *[plgpu.ACC((ROWS, t.tokens))] * len(pieces))
         if w.factor is None:

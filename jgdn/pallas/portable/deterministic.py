@@ -28,7 +28,7 @@ def _small_product(x: jax.Array, w: jax.Array, dtype: Any) -> jax.Array:
 
 
 def output_projection(a: Activation, w: Weight) -> jax.Array:
-    return product(in_stored_order(a.dense(), w), w, split=fixed_split(w.shape, processors()))
+    return product(in_stored_order(a.dense(), w), w, split=fixed_split(w.shape, 2 * processors()))
 
 
 def delta_projection(a: Activation, qkvz: Weight, ba: Dense) -> tuple[jax.Array, jax.Array]:

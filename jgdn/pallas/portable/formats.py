@@ -38,7 +38,7 @@ def stream_of(w: Any) -> tuple[Stream, Format]:
         return None if x is None else x.reshape(-1, x.shape[-1])
 
     if isinstance(w, Dense):
-        return Stream(matrix(w.w)), Format(1, left, least_span=GROUP // 2)
+        return Stream(matrix(w.w)), Format(1, left)
     if isinstance(w, BlockFP8):
         return Stream(matrix(w.w), blocks=matrix(w.scale)), Format(1, _block_fp8)
     if isinstance(w, TwoBit):

@@ -5,19 +5,20 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jgdn.pallas.grouped import E4M3
 from jgdn.pallas.hopper.mosaic import pl, plgpu
 from jgdn.pallas.portable import widen
 
-LINES = 16  # at a time, which takes few registers
+LINES = 16
 
 
-def widen_lines(stored: Any, wide: Any) -> None:
-    """u8[lines, d] -> bf16[lines, d]. Any byte gives a finite number, so a page's unwritten tail does no harm."""
-    layout = plgpu.Layout.SMEM_GMEM_COPY((LINES, wide.shape[1]), jnp.bfloat16, swizzle=128)
+def widen_lines(stored: Any, wide: Any, at_once: int = LINES) -> None:
+    """u8[lines, d] -> bf16[lines, d]. Any byte gives a finite number, so a page's unwritten tail does no harm.
 
-    @pl.loop(0, wide.shape[0] // LINES)
+    More lines `at_once` are quicker, and take a register each.
+    """
+    layout = plgpu.Layout.SMEM_GMEM_COPY((at_once, wide.shape[1]), jnp.bfloat16, swizzle=128)
+
+    @pl.loop(0, wide.shape[0] // at_once)
     def _(i: jax.Array) -> None:
-        lines = pl.ds(i * LINES, LINES)
-        words = plgpu.load(stored.at[lines], layout=layout, optimized=False).astype(jnp.uint16)
-        wide[lines] = widen.floats(words, 0, E4M3, layout)
+        lines = pl.ds(i * at_once, at_once)
+        wide[lines] = widen.fp8_bytes(plgpu.load(stored.at[lines], layout=layout, optimized=False), layout)

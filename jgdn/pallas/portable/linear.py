@@ -9,9 +9,7 @@ from jgdn.pallas.activation import Activation
 from jgdn.pallas.grouped import Grouped
 from jgdn.pallas.hopper.groups import activation_needs
 from jgdn.pallas.hopper.registers import TILE
-from jgdn.pallas.hopper.tilings import FEW
-from jgdn.pallas.portable import matmul
-from jgdn.pallas.portable.matmul import product, product_pair
+from jgdn.pallas.portable.matmul import FEW, product, product_pair
 from jgdn.pallas.sizes import GROUP
 from jgdn.pallas.weights import Dense, TwoBit, Weight
 
@@ -36,12 +34,12 @@ def linear(a: Activation, w: Weight) -> jax.Array:
 
 
 def output_projection(a: Activation, w: Weight) -> jax.Array:
-    return product(in_stored_order(a.dense(), w), w, most_split=4)
+    return product(in_stored_order(a.dense(), w), w, most_split=6)
 
 
 def delta_projection(a: Activation, qkvz: Weight, ba: Dense) -> tuple[jax.Array, jax.Array]:
     """With few tokens both products share a launch."""
-    if a.shape[0] > matmul.FEW or ba.shape[0] < TILE or (isinstance(qkvz, Grouped) and qkvz.order is not None):
+    if a.shape[0] > FEW or ba.shape[0] < TILE or (isinstance(qkvz, Grouped) and qkvz.order is not None):
         return linear(a, qkvz), a.dense() @ ba.w.T
     return product_pair(a.dense(), qkvz, ba)
 

@@ -22,7 +22,7 @@ from jgdn.pallas.sizes import GROUP, round_up
 from jgdn.pallas.weights import Dense
 
 FEW = 32  # tokens with which a product waits for memory, and is better off in more and smaller blocks
-MOST = 96  # tokens whose totals for 128 rows fit the registers, beside the operands
+MOST = 96  # tokens whose totals for 128 rows fit the registers with room to spare
 
 
 class Tiling(NamedTuple):
@@ -36,12 +36,12 @@ class Tiling(NamedTuple):
 def _tiling(
     stream: Stream, form: Format, rows: int, tokens: int, tile: int | None, gated: bool, most_split: int
 ) -> Tiling:
-    most = MOST if form.least_span <= GROUP else FEW
+    most = FEW if form.least_span > GROUP else GROUP if tokens > 4 * MOST else MOST
     tile = tile or round_up(pl.cdiv(tokens, pl.cdiv(tokens, most)), 8)
     halves = 2 if gated or (tile > FEW and rows % (2 * TILE) == 0) else 1
     depth, weight_bytes = stream.values.shape[1] * form.density, stream.values.dtype.itemsize / form.density
     weight_bytes += sum(line.dtype.itemsize for line in stream.lines) / form.group
-    span = 2 * GROUP if tile <= FEW and weight_bytes < 1 and depth % (2 * GROUP) == 0 else max(GROUP, form.least_span)
+    span = 2 * GROUP if tile <= FEW and weight_bytes < 1 and depth % (2 * GROUP) == 0 else form.least_span
     stage = int(span * (halves * TILE * weight_bytes + 2 * tile))
     if 2 * stage > SHARED_BYTES:  # only dense weights are so large
         span, stage = span // 2, stage // 2
@@ -164,8 +164,8 @@ def product_pair(x: jax.Array, w: Any, small: Dense) -> tuple[jax.Array, jax.Arr
     """x wᵀ and x smallᵀ in one launch, for few tokens. The second has so few blocks that each needs many stages."""
     (stream, form), (side_stream, side_form) = stream_of(w), stream_of(small)
     main = _Product(form, _tiling(stream, form, w.shape[0], len(x), None, False, 1), len(x), w.shape[0])
-    stages = SHARED_BYTES // (2 * side_form.least_span * (TILE + len(x)))
-    side = _Product(side_form, Tiling(1, len(x), side_form.least_span, stages, 1), len(x), small.shape[0])
+    stages = SHARED_BYTES // (2 * GROUP * (TILE + len(x)))
+    side = _Product(side_form, Tiling(1, len(x), GROUP, stages, 1), len(x), small.shape[0])
 
     def body(x: Any, stream: Stream, side_stream: Stream, out: tuple[Any, Any]) -> None:
         block = lax.axis_index("block")

@@ -60,10 +60,39 @@ def floats(words: jax.Array, place: int, code: Code, layout: Any) -> jax.Array:
 
         return bits.bitcast(ir.BF16Type.get()) * 2.0**power
 
-    def meaning(bits: jax.Array) -> jax.Array:
-        """A GPU's bfloat16 arithmetic keeps subnormal numbers, and a CPU's does not."""
-        exponent, mantissa = (bits.astype(jnp.int32) >> 7) & 0xFF, bits.astype(jnp.int32) & 0x7F
-        size = jnp.ldexp((mantissa + 128.0 * (exponent > 0)), jnp.maximum(exponent, 1) + power - 134)
-        return jnp.where(bits >> 15 == 1, -size, size).astype(jnp.bfloat16)
+    return inline(rescale, lambda bits: _rescaled(bits, power), bits, jnp.bfloat16, layout)
 
-    return inline(rescale, meaning, bits, jnp.bfloat16, layout)
+
+def fp8_bytes(stored: jax.Array, layout: Any) -> jax.Array:
+    """`floats` for bytes of e4m3, of which a thread holds neighbouring fours. A byte is given its sign's byte on the
+    left, so that one shift and one mask put both its parts in place."""
+
+    def spread_out(stored: Any) -> Any:
+        from jax.experimental.mosaic import gpu as mgpu
+        from jax.extend.mlir import ir
+        from jaxlib.mlir.dialects import llvm
+
+        i32, length = ir.IntegerType.get_signless(32), stored.layout.vector_length
+        registers = np.empty_like(stored.registers)
+        for index, register in np.ndenumerate(stored.registers):
+            fours = mgpu.utils.bitcast(register, ir.VectorType.get((length // 4,), i32))
+            pairs = llvm.mlir_undef(ir.VectorType.get((length // 2,), i32))
+            for i in range(length // 2):
+                code = f"prmt.b32 $0, $1, 0, {(0x9180, 0xB3A2)[i % 2]}; shl.b32 $0, $0, 4; and.b32 $0, $0, 0x87F087F0;"
+                pair = llvm.inline_asm(i32, [llvm.extractelement(fours, mgpu.c(i // 2, i32))], code, "=r,r")
+                pairs = llvm.insertelement(pairs, pair, mgpu.c(i, i32))
+            registers[index] = mgpu.utils.bitcast(pairs, ir.VectorType.get((length,), ir.BF16Type.get()))
+        return type(stored)(_registers=registers, _layout=stored.layout, _is_signed=None) * 2.0**120
+
+    def meaning(stored: jax.Array) -> jax.Array:
+        bits = stored.astype(jnp.uint16)
+        return _rescaled((bits & 0x7F) << 4 | (bits & 0x80) << 8, 120)
+
+    return inline(spread_out, meaning, stored, jnp.bfloat16, layout)
+
+
+def _rescaled(bits: jax.Array, power: int) -> jax.Array:
+    """For the interpreter. A GPU's bfloat16 arithmetic keeps subnormal numbers, and a CPU's does not."""
+    exponent, mantissa = (bits.astype(jnp.int32) >> 7) & 0xFF, bits.astype(jnp.int32) & 0x7F
+    size = jnp.ldexp((mantissa + 128.0 * (exponent > 0)), jnp.maximum(exponent, 1) + power - 134)
+    return jnp.where(bits >> 15 == 1, -size, size).astype(jnp.bfloat16)

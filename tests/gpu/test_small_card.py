@@ -1,0 +1,38 @@
+"""What fits a card of 24 GiB. JAX takes its share of a card once, so each model gets a process."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+import jgdn
+from jgdn.engine.options import Options
+from tests.engine.driver import prompt_of
+
+CARD = 24 * 1024  # MiB
+
+
+def ask_the_driver(query):
+    lines = subprocess.check_output(["nvidia-smi", query, "--format=csv,noheader,nounits"], text=True).splitlines()
+    return [list(map(int, line.split(","))) for line in lines]
+
+
+def serve_a_long_prompt(shape):
+    share = Options().gpu_memory_utilization * CARD / ask_the_driver("--query-gpu=memory.total")[0][0]
+    with jgdn.Engine(shape, load_format="dummy", quantization="int4", gpu_memory_utilization=share) as engine:
+        reply = engine.generate(prompt_of(32_768), max_tokens=50, ignore_eos=True)
+        held = dict(ask_the_driver("--query-compute-apps=pid,used_memory"))[os.getpid()]
+        print(f"{shape}: {engine.max_num_seqs} requests, {engine.max_model_len} tokens, {held} MiB in all")
+        assert len(reply.token_ids) == 50 and held < CARD
+        assert engine.backend == "pallas" and engine.num_speculative_tokens == 8
+
+
+@pytest.mark.parametrize("shape", ["27B", "35B-A3B"])
+def test_int4_serves_32768_tokens_on_the_defaults(gpu, shape):
+    environment = os.environ | {"XLA_PYTHON_CLIENT_PREALLOCATE": "true"}
+    subprocess.run([sys.executable, "-m", __name__, shape], env=environment, check=True)
+
+
+if __name__ == "__main__":
+    serve_a_long_prompt(sys.argv[1])
