@@ -84,15 +84,21 @@ def decode(file: File, name: str, config: VisionConfig) -> Image:
     with _opened(file, name) as image:
         image.load()
         with contextlib.suppress(Exception):  # damaged EXIF, which viewers ignore too
-            image = ImageOps.exif_transpose(image)
+            image = ImageOps.exif_transpose(image, in_place=image is not file) or image
         image = _rgb(image)
     (rows, columns), merge, side = token_grid(image.size, config), config.spatial_merge_size, config.patch_size
     pixels = resized(image, columns * config.token_side, rows * config.token_side, config.resample)
-    patches = pixels.reshape(rows, merge, side, columns, merge, side, 3).transpose(0, 3, 1, 4, 2, 5, 6)
-    patches = np.ascontiguousarray(patches).reshape(-1, side, side, 3)
-    digest = hashlib.sha256(b"%d %d " % (rows, columns))
-    digest.update(patches.data)
-    return Image(patches, rows, columns, merge, digest.digest())
+    squares = pixels.reshape(rows, merge, side, columns, merge, side, 3).transpose(0, 3, 1, 4, 2, 5, 6)
+    patches = np.empty(squares.shape, np.uint8)
+
+    def fill(source: np.ndarray, target: np.ndarray) -> bytes:
+        target[...] = source
+        return hashlib.sha256(target.ravel().data).digest()
+
+    with ThreadPoolExecutor(STRIPS) as threads:
+        digests = b"".join(threads.map(fill, np.array_split(squares, STRIPS), np.array_split(patches, STRIPS)))
+    digest = hashlib.sha256(b"%d %d " % (rows, columns) + digests).digest()
+    return Image(patches.reshape(-1, side, side, 3), rows, columns, merge, digest)
 
 
 def resized(image: Pillow.Image, width: int, height: int, resample: int) -> np.ndarray:

@@ -10,7 +10,7 @@ from tests.engine.driver import prompt_of
 from tests.engine.same_bits import ALONE, HOT, cases_alone, differing, differing_when_scored
 
 pytestmark = pytest.mark.usefixtures("gpu")
-OPTIONS = {"load_format": "dummy", "kernels": "pallas", "num_gpu_blocks_override": 32, "warmup": False}
+OPTIONS = {"load_format": "dummy", "kernels": "pallas", "num_gpu_blocks_override": 128, "warmup": False}
 CROWDED = {"max_num_seqs": 8, "num_scheduler_steps": 3}
 SIZES = [(8, 256), (3, 256), (0, 1024)]  # drafts, and tokens in a step
 

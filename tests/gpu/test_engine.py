@@ -75,7 +75,7 @@ def test_the_engine_is_as_close_to_float32_as_transformers_at_its_precision(make
 def test_int4_and_an_fp8_cache_are_as_close_to_float32_on_the_kernels_as_on_xla(make_reference, shape, kernels):
     """The CPU tests hold the XLA path to transformers for these formats."""
     folder = make_reference(shape, False).folder
-    options = OPTIONS | {"quantization": "int4", "kv_cache_dtype": "fp8", "num_gpu_blocks_override": 64}
+    options = OPTIONS | {"quantization": "int4", "kv_cache_dtype": "fp8", "num_gpu_blocks_override": 128}
     with jgdn.Engine(folder, num_scheduler_steps=3, **options | {"kernels": kernels}) as engine:
         sent = [(prompt, reply) for prompt, _, reply in traffic(engine) if reply.tokens[0].logprobs]
         assert engine.backend == "pallas"

@@ -34,7 +34,14 @@ def test_a_small_tower_is_as_close_to_float32_as_transformers(tmp_path):
 def test_the_27b_tower_is_as_close_to_float32_as_transformers(tmp_path, kernels):
     config = replace(SHAPES["27B"], layer_types=interleave_layers(4), vocab_size=16_384)
     folder = tower.write_shape(tmp_path, config, VisionConfig())
-    with jgdn.Engine(folder, kernels=kernels, num_speculative_tokens=0, num_gpu_blocks_override=128, gpu_memory_utilization=0.2, **OPTIONS) as engine:
+    with jgdn.Engine(
+        folder,
+        kernels=kernels,
+        num_speculative_tokens=0,
+        num_gpu_blocks_override=128,
+        gpu_memory_utilization=0.2,
+        **OPTIONS,
+    ) as engine:
         compared(engine, (1920, 1080))
         assert bench_images.first_token_seconds(engine, (1920, 1080))[1] > 2040
         assert "xla" not in engine.backend and engine.stats().compilations_after_ready == 0

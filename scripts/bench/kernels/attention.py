@@ -22,6 +22,7 @@ from jgdn.pallas.kv_write import kv_write_reference
 from jgdn.pallas.pages import Pages
 from jgdn.pallas.rows import DecodeRows, PrefillRows
 from jgdn.pallas.sizes import BLOCK
+from jgdn.pallas.weights import FP8
 from scripts.bench.timing import Row, Timer, ceilings, checked, torch_seconds
 
 POOL = 4200  # pages: twice the longest context, and twenty times the L2 cache
@@ -52,7 +53,10 @@ def new_pool(config: ModelConfig, pages: int = POOL) -> Pages:
     return Pages(normal(1, pages, 2, config.num_key_value_heads, BLOCK, config.head_dim), _table([0]))
 
 
-pool = functools.cache(new_pool)
+@functools.cache
+def pool(config: ModelConfig, fp8: bool = False) -> Pages:
+    pages = new_pool(config)
+    return pages.replace(data=jax.jit(lambda x: x.astype(FP8).view(jnp.uint8))(pages.data)) if fp8 else pages
 
 
 def _table(values: Any) -> jax.Array:
@@ -73,7 +77,13 @@ def _answers(kernel: Any, reference: Any, live: Any, *arguments: Any) -> Callabl
     return functools.partial(jax.jit(both).lower(*arguments).compile(), *arguments)
 
 
-def decode(positions: Sequence[int], width: int, kernel: Any = attention_decode, config: ModelConfig = CONFIG) -> Case:
+def decode(
+    positions: Sequence[int],
+    width: int,
+    kernel: Any = attention_decode,
+    config: ModelConfig = CONFIG,
+    fp8: bool = False,
+) -> Case:
     count, lengths, kv_heads = len(positions), [p + width for p in positions], config.num_key_value_heads
     calls = 48 if sum(lengths) < 20_000 else 16
     none = _table([0] * count)
@@ -82,7 +92,7 @@ def decode(positions: Sequence[int], width: int, kernel: Any = attention_decode,
         normal(-(-count * width // 8) * 8, config.num_attention_heads * config.head_dim),
         page_tables(lengths, calls),
     )
-    kernel = jax.jit(kernel)
+    kernel, cache = jax.jit(kernel), pool(config, fp8)
 
     def chain(q: jax.Array, cache: Pages, tables: list[jax.Array], rows: DecodeRows) -> jax.Array:
         return functools.reduce(lambda q, pages: kernel(q, cache, pages, rows), tables, q)
@@ -92,11 +102,12 @@ def decode(positions: Sequence[int], width: int, kernel: Any = attention_decode,
     return Case(
         "attention_decode",
         f"{count} × {width} queries on "
-        + (f"{positions[0]:,}" if equal else f"{min(positions):,} to {max(positions):,}"),
-        _answers(kernel, attention_decode_reference, lambda o: o[: count * width], q, pool(config), tables[0], rows),
-        Timer(chain, normal(*q.shape), pool(config), tables, rows, calls=calls),
-        bytes_moved=sum(lengths) * 4 * kv_heads * config.head_dim + 2 * q.nbytes,
-        dense=(count, width * group, kv_heads, positions[0], False) if equal else None,
+        + (f"{positions[0]:,}" if equal else f"{min(positions):,} to {max(positions):,}")
+        + " in FP8" * fp8,
+        _answers(kernel, attention_decode_reference, lambda o: o[: count * width], q, cache, tables[0], rows),
+        Timer(chain, normal(*q.shape), cache, tables, rows, calls=calls),
+        bytes_moved=sum(lengths) * 2 * cache.data.dtype.itemsize * kv_heads * config.head_dim + 2 * q.nbytes,
+        dense=(count, width * group, kv_heads, positions[0], False) if equal and not fp8 else None,
     )
 
 
@@ -176,6 +187,7 @@ def peers(batch: int, queries: int, heads: int, keys: int, causal: bool) -> dict
 def cases() -> Iterator[Case]:
     for context in (256, 2048, 32_768, 131_072):
         yield from (decode([context], width) for width in (1, 9))
+    yield from (decode([32_768], width, fp8=True) for width in (1, 9))
     yield from (decode([2048] * rows, 9) for rows in (8, 32))
     yield decode([int(n) for n in np.geomspace(16, 32_768, 32)], 9)
     yield from (prefill(2048, position) for position in (0, 6144, 30_720, 129_024))
