@@ -89,4 +89,6 @@ def test_int4_and_an_fp8_cache_are_as_close_to_float32_on_the_kernels_as_on_xla(
         return np.array([entry.logprob for own in scores for entry in own])
 
     got, want = [token.logprobs.logprob for _, reply in sent for token in reply.tokens], scored("float32")
-    assert np.abs(got - want).mean() < 1.15 * np.abs(scored("bfloat16") - want).mean()
+    distance, allowed = (np.abs(x - want).mean() for x in (got, scored("bfloat16")))
+    print(f"\n{shape} int4 with an FP8 cache: {distance:.4f} nats from float32, XLA {allowed:.4f}")
+    assert distance < 1.15 * allowed
