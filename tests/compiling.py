@@ -4,7 +4,6 @@ That compiles three times as fast, and runs four times as slowly.
 """
 
 import contextlib
-import functools
 import os
 from unittest import mock
 
@@ -37,12 +36,3 @@ def as_for_users(environment=None):
     """Without the flags above, and without CI's allocator, which would change what a test of memory sees."""
     ours = {("XLA_FLAGS", FLAGS), ("LD_PRELOAD", "libtcmalloc_minimal.so.4"), ("PYTHONMALLOC", "malloc")}
     return dict(pair for pair in (environment or os.environ).items() if pair not in ours)
-
-
-def ask_ptxas_once():
-    """Mosaic GPU starts ptxas to ask its version at every cast to or from 8 bits, which is a fifth of lowering."""
-    from jax.experimental.mosaic.gpu.fragmented_array import mgpu_lib
-
-    if mgpu_lib:  # it comes with the CUDA plugin
-        extension = mgpu_lib._mosaic_gpu_ext
-        extension._get_ptxas_isa_version = functools.cache(extension._get_ptxas_isa_version)

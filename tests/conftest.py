@@ -5,7 +5,8 @@ from pathlib import Path
 
 import jax
 
-from tests.compiling import FLAGS, ask_ptxas_once
+from jgdn.pallas.reuse import ask_ptxas_once
+from tests.compiling import FLAGS
 
 # Compiling takes most of the suite's time. Servers that tests start share this cache through the environment.
 os.environ.setdefault("XDG_CACHE_HOME", str(Path(__file__).parent.parent / ".pytest_cache"))

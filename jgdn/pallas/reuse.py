@@ -21,9 +21,20 @@ PLATFORM = "cuda"
 WORKERS = Workers(min((os.cpu_count() or 1) // 4 * 3, 12))
 
 
+@functools.cache
+def ask_ptxas_once() -> None:
+    """Mosaic GPU starts ptxas to ask its version at every cast to or from 8 bits, which is a fifth of lowering."""
+    from jax.experimental.mosaic.gpu.fragmented_array import mgpu_lib
+
+    if mgpu_lib:  # it comes with the CUDA plugin
+        extension = mgpu_lib._mosaic_gpu_ext
+        extension._get_ptxas_isa_version = functools.cache(extension._get_ptxas_isa_version)
+
+
 def export(
     kernel: Callable[..., Any], arguments: Any, constants: dict[str, Any], platform: str, processors: int | None
 ) -> Any:
+    ask_ptxas_once()
     unversioned = [jax.export.DisabledSafetyCheck.custom_call("mosaic_gpu_v2")]  # it never leaves this installation
     with lowering(processors), jax._src.config.export_ignore_forward_compatibility(True):
         function = jax.jit(functools.partial(kernel, **constants))

@@ -84,7 +84,10 @@ def decode(file: File, name: str, config: VisionConfig) -> Image:
     with _opened(file, name) as image:
         image.load()
         with contextlib.suppress(Exception):  # damaged EXIF, which viewers ignore too
-            image = ImageOps.exif_transpose(image, in_place=image is not file) or image
+            if image is file:  # the caller's own, which must not change
+                image = ImageOps.exif_transpose(image)
+            else:
+                ImageOps.exif_transpose(image, in_place=True)
         image = _rgb(image)
     (rows, columns), merge, side = token_grid(image.size, config), config.spatial_merge_size, config.patch_size
     pixels = resized(image, columns * config.token_side, rows * config.token_side, config.resample)

@@ -33,7 +33,6 @@ from jgdn.pallas.portable import SHARED_BYTES
 from jgdn.pallas.rows import OpenRows
 from jgdn.pallas.vision_attention import vision_attention
 from jgdn.pallas.weights import FP8, BlockFP8, Dense
-from tests.compiling import ask_ptxas_once
 from tests.device.shapes import abstract_programs
 from tests.pallas.conftest import delta_shapes
 
@@ -85,7 +84,6 @@ def lower(file):
         lowered.append((kernel.__name__, export(kernel, arguments, *rest), arguments))
         return lowered[-1][1]
 
-    ask_ptxas_once()
     reuse.export, reuse.WORKERS.most = keep, 0
     with core.artificial_shared_memory_limit(SHARED_BYTES):
         calls()

@@ -49,8 +49,9 @@ def _clear_dead_tokens(live: Array, *refs: Any) -> None:
         plgpu.commit_smem()
 
 
-def _advance(state: Array, q: Any, k: Any, v: Any, factors: Factors, emit: Callable[[Array], None]) -> Array:
+def _advance(state: Array, inputs: Any, emit: Callable[[Array], None]) -> Array:
     """One block. The products are queued so that the tensor cores run one while the last one's result is converted."""
+    q, k, v, factors = inputs
 
     def queue(recalled: Any, output: Any, next_state: Any) -> Array:
         rounded = state.astype(k.dtype)
@@ -78,23 +79,16 @@ def _inputs(*stages: int) -> tuple[Any, ...]:
     return *(tiles(*stages, BLOCK, width) for width in (HEAD, HEAD, PART)), factors
 
 
-def _fetch(
-    qkv: Any,
-    factors: Factors,
-    key_heads: int,
-    block: Array,
-    head: Array,
-    part: Array,
-    held: Any,
-    filled: Any,
-    m_block: Array,
-) -> None:
+def _fetch(source: Any, block: Array, m_block: Array, head: Array, part: Array, held: Any, filled: Any) -> None:
+    """From `source`, which is qkv and the factors, to `held`, which is as `_inputs` gives it."""
+    qkv, factors = source
+    key_heads = (qkv.shape[1] // HEAD - factors.scales.shape[1]) // 2
     key_head = lax.div(head, factors.scales.shape[1] // key_heads)
     starts = key_head * HEAD, (key_heads + key_head) * HEAD, (2 * key_heads + head) * HEAD + part * PART
     for start, target in zip(starts, held[:3], strict=True):
         plgpu.copy_gmem_to_smem(qkv.at[pl.ds(block * BLOCK, BLOCK), pl.ds(start, target.shape[1])], target, filled)
-    for source, own, target in zip(factors, (block, m_block, block), held[3], strict=True):
-        plgpu.copy_gmem_to_smem(source.at[own, head], target, filled)
+    for factor, own, target in zip(factors, (block, m_block, block), held[3], strict=True):
+        plgpu.copy_gmem_to_smem(factor.at[own, head], target, filled)
 
 
 def _emit(staging: Any, out: Any, block: Array, channel: Array, output: Array) -> None:
@@ -116,7 +110,6 @@ def delta_chunk(
 ) -> tuple[Array, DeltaState]:
     factors = delta_factors(qkv, ba, weights.A_log, weights.dt_bias, rows, Instructions())
     heads, parts = state.memory.shape[2], HEAD // PART
-    key_heads = (qkv.shape[1] // HEAD - heads) // 2
     # Rows are dealt out to as many lanes as fit the card at once. A grid over all rows would be mostly dead.
     table_size = rows.length.size
     lanes = max(1, min(PROCESSORS // (heads * parts), table_size))
@@ -145,7 +138,7 @@ def delta_chunk(
             def _(step: Array) -> None:
                 block, stage = first + step, lax.rem(done + step, STAGES)
                 plgpu.barrier_wait(drained.at[stage])
-                _fetch(qkv_gmem, factors_gmem, key_heads, block, head, part, staged(stage), filled.at[stage], block)
+                _fetch((qkv_gmem, factors_gmem), block, block, head, part, staged(stage), filled.at[stage])
 
         def staged(stage: Array) -> Any:
             return *(ref.at[stage] for ref in ring[:3]), Factors(*(ref.at[stage] for ref in ring[3]))
@@ -161,7 +154,7 @@ def delta_chunk(
                 snapshot_slot, held = snapshot[block], staged(stage)
                 plgpu.barrier_wait(filled.at[stage])
                 _clear_dead_tokens(row_length - step * BLOCK, *held[1:3])
-                state = _advance(state, *held, partial(_emit, o, out_gmem, block, channel))
+                state = _advance(state, held, partial(_emit, o, out_gmem, block, channel))
                 plgpu.barrier_arrive(drained.at[stage])
 
                 @pl.when(snapshot_slot >= 0)
@@ -214,7 +207,6 @@ def delta_open(
     """The same arithmetic for many short rows, whose final states are not wanted. Each has its own small blocks."""
     factors = delta_factors(qkv, ba, weights.A_log, weights.dt_bias, rows, Instructions(), final_states=False)
     heads = state.memory.shape[2]
-    key_heads = (qkv.shape[1] // HEAD - heads) // 2
 
     def body(inputs: Any, rows: PrefillRows, layer: Any, memory: Any, out: Any, held: Any, o: Any, filled: Any) -> None:
         row, head, part = (lax.axis_index(name) for name in ("row", "head", "part"))
@@ -225,16 +217,7 @@ def delta_open(
 
         def fetch(block: Array) -> None:
             # Where there is no M, any will do, and the first block's is in the L2 cache.
-            _fetch(
-                *inputs,
-                key_heads,
-                block,
-                head,
-                part,
-                held,
-                filled,
-                lax.select(is_continued(rows, row, block), block, 0),
-            )
+            _fetch(inputs, block, lax.select(is_continued(rows, row, block), block, 0), head, part, held, filled)
 
         def one_block(step: Array, state: Array) -> Array:
             block, snapshot = first + step, rows.snapshot[first + step]
@@ -246,7 +229,7 @@ def delta_open(
 
             plgpu.barrier_wait(filled)
             _clear_dead_tokens(length - step * BLOCK, *held[1:3])
-            state = _advance(state, *held, partial(_emit, o, out, block, head * HEAD + part * PART))
+            state = _advance(state, held, partial(_emit, o, out, block, head * HEAD + part * PART))
             pl.when(snapshot >= 0)(lambda: jax.ref.set(stored(snapshot), ..., state))
             return state
 

@@ -118,7 +118,7 @@ class Pipeline:
         return self.tiling.depth * self.group
 
     @property
-    def turn(self) -> int:
+    def together(self) -> int:
         """A share is a multiple of so many steps."""
         return 1
 
@@ -142,7 +142,7 @@ class Pipeline:
         steps, split = self.source.w.shape[1] // self.span, self.tiling.split
         if split == 1:
             return 0, steps
-        first, end = (lax.div((at.share + i) * (steps // self.turn), split) * self.turn for i in range(2))
+        first, end = (lax.div((at.share + i) * (steps // self.together), split) * self.together for i in range(2))
         return first, end - first
 
     @contextlib.contextmanager

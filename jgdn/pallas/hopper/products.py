@@ -91,13 +91,8 @@ def product(source: Operands, tiling: Tiling, side: Operands | None = None, side
         else:
             _multiply(tiling, source, block, lambda totals, at, _: _write_directly(out.at[at.share], totals, at))
 
-    name = (
-        "grouped_product"
-        if isinstance(source.w, Grouped)
-        else "fp8_product"
-        if source.w.dtype == FP8
-        else "bf16_product"
-    )
+    kind = "grouped" if isinstance(source.w, Grouped) else "fp8" if source.w.dtype == FP8 else "bf16"
+    name = f"{kind}_product"
     blocks = block_count(tiling, len(source.x), source.w.shape[0])
     if side is None or side_tiling is None:
         return _launch(functools.partial(run, tiling=tiling), tiling, blocks, out_type(source, tiling), name)(source)

@@ -119,7 +119,7 @@ def for_side(source: Operands, main: Tiling) -> Tiling | None:
         return for_small(source)
     tiling = Tiling(GROUP, _even_tile(len(source.x), FEW), 0, depth=2, batch=2)
     blocks = tile_count(tiling, len(source.x), len(source.w))
-    fits = main.blocks + blocks <= PROCESSORS and len(source.w) in (96, GROUP)
+    fits = main.blocks + blocks <= PROCESSORS and len(source.w) in (96, GROUP)  # rows for both warpgroups
     return _with_stages(replace(tiling, blocks=blocks), source, 200 * KIB) if fits else None
 
 

@@ -18,7 +18,7 @@ READERS, KEYS, STAGES = 4, 64, 4
 
 
 def vision_attention(q: jax.Array, k: jax.Array, v: jax.Array, length: jax.Array) -> jax.Array:
-    return on_padded_heads(partial(_attend, *q.shape[1:], length), q, k, v)
+    return on_padded_heads(partial(_attend, q.shape[1], q.shape[2], length), q, k, v)
 
 
 def _attend(heads: int, d: int, length: jax.Array, q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:

@@ -39,8 +39,8 @@ class WideningPipeline(Pipeline):
         return GROUP
 
     @property
-    def turn(self) -> int:
-        """Steps in a turn of the loop. With two products in it, each is widened while the other is multiplied."""
+    def together(self) -> int:
+        """Steps in one pass of the loop. With two products in it, each is widened while the other is multiplied."""
         return 2 if len(self.pieces()) == 1 and self.source.w.shape[1] // self.span % 2 == 0 else 1
 
     def fetch(self, at: Place, step: Any, stage: Any) -> None:
@@ -57,8 +57,7 @@ class WideningPipeline(Pipeline):
     def total(self, at: Place, turn: Any, done: Any, warpgroup: Any, release: Callable[[Any, Any], None]) -> Any:
         t, ring, w, steps = self.tiling, self.ring, self.source.w, self.steps(at)[1]
         pieces = [(part, warpgroup * (t.rows // t.warpgroups) + row) for part, row in self.pieces()]
-
-        work = list(itertools.product(range(self.turn), range(len(pieces))))
+        work = list(itertools.product(range(self.together), range(len(pieces))))
 
         def stage_of(i: Any) -> jax.Array:
             return lax.rem(jnp.int32(done + i), t.stages)
@@ -75,7 +74,7 @@ class WideningPipeline(Pipeline):
                 pl.when(i > 0)(lambda: release(i - 1, stage_of(i - 1)))
 
         def add_up(*totals: Ref) -> list[jax.Array]:
-            @pl.loop(0, steps, step=self.turn)
+            @pl.loop(0, steps, step=self.together)
             def _(first: jax.Array) -> None:
                 for i, piece in work:
                     issue(first + i, totals[piece], piece)

@@ -65,7 +65,7 @@ def on_padded_heads(attend: Callable[..., jax.Array], *qkv: jax.Array) -> jax.Ar
 
 
 def vision_attention(q: jax.Array, k: jax.Array, v: jax.Array, length: jax.Array) -> jax.Array:
-    return on_padded_heads(partial(_attend, *q.shape[1:], length), q, k, v)
+    return on_padded_heads(partial(_attend, q.shape[1], q.shape[2], length), q, k, v)
 
 
 def _attend(heads: int, d: int, length: jax.Array, q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
