@@ -108,6 +108,15 @@ class Scheduler:
         request.slot, request.pages, request.in_flight = -1, request.pages[:0], 0
         request.admission += 1
 
+    def next_step_may_be_wasted(self, steps_in_flight: int) -> bool:
+        """Whether requests wait for a row, and the call in flight may take all that run to their limits.
+
+        A step planned now would then only cache their replies, which is worth it if one is likely to come back.
+        """
+        reach = steps_in_flight * self.width
+        ending = (r.in_flight and r.limit - r.length <= reach and not r.keeps_replies for r in self.running)
+        return bool(self.waiting) and len(self.running) == self.buckets[-1].rows and all(ending)
+
     def plan(self) -> Plan | None:
         self._admitted = []
         self._grow()

@@ -1,4 +1,4 @@
-"""The host's work grows no faster than the requests. It is counted in lines run, which no other load can change."""
+"""The work grows no faster than the requests. It is counted in lines and steps run, which no other load can change."""
 
 import sys
 
@@ -35,3 +35,14 @@ def lines_run(engine, requests, prompt_tokens, max_tokens):
 def test_ten_times_the_work(solo, usual, tenfold):
     solo.generate([1], max_tokens=3)  # compiling is not counted
     assert 3 < lines_run(solo, *tenfold) / lines_run(solo, *usual) < 10.5
+
+
+@pytest.mark.parametrize("max_tokens", [1, 5])
+def test_a_queue_waits_for_no_step_of_requests_that_have_reached_their_limit(solo, max_tokens):
+    def begin():
+        greedy = {"temperature": 0, "ignore_eos": True, "max_tokens": max_tokens}
+        return solo.stats().steps, [submit(solo, prompt_of(4, seed), **greedy) for seed in range(10)]
+
+    before, replies = on_its_thread(solo, begin)
+    assert all(len(reply.wait().ids) == max_tokens for reply in replies)
+    assert solo.stats().steps - before == 10 * max_tokens + 1  # the last step finds the last request done
