@@ -92,7 +92,7 @@ def order(engine: "Engine", prompt: Any, sampling: Sampling) -> Order:
         rules = ReplyRules(engine.tokenizer, chat.ids, body, use, asked)
         engine.check(chat.ids, params)
         ids, params = np.array(chat.ids, np.int32), rules.restrained(params, bool(tools))
-        return Order(ids, params, chat.decode_images(), rules.format, rules)
+        return Order(ids, params, chat.decode_images(params.cache_salt), rules.format, rules)
 
     for name in body.keys() & _OF_CHATS:
         raise RequestError(f"{name} needs a prompt of messages.", name)

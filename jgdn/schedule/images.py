@@ -85,17 +85,19 @@ class ImageFeed:
 
     def __init__(self, stats: Stats) -> None:
         self._stats = stats
-        self._encoded: bytes | None = None
+        self._encoded: tuple[bytes, str | None] | None = None
 
-    def write(self, table: Table, images: PromptImages, start: int, position: int, length: int) -> list[Transfer]:
+    def write(
+        self, table: Table, images: PromptImages, cache_salt: str | None, start: int, position: int, length: int
+    ) -> list[Transfer]:
         """Points a chunk's placeholders at their rows, and gives the orders that fill those."""
         table.shift[start : start + length] = images.shifts(position, position + length)
         # The chunk and the token after it, which the MTP head reads. Each earlier chunk has taken one such row more.
         first_row, orders = start + start // BLOCK, list[Transfer]()
         ids = np.append(table.tokens[start : start + length], table.following[start + length - 1])
         for first, image, low, high in images.overlapping(position, position + length + 1):
-            if self._encoded != image.digest:
-                self._encoded = image.digest
+            if self._encoded != (image.digest, cache_salt):
+                self._encoded = image.digest, cache_salt
                 self._stats.images_encoded += 1
                 orders.append(EncodeImage(image.patches, (image.rows * image.merge, image.columns * image.merge)))
             target = first_row + low - position

@@ -254,7 +254,8 @@ class Scheduler:
         table.following[start : start + len(following)] = following
         table.owner[start // BLOCK : pages_for(start + length)] = row
         if request.images:
-            self.pool.transfers += self._images.write(table, request.images, start, position, length)
+            salt = request.params.cache_salt
+            self.pool.transfers += self._images.write(table, request.images, salt, start, position, length)
 
     def _snapshots(self, table: Table, chunks: list[Chunk]) -> None:
         """Have the kernels store a state after the last block before each mark, which costs no extra step."""

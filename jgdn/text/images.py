@@ -22,7 +22,7 @@ KEPT_BYTES = 512 * 2**20  # of decoded images, since a conversation sends all of
 
 class Chat(NamedTuple):
     ids: list[int]  # with a placeholder for each token of each image
-    decode_images: Callable[[], PromptImages] = lambda: NO_IMAGES
+    decode_images: Callable[[str | None], PromptImages] = lambda cache_salt: NO_IMAGES
 
 
 class _Measured(NamedTuple):
@@ -36,7 +36,7 @@ class ImageReader:
 
     def __init__(self, config: VisionConfig | str = TEXT_ONLY, most_images: int = MOST_IMAGES) -> None:
         self._config, self._most_images = config, most_images
-        self._kept: OrderedDict[tuple[bytes, VisionConfig], Image] = OrderedDict()
+        self._kept: OrderedDict[tuple[bytes, VisionConfig, str | None], Image] = OrderedDict()
         self._kept_bytes, self._lock = 0, threading.Lock()
         if isinstance(config, VisionConfig):
             image_files.token_grid((1, 1), config)  # spares the first image some seconds of importing
@@ -80,13 +80,12 @@ class ImageReader:
             ids += [config.image_token_id] * image.tokens + short[place + 1 : end]
             if len(ids) > most:
                 return Chat(ids)
-        return Chat(
-            ids, lambda: PromptImages(list(zip(starts, (self._decode(i, config) for i in images), strict=True)))
-        )
+        placed = list(zip(starts, images, strict=True))
+        return Chat(ids, lambda salt: PromptImages([(at, self._decode(image, config, salt)) for at, image in placed]))
 
-    def _decode(self, measured: _Measured, config: VisionConfig) -> Image:
+    def _decode(self, measured: _Measured, config: VisionConfig, cache_salt: str | None) -> Image:
         name, file, tokens = measured
-        key = (hashlib.sha256(file).digest(), config) if isinstance(file, bytes) else None
+        key = (hashlib.sha256(file).digest(), config, cache_salt) if isinstance(file, bytes) else None
         with self._lock:
             if key and key in self._kept:
                 self._kept.move_to_end(key)

@@ -56,7 +56,7 @@ class ChatPrompt:
     def choices(self, params: SamplingParams, n: int = 1) -> list[Choice]:
         """Images are decoded last, once the prompt is known to fit."""
         choices = self._model.choices([self.ids], params, n)
-        images = self._decode_images()
+        images = self._decode_images(params.cache_salt)
         return [replace(choice, images=images) for choice in choices]
 
     def room(self, limit: int | None) -> int | None:

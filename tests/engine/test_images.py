@@ -87,6 +87,15 @@ def test_logprobs_match_transformers(plain, dense, messages):
     assert encoded(plain) - before == (1 if messages is ONE else 3)
 
 
+def test_the_towers_last_output_serves_only_the_same_salt(plain):
+    def encodes(salt):
+        before = encoded(plain)
+        plain.generate(ONE, max_tokens=1, cache_salt=salt)
+        return encoded(plain) - before
+
+    assert [encodes(salt) for salt in ("ours", "ours", "theirs")] == [1, 0, 1]
+
+
 @slow
 def test_a_chunk_may_end_anywhere(plain, dense):
     """The small image is tokens 7 to 12, so these end before it, on its first token, in it and after it."""

@@ -147,7 +147,7 @@ def test_a_strip_too_thin_for_the_processor_is_read():
 def test_a_bad_image_is_named(tokenizer, bad, why):
     (message := user(CLEAN, "and"))["content"].append({"type": "image", "image": bad})
     with pytest.raises(RequestError, match=why) as refusal:
-        ImageReader(SMALL).chat(tokenizer, [message], {}).decode_images()
+        ImageReader(SMALL).chat(tokenizer, [message], {}).decode_images(None)
     assert refusal.value.param == "messages[0].content[2]" and str(refusal.value).startswith(refusal.value.param)
 
 
@@ -174,14 +174,14 @@ def test_placeholder_text_beside_an_image_stays_text(tokenizer, split):
     chat = ImageReader(SMALL).chat(tokenizer, messages, {"split_special_tokens": split})
     assert [chat.ids.count(token) for token in (START, PAD, END)] == [2, 48, 2]
     assert bytes(token for token in chat.ids if token < 256).count(b"<|image_pad|>") == 4
-    for (first, image), want in zip(chat.decode_images().placed, (CLEAN, GREY), strict=True):
+    for (first, image), want in zip(chat.decode_images(None).placed, (CLEAN, GREY), strict=True):
         assert chat.ids[first - 1 : first + 25] == [START, *[PAD] * 24, END] and image.digest == read(want).digest
 
 
 def test_images_follow_their_results_into_the_order_of_the_calls(tokenizer):
     calls = {"role": "assistant", "tool_calls": [{"id": id, "name": "look"} for id in "ab"]}
     results = [user(image) | {"role": "tool", "tool_call_id": id} for id, image in (("b", GREY), ("a", CLEAN))]
-    placed = ImageReader(SMALL).chat(tokenizer, [user("Look"), calls, *results], {}).decode_images().placed
+    placed = ImageReader(SMALL).chat(tokenizer, [user("Look"), calls, *results], {}).decode_images(None).placed
     assert [image.digest for _, image in placed] == [read(CLEAN).digest, read(GREY).digest]
 
 
@@ -218,11 +218,12 @@ def test_a_file_that_comes_again_is_not_decoded_again_while_there_is_room(tokeni
     reader = ImageReader(SMALL)
     monkeypatch.setattr(images, "KEPT_BYTES", read(CLEAN).patches.nbytes)
 
-    def decoded(image):
-        return reader.chat(tokenizer, [user(saved(image))], {}).decode_images().placed[0][1]
+    def decoded(image, cache_salt=None):
+        return reader.chat(tokenizer, [user(saved(image))], {}).decode_images(cache_salt).placed[0][1]
 
     first = decoded(CLEAN)
     assert decoded(CLEAN) is first and decoded(GREY) is not first and decoded(CLEAN) is not first
+    assert decoded(CLEAN, "ours") is decoded(CLEAN, "ours") is not decoded(CLEAN, "theirs")
 
 
 @pytest.mark.parametrize("size", [(640, 544), (608, 512), (1056, 992), (640, 520)])
