@@ -14,7 +14,7 @@ from jgdn.checkpoint.layout import FLOAT32, FP8, Kind, Parameter, Place, Tree, n
 from jgdn.checkpoint.stored import Matrix
 from jgdn.model import sharding
 from jgdn.model.config import ModelConfig
-from jgdn.pallas.grouped import ROUNDED_INT4, Scheme
+from jgdn.pallas.grouped import ROUNDED_INT4, ROUNDED_INT8, Scheme
 
 
 @dataclass(frozen=True)
@@ -70,6 +70,8 @@ class Checkpoint:
                 return scheme
             if wanted:
                 return FP8 if wanted == "fp8" else ROUNDED_INT4
+            if quantization == "int4" and parameter.kind is Kind.VOCABULARY:
+                return ROUNDED_INT8  # an error here is in every logit of its token
             return matrix.exact_dtype if dtype is None and matrix else np.dtype(dtype)
 
         return {p: choose(p) for p in parameters(self.config) if mtp or not p.in_mtp}

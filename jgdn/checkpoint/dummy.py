@@ -52,7 +52,8 @@ def _make(config: ModelConfig, parameter: Parameter, dtype: np.dtype | Scheme, m
     bound = math.sqrt(3) * _deviation(config, parameter)
     if isinstance(dtype, Scheme):
         shape = (*parameter.shape[:-2], held.scales.shape[-2], parameter.shape[-2])
-        small = rng.uniform(0.75, 1.25, shape) * bound / 8, rng.integers(7, 9, shape)
+        middle = dtype.code.zero
+        small = rng.uniform(0.75, 1.25, shape) * bound / middle, rng.integers(middle - 1, middle + 1, shape)
         scales, zeros = (
             jax.device_put(x[..., rows].astype(like.dtype), like.sharding)
             for x, like in zip(small, (held.scales, held.zeros), strict=True)

@@ -29,7 +29,8 @@ FLOAT32 = np.dtype(np.float32)
 
 class Kind(Enum):
     LINEAR = auto()  # an array in the model's type, or a quantised weight
-    MATRIX = auto()  # an array in the model's type; but a head that is stored in groups stays so
+    VOCABULARY = auto()  # the embedding or the head: an array in the model's type, or a weight in groups
+    MATRIX = auto()  # an array in the model's type
     SMALL = auto()  # an array in float32
 
 
@@ -81,9 +82,9 @@ def nest(leaves: Iterable[tuple[Place, Any]]) -> Tree:
 def parameters(config: ModelConfig) -> Iterator[Parameter]:
     """The largest come first, while the devices still have room to spare."""
     width = config.hidden_size
-    yield Parameter(("embed",), (config.vocab_size, width), Kind.MATRIX)
+    yield Parameter(("embed",), (config.vocab_size, width), Kind.VOCABULARY)
     if not config.tie_word_embeddings:
-        yield Parameter(("head",), (config.vocab_size, width), Kind.MATRIX)
+        yield Parameter(("head",), (config.vocab_size, width), Kind.VOCABULARY)
     yield Parameter(("norm",), (width,), Kind.SMALL)
     for index, layer_type in enumerate(config.layer_types):
         yield from _layer(config, (f"layers_{index}",), layer_type)

@@ -78,7 +78,7 @@ def open_checkpoint(
         )
     config = replace(config, mtp=has_mtp, tie_word_embeddings=("head",) not in matrices)
 
-    linears = {p: matrices[p.path] for p in parameters(config) if p.kind is Kind.LINEAR or p.path == ("head",)}
+    linears = {p: matrices[p.path] for p in parameters(config) if p.kind in (Kind.LINEAR, Kind.VOCABULARY)}
     fp8 = in_blocks and any(m.is_fp8 for p, m in linears.items() if p.kind is Kind.LINEAR and not p.in_mtp)
     schemes = {p.path: scheme for p, m in linears.items() if in_blocks and (scheme := m.scheme(p.shape[-2]))}
     kept = {p for p, m in linears.items() if p.path in schemes or (fp8 and m.is_fp8 and p.kind is Kind.LINEAR)}

@@ -21,11 +21,11 @@ from jgdn.checkpoint.stored import Matrix, Run
 from jgdn.checkpoint.tensor import Tensor
 from jgdn.checkpoint.vision import Tower, open_tower
 from jgdn.model.config import ModelConfig
-from jgdn.pallas.grouped import ROUNDED_INT4, Grouped, Scheme
+from jgdn.pallas.grouped import ROUNDED_INT4, ROUNDED_INT8, Scheme
 from jgdn.pallas.weights import BlockFP8
 
 _SOURCE = Path("The source")
-_round_to_int4, _round_to_fp8 = jax.jit(Grouped.of), jax.jit(BlockFP8.of)
+_round_to_fp8 = jax.jit(BlockFP8.of)
 
 
 @dataclass(frozen=True)
@@ -42,8 +42,10 @@ class Replacement:
         if values is None or mesh.size > 1:
             return flatten_dict(stream.load(self.config, {parameter: dtype}, self.matrices, mesh))[parameter.path]
         placed = jax.tree.map(lambda leaf: leaf.sharding, parameter.abstract(dtype, self.config, mesh))
-        if isinstance(dtype, Scheme) or is_fp8(dtype):
-            return jax.device_put((_round_to_fp8 if is_fp8(dtype) else _round_to_int4)(values), placed)
+        if isinstance(dtype, Scheme):
+            return jax.device_put(stream.round_in_groups(values, dtype.code), placed)
+        if is_fp8(dtype):
+            return jax.device_put(_round_to_fp8(values), placed)
         return jax.device_put(values.astype(dtype), placed, may_alias=False)
 
 
@@ -69,6 +71,7 @@ def replacement(
     for parameter, dtype in replaced.items():
         if isinstance(dtype, Scheme) and dtype not in (
             ROUNDED_INT4,
+            ROUNDED_INT8,
             matrices[parameter.path].scheme(parameter.shape[-2]),
         ):
             raise CheckpointError(

@@ -91,7 +91,7 @@ def _read(slab: Slab, matrix: Matrix, dtype: np.dtype | Scheme) -> list[np.ndarr
     return [array.reshape(*slab.shape[:-2], -1, array.shape[-1]) for array in arrays]
 
 
-_round_to_int4 = jax.jit(Grouped.of)
+round_in_groups = jax.jit(Grouped.of, static_argnames="code")
 
 
 def _send(config: ModelConfig, slab: Slab, matrix: Matrix, dtype: np.dtype | Scheme, mesh: Mesh) -> Parts:
@@ -106,7 +106,7 @@ def _send(config: ModelConfig, slab: Slab, matrix: Matrix, dtype: np.dtype | Sch
             sent = fp8.quantize(put(weights), *small) if small and weights.dtype != FP8 else put(weights)
             parts[rank] = [sent, *map(put, small)]
         elif not small:
-            parts[rank] = jax.tree.leaves(_round_to_int4(put(weights)))
+            parts[rank] = jax.tree.leaves(round_in_groups(put(weights), dtype.code))
         else:
             parts[rank] = [put(weights), *(put(x.swapaxes(-1, -2)) for x in small)]
             if dtype.order:

@@ -54,6 +54,7 @@ class Shapes:
 
     config: ModelConfig
     mesh: Mesh
+    dtype: Any  # of the activations
     params: Params
     head: DraftHead | None
     buckets: list[Bucket]
@@ -68,10 +69,6 @@ class Shapes:
     step_type: type[Step] = Step
     tower: Params | None = None
     image_sizes: tuple[int, ...] = ()  # the ladder of the tower's programs, in tokens
-
-    @property
-    def dtype(self) -> Any:
-        return self.params["embed"].dtype
 
     @property
     def width(self) -> int:

@@ -79,7 +79,7 @@ def plan(checkpoint: Checkpoint, options: Options, step_type: type[Step], for_im
     host_pages = math.floor(options.kv_offloading_size * memory.GIB / (sizes.page_size * devices)) * caching
     most_steps = _most_steps(options, config, params, card is not None)
     shapes = Shapes(
-        *(config, mesh, params, head, buckets, sizes.slots, sizes.pages, pages_for(sizes.max_model_len)),
+        *(config, mesh, dtype, params, head, buckets, sizes.slots, sizes.pages, pages_for(sizes.max_model_len)),
         bursts=most_steps > 1,
         prefix_caching=caching,
         offloading=host_pages > 0,

@@ -19,16 +19,16 @@ from jgdn.pallas.linear import head_logits
 from jgdn.pallas.norm import add_norm
 from jgdn.pallas.pages import Pages
 from jgdn.pallas.sizes import BLOCK
-from jgdn.pallas.weights import Dense, Weight
+from jgdn.pallas.weights import Weight
 
 
 class Transformer(Part):
     def setup(self) -> None:
         c = self.config
-        self.embed = self.matrix("embed", c.vocab_size, c.hidden_size, gain=0.8)
+        self.embed = self.weight("embed", c.vocab_size, c.hidden_size, gain=0.8)
         self.layers = [self.child(Layer, kind=kind) for kind in c.layer_types]
         self.norm = self.vector("norm", c.hidden_size)
-        self.head = Dense(self.embed) if c.tie_word_embeddings else self.weight("head", c.vocab_size, c.hidden_size)
+        self.head = self.embed if c.tie_word_embeddings else self.weight("head", c.vocab_size, c.hidden_size)
         if c.mtp:
             # No answer depends on a draft's bits.
             kernels = self.kernels.usual if isinstance(self.kernels, Deterministic) else self.kernels
@@ -116,7 +116,7 @@ class Transformer(Part):
         if image_rows is not None:
             of_images = image_rows[jnp.maximum(-1 - ids, 0)]
             return jnp.where(ids[:, None] < 0, of_images, self.embedded(jnp.maximum(ids, 0)))
-        return self.sum_shares(self._rows(Dense(self.embed), ids)[None])[0].astype(self.dtype)
+        return self.sum_shares(self._rows(self.embed, ids)[None])[0].astype(self.dtype)
 
     def _see(self, ids: jax.Array, pixel_values: Any, image_grid_thw: Any) -> tuple[jax.Array, Seen]:
         if not (vision := self.config.vision):

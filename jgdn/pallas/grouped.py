@@ -66,15 +66,15 @@ class Grouped(struct.PyTreeNode):
     TRANSPOSED: ClassVar[tuple[str, ...]] = ("scales", "zeros", "factor")  # a kernel reads many rows of one group
 
     @classmethod
-    def of(cls, w: jax.Array) -> "Grouped":
-        """Rounded to `ROUNDED_INT4`: each group's 16 levels span its values, and zero."""
-        groups = w.astype(jnp.float32).reshape(*w.shape[:-1], -1, GROUP)
+    def of(cls, w: jax.Array, code: Code) -> "Grouped":
+        """Rounded to `ROUNDED_INT4` or `ROUNDED_INT8`: each group's levels span its values, and zero."""
+        groups, top = w.astype(jnp.float32).reshape(*w.shape[:-1], -1, GROUP), 2**code.bits - 1
         low, high = jnp.minimum(groups.min(axis=-1), 0), jnp.maximum(groups.max(axis=-1), 0)
-        scales = jax.lax.reduce_precision(jnp.maximum(high - low, 1e-20) / 15, exponent_bits=8, mantissa_bits=7)
-        zeros = jnp.clip(jnp.round(-low / scales), 0, 15)
-        fields = jnp.clip(jnp.round(groups / scales[..., None]) + zeros[..., None], 0, 15).astype(jnp.uint8)
-        q = INT4.pack(fields.reshape(w.shape))
-        return cls(q, scales.astype(jnp.bfloat16).mT, zeros.astype(jnp.uint8).mT, None, None, INT4)
+        scales = jax.lax.reduce_precision(jnp.maximum(high - low, 1e-20) / top, exponent_bits=8, mantissa_bits=7)
+        zeros = jnp.clip(jnp.round(-low / scales), 0, top)
+        fields = jnp.clip(jnp.round(groups / scales[..., None]) + zeros[..., None], 0, top).astype(jnp.uint8)
+        q = code.pack(fields.reshape(w.shape))
+        return cls(q, scales.astype(jnp.bfloat16).mT, zeros.astype(jnp.uint8).mT, None, None, code)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -153,4 +153,4 @@ class Scheme:
         )
 
 
-ROUNDED_INT4 = Scheme(INT4, GROUP, np.dtype(jnp.bfloat16), zeros=True)
+ROUNDED_INT4, ROUNDED_INT8 = (Scheme(code, GROUP, np.dtype(jnp.bfloat16), zeros=True) for code in (INT4, INT8))

@@ -89,6 +89,10 @@ swiglu = _op(swiglu_reference, hopper.swiglu, any_card.swiglu)
 head_logits = Op(
     "head_logits",
     head_logits_reference,
-    (_cublas(head_logits_reference), Candidate(any_card.head_logits, portable.CARDS, any_card.product_needs)),
+    (
+        _cublas(head_logits_reference),
+        Candidate(hopper.head_logits, CARDS, hopper.head_logits_needs),
+        Candidate(any_card.head_logits, portable.CARDS, any_card.product_needs),
+    ),
     example=_head_example,
 )

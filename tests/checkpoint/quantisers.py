@@ -105,7 +105,7 @@ def quantise(folder, declared, writer_of):
     stored, twin = {}, load_file(folder / "model.safetensors")
     for name, tensor in twin.items():
         module = name.removesuffix(".weight")
-        if not (write := ("proj" in name or "lm_head" in name) and writer_of(module)):
+        if not (write := any(part in name for part in ("proj", "lm_head", "embed_tokens")) and writer_of(module)):
             stored[name] = tensor
             continue
         parts, values = write(tensor.clone())

@@ -102,8 +102,8 @@ def pair(q, tmp_path, declared, writer_of, **shape):
 
 
 def large(write):
-    """As most checkpoints are: all but the head and the delta rule's gates."""
-    return lambda name: None if name.endswith(("lm_head", "proj_a", "proj_b")) else write
+    """As most checkpoints are: all but the embedding, the head and the delta rule's gates."""
+    return lambda name: None if name.endswith(("embed_tokens", "lm_head", "proj_a", "proj_b")) else write
 
 
 @cache
@@ -183,13 +183,14 @@ def test_parts_that_cannot_be_fused_are_widened_with_a_warning(q, tmp_path, capl
     assert_same(rounded["layers_0"]["mlp"], params["layers_0"]["mlp"])
 
 
-def test_an_engine_speculates_on_mixed_formats_with_a_quantised_head(q, tmp_path):
+def test_an_engine_speculates_on_mixed_formats_with_a_quantised_embedding_and_head(q, tmp_path):
     def writer_of(name):
         return q.modelopt_nvfp4 if "mlp" in name or name.endswith(("lm_head", "proj_a", "proj_b")) else q.modelopt_fp8
 
     folder, twin = pair(q, tmp_path, MODELOPT | {"quant_algo": "MIXED_PRECISION"}, writer_of, moe=True)
     with start(folder, max_num_seqs=1, tensor_parallel_size=2) as engine:
         assert held(engine._loop.runner.params["head"]) == "e2m1 16 factor"
+        assert held(engine._loop.runner.params["embed"]).startswith("e4m3")
         reply = engine.generate(IDS[0], **HOT, seed=0, max_tokens=20, logprobs=0)
     import transformers
 

@@ -9,6 +9,7 @@ import pytest
 from jax.sharding import NamedSharding
 
 from jgdn.checkpoint import Checkpoint, open_checkpoint, stream
+from jgdn.checkpoint.convert import convert
 from jgdn.checkpoint.layout import FP8
 from jgdn.model import sharding
 from jgdn.model.config import SHAPES
@@ -126,12 +127,26 @@ def test_quantising_on_load(tmp_path, stored):
 def test_rounding_to_int4_on_load_errs_by_half_a_step_on_any_number_of_devices(tmp_path, fp8):
     folder = write_checkpoint(tmp_path, moe=True, fp8=fp8, **WIDE)
     params, exact = load(folder, quantization="int4"), dequantized(load(folder))
-    assert isinstance(params["head"], jax.Array) and isinstance(params["mtp"]["layer"]["attention"]["qkv"], Grouped)
+    assert isinstance(params["mtp"]["layer"]["attention"]["qkv"], Grouped)
     down, want = params["layers_0"]["moe"]["down"], exact["layers_0"]["moe"]["down"].reshape(6, 256, 2, 128)
     error = np.abs(np.asarray(down.dense(np.float32)).reshape(want.shape) - want).max(axis=3)
     assert (error <= 0.54 * np.ptp(want, axis=3) / 15).all()  # a scale in bfloat16 may be short by 15 / 2⁹ steps
     assert down.q.nbytes == want.size // 2
     assert_same(load(folder, quantization="int4", devices=2)["layers_0"]["moe"]["down"], down)
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_int4_keeps_the_embedding_and_the_head_in_8_bits(tmp_path, tied):
+    folder = write_checkpoint(tmp_path / "source", tie_word_embeddings=tied, **WIDE)
+    params, exact, split = load(folder, quantization="int4"), load(folder), load(folder, quantization="int4", devices=2)
+    converted = load(convert(folder, tmp_path / "converted", quantization="int4"))
+    for name in ["embed"] if tied else ["embed", "head"]:
+        want = np.asarray(exact[name]).reshape(-1, 128)
+        error = np.abs(np.asarray(params[name].dense(np.float32)).reshape(want.shape) - want)
+        assert params[name].q.nbytes == want.size
+        assert 0.2 < (error / (np.ptp(want, axis=1, keepdims=True) / 255)).mean() < 0.3  # even rounding errs by 1/4
+        assert_same(split[name], params[name])
+        assert_same(converted[name], params[name])
 
 
 def test_random_int4_weights_are_the_same_on_any_number_of_devices(tmp_path):

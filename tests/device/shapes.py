@@ -13,4 +13,4 @@ def abstract_programs(config, buckets, *, devices=1, mesh=None, dtype=jnp.bfloat
     params = Checkpoint(config).abstract(dtype, quantization, mesh, mtp=drafts)
     head = abstract_head(mesh, params, len(draftable(config.vocab_size, None, mesh.size))) if drafts else None
     sizes = {"slots": 33, "pages": 512, "max_pages": 256}
-    return programs(Shapes(config, mesh, params, head, buckets, **sizes | features))
+    return programs(Shapes(config, mesh, jnp.dtype(dtype), params, head, buckets, **sizes | features))

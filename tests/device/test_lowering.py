@@ -56,7 +56,8 @@ def test_int4_and_an_fp8_cache_lower_on_hopper_and_on_the_portable_kernels_alone
     assert not kernels.fallbacks and not kernels.failed
     portable = {choice.op.name for choice in kernels.choices.values() if choice.candidate.is_portable}
     every = {choice.op.name for choice in kernels.choices.values()}
-    assert portable == (every if card.only_portable else {"linear", "delta_projection", "swiglu", "output_projection"})
+    products = {"linear", "delta_projection", "swiglu", "output_projection", "head_logits"}
+    assert portable == (every if card.only_portable else products)
     for choice in kernels.choices.values():
         assert jax.eval_shape(choice.error).shape == ()
 

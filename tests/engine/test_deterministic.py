@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.checkpoints import TWO_LAYERS, write_checkpoint
+from tests.checkpoints import BLOCK_SHAPE, TWO_LAYERS, write_checkpoint
 from tests.engine.conftest import start
 from tests.engine.driver import assert_all_memory_is_back, poisoner
 from tests.engine.same_bits import ALONE, cases_alone, differing, differing_when_scored
@@ -27,9 +27,14 @@ def test_float32_has_the_same_bits_with_the_option_and_not_without(tiny, solo, c
         assert [x.logprob for x in case.logprobs] == pytest.approx([x.logprob for x in want.logprobs], abs=1e-3)
 
 
-def test_experts_in_bfloat16_on_four_devices_have_the_same_bits(tmp_path):
-    folder = write_checkpoint(tmp_path, moe=True, **TWO_LAYERS)
-    options = {"deterministic": True, "dtype": "bfloat16", "tensor_parallel_size": 4, "kv_cache_dtype": "fp8"}
+@pytest.mark.parametrize(
+    ("shape", "options"),
+    [({"moe": True}, {"tensor_parallel_size": 4, "kv_cache_dtype": "fp8"}), (BLOCK_SHAPE, {"quantization": "int4"})],
+    ids=["experts on four devices", "int4"],
+)
+def test_bfloat16_has_the_same_bits(tmp_path, shape, options):
+    folder = write_checkpoint(tmp_path, **shape | TWO_LAYERS)
+    options = options | {"deterministic": True, "dtype": "bfloat16"}
     with start(folder, **ALONE, **options) as alone:
         cases = cases_alone(alone, 12)
     with start(folder, num_scheduler_steps=2, **CROWDED, **options) as engine:

@@ -12,6 +12,7 @@ from jgdn.checkpoint import Checkpoint
 from jgdn.checkpoint.vision import Tower
 from jgdn.device import memory
 from jgdn.device.step import Step
+from jgdn.engine import plan
 from jgdn.engine.fit import Room
 from jgdn.engine.options import Options
 from jgdn.engine.vision import plan_with_tower
@@ -26,6 +27,20 @@ def fit(shape, gib, stored=None, **options):
     return Room(Checkpoint(SHAPES[shape], quantized=stored), chosen, mesh, jnp.bfloat16, total).fit()
 
 
+def plan_int4_with_images(monkeypatch, shape, gib, **options):
+    monkeypatch.setattr(memory, "available", lambda *_: int(0.9 * gib * 2**30))
+    monkeypatch.setattr(plan, "Room", lambda *arguments: replace(Room(*arguments), cpu=False))
+    checkpoint, tower = Checkpoint(SHAPES[shape]), Tower(replace(SHAPES[shape], vision=VisionConfig()))
+    chosen = Options(load_format="dummy", quantization="int4", dtype="bfloat16", **options)
+    return plan_with_tower(checkpoint, tower, chosen, Step)
+
+
+@pytest.mark.parametrize("shape", ["27B", "35B-A3B"])
+def test_24_gib_hold_a_long_context_with_images_too(monkeypatch, shape):
+    planned = plan_int4_with_images(monkeypatch, shape, 23.5)  # the driver keeps some of the card
+    assert planned.sizes.max_model_len >= 32_768 and planned.shapes.width == 9 and planned.shapes.image_sizes
+
+
 @pytest.mark.parametrize(("shape", "quantization"), [("9B", None), ("27B", "int4"), ("35B-A3B", "int4")])
 def test_24_gib_hold_a_long_context_with_speculation(shape, quantization):
     layout = fit(shape, 24, quantization=quantization)
@@ -34,8 +49,8 @@ def test_24_gib_hold_a_long_context_with_speculation(shape, quantization):
 
 def test_a_large_card_keeps_the_full_defaults_and_what_was_asked_for_stands():
     assert fit("27B", 79).buckets[-1][:2] == (2048, 32)
-    asked = fit("27B", 24, quantization="int4", max_num_seqs=6, max_num_batched_tokens=1024)
-    assert asked.buckets[-1][:2] == (1024, 6) and asked.sizes.max_model_len < 32_768
+    asked = fit("27B", 24, quantization="int4", max_num_seqs=16, max_num_batched_tokens=1024)
+    assert asked.buckets[-1][:2] == (1024, 16) and asked.sizes.max_model_len < 32_768
     assert fit("27B", 24, quantization="int4", max_model_len=4096).sizes.rows > 4
 
 
@@ -61,21 +76,18 @@ def test_every_change_that_an_error_offers_works(gib, stored, options, among):
     changes = [
         {name: ast.literal_eval(value) for name, value in re.findall(r"(\w+)=([^,]+)", offer)} for offer in offers
     ]
-    assert among in changes and {"quantization": stored} not in changes
+    assert among in changes and ({"quantization": "fp8"} not in changes or stored is None)
     for change in changes:
         assert fit("27B", gib, stored, **options | change).sizes.max_model_len >= 4096
 
 
 @pytest.mark.parametrize(
-    ("gib", "asked", "tokens"), [(79, None, 16_384), (24, None, 2048), (32, {"max_pixels": 2**24}, 16_384)]
+    ("gib", "asked", "tokens"),
+    [(79, None, 16_384), (23, None, 4096), (21.9, None, 2048), (23, {"max_pixels": 2**24}, 16_384)],
 )
 def test_images_get_smaller_only_where_memory_is_short_and_no_size_was_asked_for(
     monkeypatch, caplog, gib, asked, tokens
 ):
-    monkeypatch.setattr(memory, "available", lambda *_: int(0.9 * gib * 2**30))
-    checkpoint = Checkpoint(SHAPES["27B"])
-    options = Options(load_format="dummy", quantization="int4", dtype="bfloat16", mm_processor_kwargs=asked)
-    vision = VisionConfig()
-    tower = Tower(replace(checkpoint.config, vision=vision))
-    assert plan_with_tower(checkpoint, tower, options, Step).shapes.config.vision.max_pixels == tokens * 32**2
+    planned = plan_int4_with_images(monkeypatch, "27B", gib, mm_processor_kwargs=asked)
+    assert planned.shapes.config.vision.max_pixels == tokens * 32**2
     assert ("scaled down" in caplog.text) == (tokens < 16_384)

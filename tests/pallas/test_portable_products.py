@@ -9,7 +9,8 @@ from jgdn.pallas import linear
 from jgdn.pallas.activation import Activation
 from jgdn.pallas.draft_head import rough_logits
 from jgdn.pallas.experts import experts_reference
-from jgdn.pallas.grouped import E2M1, E4M3, INT4, INT8, ROUNDED_INT4, Scheme
+from jgdn.pallas.grouped import E2M1, E4M3, INT4, INT8, ROUNDED_INT4, ROUNDED_INT8, Scheme
+from jgdn.pallas.hopper import linear as hopper
 from jgdn.pallas.hopper import tilings
 from jgdn.pallas.hopper.matmul import Operands
 from jgdn.pallas.noise import Noise
@@ -80,6 +81,12 @@ def test_the_gates_share_the_launch():
 @pytest.mark.parametrize("name", list(FORMATS)[2:])
 def test_each_grouped_format_on_hopper(name):
     assert start_up_error(linear.output_projection, tokens(40, 256), FORMATS[name]((256, 256))) < BF16
+
+
+@pytest.mark.parametrize(("count", "kernel"), [(8, portable(any_card.head_logits)), (80, hopper.head_logits)])
+def test_the_head_that_int4_rounds_to_8_bits(count, kernel):
+    hidden, head = tokens(count, 256).values, ROUNDED_INT8.abstract((768, 256))
+    assert start_up_error(linear.head_logits, hidden, head, kernel=kernel) < BF16
 
 
 @pytest.mark.parametrize(("name", "count", "depth"), [("nvfp4", 144, 128), ("int4", 40, 2048)], ids=["gated", "apart"])

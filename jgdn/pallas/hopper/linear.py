@@ -12,7 +12,7 @@ from jgdn.pallas.hopper import tilings
 from jgdn.pallas.hopper.groups import Ref, activation_needs, load_groups, map_groups, sigmoid, with_fp8
 from jgdn.pallas.hopper.matmul import ROWS, Operands
 from jgdn.pallas.hopper.mosaic import pl
-from jgdn.pallas.hopper.products import gated_product, product
+from jgdn.pallas.hopper.products import float32_product, gated_product, product
 from jgdn.pallas.portable import matmul as portable
 from jgdn.pallas.sizes import GROUP
 from jgdn.pallas.weights import BlockFP8, Dense, Weight
@@ -58,6 +58,15 @@ def delta_projection(a: Activation, qkvz: Weight, ba: Dense) -> tuple[jax.Array,
         return product(source, tiling)[0], a.dense() @ ba.w.T
     main, small = product(source, tiling, side, side_tiling)
     return main[0], small[0]
+
+
+def head_logits_needs(hidden: jax.Array, head: Weight) -> dict[str, bool]:
+    return product_needs(Activation(hidden), head) | {"grouped weights": isinstance(head, Grouped)}
+
+
+def head_logits(hidden: jax.Array, head: Weight) -> jax.Array:
+    source = operands(Activation(hidden), head)
+    return float32_product(source, tilings.for_product(source))
 
 
 def _gate(gate_up: jax.Array, fp8: bool) -> Activation:
