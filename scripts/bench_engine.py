@@ -131,6 +131,11 @@ def chats(engine: Engine, args: argparse.Namespace) -> Figures:
 PARTS = {part.__name__: part for part in (http, prefix, scaling, sweep, chats, busy)}
 
 
+def save(report: dict[str, Any], path: Path | None) -> None:
+    if path:
+        path.write_text(json.dumps(report, indent=1) + "\n")
+
+
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--shape", default="27B", help="a shape's name, or a folder with a config.json")
@@ -154,12 +159,12 @@ def main(argv: list[str] | None = None) -> None:
         print(f"{card()}, {args.shape}, random weights, forced acceptance {forced.ACCEPTANCE}, {engine.backend}")
         print(f"ready {report['ready']:.1f} s after the process began, making the weights included\n{engine._memory}")
         gc.freeze()  # as the server does
+        save(report, args.json)
         for part in args.only:
             report[part] = dict(PARTS[part](engine, args))
             for name, value in report[part].items():
                 print(f"{part:9}{name}: {len(value) if name == 'runs' else value}", flush=True)
-            if args.json:
-                args.json.write_text(json.dumps(report, indent=1) + "\n")
+            save(report, args.json)
         print(f"compilations after ready: {engine.stats().compilations_after_ready}")
 
 

@@ -1,14 +1,19 @@
 """The benchmarks run to the end on a tiny shape, and the forced acceptance is what it says."""
 
 import json
+import os
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
+from jgdn.checkpoint.settings import read_config
+from jgdn.model.config import SHAPES, interleave_layers
 from scripts import bench_decode, bench_engine, bench_table, bench_weights
 from scripts.bench import forced
+from scripts.bench.peer import published_config
 from tests.checkpoints import TWO_LAYERS, write_checkpoint
 from tests.compiling import optimised
 
@@ -20,12 +25,51 @@ def shape(tmp_path_factory):
     return str(write_checkpoint(tmp_path_factory.mktemp("shape"), max_position_embeddings=8192, **TWO_LAYERS))
 
 
+def figures(row):
+    cells = [cell.strip().split(", ") for cell in row.split("|")[2:-1]]
+    return [[text if text == "no room" else float(text.replace(",", "")) for text in cell] for cell in cells]
+
+
 def test_bench_decode_fills_the_table(shape):
     steps, prompts = bench_table.rows(bench_table.Case(shape, "bf16", 2, (2,), (64,), context=64, kernels="xla"))
     assert "γ=2: 2 requests" in steps and "first token: 64 tokens in" in prompts
     for row in (steps, prompts):
-        milliseconds, floor = map(float, row.split("|")[2:4])
+        [milliseconds], [floor] = figures(row)
         assert milliseconds > floor > 0
+
+
+@pytest.mark.skipif("JGDN_TEST_VLLM" not in os.environ, reason="JGDN_TEST_VLLM must name a Python that has vLLM")
+def test_vllm_fills_its_columns_and_says_where_it_has_no_room(tmp_path):
+    small = {"layer_types": interleave_layers(2, 2), "vocab_size": 4096, "hidden_size": 256, "intermediate_size": 256}
+    (tmp_path / "config.json").write_text(json.dumps(published_config(replace(SHAPES["0.8B"], **small))))
+    options = {"enforce_eager": True, "max_num_batched_tokens": 512, "num_gpu_blocks_override": 14}
+    case = bench_table.Case(str(tmp_path), "bf16", 3, (1, 4), (64,), context=64, kernels="xla")
+    steps, prompts = bench_table.rows(case, bench_table.Vllm(os.environ["JGDN_TEST_VLLM"], options))
+    assert [cell[1] for cell in figures(steps)[2:]] == ["no room"] * 2
+    for row in (steps, prompts):
+        ours, _, theirs, ratio = (cell[0] for cell in figures(row))
+        assert ratio == pytest.approx(theirs / ours, rel=0.02)
+
+
+@pytest.mark.parametrize("name", SHAPES)
+def test_vllm_is_given_the_shape_that_jgdn_runs(tmp_path, name):
+    (tmp_path / "config.json").write_text(json.dumps(published_config(SHAPES[name], fp8=True)))
+    assert read_config(tmp_path) == SHAPES[name]
+
+
+@pytest.mark.parametrize("python", ["nowhere/python", "true"])
+def test_a_python_without_vllm_is_refused_before_anything_is_timed(capsys, python):
+    with pytest.raises(SystemExit):
+        bench_table.main(["--vllm", python])
+    assert f"{python} is not a Python that has vLLM" in capsys.readouterr().err
+
+
+def test_starts_are_timed_apart_from_the_users_stored_programs(shape, tmp_path, monkeypatch):
+    for name in ("XDG_CACHE_HOME", "JAX_COMPILATION_CACHE_DIR"):
+        monkeypatch.setenv(name, str(tmp_path))
+    flags = "--weights bf16 --kernels xla --max-num-seqs 1 --max-num-batched-tokens 64 --num-speculative-tokens 0"
+    cold, warm = bench_table.ready_seconds(["--shape", shape, *flags.split()])
+    assert min(cold, warm) > 0 and not list(tmp_path.iterdir())
 
 
 def test_bench_engine(shape, tmp_path):

@@ -1,0 +1,153 @@
+"""vLLM on the work that `measure` times, through its offline engine.
+
+    python -m scripts.bench.vllm_peer JOB.json REPORT.json
+
+`bench_table` writes the job. This module imports nothing of jgdn's, so vLLM may have an environment to itself.
+"""
+
+import itertools
+import json
+import math
+import random
+import statistics
+import sys
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+import vllm
+from vllm.model_executor.model_loader import register_model_loader
+from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
+from vllm.sampling_params import RequestOutputKind
+
+STEP_TOKENS = 8192  # as `vllm serve` has on an H100
+GRAPH_TOKENS = 512  # likewise: with `max_num_seqs` lowered, vLLM would capture no graph for a short prompt
+SETTLING, TIMED = 32, 60  # steps
+_names = map(str, itertools.count())
+
+
+@dataclass(frozen=True)
+class Job:
+    folder: str  # has a config.json
+    drafts: int
+    batch: list[int]
+    prefill: list[int]
+    context: int
+    sampling: dict[str, Any]
+    options: dict[str, Any]  # for `vllm.LLM`, over those chosen here
+
+    def steps(self, rows: int) -> int:
+        """That a batch takes, its prompts included."""
+        return math.ceil(rows * self.context / STEP_TOKENS) + SETTLING + TIMED
+
+    def tokens(self, rows: int) -> int:
+        """Enough that no request ends in those steps, even if every draft stands."""
+        return (self.steps(rows) + 1) * (self.drafts + 1)
+
+
+@register_model_loader("random")
+class RandomWeights(DummyModelLoader):
+    """At the scales of `jgdn.checkpoint.dummy`. vLLM's own are so small that FP8 holds them as zeros, which a card
+    multiplies faster."""
+
+    @torch.no_grad()
+    def load_weights(self, model: torch.nn.Module, model_config: Any) -> None:
+        config, largest = model_config.hf_text_config, torch.finfo(torch.float8_e4m3fn).max
+        named = dict(model.named_parameters())
+        for name, values in named.items():
+            if values.dtype == torch.float8_e4m3fn:
+                values.copy_(torch.rand_like(values, dtype=torch.bfloat16).sub_(0.5).mul_(2 * largest))
+                named[f"{name}_scale_inv"].uniform_(0.75, 1.25).mul_(_bound(name, values, config) / largest)
+            elif values.ndim > 1 and not name.endswith("_scale_inv"):
+                values.uniform_(-1, 1).mul_(_bound(name, values, config))
+            elif values.ndim == 1:
+                _draw_vector(name, values)
+
+
+def _bound(name: str, values: torch.Tensor, config: Any) -> float:
+    if "conv1d" in name:
+        return 0.5
+    if "embed_tokens" in name and not config.tie_word_embeddings:
+        return math.sqrt(3)
+    ends_a_layer = any(part in name for part in ("o_proj", "out_proj", "down_proj", "w2_weight"))
+    return math.sqrt(3 / values.shape[-1] / (config.num_hidden_layers if ends_a_layer else 1))
+
+
+def _draw_vector(name: str, values: torch.Tensor) -> None:
+    match name.split(".")[-3:]:
+        case [*_, "A_log"]:
+            values.copy_(torch.empty(values.shape).uniform_(1, 16).log())
+        case [*_, "dt_bias"]:
+            values.copy_((10 ** torch.empty(values.shape).uniform_(-3, -1)).expm1().log())
+        case ["linear_attn", "norm", "weight"]:  # the one norm that does not add 1 to its weight
+            values.normal_(1, 0.1)
+        case _:
+            values.normal_(0, 0.1)
+
+
+def start(job: Job) -> Any:
+    rows = max(job.batch)
+    options = {
+        "load_format": "random",
+        "skip_tokenizer_init": True,
+        "language_model_only": True,
+        "enable_prefix_caching": False,
+        "max_model_len": max([job.context, *job.prefill]) + job.tokens(rows),
+        "max_num_seqs": rows,
+        "max_num_batched_tokens": STEP_TOKENS,
+        "max_cudagraph_capture_size": GRAPH_TOKENS,
+        "speculative_config": {"method": "mtp", "num_speculative_tokens": job.drafts} if job.drafts else None,
+    }
+    return vllm.LLM(job.folder, **options | job.options).llm_engine
+
+
+def _prompt(engine: Any, length: int) -> dict[str, list[int]]:
+    return {"prompt_token_ids": random.choices(range(engine.model_config.get_vocab_size()), k=length)}
+
+
+def _sampling(job: Job, max_tokens: int) -> Any:
+    options = {"max_tokens": max_tokens, "detokenize": False, "output_kind": RequestOutputKind.DELTA}
+    return vllm.SamplingParams(**job.sampling | options)
+
+
+def step_seconds(engine: Any, job: Job, rows: int) -> float | None:
+    """The median interval between steps' outputs, or None if the requests have no room to run together."""
+    sampling = _sampling(job, job.tokens(rows))
+    requests = [engine.add_request(next(_names), _prompt(engine, job.context), sampling) for _ in range(rows)]
+    served, times = [], []
+    for _ in range(job.steps(rows)):
+        served.append(len(engine.step()))
+        times.append(time.perf_counter())
+    engine.abort_request(requests, internal=True)
+    if min(served[-TIMED:]) < rows:
+        return None
+    return statistics.median(after - before for before, after in itertools.pairwise(times[-TIMED:]))
+
+
+def prefill_seconds(engine: Any, job: Job, length: int) -> float:
+    """From submitting a prompt to an idle engine until its first token: the best of four."""
+    times = []
+    for _ in range(4):
+        time.sleep(0.2)  # for steps that were under way
+        prompt, sampling, began = _prompt(engine, length), _sampling(job, 1), time.perf_counter()
+        engine.add_request(next(_names), prompt, sampling)
+        while engine.has_unfinished_requests():
+            engine.step()
+        times.append(time.perf_counter() - began)
+    return min(times)
+
+
+def main(job_file: str, report_file: str) -> None:
+    job = Job(**json.loads(Path(job_file).read_text()))
+    engine = start(job)
+    report = {
+        "decode": [step_seconds(engine, job, rows) for rows in job.batch],
+        "prefill": [prefill_seconds(engine, job, length) for length in job.prefill],
+    }
+    Path(report_file).write_text(json.dumps(report))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
