@@ -8,6 +8,7 @@ import pytest
 from jgdn.device.table import Bucket
 from jgdn.model import config as published
 from jgdn.pallas.cards import H100
+from jgdn.pallas.deterministic import TWINS
 from jgdn.pallas.kernels import Kernels
 from tests.device.shapes import abstract_programs
 from tests.pallas.conftest import lower_for_cuda, needs_mosaic
@@ -96,6 +97,8 @@ def test_a_deterministic_step_leaves_no_product_to_a_library(shape, quantization
     kernels = Kernels(H100)
     text = programs["forward", bucket].trace(kernels).lower(lowering_platforms=("cuda",)).as_text()
     assert not kernels.fallbacks and not kernels.failed
-    assert not any(name in text for name in ("dot_general", "delta_decode", "attention_decode"))
+    assert "dot_general" not in text and "delta_decode" not in text
+    ops = [choice.op for choice in kernels.choices.values()]
+    assert TWINS["attention_decode"] in ops and all(op is TWINS.get(op.name, op) for op in ops)
     for choice in kernels.choices.values():
         assert jax.eval_shape(choice.error).shape == ()

@@ -28,6 +28,7 @@ from jgdn.pallas.conv_open import conv_open
 from jgdn.pallas.delta_state import OpenBlockState
 from jgdn.pallas.grouped import E2M1, INT8, ROUNDED_INT4, Scheme
 from jgdn.pallas.kernels import Kernels
+from jgdn.pallas.norm import gated_heads
 from jgdn.pallas.pages import Pages
 from jgdn.pallas.portable import SHARED_BYTES
 from jgdn.pallas.rows import OpenRows
@@ -70,6 +71,7 @@ def calls():
             (Activation(x), ROUNDED_INT4.abstract(shape), Dense(array((96, 5120), jnp.bfloat16))),
         ),
         (conv_open, (qkvz, weights.conv, open_state, OpenRows(*[array((1,), jnp.int32)] * 6), ba)),
+        (gated_heads, (x.update(shape=(8, 6144)), qkvz, weights.norm), {"eps": 1e-6, "fp8": False}),
         (vision_attention, (patches, patches, patches, array((1,), jnp.int32))),
     ]
     for op, arguments, *constants in [*chosen.values(), *others]:

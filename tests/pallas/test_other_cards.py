@@ -2,12 +2,15 @@
 
 import importlib.util
 import os
+import pkgutil
 import re
 import subprocess
 import sys
 
 import pytest
 
+from jgdn import pallas
+from jgdn.pallas.op import Op
 from tests.pallas.conftest import needs_mosaic
 
 no_plugin = pytest.mark.skipif(not importlib.util.find_spec("jax_cuda13_plugin"), reason="needs jax's CUDA plugin")
@@ -22,6 +25,11 @@ def run(*arguments):
     return done.stdout
 
 
+def every_op():
+    modules = (importlib.import_module(found.name) for found in pkgutil.iter_modules(pallas.__path__, "jgdn.pallas."))
+    return {value.name for module in modules for value in vars(module).values() if isinstance(value, Op)}
+
+
 @pytest.fixture(scope="module")
 def lowered(tmp_path_factory):
     run("lower", file := tmp_path_factory.mktemp("kernels") / "lowered")
@@ -31,7 +39,7 @@ def lowered(tmp_path_factory):
 @pytest.mark.parametrize("card", [80, 86, 89, 100, 120])
 def test_every_kernel_compiles_and_hardly_spills(lowered, card):
     ops = run(card, lowered).split("op ")[1:]
-    assert len({text.split()[0] for text in ops}) == 17  # every op
+    assert {text.split()[0] for text in ops} == every_op() - {"delta_open"}  # which runs delta_chunk's kernel
     for text in ops:
         assert set(re.findall(r"entry function \S+ for 'sm_(\d+)", text)) == {str(card)}, text
         assert max(map(int, re.findall(r"(\d+) bytes spill stores", text))) <= 256, text
