@@ -20,8 +20,7 @@ from typing import Any, NamedTuple
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # so that it also runs as a file
 
-from jgdn.checkpoint.settings import read_config
-from jgdn.model.config import SHAPES
+from jgdn.checkpoint import open_checkpoint
 from scripts.bench.peer import vllm_report
 
 
@@ -72,7 +71,7 @@ class Vllm:
         return subprocess.run([self.python, "-c", code], capture_output=True, text=True).stdout.strip()
 
     def report(self, case: Case) -> dict[str, Any]:
-        config = SHAPES.get(case.shape) or read_config(Path(case.shape))
+        config = open_checkpoint(case.shape, load_format="dummy").config
         job = {name: getattr(case, name) for name in ("drafts", "batch", "prefill", "context")}
         return vllm_report(self.python, config, case.weights == "fp8", **job, options=self.options)
 

@@ -12,6 +12,7 @@ from typing import Any
 
 from jgdn.model.config import FP8_BLOCK, ModelConfig
 from scripts.bench.measure import SAMPLING
+from scripts.bench.text_config import text_config
 
 ROOT = Path(__file__).resolve().parents[2]
 _STAY_LOCAL = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1", "HF_HUB_OFFLINE": "1"}
@@ -20,22 +21,7 @@ _STAY_LOCAL = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1", "HF_HUB_
 def published_config(config: ModelConfig, fp8: bool = False) -> dict[str, Any]:
     """A config.json as Qwen would publish this shape. The tower is left to the reader's defaults."""
     kind, name = ("qwen3_5_moe", "Qwen3_5Moe") if config.num_experts else ("qwen3_5", "Qwen3_5")
-    text = {key: value for key, value in dataclasses.asdict(config).items() if value and key not in ("mtp", "rope")}
-    pairs = config.rotary_dim // 2
-    text |= {
-        "model_type": f"{kind}_text",
-        "dtype": "bfloat16",
-        "mamba_ssm_dtype": "float32",
-        "num_hidden_layers": config.num_hidden_layers,
-        "mtp_num_hidden_layers": int(config.mtp),
-        "rope_parameters": {
-            "rope_type": "default",
-            "rope_theta": config.rope.theta,
-            "partial_rotary_factor": config.rope.partial_rotary_factor,
-            "mrope_interleaved": True,
-            "mrope_section": [len(range(axis, pairs, 3)) for axis in range(3)],
-        },
-    }
+    text = text_config(config) | {"mamba_ssm_dtype": "float32"}
     top = {"architectures": [f"{name}ForConditionalGeneration"], "model_type": kind, "text_config": text}
     return top | {"tie_word_embeddings": config.tie_word_embeddings} | (_block_fp8(config) if fp8 else {})
 

@@ -21,6 +21,7 @@ from jgdn.model.config import ModelConfig
 from jgdn.model.vision_config import VisionConfig
 from jgdn.text import image_files
 from jgdn.text.tags import IMAGE_TAGS
+from scripts.bench.text_config import text_config
 from scripts.bench.timing import relative_error
 
 _TEMPLATE = (
@@ -45,8 +46,7 @@ def write_shape(folder: Path, config: ModelConfig, vision: VisionConfig) -> Path
     tokenizer.save(str(folder / "tokenizer.json"))
     shutil.copy(DEMO / "tokenizer_config.json", folder)
     (folder / "chat_template.jinja").write_text(_TEMPLATE)
-    text = asdict(config) | {"num_hidden_layers": config.num_hidden_layers, "mtp_num_hidden_layers": int(config.mtp)}
-    text |= {"model_type": "qwen3_5_text", "rope_theta": config.rope.theta}
+    text = text_config(config)
     text["vocab_size"] = max(config.vocab_size, -(-tokenizer.get_vocab_size() // 128) * 128)
     top = {"text_config": text, "vision_config": asdict(vision), "image_token_id": tokenizer.token_to_id(IMAGE_TAGS[1])}
     (folder / "config.json").write_text(json.dumps(top))

@@ -1,7 +1,6 @@
 """Write the trained model in the Hugging Face layout."""
 
 import json
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -12,27 +11,14 @@ from tokenizers import Tokenizer
 
 from jgdn.checkpoint.huggingface import named_tensors
 from jgdn.checkpoint.layout import Tree
+from scripts.bench.text_config import text_config
 from scripts.demo.conversations import TEMPLATE
 from scripts.demo.corpus import END_OF_TEXT, END_OF_TURN
 from scripts.demo.shape import CONFIG
 
 
 def config_json() -> dict[str, Any]:
-    fields = asdict(CONFIG)
-    kept = {name: value for name, value in fields.items() if name not in ("mtp", "rope") and value != 0}
-    rope = {
-        "rope_type": "default",
-        "rope_theta": CONFIG.rope.theta,
-        "partial_rotary_factor": CONFIG.rope.partial_rotary_factor,
-    }
-    return kept | {
-        "architectures": ["Qwen3_5ForCausalLM"],
-        "model_type": "qwen3_5_text",
-        "dtype": "bfloat16",
-        "num_hidden_layers": CONFIG.num_hidden_layers,
-        "rope_parameters": rope | {"mrope_interleaved": True, "mrope_section": [11, 11, 10]},
-        "mtp_num_hidden_layers": 1,
-    }
+    return text_config(CONFIG) | {"architectures": ["Qwen3_5ForCausalLM"]}
 
 
 def write_checkpoint(folder: Path, weights: Tree, tokenizer: str) -> None:
