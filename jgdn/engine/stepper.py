@@ -60,11 +60,9 @@ class Stepper:
     def turn(self) -> bool:
         """False if there was nothing to do."""
         last, self._launched = self._launched, None
-        if last and self.scheduler.next_step_may_be_wasted(last[1].steps):
-            self._read(*last)
-            self._publish()
-            return True
-        if plan := self.scheduler.plan():
+        read_first = last and self.scheduler.next_step_may_be_wasted(last[1].steps)
+        plan = None if read_first else self.scheduler.plan()
+        if plan:
             self._prepare(plan)
             constrained = any(request.masks for request in plan.requests)
             if not constrained and self.runner.can_burst(plan.table):
