@@ -76,7 +76,8 @@ def test_every_change_that_an_error_offers_works(gib, stored, options, among):
     changes = [
         {name: ast.literal_eval(value) for name, value in re.findall(r"(\w+)=([^,]+)", offer)} for offer in offers
     ]
-    assert among in changes and ({"quantization": "fp8"} not in changes or stored is None)
+    gains_context = stored == "int4" and "max_model_len" in options  # from rounding its embedding and head
+    assert among in changes and ({"quantization": stored} in changes) == gains_context
     for change in changes:
         assert fit("27B", gib, stored, **options | change).sizes.max_model_len >= 4096
 
