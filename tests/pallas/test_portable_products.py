@@ -116,9 +116,11 @@ def test_experts_beside_a_dense_shared_one_and_dead_tokens(name):
     assert relative_error(got.astype(F32).sum(0)[live], experts_reference(a, moe, live, top_k=2)[0][live]) < 2 * BF16
 
 
-def test_the_gates_share_the_launch_on_hopper():
+def test_the_gates_share_the_launch_on_hopper(rewritten):
     weights = FORMATS["int4"]((256, 384)), FORMATS["dense"]((128, 384))
     assert "grouped_product_pair" in lower_for_cuda(
         linear.delta_projection.candidates[0].run, tokens(40, 384), *weights
     )
     assert start_up_error(linear.delta_projection, tokens(40, 384), *weights) < BF16
+    if jax.default_backend() != "gpu":
+        assert sum(rewritten) == 8 * 128  # the gates' tiles of 16 tokens start at 0, 16 and 24
