@@ -43,7 +43,7 @@ def operands(a, w):
     ("shape", "tiling"),
     [
         pytest.param((8, 128, 1280), Tiling(128, 8, 2, depth=2, split=2, batch=4), id="uneven shares"),
-        slow((48, 512, 384), Tiling(256, 24, 2, blocks=3), id="persistent"),
+        slow((48, 512, 384), Tiling(256, 24, 2, batch=2, blocks=3), id="persistent"),
         slow((128, 256, 640), Tiling(256, 128, 2, split=2, blocks=1, tokens_left=True), id="tokens on the left"),
     ],
 )
@@ -60,6 +60,8 @@ def test_product(shape, tiling):
         pytest.param((16, 512, 384), Tiling(128, 16, 2, batch=2), True, id="streaming"),
         slow((48, 512, 256), Tiling(128, 24, 2, blocks=2), False, id="persistent"),
         pytest.param((128, 512, 256), Tiling(128, 128, 2, blocks=1, tokens_left=True), True, id="tokens on the left"),
+        pytest.param((16, 768, 512), Tiling(128, 8, 2, split=2, batch=2, blocks=3, whole=1), True, id="a split end"),
+        slow((128, 512, 512), Tiling(128, 128, 2, split=2, blocks=2, tokens_left=True, whole=1), True, id="both"),
     ],
 )
 def test_gated_product(shape, tiling, fp8):
@@ -70,7 +72,7 @@ def test_gated_product(shape, tiling, fp8):
 
 
 def test_a_gate_apart_from_its_product(monkeypatch):
-    assert tilings.for_gate_apart(abstract(128, 34816, 5120)) and not tilings.for_gate_apart(abstract(128, 24576, 4096))
+    assert tilings.for_gate_apart(abstract(16, 34816, 5120)) and not tilings.for_gate_apart(abstract(16, 24576, 4096))
     monkeypatch.setattr(tilings, "for_gate_apart", lambda _: Tiling(128, 8, 2))
     a, w = case(8, 512, 256)
     got = run_kernel(functools.partial(hopper.swiglu, fp8=True), a, w)
@@ -116,10 +118,10 @@ def abstract(tokens, rows, width):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("tokens", [8, 40, 72, 144, 288, 2048])
+@pytest.mark.parametrize("tokens", [8, 40, 72, 128, 144, 288, 2048])
 @pytest.mark.parametrize(("width", "inner"), [(5120, 17408), (5120, 17408 // 8), (256, 1024)])
 def test_chosen_tilings_lower(tokens, width, inner):
     """Lowering also checks that the stages fit in shared memory."""
     up, down = abstract(tokens, 2 * inner, width), abstract(tokens, width, inner)
-    lower_for_cuda(lambda source: gated_product(source, tilings.for_gated_product(source, True), True), up)
+    lower_for_cuda(lambda source: gated_product(source, tilings.for_gated_product(source, True, True), True), up)
     lower_for_cuda(lambda source: product(source, tilings.for_product(source, may_split=True)), down)

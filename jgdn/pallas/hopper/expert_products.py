@@ -18,6 +18,7 @@ from jgdn.pallas.hopper.registers import (
     lane_layout,
     launch,
     load,
+    read_once,
     spread,
     store_transposed,
     swizzled,
@@ -67,6 +68,8 @@ def _multiply(
             def fetch_weights(matrix: Any) -> None:
                 for i, row in enumerate(rows):
                     plgpu.copy_gmem_to_smem(matrix.at[pl.ds(row, TILE), columns], w_ring.at[stage, i], full.at[stage])
+                    if tokens.size <= TILE // 2:  # with more, many experts have a second tile
+                        read_once()
 
             _with_matrix(weights, expert, fetch_weights)
             plgpu.copy_gmem_to_smem(x.values.at[tokens, columns], x_ring.at[stage], full.at[stage])

@@ -70,7 +70,7 @@ def store_group(x: jax.Array, out: Activation, tokens: Any, group: jax.Array) ->
 
 def _over_groups(visit: Callable[..., None], shape: tuple[int, ...], name: str, out_type: Any = ()) -> Any:
     """A kernel that calls `visit(tokens, group, *refs)` for each piece of an activation of this shape."""
-    tile = math.gcd(shape[0], 32) if shape[0] > 128 else 8
+    tile = math.gcd(shape[0], 32) if shape[0] > 128 and shape[1] > 8 * GROUP else 8
     return plgpu.kernel(
         lambda *refs: visit(pl.ds(jax.lax.axis_index("tokens") * tile, tile), jax.lax.axis_index("group"), *refs),
         out_type=out_type,
@@ -103,6 +103,20 @@ def map_owned_groups(
 
     refs = jax.tree.map(jax.new_ref, out)
     _over_groups(visit, out.shape, name)(operands, owner, refs)
+    return jax.tree.map(jax.freeze, refs)
+
+
+def map_last_groups(
+    compute: Callable[..., jax.Array], *operands: jax.Array, width: int, out: Activation, name: str
+) -> Activation:
+    """The same in place, for the last `width` columns. `compute` counts its groups from the first of those."""
+    first = (out.shape[1] - width) // GROUP
+
+    def visit(tokens: Any, group: jax.Array, inputs: Any, out: Activation) -> None:
+        store_group(compute(tokens, group, *inputs), out, tokens, first + group)
+
+    refs = jax.tree.map(jax.new_ref, out)
+    _over_groups(visit, (out.shape[0], width), name)(operands, refs)
     return jax.tree.map(jax.freeze, refs)
 
 

@@ -1,18 +1,15 @@
 """The dense products: which kernel and tiling each op takes."""
 
-import functools
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 
 from jgdn.pallas.activation import Activation
 from jgdn.pallas.grouped import Grouped
 from jgdn.pallas.hopper import tilings
-from jgdn.pallas.hopper.groups import Ref, activation_needs, load_groups, map_groups, sigmoid, with_fp8
+from jgdn.pallas.hopper.groups import activation_needs, with_fp8
 from jgdn.pallas.hopper.matmul import ROWS, Operands
-from jgdn.pallas.hopper.mosaic import pl
-from jgdn.pallas.hopper.products import float32_product, gated_product, product
+from jgdn.pallas.hopper.products import float32_product, gate, gated_product, product
 from jgdn.pallas.portable import matmul as portable
 from jgdn.pallas.sizes import GROUP
 from jgdn.pallas.weights import BlockFP8, Dense, Weight
@@ -69,22 +66,8 @@ def head_logits(hidden: jax.Array, head: Weight) -> jax.Array:
     return float32_product(source, tilings.for_product(source))
 
 
-def _gate(gate_up: jax.Array, fp8: bool) -> Activation:
-    """From partial sums [shares, T, 2 N]."""
-    shares, count, width = *gate_up.shape[:2], gate_up.shape[2] // 2
-
-    def compute(tokens: Any, group: jax.Array, both: Ref) -> jax.Array:
-        gate, up = (
-            functools.reduce(jnp.add, (load_groups(both.at[share, tokens, columns]) for share in range(shares)))
-            for columns in (pl.ds(start + group * GROUP, GROUP) for start in (0, width))
-        )
-        return gate * sigmoid(gate) * up
-
-    return map_groups(compute, gate_up, shape=(count, width), fp8=fp8, name="gate")
-
-
 def swiglu(a: Activation, gate_up: Weight, *, fp8: bool) -> Activation:
     source = operands(a, gate_up)
     if tiling := tilings.for_gate_apart(source):
-        return _gate(product(source, tiling), fp8)
-    return gated_product(source, tilings.for_gated_product(source, fp8), fp8)
+        return gate(product(source, tiling), fp8)
+    return gated_product(source, tilings.for_gated_product(source, fp8, may_split=True), fp8)

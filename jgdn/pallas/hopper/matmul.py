@@ -18,7 +18,7 @@ from jax import lax
 from jgdn.pallas.activation import SCALE_RUN
 from jgdn.pallas.hopper.groups import Ref
 from jgdn.pallas.hopper.mosaic import pl, plgpu
-from jgdn.pallas.hopper.registers import lane_layout, spread, swizzled
+from jgdn.pallas.hopper.registers import lane_layout, read_once, spread, swizzled
 from jgdn.pallas.sizes import GROUP
 
 ROWS = 64  # of one wgmma's left operand
@@ -35,6 +35,7 @@ class Tiling:
     batch: int = 1  # products issued before the first is awaited
     blocks: int = 0  # so many of one warpgroup that copies and two that multiply; 0 is a lone warpgroup a tile
     tokens_left: bool = False  # the two warpgroups share the tile by tokens, not by weight rows
+    whole: int = 0  # so many leading tiles of rows are not split
 
     @property
     def warpgroups(self) -> int:
@@ -50,11 +51,12 @@ class Operands(NamedTuple):
 
 
 class Place(NamedTuple):
-    """Where a tile starts. The last tile along an axis overlaps its neighbour rather than cross the edge."""
+    """Where a tile starts. The last tile along an axis overlaps its neighbour rather than cross the edge, and both
+    write the same bits there."""
 
     row: Any
     token: Any
-    share: Any
+    share: Any  # a plain 0 where the tile is not split
 
 
 def _fence_code() -> None:
@@ -75,7 +77,7 @@ def _fence_code() -> None:
 
 
 def tile_count(tiling: Tiling, tokens: int, rows: int) -> int:
-    return pl.cdiv(tokens, tiling.tokens) * pl.cdiv(rows, tiling.rows) * tiling.split
+    return pl.cdiv(tokens, tiling.tokens) * (tiling.whole + (pl.cdiv(rows, tiling.rows) - tiling.whole) * tiling.split)
 
 
 def block_count(tiling: Tiling, tokens: int, rows: int) -> int:
@@ -134,16 +136,18 @@ class Pipeline:
     def place(self, tile: jax.Array) -> Place:
         t, tokens = self.tiling, self.source.x.shape[0]
         rest, token = lax.div(tile, pl.cdiv(tokens, t.tokens)), lax.rem(tile, pl.cdiv(tokens, t.tokens))
-        row = jnp.minimum(lax.div(rest, t.split) * t.rows, self.part_rows - self.tile_rows)
-        return Place(row, jnp.minimum(token * t.tokens, tokens - t.tokens), lax.rem(rest, t.split))
+        whole = jnp.minimum(rest, t.whole) if t.whole else 0
+        share = lax.rem(rest - whole, t.split) if t.split > 1 else 0
+        row = jnp.minimum((whole + lax.div(rest - whole, t.split)) * t.rows, self.part_rows - self.tile_rows)
+        return Place(row, jnp.minimum(token * t.tokens, tokens - t.tokens), share)
 
     def steps(self, at: Place) -> tuple[Any, Any]:
         """The first step of a tile's share, and how many it takes."""
-        steps, split = self.source.w.shape[1] // self.span, self.tiling.split
-        if split == 1:
+        t, steps = self.tiling, self.source.w.shape[1] // self.span
+        if t.split == 1:
             return 0, steps
-        first, end = (lax.div((at.share + i) * (steps // self.together), split) * self.together for i in range(2))
-        return first, end - first
+        first, end = (lax.div((at.share + i) * (steps // self.together), t.split) * self.together for i in range(2))
+        return first, jnp.where(at.row < t.whole * t.rows, steps, end - first) if t.whole else end - first
 
     @contextlib.contextmanager
     def fetching_weight_scales(self, at: Place, turn: Any) -> Iterator[None]:
@@ -162,6 +166,8 @@ class Pipeline:
             rows, columns = pl.ds(part * self.part_rows + at.row, self.tile_rows), pl.ds(step * self.span, self.span)
             source = self.source.w.at[rows, columns]
             plgpu.copy_gmem_to_smem(source, self.ring.w.at[stage, part, : self.tile_rows], self.full.at[stage])
+            if self.tiling.tokens == self.source.x.shape[0]:
+                read_once()
         t, full = self.tiling, self.full.at[stage]
         x = self.source.x.at[pl.ds(at.token, t.tokens), pl.ds(step * self.span, self.span)]
         plgpu.copy_gmem_to_smem(x, self.ring.x.at[stage], full)
@@ -186,35 +192,41 @@ class Pipeline:
             first_row, rows, tokens, axis = 0, GROUP, pl.ds(warpgroup * ROWS, ROWS), 0
         else:
             first_row, rows, tokens, axis = warpgroup * (t.rows // t.warpgroups), ROWS, pl.ds(0, t.tokens), 1
-        totals, pieces = list(totals), self.pieces()
+        pieces = self.pieces()
+
+        def block(group: int, piece: int) -> tuple[int, int, int]:
+            """Of the weights, which has one scale."""
+            return group, pieces[piece][0], pieces[piece][1] // GROUP * GROUP
 
         @functools.cache
         def token_scales(group: int) -> jax.Array:
             return plgpu.load(ring.x_scale.at[stage, group, tokens], layout=layout.reduce(1 - axis), optimized=False)
 
         def scales(group: int, part: int, row: int) -> jax.Array:
-            block = lax.rem(turn, ring.w_scale.shape[0]), part, lax.div(first_row + row, GROUP)
-            return token_scales(group) * ring.w_scale[*block, step * t.depth + group]
+            line = lax.rem(turn, ring.w_scale.shape[0]), part, lax.div(first_row + row, GROUP)
+            return token_scales(group) * ring.w_scale[*line, step * t.depth + group]
 
-        def issue(batch: list[tuple[int, int]], *products: Ref) -> list[jax.Array]:
+        def add_products(batch: list[tuple[int, int]], *products: Ref) -> list[jax.Array]:
             for (group, piece), product in zip(batch, products, strict=True):
                 (part, row), columns = pieces[piece], pl.ds(group * self.group, self.group)
                 w, x = ring.w.at[stage, part, pl.ds(first_row + row, rows), columns], ring.x.at[stage, tokens, columns]
                 left, right = (x, w) if t.tokens_left else (w, x)
                 plgpu.wgmma(product, left, right.transpose((1, 0)))
-            return [product[...] for product in products]
+            sums = list(totals)
+            for i, (group, piece) in enumerate(batch):
+                product = plgpu.wgmma_accumulator_load(products[i], wait_n=len(batch) - 1 - i)
+                sums[piece] += product * spread(known[block(group, piece)], shape, axis, layout) if known else product
+                sums[piece] = lax.optimization_barrier(sums[piece])  # or every product is kept until the end
+            return sums
 
         work = [(group, piece) for group in range(t.depth) for piece in range(len(pieces))]
         known: dict[tuple[int, int, int], jax.Array] = {}
         for start in range(0, len(work), t.batch):
             batch = work[start : start + t.batch]
-            keys = [(group, pieces[piece][0], pieces[piece][1] // GROUP * GROUP) for group, piece in batch]
+            keys = dict.fromkeys(itertools.starmap(block, batch))
             if ring.x_scale is not None:
-                known |= {key: scales(*key) for key in dict.fromkeys(keys) if key not in known}
-            products = pl.run_scoped(functools.partial(issue, batch), *[plgpu.ACC(shape)] * len(batch))
-            for key, (_, piece), product in zip(keys, batch, products, strict=True):
-                totals[piece] += product * spread(known[key], shape, axis, layout) if known else product
-                totals[piece] = lax.optimization_barrier(totals[piece])  # or every product is kept until the end
+                known |= {key: scales(*key) for key in keys if key not in known}
+            totals = pl.run_scoped(functools.partial(add_products, batch), *[plgpu.ACC(shape)] * len(batch))
             if start + t.batch < len(work):
                 _fence_code()
         return totals
@@ -233,81 +245,3 @@ class Pipeline:
         shape = (ROWS, GROUP if t.tokens_left else t.tokens)
         zeros = [plgpu.layout_cast(jnp.zeros(shape, jnp.float32), plgpu.Layout.WGMMA) for _ in self.pieces()]
         return lax.fori_loop(0, steps, step, zeros)
-
-
-Finish = Callable[[list[jax.Array], Place, Any], None]  # (one warpgroup's totals, the tile, the warpgroup)
-
-
-def _run_alone(line: Pipeline, tile: jax.Array, finish: Finish) -> None:
-    """One warpgroup refills its own stages. Such blocks are small enough to share a multiprocessor."""
-    at = line.place(tile)
-    first, steps = line.steps(at)
-
-    def refill(i: jax.Array, stage: jax.Array) -> None:
-        @pl.when(i + line.tiling.stages < steps)
-        def _() -> None:
-            plgpu.commit_smem()
-            line.fetch(at, first + i + line.tiling.stages, stage)
-
-    line.fill(at)
-    finish(line.total(at, 0, 0, 0, refill), at, 0)
-
-
-def _run_specialized(line: Pipeline, block: jax.Array, finish: Finish) -> None:
-    """One warpgroup copies, tile after tile. Of the other two, one scales while the other has the tensor cores."""
-    t, warpgroup = line.tiling, lax.axis_index("warpgroup")
-    turns = lax.div(tile_count(t, line.source.x.shape[0], line.part_rows) - block + t.blocks - 1, t.blocks)
-
-    def produce(turn: jax.Array, done: jax.Array) -> jax.Array:
-        at = line.place(block + turn * t.blocks)
-        first, steps = line.steps(at)
-        with line.fetching_weight_scales(at, turn):
-            pass
-
-        @pl.loop(0, steps)
-        def _(i: jax.Array) -> None:
-            stage = lax.rem(done + i, t.stages)
-            pl.when(done + i >= t.stages)(lambda: plgpu.barrier_wait(line.empty.at[stage]))
-            plgpu.commit_smem()  # the scales were read by ordinary loads
-            line.fetch(at, first + i, stage)
-
-        return done + steps
-
-    def consume(turn: jax.Array, done: jax.Array) -> jax.Array:
-        at = line.place(block + turn * t.blocks)
-        finish(
-            line.total(at, turn, done, warpgroup, lambda _, s: plgpu.barrier_arrive(line.empty.at[s])), at, warpgroup
-        )
-        return done + line.steps(at)[1]
-
-    def producer() -> None:
-        plgpu.set_max_registers(40, action="decrease")
-        lax.fori_loop(0, turns, produce, 0)
-        pl.loop(0, t.stages)(lambda stage: plgpu.barrier_wait(line.empty.at[stage]))  # leave no arrival unawaited
-
-    def consumer() -> None:
-        plgpu.set_max_registers(232, action="increase")
-        lax.fori_loop(0, turns, consume, 0)
-
-    lax.cond(warpgroup == t.warpgroups, producer, consumer)
-
-
-def multiply_tiles(
-    kind: type[Pipeline],
-    tiling: Tiling,
-    source: Operands,
-    block: jax.Array,
-    finish: Callable[..., None],
-    *scratch: Any,
-    parts: int = 1,
-) -> None:
-    """A kernel's body. It calls `finish(totals, place, warpgroup, *scratch)` for each tile of this block."""
-    ring, copies = kind.scratch(tiling, source, parts)
-    full = plgpu.Barrier(num_arrivals=copies, num_barriers=tiling.stages)
-    empty = plgpu.Barrier(num_arrivals=tiling.warpgroups, num_barriers=tiling.stages) if tiling.blocks else None
-
-    def scoped(ring: Operands, full: Ref, empty: Ref, *scratch: Ref) -> None:
-        run = _run_specialized if tiling.blocks else _run_alone
-        run(kind(tiling, parts, source, ring, full, empty), block, lambda *args: finish(*args, *scratch))
-
-    pl.run_scoped(scoped, ring, full, empty, *scratch, collective_axes="warpgroup")

@@ -11,10 +11,20 @@ from jax import lax
 
 from jgdn.pallas.activation import Activation
 from jgdn.pallas.grouped import Grouped
-from jgdn.pallas.hopper.groups import Ref, activation_type, compiler_params, load_groups, sigmoid, store_group
-from jgdn.pallas.hopper.matmul import ROWS, Operands, Pipeline, Place, Tiling, block_count, multiply_tiles
+from jgdn.pallas.hopper.groups import (
+    Ref,
+    activation_type,
+    compiler_params,
+    load_groups,
+    map_groups,
+    map_last_groups,
+    sigmoid,
+    store_group,
+)
+from jgdn.pallas.hopper.matmul import ROWS, Operands, Pipeline, Place, Tiling, block_count
 from jgdn.pallas.hopper.mosaic import pl, plgpu
 from jgdn.pallas.hopper.registers import load, spread, store_transposed, swizzled
+from jgdn.pallas.hopper.tile_loops import multiply_tiles
 from jgdn.pallas.hopper.widening import WideningPipeline
 from jgdn.pallas.sizes import FP8_MAX, GROUP
 from jgdn.pallas.weights import FP8
@@ -64,13 +74,13 @@ def _write_staged(tiling: Tiling, out: Ref, totals: list[jax.Array], at: Place, 
     else:
         token, row = at.token, at.row + warpgroup * len(totals) * ROWS
     for i, total in enumerate(totals):
+        plgpu.wait_smem_to_gmem(0, wait_read_only=True)
         if tiling.tokens_left:
             staging[...] = total.astype(out.dtype)
         else:
             staging.transpose((1, 0))[...] = total.astype(out.dtype)
         plgpu.commit_smem()
         plgpu.copy_smem_to_gmem(staging, out.at[at.share, pl.ds(token, staging.shape[0]), pl.ds(row + i * ROWS, ROWS)])
-        plgpu.wait_smem_to_gmem(0, wait_read_only=True)
 
 
 @functools.partial(jax.jit, static_argnames=("tiling", "side_tiling"))
@@ -127,8 +137,12 @@ def float32_product(source: Operands, tiling: Tiling) -> jax.Array:
 
 @functools.partial(jax.jit, static_argnames=("tiling", "fp8"))
 def gated_product(source: Operands, tiling: Tiling, fp8: bool) -> Activation:
-    """silu(x gateᵀ) * (x upᵀ). A tile is one group of the result's columns, so it can be rounded on the spot."""
+    """silu(x gateᵀ) * (x upᵀ). A tile is one group of the result's columns, so it can be rounded on the spot.
+
+    A tile that is split cannot: it leaves partial sums of the gate and of up, which a second launch finishes.
+    """
     tokens, width = len(source.x), source.w.shape[0] // 2
+    split_width = (width - tiling.whole * GROUP) * (tiling.split > 1)
 
     def gated(totals: list[jax.Array]) -> list[jax.Array]:
         half = len(totals) // 2
@@ -155,23 +169,51 @@ def gated_product(source: Operands, tiling: Tiling, fp8: bool) -> Activation:
         (x,), rows, staging = gated(totals), pl.ds(at.token + warpgroup * ROWS, ROWS), staging.at[warpgroup]
         x = x.astype(jnp.bfloat16).astype(jnp.float32)  # as in `finish`, so that a token's bits are the same
         peak = jnp.maximum(jnp.abs(x).max(axis=1), 1e-30)
+        plgpu.wait_smem_to_gmem(0, wait_read_only=True)
         staging[...] = (x * spread(FP8_MAX / peak, x.shape, 0, plgpu.Layout.WGMMA)).astype(FP8)
         plgpu.commit_smem()
         plgpu.copy_smem_to_gmem(staging, out.fp8.at[rows, pl.ds(at.row, GROUP)])
         out.scale[lax.div(at.row, GROUP), rows] = peak * (1 / FP8_MAX)
-        plgpu.wait_smem_to_gmem(0, wait_read_only=True)
 
-    def body(block: jax.Array, source: Operands, out: Activation) -> None:
-        if tiling.tokens_left:
-            _multiply(
-                tiling, source, block, functools.partial(finish_left, out), swizzled((2, ROWS, GROUP), FP8), parts=2
-            )
-            return
-        scratch = (
-            swizzled((tiling.tokens, GROUP), jnp.bfloat16),
-            plgpu.Barrier(num_arrivals=2) if tiling.blocks else None,
-        )
-        _multiply(tiling, source, block, functools.partial(finish, out), *scratch, parts=2)
+    def leave_sums(sums: Ref, totals: list[jax.Array], at: Place, warpgroup: Any) -> None:
+        for part, total in enumerate(totals):
+            row = at.row - width + (1 + part) * split_width
+            if tiling.tokens_left:
+                sums[at.share, pl.ds(at.token + warpgroup * ROWS, ROWS), pl.ds(row, GROUP)] = total.astype(sums.dtype)
+            else:
+                _write_directly(sums.at[at.share], [total], at._replace(row=row + warpgroup * ROWS))
 
-    out_type = activation_type(tokens, width, values=not fp8, fp8=fp8)
-    return _launch(body, tiling, block_count(tiling, tokens, width), out_type, "swiglu")(source)
+    def body(block: jax.Array, source: Operands, out: Activation, sums: Ref) -> None:
+        usual = functools.partial(finish_left if tiling.tokens_left else finish, out)
+
+        def either(totals: list[jax.Array], at: Place, warpgroup: Any, *scratch: Ref) -> None:
+            if isinstance(at.share, int):
+                usual(totals, at, warpgroup, *scratch)
+            else:
+                leave_sums(sums, totals, at, warpgroup)
+
+        scratch = [swizzled((2, ROWS, GROUP), FP8)]
+        if not tiling.tokens_left:
+            meeting = plgpu.Barrier(num_arrivals=2) if tiling.blocks else None
+            scratch = [swizzled((tiling.tokens, GROUP), jnp.bfloat16), meeting]
+        _multiply(tiling, source, block, either, *scratch, parts=2)
+
+    sums_type = jax.ShapeDtypeStruct((tiling.split, tokens, 2 * split_width), jnp.bfloat16) if split_width else None
+    out_type = activation_type(tokens, width, values=not fp8, fp8=fp8), sums_type
+    out, sums = _launch(body, tiling, block_count(tiling, tokens, width), out_type, "swiglu")(source)
+    if not split_width:
+        return out
+    return map_last_groups(_gated_sums, sums, width=split_width, out=out, name="gate")
+
+
+def _gated_sums(tokens: Any, group: jax.Array, sums: Ref) -> jax.Array:
+    gate, up = (
+        functools.reduce(jnp.add, (load_groups(sums.at[share, tokens, columns]) for share in range(sums.shape[0])))
+        for columns in (pl.ds(start + group * GROUP, GROUP) for start in (0, sums.shape[2] // 2))
+    )
+    return gate * sigmoid(gate) * up
+
+
+def gate(sums: jax.Array, fp8: bool) -> Activation:
+    """From partial sums [shares, T, 2 N]."""
+    return map_groups(_gated_sums, sums, shape=(sums.shape[1], sums.shape[2] // 2), fp8=fp8, name="gate")

@@ -12,6 +12,7 @@ from jgdn.pallas.hopper.mosaic import pl, plgpu
 
 THREADS = 128  # of a warpgroup
 TILE = 64  # rows of one product on the tensor cores
+EVICT_FIRST = 0x12F0 << 48  # the cache policy that PTX's `createpolicy.fractional.L2::evict_first` makes
 
 
 def explicit_params() -> Any:
@@ -56,6 +57,28 @@ def column_layout(each: int = 1) -> Any:
 
 def load(ref: Any, layout: Any) -> jax.Array:
     return plgpu.load(ref, layout=layout, optimized=False)
+
+
+def read_once() -> None:
+    """Marks the bulk copy just before it: the L2 cache is to drop those bytes first, and keep the activations.
+
+    Pallas has no way to give that hint, so this writes the copy's instruction again.
+    """
+
+    def mark(_: Any) -> None:
+        from jax.experimental.mosaic import gpu as mgpu
+        from jax.extend.mlir import ir
+        from jaxlib.mlir.dialects import nvvm
+
+        kind = nvvm.CpAsyncBulkTensorGlobalToSharedClusterOp
+        copy = [op for op in ir.InsertionPoint.current.block.operations if isinstance(op, kind)][-1]
+        with ir.InsertionPoint(copy):
+            hint, operands = mgpu.c(EVICT_FIRST, ir.IntegerType.get_signless(64)), (copy.dstMem, copy.tmaDescriptor)
+            kind(*operands, copy.coordinates, copy.mbar, [], l2CacheHint=hint, predicate=copy.predicate)
+        copy.erase()
+
+    mark.meaning = lambda: None  # type: ignore[attr-defined]
+    plgpu.inline_mgpu()(mark)()
 
 
 def store_transposed(ref: Any, x: jax.Array) -> None:

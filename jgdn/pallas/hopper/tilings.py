@@ -11,6 +11,7 @@ from jgdn.pallas.sizes import GROUP
 KIB = 1024
 FEW = 72  # up to this many tokens, a block of one warpgroup keeps up with memory
 STREAMED = 2 * FEW  # and in FP8 two such blocks, which read the same weights, still do
+SIDE_BLOCKS = 4  # with fewer, a side product would end after the main one
 
 
 def _even_tile(tokens: int, most: int) -> int:
@@ -29,8 +30,8 @@ def _with_stages(tiling: Tiling, source: Operands, room: int, parts: int = 1) ->
     return replace(tiling, stages=min(room // stage, steps, 8))
 
 
-def _streaming(source: Operands, rows: int, split: int = 1) -> Tiling:
-    tokens, depth = _even_tile(len(source.x), FEW), 2 - _groups(source) % 2
+def _streaming(source: Operands, rows: int, split: int = 1, most_tokens: int = FEW) -> Tiling:
+    tokens, depth = _even_tile(len(source.x), most_tokens), 2 - _groups(source) % 2
     tiling = Tiling(rows, tokens, 0, depth, split, batch=4 if tokens <= 24 else 2)
     alone = tile_count(tiling, len(source.x), len(source.w)) <= PROCESSORS
     return _with_stages(tiling, source, (210 if alone and tokens > 24 else 112) * KIB)
@@ -40,11 +41,22 @@ def _cost(tiling: Tiling, source: Operands, parts: int) -> float:
     """Roughly, the nanoseconds that the busiest multiprocessor takes, and that adding up the shares takes later."""
     tokens, rows = len(source.x), len(source.w) // parts
     waves = -(-tile_count(tiling, tokens, rows) // PROCESSORS)
-    step = 210 + parts * tiling.rows * tiling.tokens / (55 if tiling.tokens_left else 45)
-    return waves * (step * _groups(source) / tiling.split + 1500) + (tiling.split - 1) * tokens * rows / 1000
+    rate = 55 if tiling.tokens_left else 52 if _has_spare_registers(tiling, parts) else 45
+    tile = (210 + parts * tiling.rows * tiling.tokens / rate) * _groups(source)
+    if tiling.whole:
+        return (waves - 1) * (tile + 1500) + tile / tiling.split + 8000
+    return waves * (tile / tiling.split + 1500) + (tiling.split - 1) * tokens * rows / 1000
 
 
-def _persistent(source: Operands, parts: int, splits: range, tokens_left: bool) -> Tiling:
+def _with_split_end(tiling: Tiling, source: Operands) -> Tiling:
+    """For a gated product whose last wave would leave most multiprocessors idle: its tiles are split among them."""
+    across, down = -(-len(source.x) // tiling.tokens), len(source.w) // (2 * GROUP)
+    whole = across * down // PROCESSORS * PROCESSORS // across
+    split = min(PROCESSORS // ((down - whole) * across), _groups(source) // 5, 8) if 0 < whole < down else 1
+    return replace(tiling, whole=whole, split=split) if split > 1 else tiling
+
+
+def _persistent(source: Operands, parts: int, splits: range, tokens_left: bool, split_end: bool = False) -> Tiling:
     tokens, rows = len(source.x), len(source.w) // parts
     options = []
     for tile_rows in (2 * GROUP // parts, GROUP):
@@ -53,17 +65,30 @@ def _persistent(source: Operands, parts: int, splits: range, tokens_left: bool) 
         if tokens_left and tokens >= 2 * ROWS:
             shapes.append(Tiling(tile_rows, 2 * ROWS, 0, tokens_left=True))
         options += [replace(shape, split=split) for shape in shapes for split in splits if tile_rows <= rows]
-    best = min(options, key=lambda tiling: _cost(tiling, source, parts))
-    best = replace(best, blocks=min(PROCESSORS, tile_count(best, tokens, rows)))
-    staging = 16 * KIB if best.tokens_left else best.tokens * 2 * GROUP
-    return _with_stages(best, source, 218 * KIB - staging, parts)
+    options += [_with_split_end(tiling, source) for tiling in options if split_end]
+    return _on_blocks(min(options, key=lambda tiling: _cost(tiling, source, parts)), source, parts)
+
+
+def _on_blocks(tiling: Tiling, source: Operands, parts: int) -> Tiling:
+    """On as few as end no later, which may leave room for a side product."""
+    tiles = tile_count(tiling, len(source.x), len(source.w) // parts)
+    blocks = PROCESSORS if tiling.whole else -(-tiles // -(-tiles // PROCESSORS))
+    staging = 16 * KIB if tiling.tokens_left else tiling.tokens * 2 * GROUP
+    tiling = replace(tiling, blocks=blocks, batch=2 if _has_spare_registers(tiling, parts) else 1)
+    return _with_stages(tiling, source, 218 * KIB - staging, parts)
+
+
+def _has_spare_registers(tiling: Tiling, parts: int) -> bool:
+    """For both of a warpgroup's products at once, so that it scales one while the other is multiplied. A gated tile
+    has none: its two parts have their own scales."""
+    return parts == 1 and tiling.rows > GROUP and tiling.tokens <= 96
 
 
 def for_product(source: Operands, may_split: bool = False) -> Tiling:
     if isinstance(source.w, Grouped):
         return _for_grouped(source, most_split=4 if may_split else 1)
     most = max(1, min(4, _groups(source) // 8)) if may_split else 1
-    if len(source.x) > STREAMED:
+    if len(source.x) > STREAMED or (len(source.x) == 2 * ROWS and not may_split):
         return _persistent(source, 1, range(1, most + 1), tokens_left=True)
     return _streaming(source, GROUP, max(1, min(most, PROCESSORS * GROUP // len(source.w))))
 
@@ -82,13 +107,13 @@ def with_split(source: Operands, split: int, tokens_left: bool = True) -> Tiling
     return _streaming(source, ROWS if split > 1 else GROUP, split)
 
 
-def for_gated_product(source: Operands, tokens_left: bool) -> Tiling:
+def for_gated_product(source: Operands, tokens_left: bool, may_split: bool = False) -> Tiling:
     """The tokens may be the left operand only if the result is FP8."""
     if isinstance(source.w, Grouped):
         return _for_grouped(source, parts=2)
     tokens = len(source.x)
     if tokens > FEW:
-        return _persistent(source, 2, range(1, 2), tokens_left)
+        return _persistent(source, 2, range(1, 2), tokens_left, may_split)
     tiling = Tiling(GROUP, tokens, 0, batch=4 if tokens <= 24 else 1)
     return _with_stages(tiling, source, 110 * KIB - tokens * 2 * GROUP, parts=2)
 
@@ -104,8 +129,6 @@ def for_gate_apart(source: Operands) -> Tiling | None:
         return None
     if tokens <= 16 and _groups(source) % 2 == 0:
         return _with_stages(Tiling(ROWS, tokens, 0, depth=2, batch=4), source, 48 * KIB)
-    if FEW < tokens <= STREAMED:
-        return _with_stages(Tiling(GROUP, _even_tile(tokens, FEW), 0), source, 77 * KIB)
     return None
 
 
@@ -115,12 +138,15 @@ def for_small(source: Operands) -> Tiling:
 
 def for_side(source: Operands, main: Tiling) -> Tiling | None:
     """For a small product in the same launch as a large one, if that leaves room for it."""
+    tokens = len(source.x)
     if not main.blocks:
-        return for_small(source)
-    tiling = Tiling(GROUP, _even_tile(len(source.x), FEW), 0, depth=2, batch=2)
-    blocks = tile_count(tiling, len(source.x), len(source.w))
-    fits = main.blocks + blocks <= PROCESSORS and len(source.w) in (96, GROUP)  # rows for both warpgroups
-    return _with_stages(replace(tiling, blocks=blocks), source, 200 * KIB) if fits else None
+        return _streaming(source, ROWS, most_tokens=40 if tokens <= FEW else FEW)
+    fits = main.blocks + SIDE_BLOCKS <= PROCESSORS and tokens <= SIDE_BLOCKS * FEW
+    if not fits or len(source.w) not in (96, GROUP):  # rows for both warpgroups
+        return None
+    tiling = Tiling(GROUP, _even_tile(tokens, -(-tokens // SIDE_BLOCKS)), 0, depth=2, batch=2)
+    blocks = tile_count(tiling, tokens, len(source.w))
+    return _with_stages(replace(tiling, blocks=blocks), source, 200 * KIB)
 
 
 def _grouped_cost(tiling: Tiling, source: Operands, parts: int = 1) -> float:

@@ -1,0 +1,97 @@
+"""How a block's warpgroups take a dense product's pipeline through its tiles: one alone, or one copying for two."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax import lax
+
+from jgdn.pallas.hopper.groups import Ref
+from jgdn.pallas.hopper.matmul import Operands, Pipeline, Place, Tiling, tile_count
+from jgdn.pallas.hopper.mosaic import pl, plgpu
+
+Finish = Callable[[list[jax.Array], Place, Any], None]  # (one warpgroup's totals, the tile, the warpgroup)
+
+
+def _run_alone(line: Pipeline, tile: jax.Array, finish: Finish) -> None:
+    """One warpgroup refills its own stages. Such blocks are small enough to share a multiprocessor."""
+    at = line.place(tile)
+    first, steps = line.steps(at)
+
+    def refill(i: jax.Array, stage: jax.Array) -> None:
+        @pl.when(i + line.tiling.stages < steps)
+        def _() -> None:
+            plgpu.commit_smem()
+            line.fetch(at, first + i + line.tiling.stages, stage)
+
+    line.fill(at)
+    finish(line.total(at, 0, 0, 0, refill), at, 0)
+
+
+def _run_specialized(line: Pipeline, block: jax.Array, finish: Finish) -> None:
+    """One warpgroup copies, tile after tile. Of the other two, one scales while the other has the tensor cores."""
+    t, warpgroup = line.tiling, lax.axis_index("warpgroup")
+    turns = lax.div(tile_count(t, line.source.x.shape[0], line.part_rows) - block + t.blocks - 1, t.blocks)
+
+    def produce(turn: jax.Array, done: jax.Array) -> jax.Array:
+        at = line.place(block + turn * t.blocks)
+        first, steps = line.steps(at)
+        with line.fetching_weight_scales(at, turn):
+            pass
+
+        @pl.loop(0, steps)
+        def _(i: jax.Array) -> None:
+            stage = lax.rem(done + i, t.stages)
+            pl.when(done + i >= t.stages)(lambda: plgpu.barrier_wait(line.empty.at[stage]))
+            plgpu.commit_smem()  # the scales were read by ordinary loads
+            line.fetch(at, first + i, stage)
+
+        return done + steps
+
+    def consume(line: Pipeline, turn: jax.Array, done: jax.Array) -> jax.Array:
+        at = line.place(block + turn * t.blocks)
+        finish(
+            line.total(at, turn, done, warpgroup, lambda _, s: plgpu.barrier_arrive(line.empty.at[s])), at, warpgroup
+        )
+        return done + line.steps(at)[1]
+
+    def producer() -> None:
+        plgpu.set_max_registers(40, action="decrease")
+        lax.fori_loop(0, turns, produce, 0)
+        pl.loop(0, t.stages)(lambda stage: plgpu.barrier_wait(line.empty.at[stage]))  # leave no arrival unawaited
+
+    def consumer() -> None:
+        plgpu.set_max_registers(232, action="increase")
+        first: Any = 0
+        done = 0
+        if t.whole:  # in one loop with the split tiles, ptxas would clear each product's registers one by one
+            first = lax.div(pl.cdiv(line.source.x.shape[0], t.tokens) * t.whole - block + t.blocks - 1, t.blocks)
+            unsplit = dataclasses.replace(line, tiling=dataclasses.replace(t, split=1, whole=0))
+            done = lax.fori_loop(0, first, functools.partial(consume, unsplit), 0)
+        lax.fori_loop(first, turns, functools.partial(consume, line), done)
+        plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+
+    lax.cond(warpgroup == t.warpgroups, producer, consumer)
+
+
+def multiply_tiles(
+    kind: type[Pipeline],
+    tiling: Tiling,
+    source: Operands,
+    block: jax.Array,
+    finish: Callable[..., None],
+    *scratch: Any,
+    parts: int = 1,
+) -> None:
+    """A kernel's body. It calls `finish(totals, place, warpgroup, *scratch)` for each tile of this block."""
+    ring, copies = kind.scratch(tiling, source, parts)
+    full = plgpu.Barrier(num_arrivals=copies, num_barriers=tiling.stages)
+    empty = plgpu.Barrier(num_arrivals=tiling.warpgroups, num_barriers=tiling.stages) if tiling.blocks else None
+
+    def scoped(ring: Operands, full: Ref, empty: Ref, *scratch: Ref) -> None:
+        run = _run_specialized if tiling.blocks else _run_alone
+        run(kind(tiling, parts, source, ring, full, empty), block, lambda *args: finish(*args, *scratch))
+
+    pl.run_scoped(scoped, ring, full, empty, *scratch, collective_axes="warpgroup")
