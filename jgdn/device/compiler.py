@@ -30,6 +30,8 @@ GPU_OPTIONS: dict[str, Any] = {
     "xla_gpu_graph_min_graph_size": 1,
     # Merged products concatenate their operands, and XLA has miscompiled that for grouped heads.
     "xla_gpu_dot_merger_threshold_mb": 0,
+    # It would hand a kernel a slice of the step's table where it lies, which is not aligned as Mosaic GPU needs.
+    "xla_gpu_enable_dynamic_slice_fusion": False,
     # This pass counts a pool that is updated in place several times over, and warns that it cannot fit.
     "xla_disable_hlo_passes": "rematerialization",
 }

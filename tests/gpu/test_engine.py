@@ -8,6 +8,7 @@ import jgdn
 from jgdn.device import sampling
 from tests.checkpoints import IM_START
 from tests.engine.driver import forget_prefixes, on_its_thread, prompt_of, submit
+from tests.gpu.test_deterministic import shorten
 
 # So hot that the noise, which the drafter shares, decides most draws: random weights then accept runs of any length.
 HOT = {"temperature": 6.0, "ignore_eos": True}
@@ -68,6 +69,19 @@ def test_the_engine_is_as_close_to_float32_as_transformers_at_its_precision(make
     assert distance < 1.15 * allowed
     assert worst < 2 * allowed
     assert max(regrets) < allowed / 4
+
+
+def test_a_step_of_8192_tokens_reads_a_prompt_as_small_steps_do(gpu, monkeypatch):
+    """At this size XLA would pass the kernels slices of the table that are not aligned."""
+    shorten(monkeypatch, "35B-A3B")
+
+    def scored(tokens):
+        options = OPTIONS | {"max_num_batched_tokens": tokens, "num_speculative_tokens": 0, "warmup": False}
+        with jgdn.Engine("35B-A3B", load_format="dummy", num_gpu_blocks_override=128, **options) as engine:
+            entries = engine.generate(prompt_of(5000), max_tokens=0, prompt_logprobs=0).prompt_logprobs[1:]
+        return np.array([entry.logprob for entry in entries])
+
+    assert np.abs(scored(8192) - scored(128)).mean() < 0.1  # a broken path is off by more than 1
 
 
 @pytest.mark.parametrize("kernels", ["pallas", "portable"])

@@ -92,18 +92,27 @@ def lower(file):
     file.write_bytes(pickle.dumps(lowered))
 
 
-def compile_for(card, file):
+def absent_device(card):
+    """One that programs can be compiled for."""
     target = f"""platform_name: "CUDA" dnn_version_info {{ major: 9 }} gpu_device_info {{
         cuda_compute_capability {{ major: {card // 10} minor: {card % 10}
             feature_extension: {"ACCELERATED_FEATURES" if card >= 90 else "NONE"} }}
         shared_memory_per_block_optin: {SHARED_BYTES} device_memory_size: {24 << 30}
         threads_per_warp: 32 threads_per_block_limit: 1024 threads_per_core_limit: 1536 core_count: 80
         block_dim_limit_x: 2147483647 block_dim_limit_y: 65535 block_dim_limit_z: 65535 }}"""
-    device = topologies.get_topology_desc("", "cuda", target_config=target, topology="1x1x1").devices[0]
+    return topologies.get_topology_desc("", "cuda", target_config=target, topology="1x1x1").devices[0]
+
+
+def compiled_for(device, function, *arguments):
+    placed = jax.tree.map(lambda x: x.update(sharding=jax.sharding.SingleDeviceSharding(device)), arguments)
+    return jax.jit(function).lower(*placed).compile(GPU_OPTIONS)
+
+
+def compile_for(card, file):
+    device = absent_device(card)
     for name, exported, arguments in pickle.loads(file.read_bytes()):
         print("op", name, flush=True)
-        placed = jax.tree.map(lambda x: x.update(sharding=jax.sharding.SingleDeviceSharding(device)), arguments)
-        jax.jit(exported.call).lower(*placed).compile(GPU_OPTIONS)
+        compiled_for(device, exported.call, *arguments)
 
 
 if __name__ == "__main__":
