@@ -1,5 +1,6 @@
 """Every program that an engine runs, with the shapes that it is compiled for."""
 
+import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -34,9 +35,10 @@ def placed(mesh: Mesh, shapes: Any, specs: Any) -> Any:
     return jax.tree.map(lambda leaf, spec: leaf.update(sharding=NamedSharding(mesh, spec)), shapes, specs)
 
 
-def outside_layers(params: Params) -> Params:
-    """All that `finish` and `score` read. Each array passed costs the host about a microsecond."""
-    return {name: value for name, value in params.items() if not name.startswith("layers_")}
+def only_layers(params: Params, layers: range = range(0)) -> Params:
+    """With all that lies outside the layers. Each array that a program is passed costs the host a few microseconds."""
+    kept = {f"layers_{index}" for index in layers}
+    return {name: value for name, value in params.items() if name in kept or not name.startswith("layers_")}
 
 
 def output_head(params: Params) -> Any:
@@ -62,6 +64,7 @@ class Shapes:
     pages: int
     max_pages: int  # of one request
     bursts: bool = False
+    leads: bool = False
     prefix_caching: bool = False
     offloading: bool = False
     fp8_pages: bool = False
@@ -73,6 +76,13 @@ class Shapes:
     @property
     def width(self) -> int:
         return max(bucket.width for bucket in self.buckets)
+
+    def parts(self, bucket: Bucket) -> list[range]:
+        """The layers of each lead, and then those of `forward`. The host launches a layer somewhat sooner than the
+        device runs one, so each part can be a little longer than the last."""
+        count = self.config.num_hidden_layers
+        cuts = {count * share // 16 for share in (1, 3, 6, 10)} if self.leads and bucket.prefill else set()
+        return [range(*ends) for ends in itertools.pairwise(sorted({0, *cuts, count}))]
 
     def on_shares(self, function: Callable[..., Any], inputs: tuple[Any, ...], outputs: Any) -> Callable[..., Any]:
         return jax.shard_map(function, mesh=self.mesh, in_specs=inputs, out_specs=outputs, check_vma=False)
@@ -119,6 +129,8 @@ def programs(shapes: Shapes) -> dict[tuple[Any, ...], Program]:
     found += _transfers(shapes, cache, paging.pages_for_state(*_kept(jax.eval_shape(share))))
     if shapes.tower:
         found += _images(shapes, cache)
+    # A lead has the kernels of its bucket's `forward`. Compiled after it, it finds them ready; beside it, it does not.
+    found.sort(key=lambda program: program.key[0] == "lead")
     return {program.key[:1] if not program.arguments else program.key: program for program in found}
 
 
@@ -133,20 +145,26 @@ def _without_kernels(function: Callable[..., Any]) -> Callable[..., Any]:
 def _steps(shapes: Shapes, bucket: Bucket, cache: Cache) -> Iterator[Program]:
     whole, verified = NamedSharding(shapes.mesh, P()), shapes.verified(bucket)
     table, tables = shapes.array(jnp.int32, bucket.words), shapes.array(jnp.int32, bucket.rows, shapes.max_pages)
-    outside, head, outputs = outside_layers(shapes.params), shapes.head, (shardings(cache), whole)
+    outside, head, outputs = only_layers(shapes.params), shapes.head, (shardings(cache), whole)
 
-    def method(name: str) -> Callable[..., Any]:
+    def method(name: str, *constants: Any) -> Callable[..., Any]:
         def run(kernels: Kernels, params: Params, head: DraftHead | None, *arguments: Any) -> Any:
             chosen = Deterministic(kernels) if shapes.deterministic else kernels
             model = Transformer(shapes.config.shard(shapes.mesh.size), shapes.dtype, chosen, AXIS)
-            return getattr(shapes.step_type(model, shapes.mesh, params, head), name)(bucket, *arguments)
+            return getattr(shapes.step_type(model, shapes.mesh, params, head), name)(bucket, *arguments, *constants)
 
         return run
 
-    def forward(*arguments: Any) -> Any:
-        return method("forward")(*arguments[:-1])  # the last only lends its memory to the result
+    *leads, rest = shapes.parts(bucket)
+    for layers in leads:
+        inputs: tuple[Any, ...] = only_layers(shapes.params, layers), None, cache, table, tables, verified.hidden
+        yield Program(("lead", bucket, layers), method("lead", layers), inputs, outputs, (2, 5), keep_unused=True)
 
-    inputs: tuple[Any, ...] = shapes.params, None, cache, table, tables, verified
+    def forward(*arguments: Any) -> Any:
+        *others, spent = arguments  # it brings the leads' result, and lends its memory to this one
+        return method("forward", rest.start)(*others, spent.hidden)
+
+    inputs = only_layers(shapes.params, rest), None, cache, table, tables, verified
     yield Program(("forward", bucket), forward, inputs, shardings((cache, verified)), (2, 5), keep_unused=True)
     floor = shapes.array(jnp.float32, bucket.rows, bucket.width)
     inputs = outside, head, cache, table, tables, verified.hidden, verified.logits, floor

@@ -13,6 +13,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax._src.interpreters import pxla
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 from tqdm.auto import tqdm
@@ -20,7 +21,7 @@ from tqdm.auto import tqdm
 from jgdn.device.cache import Cache
 from jgdn.device.compiler import Compiler
 from jgdn.device.draft_head import DraftHead
-from jgdn.device.programs import Shapes, output_head, outside_layers, programs
+from jgdn.device.programs import Shapes, only_layers, output_head, programs
 from jgdn.device.sampling import is_short
 from jgdn.device.step import Params, Verified
 from jgdn.device.table import Bucket, Table
@@ -143,14 +144,20 @@ class Runner:
         if bucket not in self._spent:
             shapes = self.shapes.verified(bucket)
             self._spent[bucket] = jax.tree.map(lambda x: jax.device_put(np.zeros(x.shape, x.dtype), x.sharding), shapes)
+        (*leads, rest), uploaded, spent = self.shapes.parts(bucket), self._upload(table), self._spent.pop(bucket)
+        for layers in leads:
+            self.cache, stream = self.program("lead", bucket, layers)(
+                only_layers(self.params, layers), None, self.cache, *uploaded, spent.hidden
+            )
+            spent = spent._replace(hidden=stream)
         self.cache, self._spent[bucket] = self.program("forward", bucket)(
-            self.params, None, self.cache, *self._upload(table), self._spent[bucket]
+            only_layers(self.params, rest), None, self.cache, *uploaded, spent
         )
         return Flight(table, verified=self._spent[bucket])
 
     def finish(self, flight: Flight, masks: np.ndarray | None, *, everything: bool = False) -> None:
         """Of the optional programs, only those that some row needs are run."""
-        table, (hidden, logits, words), params = flight.table, flight.verified, outside_layers(self.params)
+        table, (hidden, logits, words), params = flight.table, flight.verified, only_layers(self.params)
         bucket, rows = table.bucket, table.rows[table.rows["samples"] > 0]
         size, uploaded = (bucket.rows, bucket.width), self._upload(table)
 
@@ -242,16 +249,21 @@ class Runner:
             self._constants[key] = jax.device_put(make(), self._whole)
         return self._constants[key]
 
+    def _put(self, array: np.ndarray) -> jax.Array:
+        """What `jax.device_put` ends in. The way there takes twice as long, and a first token waits for it."""
+        kind, devices = jax.core.ShapedArray(array.shape, array.dtype), list(self.shapes.mesh.devices.flat)
+        return pxla.batched_device_put(kind, self._whole, [array] * len(devices), devices)
+
     def _upload(self, table: Table) -> tuple[jax.Array, jax.Array]:
         """The table and the page tables. While all rows decode, most steps find both as the last one left them."""
         if not np.array_equal(table.words, self._table[0]):
-            self._table = table.words, jax.device_put(table.words, self._whole)
+            self._table = table.words, self._put(table.words)
         identity = table.bucket.rows, [id(own) for own in table.pages]  # a request's are replaced, never changed
         if identity != self._tables[0]:
             padded = np.zeros((table.bucket.rows, self.shapes.max_pages), np.int32)
             for row, own in enumerate(table.pages):
                 padded[row, : len(own)] = own
-            self._tables = identity, table.pages, jax.device_put(padded, self._whole)
+            self._tables = identity, table.pages, self._put(padded)
         return self._table[1], self._tables[2]
 
 

@@ -5,6 +5,7 @@ same in any batch and however the position was reached, which is what lets specu
 comes down to a floor under the logits, found without sorting the vocabulary.
 """
 
+import math
 from typing import Any
 
 import jax
@@ -22,13 +23,14 @@ FAN = 16  # logits in a group
 UNLESS_ALONE = -1e30  # the logit of a token that is drawn only if a grammar allows nothing else
 
 
-def gumbel(seed: jax.Array, positions: jax.Array, ids: jax.Array) -> jax.Array:
+def gumbel(seed: jax.Array, positions: jax.Array, ids: jax.Array, *, rough: bool = False) -> jax.Array:
     """f32[R, W, N] from seed u32[R, 2], positions i32[R, W] and token ids i32[N] or i32[R, 1, N]."""
     first = mix(mix(positions.astype(jnp.uint32) + mix(seed[:, 1:] ^ jnp.uint32(0x9E3779B9))) ^ seed[:, :1])
     offset = mix(seed[:, 1:] + jnp.uint32(1))
     # A token whose id equalled the offset would cancel the second key, and get the same bits at every position.
     second = mix(first + jnp.where(offset < MAX_VOCAB, ~offset, offset))
-    return gumbel_of(mix(mix(ids.astype(jnp.uint32) + first[..., None]) ^ second[..., None]))
+    bits = mix(mix(ids.astype(jnp.uint32) + first[..., None]) ^ second[..., None])
+    return rough_gumbel_of(bits) if rough else gumbel_of(bits)
 
 
 def gumbel_of(bits: jax.Array) -> jax.Array:
@@ -37,8 +39,16 @@ def gumbel_of(bits: jax.Array) -> jax.Array:
     return -jnp.log(-jnp.log1p(-uniform))
 
 
-def noise(rows: Rows, positions: jax.Array, ids: jax.Array) -> jax.Array:
-    return rows.temperature[:, None, None] * gumbel(rows.seed, positions, ids)
+def rough_gumbel_of(bits: jax.Array) -> jax.Array:
+    """Within 0.15 of `gumbel_of` but for the lowest twentieth, and with no logarithm to compute: a float's bits, read
+    as an integer, are nearly one."""
+    uniform = (bits.astype(jnp.float32) + 0.5) * 2.0**-32
+    log2 = lax.bitcast_convert_type(uniform, jnp.int32).astype(jnp.float32) * 2.0**-23 - 126.94
+    return -(math.log(2) * log2 + 0.5 * uniform + 0.7 * uniform**4)
+
+
+def noise(rows: Rows, positions: jax.Array, ids: jax.Array, *, rough: bool = False) -> jax.Array:
+    return rows.temperature[:, None, None] * gumbel(rows.seed, positions, ids, rough=rough)
 
 
 def draw(logits: jax.Array, rows: Rows, positions: jax.Array, ids: jax.Array) -> jax.Array:

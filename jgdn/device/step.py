@@ -2,10 +2,14 @@
 
 They are two programs so that the optional ones (penalties, grammars, filters) fit in between, and so that a grammar's
 masks can be computed while `forward` runs. Where no row needs any of that, `burst` takes several whole steps in one.
+
+The host takes several milliseconds to launch all the layers, and a prompt may find the device idle. So its first layers
+are programs of their own, the leads, which the device runs while the host launches the rest.
 """
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -45,15 +49,27 @@ class Step:
     params: Params
     head: DraftHead | None = None
 
-    def forward(self, bucket: Bucket, cache: Cache, table: jax.Array, tables: jax.Array) -> tuple[Cache, Verified]:
+    def lead(
+        self, bucket: Bucket, cache: Cache, table: jax.Array, tables: jax.Array, stream: Any, layers: range
+    ) -> tuple[Cache, jax.Array]:
+        """Some of the layers, as `Transformer.step` takes them. From the first on, `stream` is not read."""
         step = Packed.of(self.model.config, bucket, cache, table, tables)
-        caches = state_specs(self.model.is_deterministic), SPECS.pages
-        hidden, state, pages = self._on_shares(Transformer.step, (P(), *caches, P()), (P(), *caches))(
-            step.tokens, cache.state, cache.pages, step.batch
+        caches, run = (state_specs(self.model.is_deterministic), SPECS.pages), partial(Transformer.step, layers=layers)
+        stream, state, pages = self._on_shares(run, (P(), *caches, P()), (P(), *caches))(
+            stream if layers.start else step.tokens, cache.state, cache.pages, step.batch
         )
+        return cache.replace(state=state, pages=pages), stream
+
+    def forward(
+        self, bucket: Bucket, cache: Cache, table: jax.Array, tables: jax.Array, stream: Any = None, first: int = 0
+    ) -> tuple[Cache, Verified]:
+        """The layers that no `lead` has run, and the output head."""
+        step = Packed.of(self.model.config, bucket, cache, table, tables)
+        layers = range(first, self.model.config.num_hidden_layers)
+        cache, hidden = self.lead(bucket, cache, table, tables, stream, layers)
         scored = hidden[step.places.ravel()] if bucket.prefill else hidden[: step.places.size]
         logits = self.logits(scored).reshape(*step.places.shape, -1)
-        return cache.replace(state=state, pages=pages), Verified(hidden, logits, step.words)
+        return cache, Verified(hidden, logits, step.words)
 
     def finish(
         self,
@@ -131,7 +147,7 @@ class Step:
             out_specs=P(None, AXIS),
             check_vma=False,
         )(hidden, self.head.rough)
-        ids = finalists(rough[:count] + sampling.noise(rows, positions, self.head.ids)[:, 0], self.head.ids)
+        ids = finalists(rough[:count] + sampling.noise(rows, positions, self.head.ids, rough=True)[:, 0], self.head.ids)
         logits = self._on_shares(Transformer.logits_of, (P(), P()), P())(hidden[:count], ids)
         return jnp.take_along_axis(ids, sampling.draw(logits[:, None], rows, positions, ids[:, None]), axis=1)[:, 0]
 

@@ -81,6 +81,7 @@ def plan(checkpoint: Checkpoint, options: Options, step_type: type[Step], for_im
     shapes = Shapes(
         *(config, mesh, dtype, params, head, buckets, sizes.slots, sizes.pages, pages_for(sizes.max_model_len)),
         bursts=most_steps > 1,
+        leads=card is not None,
         prefix_caching=caching,
         offloading=host_pages > 0,
         fp8_pages=options.kv_cache_dtype.startswith("fp8"),

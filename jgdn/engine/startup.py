@@ -58,7 +58,8 @@ def start(
         runner = Runner(shapes, compiler)
         # Without a warm-up, the programs of a first short request still show whether the kernels can be used.
         first = buckets[0], next(bucket for bucket in buckets if bucket.prefill)
-        early = [(name, bucket) for bucket in first for name in ("forward", "finish")] if card else []
+        leads = [("lead", first[1], layers) for layers in shapes.parts(first[1])[:-1]]
+        early = [*leads, *((name, bucket) for bucket in first for name in ("forward", "finish"))] if card else []
         runner.compile("empty_cache")
         compiling = runner.compile_all() if options.warmup else [runner.compile(*key) for key in early]
         runner.fill(lambda: checkpoint.load(dtype, options.quantization, mesh, mtp=drafts), draft_ids)

@@ -79,7 +79,8 @@ class Transformer(Part):
         if shift is not None:
             shift = jnp.pad(shift, ((0, 0), (0, -length % BLOCK), (0, 0))).reshape(-1, 3)
         sequences = Sequences.of(self.config, len(padded), padded.shape[1], shift=shift)
-        hidden = [self._through_layers(self.embedded(padded.ravel(), rows), None, sequences)[0]]
+        embedded = self.embedded(padded.ravel(), rows)
+        hidden = [self._through_layers(embedded, None, sequences, range(len(self.layers)))[0]]
         passes: Any = ()
         for ahead in range(drafts):
             following = self.embedded(jnp.roll(padded, -1 - ahead, axis=1).ravel(), rows)
@@ -88,10 +89,15 @@ class Transformer(Part):
             hidden.append(drafted)
         return [sequences.apart(x)[:, :length] for x in hidden]
 
-    def step(self, tokens: jax.Array, state: State, pages: Pages, batch: Batch) -> tuple[jax.Array, State, Pages]:
-        """One step of the engine, from its buffer i32[T] to hidden states [T, D]."""
-        embedded = self.embedded(tokens, batch.image_rows)
-        hidden, caches = self._through_layers(embedded, {DELTA: state, ATTENTION: pages}, batch)
+    def step(
+        self, x: jax.Array, state: State, pages: Pages, batch: Batch, layers: range
+    ) -> tuple[jax.Array, State, Pages]:
+        """One step of the engine, from its buffer i32[T] to hidden states [T, D].
+
+        `layers` may be a part of the model. What passes from one part to the next is the residual stream [T, D].
+        """
+        stream = x if layers.start else self.embedded(x, batch.image_rows)
+        hidden, caches = self._through_layers(stream, {DELTA: state, ATTENTION: pages}, batch, layers)
         return hidden, caches[DELTA], caches[ATTENTION]
 
     def draft(
@@ -131,10 +137,12 @@ class Transformer(Part):
         first, missing = (jax.lax.axis_index(self.axis) * matrix.shape[0], 0) if self.is_split else (0, jnp.nan)
         return matrix.rows(ids - first, missing)
 
-    def _through_layers(self, embedded: jax.Array, caches: Any, batch: Batch | Sequences) -> tuple[jax.Array, Any]:
-        x, types = embedded[None], self.config.layer_types
-        residual = jnp.zeros_like(x[0])
-        for index, (layer, kind) in enumerate(zip(self.layers, types, strict=True)):
+    def _through_layers(
+        self, stream: jax.Array, caches: Any, batch: Batch | Sequences, layers: range
+    ) -> tuple[jax.Array, Any]:
+        x, residual, types = stream[None], jnp.zeros_like(stream), self.config.layer_types
+        for index in layers:
+            layer, kind = self.layers[index], types[index]
             if caches is None:
                 x, residual, _ = layer.traced_once(x, residual, (), batch)
                 continue
@@ -142,8 +150,8 @@ class Transformer(Part):
                 x, residual, _at_layer(caches[kind], types[:index].count(kind)), batch
             )
             caches = caches | {kind: cache.replace(layer=None)}
-        hidden, _ = self.kernels(add_norm, x, residual, self.norm, eps=self.config.rms_norm_eps, fp8=False)
-        return hidden.values, caches
+        hidden, stream = self.kernels(add_norm, x, residual, self.norm, eps=self.config.rms_norm_eps, fp8=False)
+        return hidden.values if layers.stop == len(types) else stream, caches
 
 
 def _at_layer(cache: Any, index: int) -> Any:

@@ -70,6 +70,11 @@ def unmix(x):
     return x ^ x >> 16
 
 
+def test_the_drafters_rough_noise_follows_the_real_one():
+    bits = np.geomspace(1, 0.95 * 2**32, 10_000).astype(np.uint32)
+    np.testing.assert_allclose(sampling.rough_gumbel_of(bits), sampling.gumbel_of(bits), atol=0.15)
+
+
 def test_no_seed_gives_a_token_the_same_noise_at_every_position():
     """A seed's lower half becomes an offset. These are the seeds whose offset is a token's id, or near an extreme."""
     offsets = [0, 1, 3682, 248_319, sampling.MAX_VOCAB - 1, sampling.MAX_VOCAB, 2**31, 2**32 - 1]

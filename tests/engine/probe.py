@@ -25,9 +25,9 @@ def record_drafts(position, count):
 
 
 class Recording(Step):
-    def forward(self, bucket, cache, table, tables):
+    def forward(self, bucket, cache, table, tables, *rest):
         batch = Packed.of(self.model.config, bucket, cache, table, tables).batch
-        cache, verified = super().forward(bucket, cache, table, tables)
+        cache, verified = super().forward(bucket, cache, table, tables, *rest)
         first = (batch.prefill if bucket.prefill else batch.decode).position[0]
         jax.debug.callback(record_target, self.logits(verified.hidden), batch.live, first)
         return cache, verified

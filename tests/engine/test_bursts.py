@@ -1,10 +1,13 @@
-"""Several steps in a call, and fewer drafts under load: neither changes a token."""
+"""Several steps in a call, a step in several programs, and fewer drafts under load: none changes a token."""
 
 import threading
+from dataclasses import replace
+from unittest import mock
 
 import pytest
 
 from jgdn.device.table import Bucket
+from jgdn.engine import startup
 from jgdn.engine.pace import ADDED_WAIT, Pace
 from tests.engine.conftest import HOT, start
 from tests.engine.driver import assert_all_memory_is_back, before_each_plan, on_its_thread, prompt_of, submit
@@ -12,8 +15,16 @@ from tests.engine.driver import assert_all_memory_is_back, before_each_plan, on_
 
 @pytest.fixture(scope="module")
 def bursting(tiny):
-    table = [[1, 1, 5], [2, 4, 1]]
-    with start(tiny, max_num_seqs=4, num_scheduler_steps=3, num_speculative_tokens_per_batch_size=table) as engine:
+    """With leads too, as on a GPU."""
+    table, plan = [[1, 1, 5], [2, 4, 1]], startup.plan
+
+    def with_leads(*arguments):
+        planned = plan(*arguments)
+        return planned._replace(shapes=replace(planned.shapes, leads=True))
+
+    with mock.patch.object(startup, "plan", with_leads):
+        engine = start(tiny, max_num_seqs=4, num_scheduler_steps=3, num_speculative_tokens_per_batch_size=table)
+    with engine:
         yield engine
 
 
@@ -23,6 +34,7 @@ def test_a_call_takes_several_steps_and_a_stream_gets_each(bursting, solo):
         reply = submit(bursting, prompt_of(60), **sampling).wait()
     assert reply.ids == solo.generate(prompt_of(60), **sampling).token_ids
     assert max(reply.runs) == 6 and len(calls) < len(reply.runs) / 2 < bursting.stats().steps - before
+    assert len([key for key in bursting._loop.runner._compiled if key[0] == "lead"]) >= 2
 
 
 def test_requests_join_and_leave_as_the_width_changes(bursting, solo):
