@@ -13,6 +13,7 @@ MAX_LOGPROBS = 20
 MAX_STOP_TOKENS, MAX_END_TOKENS = 32, 8  # a request's own, and the checkpoint's
 STOP_TOKENS = MAX_STOP_TOKENS + MAX_END_TOKENS
 DEAD, DECODE, PREFILL = 0, 1, 2
+FEW_ROWS = 8
 
 # One row of a step. Every field is four bytes wide, so that the table travels as one int32 array.
 ROW = np.dtype(
@@ -87,6 +88,8 @@ def ladder(widths: Sequence[int], max_tokens: int, growth: int) -> list[Bucket]:
     width = widths[-1]
     largest = max(round_up(max_tokens, BLOCK), round_up(len(widths) * width, BLOCK) + BLOCK)
     mixed = [Bucket(n, max(r for r in rows if r * width <= n), True, width) for n in rungs(2 * BLOCK, largest, growth)]
+    if mixed[0].rows > 2 * FEW_ROWS:  # a short prompt that comes alone would pay for all those rows
+        mixed.insert(0, mixed[0]._replace(rows=max(r for r in rows if r <= FEW_ROWS)))
     return decode + mixed
 
 

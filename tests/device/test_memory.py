@@ -42,6 +42,11 @@ def test_the_last_bucket_holds_every_row_and_a_chunk(width, rows, tokens):
     assert buckets[-1].rows == rows and buckets[-1].tokens >= max(tokens, rows * width + BLOCK)
 
 
+def test_a_short_prompt_alone_does_not_pay_for_many_rows():
+    for width in (1, 2, 9):
+        assert next(bucket for bucket in ladder([width] * 128, 2048, 2) if bucket.prefill)[:2] == (128, 8)
+
+
 def test_the_first_bucket_for_any_number_of_rows_has_their_width():
     widths = [9] * 3 + [4] * 9 + [1] * 20
     buckets = [bucket for bucket in ladder(widths, 2048, 2) if not bucket.prefill]
