@@ -21,6 +21,7 @@ from jgdn.model.sharding import make_mesh
 MAX_DRAFTS = 15
 # Requests that run together and tokens in a step, from the defaults down.
 SIZES = ((MOST_REQUESTS, 2048), (16, 2048), (8, 2048), (8, 1024), (4, 1024), (4, 512), (2, 512), (1, 512), (1, 256))
+EXPERT_STEP = 4096  # tokens. A step reads nearly every expert, so a long prompt is quicker in fewer of them
 CONTEXTS = (32_768, 16_384, 8_192, 4_096, 1)  # those are given up for the first of these that can be had
 MOST_OF_A_CARD = 0.95  # the driver and the kernels' code need the rest
 
@@ -79,6 +80,12 @@ class Room:
         rows = len(draftable(config.vocab_size, options.draft_vocab_size, self.mesh.size))
         head = abstract_head(self.mesh, params, rows) if drafts else None
         weights, found = memory.bytes_on_device((params, head)), []
+        if config.num_experts and not self.cpu and not options.max_num_batched_tokens:
+            buckets = ladder(row_widths(config, options, options.max_num_seqs or MOST_REQUESTS), EXPERT_STEP, 2)
+            with contextlib.suppress(memory.DoesNotFit):
+                sizes = self._divide(buckets, weights, drafts)
+                if sizes.max_model_len == (options.max_model_len or config.max_position_embeddings):
+                    return Layout(params, head, buckets, sizes)
         for requests, tokens in SIZES:
             widths = row_widths(config, options, options.max_num_seqs or requests)
             tokens = options.max_num_batched_tokens or min(tokens, 512 if self.cpu else tokens)

@@ -73,7 +73,7 @@ class Options:
     max_num_seqs: int | None = _option(
         None, int, f"requests that run together; by default up to {MOST_REQUESTS}, as fit"
     )
-    max_num_batched_tokens: int | None = _option(None, count, "tokens in a step; by default up to 2048, as fit")
+    max_num_batched_tokens: int | None = _option(None, count, "tokens in a step; by default up to 2048, MoE 4096")
     num_speculative_tokens: int | None = _option(None, int, "drafts a step; by default 8 with an MTP head", least=0)
     num_speculative_tokens_per_batch_size: tuple[tuple[int, int, int], ...] | None = _option(
         None, json.loads, "fewer drafts under load, as JSON: [[least requests, most requests, drafts], ...]"

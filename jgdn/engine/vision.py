@@ -11,7 +11,7 @@ from jgdn.device import memory
 from jgdn.device.platform import start_jax
 from jgdn.device.step import Step
 from jgdn.device.tower import image_ladder, working_bytes
-from jgdn.engine.fit import is_long_enough
+from jgdn.engine.fit import EXPERT_STEP, SIZES, is_long_enough
 from jgdn.engine.options import Options
 from jgdn.engine.plan import Plan, activation_type, plan
 from jgdn.text.image_options import BOUNDS, bounded, most_images, unread
@@ -67,7 +67,8 @@ def _plan(checkpoint: Checkpoint, tower: Tower, options: Options, step_type: typ
     dtype = activation_type(options, cpu)
     most = min(tower.vision.most_tokens, options.max_model_len or tower.config.max_position_embeddings)
     params = tower.abstract(dtype)
-    space = working_bytes(tower.config, dtype, most, options.max_num_batched_tokens or 2048)
+    step = options.max_num_batched_tokens or (EXPERT_STEP if tower.config.num_experts else SIZES[0][1])
+    space = working_bytes(tower.config, dtype, most, step)
     planned = plan(checkpoint, options, step_type, for_images=memory.bytes_on_device(params) + space)
     shapes, sizes = planned.shapes, image_ladder(min(most, planned.sizes.max_model_len), cpu)
     params = jax.tree.map(lambda leaf: shapes.array(leaf.dtype, *leaf.shape), params)

@@ -54,6 +54,12 @@ def test_a_large_card_keeps_the_full_defaults_and_what_was_asked_for_stands():
     assert fit("27B", 24, quantization="int4", max_model_len=4096).sizes.rows > 4
 
 
+def test_experts_get_larger_steps_only_where_that_costs_no_context():
+    assert fit("35B-A3B", 79, "fp8").buckets[-1][:2] == (4096, 32)
+    assert fit("35B-A3B", 31.4, quantization="int4").buckets[-1][:2] == (2048, 32)
+    assert fit("35B-A3B", 79, "fp8", max_num_batched_tokens=512).buckets[-1].tokens == 512
+
+
 def test_an_fp8_cache_holds_twice_the_tokens():
     wide, narrow = (fit("27B", 79, "fp8", kv_cache_dtype=kind).sizes.pages for kind in ("auto", "fp8"))
     assert narrow // 2 == wide
