@@ -41,6 +41,7 @@ class Ceilings:
 
 
 H100 = Ceilings(3.0e12, 798e12, 1460e12)  # the best that a copy and cuBLAS have reached on this kind of card
+BUDGET = 0.1  # seconds for which a kernel is timed
 
 
 def abstract_weight(*shape: int, fp8: bool) -> Weight:
@@ -60,19 +61,13 @@ class Timer:
         self.state, self._inputs, self._calls = state, inputs, calls
         self._chain = jax.jit(chain, donate_argnums=0, keep_unused=True).lower(state, *inputs).compile()
 
-    def seconds(self, budget: float = 0.1) -> float:
-        """Time a call: the median of five batches of chains launched back to back, in about `budget` seconds."""
+    def seconds(self) -> float:
+        """Of a call."""
 
-        def batch(chains: int) -> float:
-            start = time.perf_counter()
-            for _ in range(chains):
-                self.state = self._chain(self.state, *self._inputs)
-            jax.block_until_ready(self.state)
-            return (time.perf_counter() - start) / chains
+        def launch() -> None:
+            self.state = self._chain(self.state, *self._inputs)
 
-        batch(2)  # loads the kernels and records the CUDA graph
-        chains = max(1, round(budget / 5 / batch(2)))
-        return statistics.median(batch(chains) for _ in range(5)) / self._calls
+        return _steady_seconds(launch, lambda: jax.block_until_ready(self.state)) / self._calls
 
 
 def torch_seconds(call: Callable[[], Any], repeats: int = 10) -> float:
@@ -84,15 +79,26 @@ def torch_seconds(call: Callable[[], Any], repeats: int = 10) -> float:
     with torch.cuda.graph(graph):
         for _ in range(repeats):
             call()
-    times = []
-    for _ in range(6):
-        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-        start.record()
-        graph.replay()
-        end.record()
-        end.synchronize()
-        times.append(start.elapsed_time(end) / 1e3 / repeats)
-    return statistics.median(times[1:])
+    return _steady_seconds(graph.replay, torch.cuda.synchronize) / repeats
+
+
+def _steady_seconds(launch: Callable[[], Any], wait: Callable[[], Any]) -> float:
+    """The median of five batches launched back to back, after a rest.
+
+    At its power limit a card slows by a tenth within milliseconds, so kernels and peers must run for equally long.
+    """
+
+    def batch(launches: int) -> float:
+        start = time.perf_counter()
+        for _ in range(launches):
+            launch()
+        wait()
+        return (time.perf_counter() - start) / launches
+
+    batch(2)  # loads the kernels and records the CUDA graph
+    time.sleep(BUDGET)
+    launches = max(1, round(BUDGET / 5 / batch(2)))
+    return statistics.median(batch(launches) for _ in range(5))
 
 
 @functools.cache

@@ -100,6 +100,6 @@ def run() -> Iterator[Row]:
     layers: list[dict[str, Any]] = [
         {name: _weight(seed, *shape) for name, shape in MATRICES.items()} for seed in range(COPIES)
     ]
-    for tokens in (16, 128, 288, 2048):
+    for tokens in (16, 72, 128, 288, 2048):
         for name in MATRICES:
             yield _product(name, tokens, [layer[name] for layer in layers])
