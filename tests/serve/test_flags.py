@@ -69,6 +69,7 @@ def test_the_text_command_takes_every_released_flag():
     assert done.returncode == 1 and done.stderr.startswith("jgdn: There is no folder")
 
 
+@pytest.mark.slow
 def test_a_subcommand_is_not_taken_for_a_prompt():
     assert "--api-key" in run("jgdn", "serve", "--help").stdout
     assert "destination" in run("jgdn", "convert", "--help").stdout
