@@ -21,6 +21,8 @@ from jgdn.pallas.hopper.registers import (
     column_layout,
     explicit_params,
     f32,
+    iota,
+    lane_layout,
     load,
     plus_product,
     spread,
@@ -33,6 +35,7 @@ from jgdn.pallas.sizes import FP8_MAX, round_up
 
 HEAD = 128  # K and V; also the threads of a block
 HALF = 64  # the rows of M that are on the chip at a time: with so few, three blocks share a multiprocessor
+PENDING_AT = 32  # in `operands`, the line after those for k and q
 AHEAD = PROCESSORS // 2  # a block asks the L2 cache for the state of the block this much later
 
 
@@ -45,12 +48,23 @@ def delta_decode_needs(
     }
 
 
+def _pending_layout() -> Any:
+    """For [8 n, HEAD]: a thread has eight neighbouring channels of every eighth token."""
+    return plgpu.Layout.TILED(plgpu.Tiling(((8, HEAD), (8, 32), (8,))), (-4,), (-2, -3), -1)
+
+
+def _runs(width: int) -> list[Any]:
+    """The tokens in runs whose lengths are powers of two, which the warps can share evenly."""
+    return [pl.ds(width & -2 * size, size) for size in (16, 8, 4, 2, 1) if width & size]
+
+
 @dataclass
 class Head:
     """One block's work. The methods from `scratch` on are those that use Hopper's own instructions."""
 
     qkvz: Any  # [W, C + Hv * V]  the row's own tokens
-    ba: Any
+    ba: Any  # [T, 2 Hv]  the step's
+    start: jax.Array  # the row's first token among those
     weights: DeltaWeights
     state: DeltaState  # the row's own slot
     smem: Any
@@ -64,75 +78,94 @@ class Head:
     def width(self) -> int:
         return self.qkvz.shape[0]
 
+    @property
+    def operands(self) -> tuple[Any, Any, Any]:
+        """In shared memory: the new tokens' k and q, the pending ones' k, and their w."""
+        lines, capacity = self.smem.operands, self.state.decay.shape[1]
+        old_k, old_w = (lines.at[pl.ds(PENDING_AT + i * capacity, capacity)] for i in range(2))
+        return lines.at[: self.smem.overlaps.shape[1]], old_k, old_w
+
+    @property
+    def first_gate(self) -> jax.Array:
+        """The gates are computed for a run of the step's tokens that holds the row's."""
+        return lax.min(self.start, self.ba.shape[0] - self.smem.gates.shape[1])
+
     def convolved(self) -> list[jax.Array]:
         """q, k and v. The window has room for the new inputs beside the history, so no block overwrites what another
         reads."""
         (ring, channels), heads, width = self.state.window.shape, self.state.memory.shape[0], self.width
         key_heads, layout = (channels // HEAD - heads) // 2, column_layout()
         key_head, member = lax.div(self.head, heads // key_heads), lax.rem(self.head, heads // key_heads)
-        places = [pl.ds(lax.rem(self.position + ring + i, ring), 1) for i in range(-HISTORY, width)]
+        oldest = lax.rem(self.position + ring - HISTORY, ring)
+        unwrapped = [oldest + i for i in range(HISTORY + width)]
+        places = [pl.ds(lax.select(place < ring, place, place - ring), 1) for place in unwrapped]
         spans = [pl.ds(block * HEAD, HEAD) for block in (key_head, key_heads + key_head, 2 * key_heads + self.head)]
         new = [load(self.qkvz.at[:, span], layout) for span in spans]
+        old = [[load(self.state.window.at[place, span], layout) for place in places[:HISTORY]] for span in spans]
+        weights = [load(self.weights.conv.at[:, span], layout) for span in spans]
 
-        def convolve(span: Any, new: jax.Array) -> jax.Array:
-            history = [load(self.state.window.at[place, span], layout) for place in places[:HISTORY]]
-            x, taps = f32(lax.concatenate([*history, new], 0)), load(self.weights.conv.at[:, span], layout)
+        def convolve(history: list[jax.Array], new: jax.Array, weight: jax.Array) -> jax.Array:
+            x, taps = f32(lax.concatenate([*history, new], 0)), 0.5 * weight
             first, *rest = (lax.concatenate([take(taps, i)] * width, 0) * take(x, i, width) for i in range(len(taps)))
-            mixed = sum(rest, first)
-            return (mixed / (1 + lax.exp(-mixed))).astype(new.dtype)
+            half = sum(rest, first)
+            return (half + half * lax.tanh(half)).astype(new.dtype)  # silu, as in `conv_prefill`
 
         def remember(*parts: int) -> None:
             for part in parts:
                 for i, place in enumerate(places[HISTORY:]):
                     self.state.window[place, spans[part]] = take(new[part], i)
 
-        outputs = [convolve(*pair) for pair in zip(spans, new, strict=True)]
+        pl.when(member == 0)(lambda: remember(0, 1))  # a branch, which keeps all the loads above ahead of any use
         remember(2)
-        pl.when(member == 0)(lambda: remember(0, 1))
-        return outputs
+        return [convolve(*part) for part in zip(old, new, weights, strict=True)]
 
     def stage_pending(self, k: jax.Array, w: jax.Array, decay: list[jax.Array]) -> jax.Array:
         """Puts the tokens that stand in shared memory, each w decayed to the present. Returns the memory's decay."""
-        kept, keys, scaled = jnp.float32(1), [], []
+        (_, old_k, old_w), layout = self.operands, _pending_layout()
+        token, kept = iota((len(k),), 0, layout.reduce(1)), jnp.float32(1)
+        since = 0 * f32(token)
         for i in reversed(range(len(decay))):
-            stands = i < self.pending  # the others may hold NaN
-            keys.append(jnp.where(stands, take(k, i), 0))
-            scaled.append(jnp.where(stands, kept * f32(take(w, i)), 0))
-            kept = lax.select(stands, kept * decay[i], kept)
-        self.smem.old_k[...] = lax.concatenate(keys[::-1], 0)
-        self.smem.old_w[...] = lax.concatenate(scaled[::-1], 0).astype(w.dtype)
+            since = jnp.where(token == i, kept, since)
+            kept = lax.select(i < self.pending, kept * decay[i], kept)
+        stands = iota(k.shape, 0, layout) < self.pending  # the others may hold NaN
+        old_k[...] = jnp.where(stands, k, 0)
+        old_w[...] = jnp.where(stands, spread(since, w.shape, 0, layout) * f32(w), 0).astype(w.dtype)
         return kept
 
-    def recur(self, k: jax.Array, v: jax.Array, gates: list[Any]) -> None:
-        """Leaves the new tokens pending, and their outputs in shared memory."""
+    def recur(self, v: jax.Array, at: jax.Array) -> None:
+        """Leaves the new tokens' α and w pending from `at` on, and their outputs in shared memory."""
         smem, width, head, layout = self.smem, self.width, self.head, column_layout()
-        at = lax.select(self.folds, 0, self.pending)
         products = load(smem.products.at[:, : 2 * width].T, layout)  # [2 W, V]  M k, then M q
         outputs, updates = [], []
-        for i, (alpha, beta) in enumerate(gates):
+        for i in range(width):
+            alpha, beta = (smem.gates[kind, self.start - self.first_gate + i] for kind in range(2))
             k_norm, q_norm = (lax.rsqrt(smem.overlaps[j, j] + L2_EPSILON) for j in (i, width + i))
             products *= alpha
-            updates.append((k_norm * beta * (f32(take(v, i)) - k_norm * take(products, i))).astype(k.dtype))
+            updates.append((k_norm * beta * (f32(take(v, i)) - k_norm * take(products, i))).astype(v.dtype))
             overlap = spread(load(smem.overlaps.at[i, : 2 * width], layout.reduce(1)), products.shape, 0, layout)
             products += overlap * lax.concatenate([f32(updates[-1])] * (2 * width), 0)
             outputs.append(q_norm * HEAD**-0.5 * take(products, width + i))
             self.state.decay[head, at + i] = alpha
         smem.outputs[...] = lax.concatenate(outputs, 0)
-        self.state.update[head, pl.ds(at, width), :HEAD] = k
         self.state.update[head, pl.ds(at, width), HEAD:] = lax.concatenate(updates, 0)
 
-    def gates(self) -> list[tuple[jax.Array, jax.Array]]:
-        """α and β of each token."""
-        head, heads = self.head, self.state.memory.shape[0]
-        rate, bias = -lax.exp(self.weights.A_log[head]), self.weights.dt_bias[head]
-        pairs = [(f32(self.ba[i, head]), f32(self.ba[i, heads + head]) + bias) for i in range(self.width)]
-        softplus = [lax.max(a, 0.0) + lax.log(1 + lax.exp(-lax.abs(a))) for _, a in pairs]
-        return [(lax.exp(rate * s), 1 / (1 + lax.exp(-b))) for s, (b, _) in zip(softplus, pairs, strict=True)]
+    def gates(self) -> tuple[jax.Array, jax.Array]:
+        """α and β, with a token in each lane."""
+        head, heads, count = self.head, self.state.memory.shape[0], self.smem.gates.shape[1]
+        b, a = (f32(load(self.ba.at[pl.ds(self.first_gate, count), i + head], lane_layout(count))) for i in (0, heads))
+        a += self.weights.dt_bias[head]
+        softplus = lax.max(a, 0.0) + lax.log(1 + lax.exp(-lax.abs(a)))
+        return lax.exp(-lax.exp(self.weights.A_log[head]) * softplus), 1 / (1 + lax.exp(-b))
 
-    def write(self, z: jax.Array, gain: jax.Array, out: Activation, start: jax.Array, eps: float) -> None:
-        """The gated norm. Here a warp has all of a token's channels, so that summing them takes only shuffles."""
-        layout, tokens, span = group_layout(self.width), pl.ds(start, self.width), pl.ds(self.head * HEAD, HEAD)
-        x, z = load(self.smem.outputs, layout), f32(z)
+    def output_gates(self, tokens: Any) -> tuple[jax.Array, jax.Array]:
+        """z, and the norm's weight."""
+        layout, channels = group_layout(tokens.size), pl.ds(self.state.window.shape[1] + self.head * HEAD, HEAD)
+        return load(self.qkvz.at[tokens, channels], layout), load(self.weights.norm, layout.reduce(0))
+
+    def write(self, own: Any, z: jax.Array, gain: jax.Array, out: Activation, eps: float) -> None:
+        """The gated norm of some tokens. Each lies within a warp, so that summing its channels takes only shuffles."""
+        layout, span = group_layout(own.size), pl.ds(self.head * HEAD, HEAD)
+        tokens, x, z = pl.ds(self.start + own.start, own.size), load(self.smem.outputs.at[own], layout), f32(z)
         size = spread(lax.rsqrt((x * x).sum(axis=1) * (1 / HEAD) + eps), x.shape, 0, layout)
         x *= size * spread(gain, x.shape, 1, layout) * z * sigmoid(z)
         if out.fp8 is None:
@@ -140,29 +173,33 @@ class Head:
             return
         peak = jnp.maximum(jnp.abs(x).max(axis=1), 1e-30)
         out.fp8[tokens, span] = (x * spread(FP8_MAX / peak, x.shape, 0, layout)).astype(out.fp8.dtype)
-        if self.width > 1:
+        if own.size > 1:
             out.scale[self.head, tokens] = peak * (1 / FP8_MAX)
         else:  # a vector of one cannot be stored
-            out.scale[self.head, start] = peak.max() * (1 / FP8_MAX)
+            out.scale[self.head, tokens.start] = peak.max() * (1 / FP8_MAX)
 
-    def run(self, out: Activation, start: jax.Array, eps: float, prefetch: Callable[[], None]) -> None:
+    def run(self, out: Activation, eps: float, prefetch: Callable[[], None]) -> None:
+        """Little is kept in registers during `recall`: with more than 168, only two blocks fit a multiprocessor."""
         smem, state, head, width = self.smem, self.state, self.head, self.width
+        capacity, kq, at = state.decay.shape[1], self.operands[0], lax.select(self.folds, 0, self.pending)
         self.begin()
         # Every load is asked for before the first store, which the compiler would not let it pass.
-        old_k, old_w = (load(state.update.at[head, :, pl.ds(i * HEAD, HEAD)], column_layout()) for i in range(2))
-        old_decay = [state.decay[head, i] for i in range(len(old_k))]
-        z = load(self.qkvz.at[:, pl.ds(state.window.shape[1] + head * HEAD, HEAD)], group_layout(width))
-        gain, gates = load(self.weights.norm, group_layout(width).reduce(0)), self.gates()
+        old_k, old_w = (load(state.update.at[head, :, pl.ds(i, HEAD)], _pending_layout()) for i in (0, HEAD))
+        old_decay, gates = [state.decay[head, i] for i in range(capacity)], self.gates()
         q, k, v = self.convolved()
 
-        kept, padded = self.stage_pending(old_k, old_w, old_decay), smem.overlaps.shape[1]
-        smem.kq[:padded] = lax.concatenate([k, q] + [take(q, 0)] * (padded - 2 * width), 0)
+        smem.gates[0], smem.gates[1] = gates
+        kept = self.stage_pending(old_k, old_w, old_decay)
+        kq[...] = lax.concatenate([k, q] + [take(q, 0)] * (kq.shape[0] - 2 * width), 0)
         self.synchronise()
+        state.update[head, pl.ds(at, width), :HEAD] = k
         self.recall(kept, prefetch)
+        runs = [(own, *self.output_gates(own)) for own in _runs(width)]
         self.synchronise()
-        self.recur(k, v, gates)
+        self.recur(v, at)
         self.synchronise()
-        self.write(z, gain, out, start, eps)
+        for run in runs:
+            self.write(*run, out, eps)
 
     @staticmethod
     def scratch() -> dict[str, Any]:
@@ -177,9 +214,8 @@ class Head:
 
     def recall(self, kept: jax.Array, prefetch: Callable[[], None]) -> None:
         """Folds the pending tokens into the memory, and leaves its products with k and q in shared memory."""
-        smem, padded = self.smem, self.smem.overlaps.shape[1]
-        kq = smem.kq.at[:padded]
-        smem.overlaps[...] = times_transposed(smem.kq, kq)
+        smem, (kq, old_k, old_w) = self.smem, self.operands
+        smem.overlaps[...] = times_transposed(smem.operands.at[:HALF], kq)
 
         @pl.loop(0, 2)
         def _(half: jax.Array) -> None:
@@ -192,13 +228,13 @@ class Head:
                 plgpu.commit_smem()
                 plgpu.copy_gmem_to_smem(self.state.memory.at[self.head, HALF:], smem.memory, smem.loaded.at[1])
 
-            m = plus_product(m, smem.old_w.at[:, span].T, smem.old_k)
+            m = plus_product(m, old_w.at[:, span].T, old_k)
 
             @pl.when(self.folds)
             def _() -> None:
                 self.state.memory[self.head, span] = m
 
-            smem.products[span, :padded] = times_transposed(m.astype(kq.dtype), kq)
+            smem.products[span, : kq.shape[0]] = times_transposed(m.astype(kq.dtype), kq)
 
         prefetch()
 
@@ -229,19 +265,10 @@ def delta_decode(
 
         @pl.when(slot >= 0)
         def _() -> None:
-            tokens = pl.ds(row * width, width)
+            tokens = qkvz.at[pl.ds(row * width, width)], ba, row * width
             own = DeltaState(*(x.at[layer, slot] for x in (pool.window, pool.memory, pool.update, pool.decay)))
-            block = kind(
-                qkvz.at[tokens],
-                ba.at[tokens],
-                weights,
-                own,
-                SimpleNamespace(**smem),
-                head,
-                later >= 2 * AHEAD,
-                *scalars,
-            )
-            block.run(out, row * width, eps, prefetch)
+            block = kind(*tokens, weights, own, SimpleNamespace(**smem), head, later >= 2 * AHEAD, *scalars)
+            block.run(out, eps, prefetch)
 
     padded, pool = round_up(2 * width, 8), jax.tree.map(jax.new_ref, state.replace(layer=None))
     out = plgpu.kernel(
@@ -249,9 +276,8 @@ def delta_decode(
         out_type=activation_type(len(qkvz), heads * HEAD, values=not fp8, fp8=fp8),
         scratch_types={
             **kind.scratch(),
-            "kq": swizzled((HALF, HEAD), qkvz.dtype),
-            "old_k": swizzled((capacity, HEAD), qkvz.dtype, 32),
-            "old_w": swizzled((capacity, HEAD), qkvz.dtype, 32),
+            "operands": swizzled((PENDING_AT + 2 * capacity, HEAD), qkvz.dtype, 32),
+            "gates": plgpu.SMEM((2, round_up(width, 8)), jnp.float32),
             "overlaps": plgpu.SMEM((HALF, padded), jnp.float32),
             "products": plgpu.SMEM((HEAD, padded + 2), jnp.float32),
             "outputs": plgpu.SMEM((width, HEAD), jnp.float32),

@@ -25,21 +25,20 @@ class _Head(hopper.Head):
         """Other blocks on the same multiprocessor work while this one waits for its memory."""
 
     def recall(self, kept: jax.Array, prefetch: Callable[[], None]) -> None:
-        smem, padded = self.smem, self.smem.overlaps.shape[1]
-        kq = smem.kq.at[:padded]
-        smem.overlaps[...] = mma.times(smem.kq, kq, transposed=True)
+        smem, (kq, old_k, old_w) = self.smem, self.operands
+        smem.overlaps[...] = mma.times(smem.operands.at[: hopper.HALF], kq, transposed=True)
 
         @pl.loop(0, 2)
         def _(half: jax.Array) -> None:
             span = pl.ds(pl.multiple_of(half * hopper.HALF, hopper.HALF), hopper.HALF)
             m = kept * load(self.state.memory.at[self.head, span], plgpu.Layout.WGMMA)
-            m = mma.plus_product(m, mma.left(smem.old_w.at[:, span].T), smem.old_k)
+            m = mma.plus_product(m, mma.left(old_w.at[:, span].T), old_k)
 
             @pl.when(self.folds)
             def _() -> None:
                 self.state.memory[self.head, span] = m
 
-            smem.products[span, :padded] = mma.times(mma.as_left(m.astype(kq.dtype)), kq, transposed=True)
+            smem.products[span, : kq.shape[0]] = mma.times(mma.as_left(m.astype(kq.dtype)), kq, transposed=True)
 
 
 def delta_decode(*arguments: Any, eps: float, fp8: bool) -> tuple[Activation, DeltaState]:
