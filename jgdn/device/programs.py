@@ -166,8 +166,9 @@ def _steps(shapes: Shapes, bucket: Bucket, cache: Cache) -> Iterator[Program]:
 
     inputs = only_layers(shapes.params, rest), None, cache, table, tables, verified
     yield Program(("forward", bucket), forward, inputs, shardings((cache, verified)), (2, 5), keep_unused=True)
-    floor = shapes.array(jnp.float32, bucket.rows, bucket.width)
-    inputs = outside, head, cache, table, tables, verified.hidden, verified.logits, floor
+    none = sampling.Filters.none(bucket.rows, bucket.width, shapes.config.vocab_size)
+    filters = jax.tree.map(lambda x: shapes.array(x.dtype, *x.shape), none)
+    inputs = outside, head, cache, table, tables, verified.hidden, verified.logits, filters
     yield Program(("finish", bucket), method("finish"), inputs, outputs, (2,))
     if bucket.prefill:
         yield Program(("score", bucket), method("score"), (outside, None, verified.hidden, table), whole)
@@ -182,7 +183,7 @@ def _samplers(shapes: Shapes, bucket: Bucket, cache: Cache) -> Iterator[Program]
         before = progress_of(rows, progress, bucket.width)
         return sampling.penalise(logits, rows, draw_positions(before), before.tokens[:, 1:], penalties, masks)
 
-    def short_floor(logits: Any, words: Any) -> jax.Array:
+    def short_floor(logits: Any, words: Any) -> sampling.Filters:
         return sampling.short_floor(logits, read_rows(words))
 
     def wide_floor(logits: Any, words: Any, floor: Any, by_mass: Any) -> jax.Array:

@@ -22,7 +22,7 @@ from jgdn.device.cache import Cache
 from jgdn.device.compiler import Compiler
 from jgdn.device.draft_head import DraftHead
 from jgdn.device.programs import Shapes, only_layers, output_head, programs
-from jgdn.device.sampling import is_short
+from jgdn.device.sampling import Filters, is_short
 from jgdn.device.step import Params, Verified
 from jgdn.device.table import Bucket, Table
 from jgdn.device.transfers import (
@@ -68,7 +68,7 @@ class Runner:
         self._programs = programs(shapes)
         self._compiled: dict[tuple[Any, ...], Future[Any]] = {}
         self._whole = NamedSharding(shapes.mesh, P())
-        self._constants: dict[tuple[Any, ...], jax.Array] = {}
+        self._constants: dict[tuple[Any, ...], Any] = {}
         self._table: Any = None, None  # on the host and on the device
         self._tables: Any = None, None, None  # what identifies the rows' pages, those arrays, and them on the device
         self._spent: dict[Bucket, Verified] = {}
@@ -164,15 +164,16 @@ class Runner:
         if everything or masks is not None or _changes_logits(rows):
             allowed = self._constant(("masks", size), lambda: self.all_allowed(bucket)) if masks is None else masks
             logits = self.program("penalise", *size)(logits, words, self.cache.progress, self.cache.penalties, allowed)
-        floor = self._constant(("floor", size), lambda: np.full(size, -np.inf, np.float32))
+        filters = self._constant(("filters", size), lambda: Filters.none(*size, self.vocab_size))
         if everything or is_short(rows["top_k"]).any() or rows["min_p"].any():
-            floor = self.program("short_floor", *size)(logits, words)
+            filters = self.program("short_floor", *size)(logits, words)
         for by_mass, wanted in enumerate(_wide_filters(rows)):
             if everything or wanted:
-                floor = self.program("wide_floor", *size)(logits, words, floor, np.bool_(by_mass))
+                floor = self.program("wide_floor", *size)(logits, words, filters.floor, np.bool_(by_mass))
+                filters = filters._replace(floor=floor)
 
         self.cache, flight.result = self.program("finish", bucket)(
-            params, self.head, self.cache, *uploaded, hidden, logits, floor
+            params, self.head, self.cache, *uploaded, hidden, logits, filters
         )
         if everything or rows["logprobs"].any():
             flight.logprobs = self.program("logprobs", *size)(flight.verified.logits, flight.result)
@@ -244,7 +245,7 @@ class Runner:
         self._leaving.append(jax.device_put(data, sharding))
         return self._leaving[-1]
 
-    def _constant(self, key: tuple[Any, ...], make: Callable[[], Any]) -> jax.Array:
+    def _constant(self, key: tuple[Any, ...], make: Callable[[], Any]) -> Any:
         if key not in self._constants:
             self._constants[key] = jax.device_put(make(), self._whole)
         return self._constants[key]

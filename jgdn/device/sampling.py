@@ -6,10 +6,12 @@ comes down to a floor under the logits, found without sorting the vocabulary.
 """
 
 import math
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from jgdn.device.cache import Penalties
@@ -19,12 +21,27 @@ from jgdn.pallas.noise import mix
 
 MAX_VOCAB = 2**22  # above any token id
 SHORTLIST = 64  # a top-k up to this is exact from the largest logits alone
+FEW_DRAWS = 16  # for fewer, noise for the whole vocabulary is too little work to branch around
 FAN = 16  # logits in a group
 UNLESS_ALONE = -1e30  # the logit of a token that is drawn only if a grammar allows nothing else
 
 
+class Filters(NamedTuple):
+    """What top-k, top-p and min-p leave of the logits."""
+
+    floor: Any  # f32[R, W]  the least logit that may be drawn
+    largest: Any  # f32[R, W, N]  the shortlist, in falling order
+    ids: Any  # i32[R, W, N]
+
+    @classmethod
+    def none(cls, rows: int, width: int, vocab: int) -> "Filters":
+        shape = rows, width, min(SHORTLIST, vocab)
+        return cls(np.full(shape[:2], -np.inf, np.float32), np.zeros(shape, np.float32), np.zeros(shape, np.int32))
+
+
+@partial(jax.jit, static_argnames="rough")
 def gumbel(seed: jax.Array, positions: jax.Array, ids: jax.Array, *, rough: bool = False) -> jax.Array:
-    """f32[R, W, N] from seed u32[R, 2], positions i32[R, W] and token ids i32[N] or i32[R, 1, N]."""
+    """f32[R, W, N] from seed u32[R, 2], positions i32[R, W] and token ids i32[N] or i32[R, 1 or W, N]."""
     first = mix(mix(positions.astype(jnp.uint32) + mix(seed[:, 1:] ^ jnp.uint32(0x9E3779B9))) ^ seed[:, :1])
     offset = mix(seed[:, 1:] + jnp.uint32(1))
     # A token whose id equalled the offset would cancel the second key, and get the same bits at every position.
@@ -56,6 +73,33 @@ def draw(logits: jax.Array, rows: Rows, positions: jax.Array, ids: jax.Array) ->
     return jnp.argmax(logits + noise(rows, positions, ids), axis=-1).astype(jnp.int32)
 
 
+def draw_filtered(logits: jax.Array, filters: Filters, rows: Rows, positions: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The tokens drawn i32[R, W], and whether a row had none to draw at its first position.
+
+    If the shortlists hold all that may be drawn, they give the same tokens with far less noise to make.
+    """
+
+    def allowed(logits: jax.Array) -> jax.Array:
+        return jnp.where(logits >= filters.floor[..., None], logits, -jnp.inf)
+
+    def from_all() -> tuple[jax.Array, jax.Array]:
+        drawn = draw(allowed(logits), rows, positions, jnp.arange(logits.shape[-1]))
+        return drawn, jnp.isneginf(jnp.take_along_axis(logits[:, 0], drawn[:, :1], axis=1)[:, 0])
+
+    def from_shortlists() -> tuple[jax.Array, jax.Array]:
+        # Computed once: a second copy might round otherwise, and then no score would equal the best.
+        scores = lax.optimization_barrier(allowed(filters.largest) + noise(rows, positions, filters.ids))
+        beaten = scores < scores.max(axis=-1, keepdims=True)
+        drawn = jnp.where(beaten, MAX_VOCAB, filters.ids).min(axis=-1)  # as for `argmax`, the first of equals wins
+        return drawn, jnp.isneginf(filters.largest[:, 0, 0])
+
+    if positions.size < FEW_DRAWS:
+        return from_all()
+    reaches_floor = jnp.isneginf(allowed(filters.largest)[..., -1]).all(axis=1)
+    is_listed = (rows.samples == 0) | (is_short(rows.top_k) & reaches_floor)
+    return lax.cond(is_listed.all(), from_shortlists, from_all)
+
+
 def largest(logits: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:
     """The largest values and their ids. They lie in the `count` groups with the largest maxima, so no sort is long."""
     *lead, size = logits.shape
@@ -77,9 +121,9 @@ def is_short(top_k: Any) -> Any:
     return (top_k > 0) & (top_k <= SHORTLIST)
 
 
-def short_floor(logits: jax.Array, rows: Rows) -> jax.Array:
-    """f32[R, W]: min-p for every row, then top-k and top-p for rows whose top-k fits the shortlist."""
-    values, _ = largest(logits, SHORTLIST)
+def short_floor(logits: jax.Array, rows: Rows) -> Filters:
+    """Min-p for every row, then top-k and top-p for rows whose top-k fits the shortlist."""
+    values, ids = largest(logits, SHORTLIST)
     peak = values[..., :1]
     floor = jnp.where(rows.min_p > 0, rows.temperature * jnp.log(rows.min_p), -jnp.inf)[:, None] + peak[..., 0]
     kept = (jnp.arange(values.shape[-1]) < rows.top_k[:, None, None]) & (values >= floor[..., None])
@@ -87,7 +131,7 @@ def short_floor(logits: jax.Array, rows: Rows) -> jax.Array:
     total = jnp.cumsum(odds, axis=-1)
     kept &= (total - odds < rows.top_p[:, None, None] * total[..., -1:]) | (rows.top_p[:, None, None] >= 1)
     short = jnp.minimum(jnp.where(kept, values, jnp.inf).min(axis=-1), peak[..., 0])
-    return jnp.where(is_short(rows.top_k)[:, None], short, floor)
+    return Filters(jnp.where(is_short(rows.top_k)[:, None], short, floor), values, ids)
 
 
 def order_free_sum(odds: jax.Array) -> jax.Array:

@@ -37,17 +37,16 @@ class Drafter(Protocol):
 
 
 def speculate(
-    drafter: Drafter, step: Packed, pages: Pages | None, hidden: jax.Array, logits: jax.Array
+    drafter: Drafter, step: Packed, pages: Pages | None, hidden: jax.Array, logits: jax.Array, filters: sampling.Filters
 ) -> tuple[jax.Array, jax.Array, Progress, Pages | None]:
     """The tokens drawn i32[R, W], how many of them stand i32[R], and where that leaves each row.
 
     `pages` is None for a model without an MTP head.
     """
     before, positions = step.before, draw_positions(step.before)
-    drawn = sampling.draw(logits, step.rows, positions, jnp.arange(logits.shape[-1]))
-    stops = (drawn[..., None] == step.rows.stop[:, None]).any(axis=-1)
     # A row that is allowed no token is waiting for its grammar. It takes the same step again later.
-    waits = jnp.isneginf(jnp.take_along_axis(logits[:, 0], drawn[:, :1], axis=1)[:, 0])
+    drawn, waits = sampling.draw_filtered(logits, filters, step.rows, positions)
+    stops = (drawn[..., None] == step.rows.stop[:, None]).any(axis=-1)
 
     agreed = drafter.agree(step.rows, positions, drawn, before.tokens[:, 1:])
     run = jnp.where(waits, 0, accept(agreed, stops, before.count))

@@ -79,12 +79,11 @@ class Step:
         tables: jax.Array,
         hidden: jax.Array,
         logits: jax.Array,
-        floor: jax.Array,
+        filters: sampling.Filters,
     ) -> tuple[Cache, jax.Array]:
         """Gives the host i32[R, 2W]: how many tokens stand, the W drawn, and the next step's drafts."""
         step = Packed.of(self.model.config, bucket, cache, table, tables)
-        allowed = jnp.where(logits >= floor[..., None], logits, -jnp.inf)
-        drawn, run, after, pages = speculate(self, step, cache.pages if self.head else None, hidden, allowed)
+        drawn, run, after, pages = speculate(self, step, cache.pages if self.head else None, hidden, logits, filters)
 
         slot, width = jnp.where(step.rows.kind == DEAD, len(cache.progress.count), step.rows.slot), bucket.width
         wide = after.replace(tokens=jnp.pad(after.tokens, ((0, 0), (0, cache.progress.tokens.shape[1] - width))))
@@ -102,8 +101,8 @@ class Step:
 
         def one(index: jax.Array, carry: tuple[Cache, jax.Array]) -> tuple[Cache, jax.Array]:
             cache, (hidden, logits, words) = self.forward(bucket, carry[0], table, tables)
-            floor = sampling.short_floor(logits, read_rows(words))
-            cache, result = self.finish(bucket, cache, table, tables, hidden, logits, floor)
+            filters = sampling.short_floor(logits, read_rows(words))
+            cache, result = self.finish(bucket, cache, table, tables, hidden, logits, filters)
             return cache, carry[1].at[index].set(result)
 
         return lax.fori_loop(0, steps, one, (cache, jnp.zeros((MAX_BURST, bucket.rows, 2 * bucket.width), jnp.int32)))

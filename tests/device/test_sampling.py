@@ -35,13 +35,33 @@ def test_filters_keep_what_sorting_keeps():
     logits = np.random.default_rng(0).normal(-3, 2, (len(cases), 2, 8192)).astype(np.float32)
     logits[:, 1, 100:] = -np.inf  # as a grammar leaves them
     rows = rows_of(**dict(zip(("temperature", "top_k", "top_p", "min_p"), zip(*cases, strict=True), strict=True)))
-    floor = jax.jit(lambda x: sampling.short_floor(x, rows))(logits)
+    floor = jax.jit(lambda x: sampling.short_floor(x, rows))(logits).floor
     wide = jax.jit(lambda x, floor, by_mass: sampling.wide_floor(x, rows, floor, by_mass))
     floor = np.asarray(wide(logits, wide(logits, floor, False), True))
     for row, case in enumerate(cases):
         for x, least in zip(logits[row], floor[row], strict=True):
             finite = set(np.flatnonzero(x > -np.inf))
             assert set(np.flatnonzero(x >= least)) & finite == kept_by_sorting(x, *case) & finite, case
+
+
+@pytest.mark.parametrize(
+    ("top_k", "ties", "reads_all"), [(20, 3, False), (0, 3, True), (20, 100, True)], ids=["short", "wide", "many ties"]
+)
+def test_a_draw_from_the_shortlists_is_the_draw_from_the_whole_vocabulary(top_k, ties, reads_all):
+    logits = np.random.default_rng(3).normal(0, 1, (5, 40, 3001)).astype(np.float32)
+    logits[1, :, : 29 * ties : 29] = 5
+    logits[2] = np.where(np.arange(3001) % 700 == 699, sampling.UNLESS_ALONE, -np.inf)
+    logits[3, 0] = -np.inf  # it waits for its grammar
+    logits[4, :, [2900, 77, 1500]] = 9  # a greedy row takes the first of equals
+    seed, positions = np.arange(10, dtype=np.uint32).reshape(5, 2), jnp.arange(200).reshape(5, 40)
+    limits = {"top_k": [1, top_k, 63, 20, 20], "top_p": [0.9] * 5, "min_p": [0.0] * 5}
+    rows = rows_of(temperature=[1.0, 3, 1, 1, 0], seed=seed, samples=[1] * 5, **limits)
+    filters = sampling.short_floor(logits, rows)
+    draw = jax.jit(lambda x: sampling.draw_filtered(x, filters, rows, positions))
+    (drawn, waits), allowed = draw(logits), np.where(logits >= filters.floor[..., None], logits, -np.inf)
+    np.testing.assert_array_equal(drawn, sampling.draw(allowed, rows, positions, jnp.arange(3001)))
+    assert waits.tolist() == [False, False, False, True, False] and (drawn[4] == 77).all()
+    assert (draw(logits[..., ::-1])[0] != drawn).any() == reads_all
 
 
 def test_draws_follow_the_softmax_across_seeds_and_across_positions():
