@@ -21,6 +21,7 @@ from jgdn.pallas.sizes import pages_for
 from scripts.bench import floors, measure
 from scripts.bench.peer import transformers_seconds
 from scripts.bench.profile import profile
+from scripts.bench.steps import keep_timed_steps
 from scripts.bench.timing import card, ceilings, write_json
 
 
@@ -46,6 +47,7 @@ class Result:
 def measure_engine(engine: Engine, weights: str, arguments: argparse.Namespace) -> Iterator[Result]:
     runner, config, drafts = engine._loop.runner, engine.config, engine.num_speculative_tokens
     kv_bytes = runner.cache.pages.data.dtype.itemsize
+    keep_timed_steps(engine, arguments.batch, arguments.prefill)
     print(f"decode and prefill agree within {measure.check_answer(engine):.3f} nats a token")
     for batch, context in itertools.product(arguments.batch, arguments.context):
         floor = floors.decode_work(config, runner.params, runner.head, batch, drafts, context, kv_bytes).floor(

@@ -10,10 +10,12 @@ from pathlib import Path
 import pytest
 
 from jgdn.checkpoint.settings import read_config
+from jgdn.device.table import ladder
 from jgdn.model.config import SHAPES, interleave_layers
 from scripts import bench_decode, bench_engine, bench_table, bench_weights
 from scripts.bench import forced
 from scripts.bench.peer import published_config
+from scripts.bench.steps import timed_buckets
 from tests.checkpoints import TWO_LAYERS, write_checkpoint
 from tests.compiling import optimised
 
@@ -36,6 +38,12 @@ def test_bench_decode_fills_the_table(shape):
     for row in (steps, prompts):
         [milliseconds], [floor] = figures(row)
         assert milliseconds > floor > 0
+
+
+def test_timed_work_keeps_the_steps_that_a_whole_engine_would_take():
+    kept = timed_buckets(ladder([9] * 32, 2048, 2), [5], [512, 2048 + 129])
+    assert [bucket.rows for bucket in kept if not bucket.prefill] == [1, 8, 32]
+    assert [bucket.tokens for bucket in kept if bucket.prefill] == [128, 256, 512, 2048]
 
 
 @pytest.mark.skipif("JGDN_TEST_VLLM" not in os.environ, reason="JGDN_TEST_VLLM must name a Python that has vLLM")
