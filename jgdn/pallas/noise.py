@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 
 
+@jax.jit  # so that a start traces it once for each shape
 def mix(x: jax.Array) -> jax.Array:
     """MurmurHash3's finaliser: a bijection of uint32 in which every input bit reaches every output bit."""
     x = (x ^ (x >> 16)) * jnp.uint32(0x85EBCA6B)
