@@ -1,7 +1,10 @@
 """From a checkpoint and options to a loop that is ready: weights loaded and programs compiled."""
 
+import contextlib
+import gc
 import inspect
 import logging
+from collections.abc import Iterator
 from functools import partial
 
 import jax.numpy as jnp
@@ -25,6 +28,7 @@ from jgdn.schedule.prefix_cache import PrefixCache
 from jgdn.schedule.scheduler import Scheduler
 
 log = logging.getLogger("jgdn")
+SELDOM = 50_000  # new objects between two collections
 
 
 def _compiler(shapes: Shapes, card: Card | None, strict: bool) -> Compiler:
@@ -45,6 +49,19 @@ def _compiler(shapes: Shapes, card: Card | None, strict: bool) -> Compiler:
     )
 
 
+@contextlib.contextmanager
+def _collecting_seldom() -> Iterator[None]:
+    """Tracing makes objects so fast that Python's default would spend an eighth of its time looking for cycles."""
+    usual = gc.get_threshold()
+    gc.set_threshold(usual[0] and max(usual[0], SELDOM), *usual[1:])
+    try:
+        yield
+    finally:
+        if usual[0] < SELDOM:  # or another start raised it, and puts it back
+            gc.set_threshold(*usual)
+
+
+@_collecting_seldom()
 def start(
     checkpoint: Checkpoint, tower: Tower | None, options: Options, step_type: type[Step], message_start: int | None
 ) -> tuple[Loop, memory.Memory]:
