@@ -13,6 +13,9 @@ from jgdn.model.delta import GatedDeltaNet
 from jgdn.model.mlp import MLP, MoE
 from jgdn.model.part import Part
 from jgdn.pallas.norm import add_norm
+from jgdn.pallas.weights import Weight
+
+MANY = 256  # tokens, from which a norm that writes less is worth a kernel of its own
 
 
 class Layer(Part):
@@ -32,15 +35,21 @@ class Layer(Part):
             else self.child(GatedAttention, name="attention")
         )
         mlp = self.child(MoE, name="moe") if c.num_experts else self.child(MLP, inner=c.intermediate_size, name="mlp")
-        norm = partial(self.kernels, add_norm, eps=c.rms_norm_eps)
 
-        normed, residual = norm(x, residual, self.vector("input_norm", c.hidden_size), fp8=mixer.first.takes_fp8)
+        def norm(x: jax.Array, residual: jax.Array, name: str, first: Weight, is_sole_reader: bool) -> Any:
+            """For the product with `first`. The delta rule's gates and a router read the result too, in bfloat16."""
+            forms = {"fp8": first.takes_fp8}
+            if first.takes_fp8 and is_sole_reader and len(residual) >= MANY:
+                forms["values"] = False
+            return self.kernels(add_norm, x, residual, self.vector(name, c.hidden_size), eps=c.rms_norm_eps, **forms)
+
+        normed, residual = norm(x, residual, "input_norm", mixer.first, self.kind == ATTENTION)
         x, cache = mixer(normed, cache, batch)
         live = batch.live if isinstance(batch, Batch) else None
         if keep is not None and live is not None:
             x, residual, live = x[:, keep], residual[keep], live[keep]
         x = self.sum_shares(x)
-        normed, residual = norm(x, residual, self.vector("post_norm", c.hidden_size), fp8=mlp.first.takes_fp8)
+        normed, residual = norm(x, residual, "post_norm", mlp.first, not c.num_experts)
         return self.sum_shares(mlp(normed, live)), residual, cache
 
     @nn.nowrap

@@ -21,8 +21,9 @@ def normalize(x: jax.Array, eps: float) -> jax.Array:
 
 
 def add_norm_reference(
-    x: jax.Array, residual: jax.Array, weight: jax.Array, *, eps: float, fp8: bool
+    x: jax.Array, residual: jax.Array, weight: jax.Array, *, eps: float, fp8: bool, values: bool = True
 ) -> tuple[Activation, jax.Array]:
+    """Without `values`, only FP8 products will read the result, so a kernel that gives FP8 need give nothing else."""
     total = (x.reshape(-1, *residual.shape).sum(0, dtype=jnp.float32) + residual).astype(residual.dtype)
     return Activation((normalize(total, eps) * (1 + weight)).astype(total.dtype)), total
 

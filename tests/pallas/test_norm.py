@@ -35,6 +35,8 @@ def test_add_norm_sums_shares_and_keeps_nan_to_its_token(shape):
     assert relative_error(total[:7], want_total[:7]) < BF16
     assert relative_error(got.values[:7], want.values[:7]) < BF16
     assert relative_error(got.rounded()[:7], want.values[:7]) < FP8
+    alone, _ = run_kernel(functools.partial(hopper.add_norm, eps=0.5, fp8=True, values=False), x, residual, weight)
+    assert alone.values is None and (alone.rounded()[:7] == got.rounded()[:7]).all()
 
 
 @pytest.mark.parametrize(("fp8", "tolerance"), [(False, BF16), (True, FP8)])

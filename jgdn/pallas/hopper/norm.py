@@ -23,6 +23,7 @@ from jgdn.pallas.hopper.groups import (
 from jgdn.pallas.hopper.mosaic import pl, plgpu
 from jgdn.pallas.hopper.registers import lane_layout, spread
 from jgdn.pallas.sizes import GROUP
+from jgdn.pallas.weights import FP8
 
 
 def add_norm_needs(x: jax.Array, residual: jax.Array, weight: jax.Array, **_: Any) -> dict[str, bool]:
@@ -30,11 +31,11 @@ def add_norm_needs(x: jax.Array, residual: jax.Array, weight: jax.Array, **_: An
 
 
 def add_norm(
-    x: jax.Array, residual: jax.Array, weight: jax.Array, *, eps: float, fp8: bool
+    x: jax.Array, residual: jax.Array, weight: jax.Array, *, eps: float, fp8: bool, values: bool = True
 ) -> tuple[Activation, jax.Array]:
     """A block for each token, whose row it sees as [groups, GROUP]."""
     tokens, width = residual.shape
-    out_type = activation_type(tokens, width, values=True, fp8=fp8)
+    out_type = activation_type(tokens, width, values=values or not fp8, fp8=fp8)
     shape = (tokens, width // GROUP, GROUP)
     rows = math.gcd(width // GROUP, 8)
     if rows == 1 or width // GROUP > 5 * rows:
@@ -52,16 +53,16 @@ def add_norm(
         plgpu.barrier_wait(summed)
         mean = plgpu.load(squares, layout=lane_layout(shape[1]), optimized=False).sum() * (1 / width)
         normed = wide * (1 + gain) * jax.lax.rsqrt(mean + eps)
-        out.values[token, mine] = normed.astype(jnp.bfloat16)
+        if out.values is not None:
+            out.values[token, mine] = normed.astype(jnp.bfloat16)
         if fp8:
             out.fp8[token, mine], out.scale[mine, token] = round_groups(normed)
 
-    grouped = out_type.replace(
-        values=out_type.values.update(shape=shape), fp8=out_type.fp8 and out_type.fp8.update(shape=shape)
-    )
+    total_type = jax.ShapeDtypeStruct(shape, jnp.bfloat16)
+    grouped = out_type.replace(values=out_type.values and total_type, fp8=out_type.fp8 and total_type.update(dtype=FP8))
     out, total = plgpu.kernel(
         body,
-        out_type=(grouped, grouped.values),
+        out_type=(grouped, total_type),
         scratch_types=(plgpu.SMEM(shape[1:2], jnp.float32), plgpu.Barrier(num_arrivals=shape[1] // rows)),
         num_threads=shape[1] // rows,
         thread_name="warpgroup",

@@ -12,7 +12,7 @@ from jgdn.pallas.hopper import norm
 from jgdn.pallas.pages import Pages
 
 
-def add_norm(*arguments: Any, eps: float, fp8: bool) -> tuple[Activation, jax.Array]:
+def add_norm(*arguments: Any, eps: float, **_: bool) -> tuple[Activation, jax.Array]:
     return norm.add_norm(*arguments, eps=eps, fp8=False)
 
 
