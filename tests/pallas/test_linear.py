@@ -95,6 +95,16 @@ def test_delta_projection_is_one_launch(rows):
         assert relative_error(mine, want) < BF16
 
 
+@pytest.mark.parametrize("rows", [64, 96])
+def test_a_side_product_beside_persistent_blocks(rows):
+    a, w = case(16, 128, 256)
+    ba, tiling = Dense(w.dense(jnp.bfloat16)[::-1][:rows]), Tiling(128, 16, 2, blocks=1)
+    side = Operands(ba.w, a.values)
+    got = run_kernel(lambda x, y: product(x, tiling, y, tilings.for_side(y, tiling)), operands(a, w), side)
+    for mine, want in zip(got, linear.delta_projection_reference(exact(a), w, ba), strict=True):
+        assert relative_error(mine[0], want) < BF16
+
+
 @pytest.mark.slow
 def test_bf16_mlp():
     a, up = case(8, 256, 256)

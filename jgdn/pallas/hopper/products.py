@@ -83,6 +83,11 @@ def _write_staged(tiling: Tiling, out: Ref, totals: list[jax.Array], at: Place, 
         plgpu.copy_smem_to_gmem(staging, out.at[at.share, pl.ds(token, staging.shape[0]), pl.ds(row + i * ROWS, ROWS)])
 
 
+def _write_first(tiling: Tiling, out: Ref, totals: list[jax.Array], at: Place, warpgroup: Any, staging: Ref) -> None:
+    """For a weight that has rows for only one of the warpgroups."""
+    pl.when(warpgroup == 0)(lambda: _write_staged(tiling, out, totals, at, 0, staging))
+
+
 @functools.partial(jax.jit, static_argnames=("tiling", "side_tiling"))
 def product(source: Operands, tiling: Tiling, side: Operands | None = None, side_tiling: Tiling | None = None) -> Any:
     """bf16[split, T, N], and the same of a small side product that further blocks compute meanwhile."""
@@ -94,7 +99,8 @@ def product(source: Operands, tiling: Tiling, side: Operands | None = None, side
         if tiling.blocks:
             shape = 2, ROWS if tiling.tokens_left else tiling.tokens, ROWS
             staging = swizzled(shape, jnp.bfloat16, 2 * math.gcd(out.shape[2], ROWS))  # a copy stops at the edge
-            _multiply(tiling, source, block, functools.partial(_write_staged, tiling, out), staging)
+            write = _write_first if out.shape[2] == ROWS else _write_staged
+            _multiply(tiling, source, block, functools.partial(write, tiling, out), staging)
         elif out.shape[2] < ROWS:
             staging = plgpu.SMEM((tiling.tokens, ROWS), jnp.bfloat16)
             _multiply(tiling, source, block, functools.partial(_write_narrow, out), staging)

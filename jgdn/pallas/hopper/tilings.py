@@ -142,7 +142,7 @@ def for_side(source: Operands, main: Tiling) -> Tiling | None:
     if not main.blocks:
         return _streaming(source, ROWS, most_tokens=40 if tokens <= FEW else FEW)
     fits = main.blocks + SIDE_BLOCKS <= PROCESSORS and tokens <= SIDE_BLOCKS * FEW
-    if not fits or len(source.w) not in (96, GROUP):  # rows for both warpgroups
+    if not fits or len(source.w) not in (ROWS, 96, GROUP):
         return None
     tiling = Tiling(GROUP, _even_tile(tokens, -(-tokens // SIDE_BLOCKS)), 0, depth=2, batch=2)
     blocks = tile_count(tiling, tokens, len(source.w))
