@@ -4,6 +4,7 @@ Masking a byte leaves an FP8 number: the patterns 0 to 15 are evenly spaced, 2â
 weights, which go from registers into the tensor cores. The tokens stay in shared memory while the weights stream by.
 """
 
+import functools
 from typing import Any
 
 import jax
@@ -13,7 +14,18 @@ from jax import lax
 
 from jgdn.pallas.hopper import PROCESSORS
 from jgdn.pallas.hopper.mosaic import pl, plgpu
-from jgdn.pallas.hopper.registers import TILE, explicit_params, load, spread, store_transposed, swizzled
+from jgdn.pallas.hopper.registers import (
+    TILE,
+    WARPS,
+    explicit_params,
+    f32,
+    launch,
+    load,
+    spread,
+    store_transposed,
+    swizzled,
+    warp_rows,
+)
 from jgdn.pallas.sizes import FP8_MAX, GROUP
 from jgdn.pallas.weights import FP8, TwoBit
 
@@ -50,6 +62,26 @@ def _unpack(packed: jax.Array, shift: int, mask: int) -> jax.Array:
     return plgpu.inline_mgpu(arg_types=(layout,), return_type=result)(unpack)(packed)
 
 
+def _rounded(hidden: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """The tokens in FP8, each quarter divided by its worth; each one's scale; and its product with a row of 1.5s."""
+    tokens, width = hidden.shape
+    quarters = [(pl.ds(i * width // 4, width // 4), worth) for i, (*_, worth) in enumerate(QUARTERS)]
+
+    def body(hidden: Any, out: Any) -> None:
+        mine, layout, (x, size, middle) = pl.ds(lax.axis_index("tokens") * WARPS, WARPS), warp_rows(4), out
+        parts = [f32(load(hidden.at[mine, columns], layout)) for columns, _ in quarters]
+        peak = lax.max(functools.reduce(lax.max, map(lax.abs, parts)).max(axis=1), 1e-30)
+        factor, seen = spread(FP8_MAX / peak, parts[0].shape, 0, layout), []
+        for part, (columns, worth) in zip(parts, quarters, strict=True):
+            x[mine, columns] = rounded = (part * (factor * (1 / worth))).astype(FP8)
+            seen.append(f32(rounded) * worth)
+        size[mine], middle[mine] = peak * (1 / FP8_MAX), 1.5 * functools.reduce(lax.add, seen).sum(axis=1)
+
+    each = jax.ShapeDtypeStruct((tokens,), jnp.float32)
+    out_type = jax.ShapeDtypeStruct(hidden.shape, FP8), each, each
+    return launch("rough_input", body, {"tokens": tokens // WARPS}, out_type)(hidden)
+
+
 def rough_logits(hidden: jax.Array, head: TwoBit, *, blocks: int = PROCESSORS) -> jax.Array:
     (rows, quarter), tokens = head.q.shape, len(hidden)
     steps, tiles = quarter // GROUP, rows // TILE
@@ -59,11 +91,7 @@ def rough_logits(hidden: jax.Array, head: TwoBit, *, blocks: int = PROCESSORS) -
     stages = min(6, (SHARED_BYTES - together * 4 * quarter) // (WARPGROUPS * TILE * GROUP))
     blocks = max(1, min(blocks // (tokens // together), tiles // WARPGROUPS))
 
-    worth = np.repeat([worth for *_, worth in QUARTERS], quarter).astype(np.float32)
-    x = jnp.pad(hidden, ((0, 0), (0, 4 * quarter - hidden.shape[1]))).astype(jnp.float32)
-    size = jnp.maximum(jnp.abs(x).max(axis=1), 1e-30) / FP8_MAX
-    x = lax.optimization_barrier((x / (size[:, None] * worth)).astype(FP8))  # or XLA would sum them unrounded
-    middle = 1.5 * (x.astype(jnp.float32) * worth).sum(axis=1)
+    x, size, middle = _rounded(jnp.pad(hidden, ((0, 0), (0, 4 * quarter - hidden.shape[1]))))
 
     def body(
         x: Any, size: Any, middle: Any, head: TwoBit, out: Any, held: Any, ring: Any, full: Any, ready: Any

@@ -10,7 +10,7 @@ from jax import lax
 
 from jgdn.pallas.hopper.mosaic import pl, plgpu
 
-THREADS = 128  # of a warpgroup
+THREADS, WARPS = 128, 4  # of a warpgroup
 TILE = 64  # rows of one product on the tensor cores
 EVICT_FIRST = 0x12F0 << 48  # the cache policy that PTX's `createpolicy.fractional.L2::evict_first` makes
 
@@ -53,6 +53,12 @@ def column_layout(each: int = 1) -> Any:
     """The layout of [n, THREADS * each] in which a thread has `each` neighbouring columns, whole."""
     tiles = ((1, THREADS * each), (32 * each,), (each,))
     return plgpu.Layout.TILED(plgpu.Tiling(tiles), warp_dims=(-3,), lane_dims=(-2,), vector_dim=-1)
+
+
+def warp_rows(each: int) -> Any:
+    """The layout of [WARPS, n] in which a warp has one row, and a thread `each` neighbouring columns at a time."""
+    tiling = plgpu.Tiling(((WARPS, 32 * each), (each,)))
+    return plgpu.Layout.TILED(tiling, warp_dims=(-3,), lane_dims=(-2,), vector_dim=-1)
 
 
 def load(ref: Any, layout: Any) -> jax.Array:
