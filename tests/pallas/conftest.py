@@ -39,15 +39,18 @@ def _teach_interpreter() -> list[Any]:
         token, out = wgmma_from_memory(self, eqn, token, lambda: (acc, key, *rest))
         return gpu_callbacks.call_deallocate_buffer(token=token, allocation_key_as_array=key, **where), out
 
-    def atomic_add(ref, value):
-        ref[...] += value
-
     detector = race_detection_state.GPURaceDetectionState
-    check_write, registers = detector.check_write, shared_memory.get_memory_space_idx(plgpu.MemorySpace.REGS)
+    registers = shared_memory.get_memory_space_idx(plgpu.MemorySpace.REGS)
 
-    def check_unless_private(self, thread, clock, key, *args, **kwargs):
-        if key.memory_space_id != registers:  # their keys repeat from one thread block to the next
-            check_write(self, thread, clock, key, *args, **kwargs)
+    def unless_exempt(check):
+        """The keys of registers repeat from one thread block to the next. An atomic update is no race."""
+
+        def checked(self, thread, clock, key, access, source_info=None):
+            is_atomic = source_info is not None and str(source_info.name_stack).endswith("atomic")
+            if key.memory_space_id != registers and not is_atomic:
+                check(self, thread, clock, key, access, source_info)
+
+        return checked
 
     bulk_copy = plgpu.copy_gmem_to_smem
 
@@ -61,14 +64,13 @@ def _teach_interpreter() -> list[Any]:
         "copy_gmem_to_smem": copy,
         "wait_gmem_to_smem": lambda _: None,
         "mma": lambda acc, a, b: acc + a.astype(jnp.float32) @ b.astype(jnp.float32),
-        "atomic_add": atomic_add,
         # Inline code cannot be interpreted, so it carries a `meaning`: the same thing in plain Pallas.
         "inline_mgpu": lambda **_: lambda function: function.meaning,
     }
     assert all(hasattr(primitives, name) for name in stand_ins)
     return [
         mock.patch.object(interpreter, "_interpret_wgmma_ref_p", wgmma),
-        mock.patch.object(detector, "check_write", check_unless_private),
+        *(mock.patch.object(detector, n, unless_exempt(getattr(detector, n))) for n in ("check_read", "check_write")),
         # To the interpreter an accumulator is an ordinary buffer.
         mock.patch.object(primitives, "wgmma_accumulator_store", lambda acc, value: jax.ref.set(acc, ..., value)),
         mock.patch.multiple("jax.experimental.pallas.mosaic_gpu", **stand_ins),

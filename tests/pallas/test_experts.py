@@ -9,7 +9,8 @@ import pytest
 
 from jgdn.pallas.activation import Activation
 from jgdn.pallas.experts import differentiable_experts, experts, experts_reference
-from jgdn.pallas.hopper.expert_routing import arrange
+from jgdn.pallas.hopper.expert_order import dispatch
+from jgdn.pallas.hopper.expert_routing import Tokens, choose
 from jgdn.pallas.hopper.experts import experts as experts_kernel
 from jgdn.pallas.noise import Noise
 from jgdn.pallas.op import random_like
@@ -70,14 +71,21 @@ def test_the_differentiable_form_follows_the_definition():
     compare(lambda f, *args: jax.jit(f)(*args), op, (6, 24, 8), False, 40, [*range(40)], 2, np.float32, 1e-5, False)
 
 
-@pytest.mark.parametrize("choices", [[[0, 2]] * 9, [[0, 2], [-1, -1], [1, 2]], [[-1, -1]] * 4])
-def test_every_choice_gets_its_own_row_in_its_experts_tiles(choices):
-    choices = np.array(choices)
-    rows, owners = map(np.asarray, arrange(jnp.asarray(choices), 3, 4))
-    live = choices >= 0
-    assert (rows[~live] == -1).all() and len(set(rows[live])) == live.sum()
-    assert (owners[rows[live] // 4] == choices[live]).all()
-    assert set(np.flatnonzero(owners >= 0)) == set(rows[live] // 4)
+@needs_mosaic
+@pytest.mark.parametrize("shared", [False, True])
+@pytest.mark.parametrize("chosen", [[[0, 31]] * 12, [[0, 2], [-1, -1], [5, 2], [2, 7]], [[-1, -1]] * 4])
+def test_every_choice_gets_its_own_row_in_its_experts_tiles(chosen, shared):
+    chosen, x = np.array(chosen), Noise()((len(chosen), 128))
+    live, logits = chosen[:, 0] >= 0, 2 * jax.nn.one_hot(chosen[:, 0], 32) + jax.nn.one_hot(chosen[:, 1], 32)
+
+    def sort(logits, x, live):
+        return dispatch(Tokens(x), choose(logits[None], x, x[:1], live, 2), 2, 8, shared=shared)
+
+    (moved, _), rows, owners = run_kernel(sort, logits, x, live)
+    want = np.pad(chosen, ((0, 0), (0, int(shared))), constant_values=32)[live]
+    assert (rows[~live] == -1).all() and len(set(rows[live].ravel())) == want.size
+    assert (owners[rows[live] // 8] == want).all() and (moved[rows[live]] == np.asarray(x)[live, None]).all()
+    assert set(np.flatnonzero(owners != -1)) == set(rows[live].ravel() // 8)
 
 
 # FP8 rounds the tokens and then the hidden values to three bits, which costs about 3% each time.

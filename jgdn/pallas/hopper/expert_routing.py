@@ -1,4 +1,4 @@
-"""Which experts each token goes to, and the moves of tokens into and out of expert order."""
+"""Which experts each token goes to."""
 
 import functools
 import math
@@ -6,26 +6,25 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from jgdn.pallas.hopper.mosaic import pl, plgpu
 from jgdn.pallas.hopper.registers import (
-    THREADS,
     TILE,
-    column_layout,
+    WARPS,
     f32,
     iota,
-    lane_layout,
     launch,
     load,
     spread,
     store_transposed,
     swizzled,
     times_transposed,
+    warp_rows,
 )
 
 CHOICES = 32  # columns of the routing table, one for each lane of a warp
-WARPS = 4
 
 
 class Routes(NamedTuple):
@@ -33,6 +32,8 @@ class Routes(NamedTuple):
 
     expert: Any  # i32[T, CHOICES]  -1 past those, and for a dead token
     share: Any  # f32[T, CHOICES]  the weight of that expert's output
+    rank: Any = None  # i32[T, CHOICES]  the token's place among that expert's, which are in no particular order
+    load: Any = None  # i32[E + 1]  how many tokens each expert has
 
 
 class Tokens(NamedTuple):
@@ -64,18 +65,46 @@ def partial_logits(x: jax.Array, router: jax.Array) -> jax.Array:
     )(x, router)
 
 
-def _warp_rows(each: int) -> Any:
-    """The layout of [WARPS, n] in which a warp has one row."""
-    tiling = plgpu.Tiling(((WARPS, 32 * each), (each,)))
-    return plgpu.Layout.TILED(tiling, warp_dims=(-3,), lane_dims=(-2,), vector_dim=-1)
+def _take_places(counters: Any, which: jax.Array) -> jax.Array:
+    """Adds one to each counter that is named, atomically, and gives what it held. -1 names none."""
+
+    def take(_: Any, counters: Any, which: Any) -> Any:
+        from jax.experimental.mosaic import gpu as mgpu
+        from jaxlib.mlir.dialects import llvm
+
+        (vector,), word = which.registers.flat, which.mlir_dtype
+        code = (
+            "{ .reg .pred p; .reg .b64 a; setp.ge.s32 p, $2, 0; mad.wide.s32 a, $2, 4, $1; mov.b32 $0, 0;"
+            " @p atom.relaxed.gpu.add.s32 $0, [a], 1; }"
+        )
+        operands = [mgpu.utils.memref_ptr(counters), mgpu.utils.bitcast(vector, word)]
+        held = llvm.inline_asm(word, operands, code, "=&r,l,r", has_side_effects=True)
+        registers = np.full(which.registers.shape, mgpu.utils.bitcast(held, vector.type))
+        return mgpu.FragmentedArray(_registers=registers, _layout=which.layout, _is_signed=True)
+
+    @jax.named_scope("atomic")
+    def meaning(counters: Any, which: jax.Array) -> jax.Array:
+        hits = jax.nn.one_hot(which.ravel(), counters.shape[0], dtype=jnp.int32)
+        held = ((counters[...] + hits.cumsum(0) - 1) * hits).sum(1)
+        counters[...] += hits.sum(0)
+        return held.reshape(which.shape)
+
+    take.meaning, layout = meaning, warp_rows(1)  # type: ignore[attr-defined]
+    result = plgpu.ShapeDtypeStruct(which.shape, which.dtype, layout=layout)
+    return plgpu.inline_mgpu(arg_types=(plgpu.RefType(), layout), return_type=result)(take)(counters, which)
 
 
-def choose(logits: jax.Array, x: jax.Array, shared_gate: jax.Array, live: jax.Array, top_k: int) -> Routes:
-    """From partial logits f32[shares, T, E]. A warp takes the largest of one token's, k times over."""
+def choose(
+    logits: jax.Array, x: jax.Array, shared_gate: jax.Array, live: jax.Array, top_k: int, *, ranked: bool = True
+) -> Routes:
+    """From partial logits f32[shares, T, E]. A warp takes the largest of one token's, k times over.
+
+    Routes that are `ranked` have what `expert_order` needs to sort the tokens.
+    """
     (shares, tokens, count), shape = logits.shape, (WARPS, CHOICES)
-    layout, wide = _warp_rows(1), _warp_rows(math.gcd(x.shape[1] // 32, 8))
+    layout, wide = warp_rows(1), warp_rows(math.gcd(x.shape[1] // 32, 8))
 
-    def body(logits: Any, x: Any, shared_gate: Any, live: Any, out: Routes) -> None:
+    def body(logits: Any, x: Any, shared_gate: Any, live: Any, counters: Any, out: Routes) -> None:
         mine = pl.ds(lax.axis_index("tokens") * WARPS, WARPS)
         left = functools.reduce(lax.add, [load(logits.at[i, mine], layout) for i in range(shares)])
         alive = spread(load(live.at[mine], layout.reduce(1)), shape, 0, layout) != 0
@@ -100,71 +129,18 @@ def choose(logits: jax.Array, x: jax.Array, shared_gate: jax.Array, live: jax.Ar
         best = jnp.where(place < top_k, lax.bitcast_convert_type(_flip_negative(best), jnp.float32), -jnp.inf)
         odds = lax.exp(best - spread(best.max(1), shape, 0, layout))
         gate = spread(1 / (1 + lax.exp(-gate)), shape, 0, layout)
-        out.expert[mine] = jnp.where(alive, experts, -1)
+        out.expert[mine] = experts = jnp.where(alive, experts, -1)
         out.share[mine] = jnp.where(place == top_k, gate, odds / spread(odds.sum(1), shape, 0, layout))
+        if ranked:
+            out.rank[mine] = _take_places(counters, experts)
 
-    out_type = Routes(*(jax.ShapeDtypeStruct((tokens, CHOICES), dtype) for dtype in (jnp.int32, jnp.float32)))
+    numbers, weights = (jax.ShapeDtypeStruct((tokens, CHOICES), dtype) for dtype in (jnp.int32, jnp.float32))
+    out_type = Routes(numbers, weights, numbers if ranked else None)
     kernel = launch("expert_choice", body, {"tokens": tokens // WARPS}, out_type)
-    return kernel(logits, x, shared_gate, live.astype(jnp.int32))
+    counters = jax.new_ref(jnp.zeros(count + 1, jnp.int32)) if ranked else None
+    routes = kernel(logits, x, shared_gate, live.astype(jnp.int32), counters)
+    return routes._replace(load=None if counters is None else jax.freeze(counters))
 
 
 def _flip_negative(bits: jax.Array) -> jax.Array:
     return jnp.where(bits < 0, bits ^ 0x7FFFFFFF, bits)
-
-
-def arrange(expert: jax.Array, count: int, tile: int) -> tuple[jax.Array, jax.Array]:
-    """Gives each expert whole tiles of rows, from the choices i32[T, k + 1] among `count` experts.
-
-    Returns each choice's row (-1 for a dead token's), and each tile's expert (-1 for one left over).
-    """
-    number = jnp.arange(count)
-    hits = functools.reduce(jnp.logical_or, [expert[:, j, None] == number for j in range(expert.shape[1])])
-    so_far = jnp.cumsum(hits, axis=0, dtype=jnp.int32)  # [T, count]
-    tiles = lax.div(so_far[-1] + tile - 1, tile)
-    ends = jnp.where(number <= number[:, None], tiles, 0).sum(1)  # one launch, where a cumulative sum takes three
-    rows = jnp.take_along_axis((ends - tiles) * tile + so_far - 1, expert, axis=1, mode="clip")
-    most = min(expert.size, (expert.size + count * (tile - 1)) // tile)
-    owner = (ends <= jnp.arange(most)[:, None]).sum(1, dtype=jnp.int32)
-    return jnp.where(expert >= 0, rows, -1), jnp.where(owner < count, owner, -1)
-
-
-def _row_layout(width: int, itemsize: int) -> Any:
-    return column_layout(math.gcd(width // THREADS, 16 // itemsize))
-
-
-def dispatch(source: Tokens, rows: jax.Array, total: int) -> Tokens:
-    """Copies each token to its rows. Other rows are left unset."""
-    x, scale = source
-    (tokens, width), layout = x.shape, _row_layout(x.shape[1], x.dtype.itemsize)
-
-    def body(rows: Any, source: Tokens, out: Tokens) -> None:
-        token = lax.axis_index("token")
-        places = [rows[token, j] for j in range(rows.shape[1])]
-        values = load(source.values.at[pl.ds(token, 1)], layout)
-        scales = None if scale is None else load(source.scale.at[:, token], lane_layout(len(scale)))
-
-        @pl.when(places[0] >= 0)
-        def _() -> None:
-            for place in places:
-                out.values[pl.ds(place, 1)] = values
-                if scales is not None:
-                    out.scale[:, place] = scales
-
-    scale_type = None if scale is None else jax.ShapeDtypeStruct((len(scale), total), jnp.float32)
-    out_type = Tokens(jax.ShapeDtypeStruct((total, width), x.dtype), scale_type)
-    return launch("expert_dispatch", body, {"token": tokens}, out_type)(rows, source)
-
-
-def combine(y: jax.Array, rows: jax.Array, share: jax.Array) -> jax.Array:
-    """The weighted sum of each token's rows of y."""
-    (tokens, choices), width = rows.shape, y.shape[1]
-    layout = _row_layout(width, y.dtype.itemsize)
-
-    def body(y: Any, rows: Any, share: Any, out: Any) -> None:
-        token = lax.axis_index("token")
-        parts = [load(y.at[pl.ds(lax.max(rows[token, j], 0), 1)], layout) for j in range(choices)]
-        first, *rest = (share[token, j] * f32(part) for j, part in enumerate(parts))
-        out[pl.ds(token, 1)] = sum(rest, first).astype(out.dtype)
-
-    out_type = jax.ShapeDtypeStruct((tokens, width), y.dtype)
-    return launch("expert_combine", body, {"token": tokens}, out_type)(y, rows, share)

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from jgdn.pallas.activation import Activation
-from jgdn.pallas.hopper import expert_products, expert_routing
+from jgdn.pallas.hopper import expert_order, expert_products, expert_routing
 from jgdn.pallas.hopper.groups import activation_needs, with_fp8
 from jgdn.pallas.hopper.registers import TILE
 from jgdn.pallas.sizes import GROUP
@@ -44,19 +44,15 @@ def experts(a: Activation, moe: Experts, live: jax.Array, *, top_k: int) -> jax.
         routes = choose(jnp.einsum("td,ed->te", x, router, preferred_element_type=jnp.float32)[None])
         return in_expert_order(a, moe, routes, top_k)
     tokens, (gate_up, down) = _tokens(a, moe), zip(moe.routed, moe.shared, strict=True)
-    return expert_products.few_tokens(
-        tokens, gate_up, down, choose(expert_routing.partial_logits(x, router)), top_k + 1
-    )
+    routes = choose(expert_routing.partial_logits(x, router), ranked=False)
+    return expert_products.few_tokens(tokens, gate_up, down, routes, top_k + 1)
 
 
 def in_expert_order(a: Activation, moe: Experts, routes: expert_routing.Routes, top_k: int) -> jax.Array:
     count, (gate_up, down) = len(moe.router), zip(moe.routed, moe.shared, strict=True)
     tile = _tile(a.shape[0] * top_k / count)
-    rows, owners = expert_routing.arrange(routes.expert[:, : top_k + 1], count + 1, tile)
-    tokens = expert_routing.dispatch(_tokens(a, moe), rows, len(owners) * tile)
-    return expert_routing.combine(expert_products.sorted_tokens(tokens, gate_up, down, owners), rows, routes.share)[
-        None
-    ]
+    tokens, rows, owners = expert_order.dispatch(_tokens(a, moe), routes, top_k, tile, shared=True)
+    return expert_order.combine(expert_products.sorted_tokens(tokens, gate_up, down, owners), rows, routes.share)[None]
 
 
 def _tokens(a: Activation, moe: Experts) -> expert_routing.Tokens:

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 
 from jgdn.pallas.activation import Activation
 from jgdn.pallas.grouped import Grouped
-from jgdn.pallas.hopper import expert_routing
+from jgdn.pallas.hopper import expert_order, expert_routing
 from jgdn.pallas.hopper.groups import activation_needs
 from jgdn.pallas.portable import linear
 from jgdn.pallas.portable.matmul import MOST, product
@@ -37,12 +37,11 @@ def routed_by(logits: jax.Array, a: Activation, moe: Experts, live: jax.Array, t
     x, count, (gate_up, down) = a.dense(), len(moe.router), moe.routed
     routes = expert_routing.choose(logits[None], x, moe.shared_gate, live, top_k)
     tile = next((rows for rows in (8, 16, 32, 64) if rows >= 1.75 * len(x) * top_k / count), MOST)
-    rows, owners = expert_routing.arrange(routes.expert[:, :top_k], count, tile)
+    (y, _), rows, owners = expert_order.dispatch(expert_routing.Tokens(x), routes, top_k, tile, shared=False)
 
-    y = expert_routing.dispatch(expert_routing.Tokens(x), rows, len(owners) * tile).values
     y = product(_input(y, gate_up, owners), gate_up, gated=True, owners=owners)[0]
     y = product(_input(y, down, owners), down, owners=owners)[0]
     shared = linear.linear(linear.swiglu(a, moe.shared.gate_up, fp8=False), moe.shared.down)
     return jnp.stack(
-        [expert_routing.combine(y, rows, routes.share), (routes.share[:, top_k, None] * shared).astype(x.dtype)]
+        [expert_order.combine(y, rows, routes.share), (routes.share[:, top_k, None] * shared).astype(x.dtype)]
     )
