@@ -129,7 +129,10 @@ def _attend_shares(
 
         def copy_row(r: jax.Array, first: jax.Array, end: jax.Array, step: jax.Array) -> None:
             length = division.length[r]
-            pl.loop(first, end)(lambda i: ring.load(step + i, layer, tables[r, i], kv_head, length - i * PAGE))
+
+            @pl.loop(first, end)
+            def _(i: jax.Array) -> None:
+                ring.load(step + i, layer, tables[r, i], kv_head, length - i * PAGE, once=True)
 
         def attend_row(r: jax.Array, first: jax.Array, end: jax.Array, step: jax.Array) -> None:
             # The copy engine fills a swizzled tile only in eights of lines, so the groups are packed on the way.

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jgdn.pallas.hopper.mosaic import pl, plgpu
-from jgdn.pallas.hopper.registers import swizzled
+from jgdn.pallas.hopper.registers import read_once, swizzled
 from jgdn.pallas.pages import Pages
 from jgdn.pallas.portable.fp8_pages import LINES, widen_lines
 from jgdn.pallas.sizes import BLOCK
@@ -67,8 +67,8 @@ class Softmax(NamedTuple):
             plgpu.layout_cast(jnp.zeros((TILE, HEAD), jnp.float32), plgpu.Layout.WGMMA),
         )
 
-    def weigh(self, scores: jax.Array, lead: jax.Array, group: int) -> tuple["Softmax", jax.Array]:
-        """The state with these scores counted but their values not yet added, and the weights to add those by.
+    def tally(self, scores: jax.Array, lead: jax.Array, group: int) -> tuple[jax.Array, ...]:
+        """The peak and the total with these scores, the factor by which `weighted` fades, and the scores' weights.
 
         Line i sees the keys up to `lead + i // group`.
         """
@@ -83,7 +83,11 @@ class Softmax(NamedTuple):
         peak = jnp.maximum(self.peak, scores.max(axis=1) * scale)
         fade = jnp.exp2(self.peak - peak)
         weights = jnp.exp2(scores * scale - across(peak, keys))
-        total = self.total * fade + weights.sum(axis=1)
+        return peak, self.total * fade + weights.sum(axis=1), fade, weights
+
+    def weigh(self, scores: jax.Array, lead: jax.Array, group: int) -> tuple["Softmax", jax.Array]:
+        """The state with these scores counted but their values not yet added, and the weights to add those by."""
+        peak, total, fade, weights = self.tally(scores, lead, group)
         return Softmax(peak, total, self.weighted * across(fade, HEAD)), weights.astype(jnp.bfloat16)
 
     def output(self) -> jax.Array:
@@ -142,8 +146,13 @@ class Ring(NamedTuple):
             plgpu.commit_smem()
             plgpu.barrier_arrive(full.at[0])
 
-    def load(self, step: jax.Array, layer: Any, page: jax.Array, head: jax.Array, valid: jax.Array) -> None:
-        """Copy one head of a page of `layer` [P, 2, Hkv, PAGE, HEAD]; its positions from `valid` on may hold NaN."""
+    def load(
+        self, step: jax.Array, layer: Any, page: jax.Array, head: jax.Array, valid: jax.Array, *, once: bool = False
+    ) -> None:
+        """Copy one head of a page of `layer` [P, 2, Hkv, PAGE, HEAD]; its positions from `valid` on may hold NaN.
+
+        With `once` no other block is about to read it, so only what is valid is asked for, and the L2 cache drops it.
+        """
         if self.stored is not None:
             stage, behind = lax.rem(step, FP8_STAGES), FP8_STAGES - 1
             for part in range(2):
@@ -152,15 +161,27 @@ class Ring(NamedTuple):
             return
         stages = self.k.shape[0]
         stage = lax.rem(step, stages)
+
+        def copy(part: int, target: Any, barrier: Any, lines: int = PAGE) -> None:
+            plgpu.copy_gmem_to_smem(layer.at[page, part, head, :lines], target.at[stage, :lines], barrier)
+            if once:
+                read_once()
+
+        def copy_valid(part: int, target: Any, barrier: Any) -> None:
+            if not once:
+                return copy(part, target, barrier)
+            copies = [partial(copy, part, target, barrier, lines) for lines in range(16, PAGE + 1, 16)]
+            return lax.switch(lax.div(jnp.minimum(valid, PAGE) - 1, 16), copies)
+
         pl.when(step >= stages)(lambda: plgpu.barrier_wait(self.k_free.at[stage]))
-        plgpu.copy_gmem_to_smem(layer.at[page, 0, head], self.k.at[stage], self.k_full.at[stage])
+        copy_valid(0, self.k, self.k_full.at[stage])
         pl.when(step >= stages)(lambda: plgpu.barrier_wait(self.v_free.at[stage]))
 
         def whole() -> None:
-            plgpu.copy_gmem_to_smem(layer.at[page, 1, head], self.v.at[stage], self.v_full.at[stage])
+            copy(1, self.v, self.v_full.at[stage])
 
         def with_tail() -> None:
-            plgpu.copy_gmem_to_smem(layer.at[page, 1, head], self.v.at[stage], self.tail)
+            copy_valid(1, self.v, self.tail)
             plgpu.barrier_wait(self.tail)
             clear_tail(self.v.at[stage], valid)
             plgpu.commit_smem()
@@ -178,20 +199,24 @@ class Ring(NamedTuple):
             plgpu.barrier_wait(self.k_free.at[stage])
             plgpu.barrier_wait(self.v_free.at[stage])
 
-    def attend(self, step: jax.Array, q: Any, state: Softmax, lead: jax.Array, group: int = 1) -> Softmax:
-        """Fold a page into `state`. Line i of `q` [TILE, HEAD] sees the page's keys up to `lead + i // group`."""
-        stage = lax.rem(step, self.k.shape[0])
-
-        def score(acc: Any) -> jax.Array:
+    def score(self, stage: Any, q: Any) -> jax.Array:
+        def product(acc: Any) -> jax.Array:
             plgpu.wgmma(acc, q, self.k.at[stage].transpose((1, 0)))
             return acc[...]
 
         plgpu.barrier_wait(self.k_full.at[stage])
-        scores = pl.run_scoped(score, plgpu.ACC((TILE, PAGE), jnp.float32))
+        scores = pl.run_scoped(product, plgpu.ACC((TILE, PAGE), jnp.float32))
         plgpu.barrier_arrive(self.k_free.at[stage])
-        (peak, total, faded), weights = state.weigh(scores, lead, group)
+        return scores
 
+    def add_values(self, stage: Any, state: Softmax, weights: jax.Array) -> Softmax:
         plgpu.barrier_wait(self.v_full.at[stage])
-        weighted = pl.run_state(lambda acc: plgpu.wgmma(acc, weights, self.v.at[stage]))(plgpu.ACC.init(faded))
+        add = pl.run_state(lambda acc: plgpu.wgmma(acc, weights, self.v.at[stage]))
+        weighted = add(plgpu.ACC.init(state.weighted))
         plgpu.barrier_arrive(self.v_free.at[stage])
-        return Softmax(peak, total, weighted)
+        return state._replace(weighted=weighted)
+
+    def attend(self, step: jax.Array, q: Any, state: Softmax, lead: jax.Array, group: int = 1) -> Softmax:
+        """Fold a page into `state`. Line i of `q` [TILE, HEAD] sees the page's keys up to `lead + i // group`."""
+        stage = lax.rem(step, self.k.shape[0])
+        return self.add_values(stage, *state.weigh(self.score(stage, q), lead, group))
