@@ -7,17 +7,55 @@ import jax.numpy as jnp
 from jax import lax
 
 from jgdn.pallas.hopper import flash
-from jgdn.pallas.hopper.flash import HEAD, PAGE
+from jgdn.pallas.hopper.flash import HEAD, PAGE, TILE
 from jgdn.pallas.hopper.mosaic import pl, plgpu
+from jgdn.pallas.hopper.registers import scale_rows
 from jgdn.pallas.pages import Pages
 from jgdn.pallas.rows import PrefillRows
 from jgdn.pallas.sizes import BLOCK
+
+
+def _attend_in_turn(ring: flash.Ring, steps: jax.Array, q: Any, first: jax.Array) -> flash.Softmax:
+    def fold(i: jax.Array, state: flash.Softmax) -> flash.Softmax:
+        return ring.attend(i, q, state, first - i * PAGE)
+
+    return lax.fori_loop(0, steps, fold, flash.Softmax.empty())
+
+
+def _attend_overlapped(ring: flash.Ring, steps: jax.Array, q: Any, first: jax.Array) -> flash.Softmax:
+    """The same bits, but a softmax runs while the tensor cores add the last page's values. It needs two stages."""
+    scores, empty = ring.score(0, q), flash.Softmax.empty()
+    peak, total, _, weights = empty.tally(scores, first, 1)
+
+    def fold(i: jax.Array, carry: tuple[flash.Softmax, jax.Array]) -> tuple[flash.Softmax, jax.Array]:
+        (state, last_weights), now, last = carry, lax.rem(i, 2), lax.rem(i - 1, 2)
+
+        def products(scores: Any, weighted: Any) -> tuple[jax.Array, ...]:
+            weighted[...] = state.weighted
+            plgpu.wgmma(scores, q, ring.k.at[now].transpose((1, 0)))
+            plgpu.wgmma(weighted, last_weights, ring.v.at[last])
+            scores = plgpu.wgmma_accumulator_load(scores, wait_n=1)
+            plgpu.barrier_arrive(ring.k_free.at[now])
+            peak, total, fade, weights = state.tally(scores, first - i * PAGE, 1)
+            return peak, total, fade, weights.astype(jnp.bfloat16), weighted[...]
+
+        plgpu.barrier_wait(ring.k_full.at[now])
+        plgpu.barrier_wait(ring.v_full.at[last])
+        peak, total, fade, weights, weighted = pl.run_scoped(products, plgpu.ACC((TILE, PAGE)), plgpu.ACC((TILE, HEAD)))
+        plgpu.barrier_arrive(ring.v_free.at[last])
+        return flash.Softmax(peak, total, scale_rows(weighted, fade)), weights
+
+    start = flash.Softmax(peak, total, empty.weighted), weights.astype(jnp.bfloat16)
+    state, weights = lax.fori_loop(1, steps, fold, start)
+    return ring.add_values(lax.rem(steps - 1, 2), state, weights)
 
 
 def attention_prefill(q: jax.Array, pages: Pages, tables: jax.Array, rows: PrefillRows, out: jax.Array) -> jax.Array:
     """A block of the grid takes 64 tokens of two query heads, a warpgroup each, over their shared KV head."""
     group = flash.group_size(q, pages)
     blocks, pairs = q.shape[0] // BLOCK, pl.cdiv(group, 2)
+    attend = _attend_in_turn if pages.is_fp8 else _attend_overlapped
+    copy_registers, compute_registers = (40, 232) if pages.is_fp8 else (24, 240)
 
     def body(*refs: Any) -> None:
         q, pages, tables, start, lengths, position, owner, out, ring, tiles, loaded = refs
@@ -33,22 +71,18 @@ def attention_prefill(q: jax.Array, pages: Pages, tables: jax.Array, rows: Prefi
             steps = lax.div(jnp.minimum(first + BLOCK, length) + PAGE - 1, PAGE)
 
             def copy() -> None:
-                plgpu.set_max_registers(40, action="decrease")
+                plgpu.set_max_registers(copy_registers, action="decrease")
                 pl.loop(0, steps)(lambda i: ring.load(i, layer, tables[row, i], kv_head, length - i * PAGE))
                 ring.drain(steps)
 
             def compute() -> None:
-                plgpu.set_max_registers(232, action="increase")
+                plgpu.set_max_registers(compute_registers, action="increase")
                 member = 2 * pair + thread  # an odd group's last pair works one head twice and stores it once
                 head = kv_head * group + jnp.minimum(member, group - 1)
                 mine, tile = (pl.ds(block * BLOCK, BLOCK), pl.ds(head * HEAD, HEAD)), tiles.at[thread]
                 plgpu.copy_gmem_to_smem(q.at[mine], tile, loaded.at[thread])
                 plgpu.barrier_wait(loaded.at[thread])
-
-                def fold(i: jax.Array, state: flash.Softmax) -> flash.Softmax:
-                    return ring.attend(i, tile, state, first - i * PAGE)
-
-                state = lax.fori_loop(0, steps, fold, flash.Softmax.empty())
+                state = attend(ring, steps, tile, first)
 
                 @pl.when(member < group)
                 def _() -> None:
