@@ -135,3 +135,14 @@ def test_chosen_tilings_lower(tokens, width, inner):
     up, down = abstract(tokens, 2 * inner, width), abstract(tokens, width, inner)
     lower_for_cuda(lambda source: gated_product(source, tilings.for_gated_product(source, True, True), True), up)
     lower_for_cuda(lambda source: product(source, tilings.for_product(source, may_split=True)), down)
+
+
+@pytest.mark.parametrize("tokens", [8, 24, 32])
+def test_a_small_models_bf16_tilings_fit_shared_memory(tokens):
+    def dense(rows, width):
+        return Operands(*(jax.ShapeDtypeStruct((n, width), jnp.bfloat16) for n in (rows, tokens)))
+
+    up, down = dense(18432, 2560), dense(2560, 9216)
+    gated, plain = tilings.for_gated_product(up, False), tilings.for_product(down, may_split=True)
+    assert gated.depth == 2 and plain.rows == (64 if tokens == 32 else 128)
+    lower_for_cuda(lambda up, down: (gated_product(up, gated, False), product(down, plain)), up, down)

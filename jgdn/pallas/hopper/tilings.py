@@ -90,6 +90,9 @@ def for_product(source: Operands, may_split: bool = False) -> Tiling:
     most = max(1, min(4, _groups(source) // 8)) if may_split else 1
     if len(source.x) > STREAMED or (len(source.x) == 2 * ROWS and not may_split):
         return _persistent(source, 1, range(1, most + 1), tokens_left=True)
+    split = min(most, PROCESSORS * ROWS // len(source.w))
+    if source.w_scale is None and 24 < len(source.x) <= 32 and split > 2:  # smaller tiles fill more of the card
+        return _streaming(source, ROWS, split)
     return _streaming(source, GROUP, max(1, min(most, PROCESSORS * GROUP // len(source.w))))
 
 
@@ -115,6 +118,9 @@ def for_gated_product(source: Operands, tokens_left: bool, may_split: bool = Fal
     if tokens > FEW:
         return _persistent(source, 2, range(1, 2), tokens_left, may_split)
     tiling = Tiling(GROUP, tokens, 0, batch=4 if tokens <= 24 else 1)
+    alone = tile_count(tiling, tokens, len(source.w) // 2) <= PROCESSORS  # so a block may take all the shared memory
+    if alone and source.w_scale is None and tokens <= 32:
+        return _with_stages(replace(tiling, depth=2), source, 215 * KIB, parts=2)
     return _with_stages(tiling, source, 110 * KIB - tokens * 2 * GROUP, parts=2)
 
 
