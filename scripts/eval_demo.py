@@ -38,7 +38,7 @@ def held_out_prompts(count: int) -> list[str]:
     found = []
     for text in held_out_texts().values():
         ends = [match.end() for match in re.finditer(r"^ *def .*:\n", text, re.MULTILINE)]
-        for rank, end in enumerate(np.random.default_rng(0).permutation(ends)):
+        for rank, end in enumerate(np.random.default_rng(0).permutation(ends).tolist()):
             found.append((rank, text[text.rfind("\n", 0, max(0, end - PROMPT_CHARACTERS)) + 1 : end]))
     return [prompt for _, prompt in sorted(found, key=lambda entry: entry[0])[:count]]
 
