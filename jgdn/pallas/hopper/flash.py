@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jgdn.pallas.hopper.mosaic import pl, plgpu
-from jgdn.pallas.hopper.registers import read_once, swizzled
+from jgdn.pallas.hopper.registers import read_once, swizzled, times_transposed
 from jgdn.pallas.pages import Pages
 from jgdn.pallas.portable.fp8_pages import LINES, widen_lines
 from jgdn.pallas.sizes import BLOCK
@@ -200,12 +200,8 @@ class Ring(NamedTuple):
             plgpu.barrier_wait(self.v_free.at[stage])
 
     def score(self, stage: Any, q: Any) -> jax.Array:
-        def product(acc: Any) -> jax.Array:
-            plgpu.wgmma(acc, q, self.k.at[stage].transpose((1, 0)))
-            return acc[...]
-
         plgpu.barrier_wait(self.k_full.at[stage])
-        scores = pl.run_scoped(product, plgpu.ACC((TILE, PAGE), jnp.float32))
+        scores = times_transposed(q, self.k.at[stage])
         plgpu.barrier_arrive(self.k_free.at[stage])
         return scores
 
