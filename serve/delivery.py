@@ -2,28 +2,30 @@
 
 import asyncio
 import time
-from collections.abc import AsyncGenerator, Callable, Iterator
+from collections.abc import AsyncGenerator, Callable, Iterable, Iterator
 from typing import TypeVar
 
+from jgdn.engine.results import Update
 from serve.api.errors import CONTEXT_FULL, HttpError
 from serve.api.exchange import Exchange
-from serve.api.protocol import Json, to_json
+from serve.api.long_answers import MANY_TOKENS, writes_of
+from serve.gate import Response, in_turn
 from serve.worker import Batch, Job
 
 T = TypeVar("T")
+Part = TypeVar("Part")
 
 KEEP_ALIVE_SECONDS = 10.0
-_MANY_TOKENS = 1000  # more than this are not worked through on the event loop, where they would hold up every stream
 
 
-async def whole_body(exchange: Exchange, job: Job) -> bytes:
+async def whole_response(exchange: Exchange, job: Job) -> Response:
     async for batch in job.batches(KEEP_ALIVE_SECONDS):
-        await _consume(list, exchange, batch)
-    return await asyncio.to_thread(lambda: to_json(exchange.whole()))
+        await _consume(list, exchange.events, exchange, batch)
+    return await asyncio.to_thread(lambda: Response.json(exchange.whole()))
 
 
 async def event_stream(exchange: Exchange, job: Job, failed: Callable[[HttpError], None]) -> AsyncGenerator[bytes]:
-    """One write for all that a step gave."""
+    """One write for all that a step gave, unless it is long."""
     try:
         if data := exchange.frame(exchange.opening()):
             yield data
@@ -31,12 +33,12 @@ async def event_stream(exchange: Exchange, job: Job, failed: Callable[[HttpError
             yield exchange.closing()
         written = time.monotonic()
         async for batch in job.batches(KEEP_ALIVE_SECONDS):
-            data = await _consume(exchange.frame, exchange, batch)
+            writes = await _consume(writes_of, exchange.framed, exchange, batch)
             if job.done:
-                data += exchange.closing()
-            elif not data and time.monotonic() - written >= KEEP_ALIVE_SECONDS:
-                data = exchange.frame(exchange.waiting())
-            if data:
+                writes[-1] += exchange.closing()
+            elif not any(writes) and time.monotonic() - written >= KEEP_ALIVE_SECONDS:
+                writes = [exchange.frame(exchange.waiting())]
+            async for data in in_turn(writes):
                 yield data
                 written = time.monotonic()
     except Exception as error:  # the status has been sent, so the error is an event
@@ -56,14 +58,19 @@ def summary(exchange: Exchange) -> str:
     return ". ".join([counts if usages else CONTEXT_FULL, *exchange.warnings])
 
 
-def _events(exchange: Exchange, batch: Batch) -> Iterator[Json]:
-    for index, update in batch:
-        choice = exchange.choices[index]
-        choice.usage, choice.finish_reason = update.usage, update.finish_reason
-        yield from exchange.events(index, update)
+async def _consume(
+    consumer: Callable[[Iterator[Part]], T],
+    translate: Callable[[int, Update], Iterable[Part]],
+    exchange: Exchange,
+    batch: Batch,
+) -> T:
+    """Off the event loop, if the batch is large."""
 
+    def parts() -> Iterator[Part]:
+        for index, update in batch:
+            choice = exchange.choices[index]
+            choice.usage, choice.finish_reason = update.usage, update.finish_reason
+            yield from translate(index, update)
 
-async def _consume(consumer: Callable[[Iterator[Json]], T], exchange: Exchange, batch: Batch) -> T:
-    tokens = sum(len(update.tokens) + len(update.prompt_logprobs or ()) for _, update in batch)
-    events = _events(exchange, batch)
-    return await asyncio.to_thread(consumer, events) if tokens > _MANY_TOKENS else consumer(events)
+    tokens = sum(exchange.tokens_in(index, update) for index, update in batch)
+    return await asyncio.to_thread(consumer, parts()) if tokens > MANY_TOKENS else consumer(parts())

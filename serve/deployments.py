@@ -40,7 +40,7 @@ class Replica:
     async def respond(
         self, method: str, path: str, headers: Mapping[str, str], data: bytes
     ) -> AsyncIterator[Response | bytes]:
-        """The whole response, or a stream's response with an empty body and then its chunks."""
+        """The whole response, or one with an empty body and then the chunks of a stream or a long answer."""
 
         async def body() -> AsyncIterator[bytes]:
             yield data
@@ -99,6 +99,8 @@ class Front:
         response = await anext(await held.enter_async_context(contextlib.aclosing(call)))
         if response.content_type == "text/event-stream":
             response.body = await held.enter_async_context(contextlib.aclosing(_relay(call, request.path)))
+        elif not response.body:
+            response.body = call  # a client sees from its Content-Length if the replica is lost part-way
         return response
 
 

@@ -15,6 +15,7 @@ from urllib.parse import quote
 
 from jgdn.errors import RequestError
 from serve.api.errors import HttpError, too_large
+from serve.api.long_answers import json_parts, writes_of
 from serve.api.protocol import MAX_BODY_BYTES, Json, to_json
 from serve.api.routes import errors_of
 from serve.settings import Settings
@@ -86,7 +87,18 @@ class Response:
 
     @classmethod
     def json(cls, body: Json) -> "Response":
-        return cls(to_json(body))
+        writes = writes_of(json_parts(body))
+        if len(writes) == 1:
+            return cls(writes[0])
+        return cls(in_turn(writes), headers={"Content-Length": str(sum(map(len, writes)))})
+
+
+async def in_turn(writes: list[bytes]) -> AsyncIterator[bytes]:
+    """Other requests go on between these writes, even if the client reads as fast as they come."""
+    for position, data in enumerate(filter(None, writes)):
+        if position:
+            await asyncio.sleep(0)
+        yield data
 
 
 # A route puts whatever it holds on the stack, which is closed once the response has been sent or the client has left.

@@ -149,7 +149,9 @@ class Service:
         held.callback(report)
         headers = {"X-Jgdn-Warning": " ".join(exchange.warnings)} if exchange.warnings else {}
         if not exchange.stream:
-            return Response(await delivery.whole_body(exchange, job), headers=headers)
+            response = await delivery.whole_response(exchange, job)
+            response.headers |= headers
+            return response
         events = await held.enter_async_context(contextlib.aclosing(delivery.event_stream(exchange, job, report)))
         headers |= {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
         return Response(events, "text/event-stream", headers=headers)

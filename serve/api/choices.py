@@ -11,6 +11,7 @@ from jgdn.engine.results import Logprobs, Token, Update
 from jgdn.schedule.sampling_params import Alternatives
 from serve.api.errors import HttpError
 from serve.api.exchange import Choice, Exchange
+from serve.api.long_answers import MANY_TOKENS, frame_parts
 from serve.api.model import ServedModel
 from serve.api.protocol import Json, frame, openai_error, to_json
 
@@ -67,6 +68,15 @@ class ChoicesExchange(Exchange):
         self._prompts: list[Json] = [{} for _ in choices]
         prompts = choices[:: body.n] if body.return_token_ids else ()
         self._prompt_ids = [Raw(to_json(choice.prompt.tolist())) for choice in prompts]  # once, and not n times
+
+    def tokens_in(self, index: int, update: Update) -> int:
+        repeats_prompt = self._repeats_prompt() and not self._sent[index]
+        return len(update.tokens) + (len(self.choices[index].prompt) if repeats_prompt else 0)
+
+    def framed(self, index: int, update: Update) -> Iterable[bytes]:
+        if self.tokens_in(index, update) > MANY_TOKENS:
+            return frame_parts(self.events(index, update))
+        return super().framed(index, update)
 
     def events(self, index: int, update: Update) -> Iterator[Json]:
         about_prompt = {} if self._sent[index] else self._about_prompt(index, update)
@@ -137,7 +147,7 @@ class ChoicesExchange(Exchange):
             str(id): {"logprob": finite(logprob), "rank": rank, "decoded_token": self._token_name(id)}
             for id, (logprob, rank) in ({token: (scores.logprob, None)} | ranks).items()
         }
-        return Raw(to_json(entries))  # encoding a long prompt's all at once would hold up every thread
+        return Raw(to_json(entries))  # or a long prompt's would be a million dicts to hold and to collect
 
     def _usage(self) -> Json:
         prompts = [choice.usage for choice in self.choices[:: self._body.n]]
@@ -159,6 +169,9 @@ class ChoicesExchange(Exchange):
             return data.decode()
         except UnicodeDecodeError:
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
+
+    def _repeats_prompt(self) -> bool:
+        return self._body.return_token_ids or self._body.prompt_logprobs is not None
 
     def _thinking_tokens(self) -> int:
         return 0

@@ -71,6 +71,9 @@ class CompletionExchange(ChoicesExchange):
         plain = SamplingParams(skip_special_tokens=params.skip_special_tokens)
         self._measures = [Detokenizer(tokenizer, plain) for _ in choices]
 
+    def _repeats_prompt(self) -> bool:
+        return bool(self._echoed) or super()._repeats_prompt()
+
     def _first_entries(self, index: int, update: Update) -> Iterator[Json]:
         if not self._echoed:
             return

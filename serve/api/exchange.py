@@ -45,6 +45,14 @@ class Exchange(ABC):
         """What keeps a client from giving up on a stream that has long been silent."""
         return ()
 
+    def tokens_in(self, index: int, update: Update) -> int:
+        """How many tokens the update's events will tell of."""
+        return len(update.tokens)
+
+    def framed(self, index: int, update: Update) -> Iterable[bytes]:
+        """The update's events as a stream sends them, in one part unless they are long."""
+        return [self.frame(self.events(index, update))]
+
     @abstractmethod
     def events(self, index: int, update: Update) -> Iterable[Json]:
         """`index` says which of `choices` the update is for."""

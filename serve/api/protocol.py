@@ -61,9 +61,13 @@ def to_json(value: Any) -> bytes:
 
 
 def frame(events: Iterable[Json], *, named: bool = False) -> bytes:
-    """Events in ASCII, since some clients take a stream for Latin-1, or end a line at any of Unicode's line breaks."""
     head = b"event: %s\n" if named else b""
     data = b"".join(b"%sdata: %s\n\n" % (head and head % event["type"].encode(), to_json(event)) for event in events)
+    return in_ascii(data)
+
+
+def in_ascii(data: bytes) -> bytes:
+    """JSON for a stream, which some clients take for Latin-1, or cut at any of Unicode's line breaks."""
     return data if data.isascii() else _NOT_ASCII.sub(lambda found: json.dumps(found[0])[1:-1], data.decode()).encode()
 
 

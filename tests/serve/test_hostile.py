@@ -7,6 +7,8 @@ import json
 import random
 import resource
 import shutil
+import subprocess
+import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -14,6 +16,7 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
+from tests.serve import bystander
 from tests.serve.conftest import FLAGS
 from tests.serve.process import eventually, running_server
 from tests.text.demo import DEMO, TOKENIZER
@@ -24,7 +27,6 @@ SECONDS, LONGEST_WAIT, MEMORY = 10, 1, 2**30
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
 HELLO = [{"role": "user", "content": "Hi"}]
 NO_THINKING = {"messages": HELLO, "reasoning_effort": "none", "max_tokens": 20}
-OTHER = {"prompt": "import os\n", "max_tokens": 900, "ignore_eos": True, "temperature": 1.5, "stream": True}
 
 
 @pytest.fixture(scope="module")
@@ -53,28 +55,27 @@ def watched(server, process):
     """Checks the bounds on what the block does, while another client streams."""
     over, times, sizes = threading.Event(), [], [memory_of(process)]
 
-    def stream():
-        while not over.is_set():
-            with contextlib.closing(server.open(COMPLETIONS, OTHER)) as connection:
-                response = connection.getresponse()
-                while not over.is_set() and (data := response.read1()):
-                    assert b'data: {"error"' not in data
-                    times.append(time.monotonic())
+    def listen():
+        for line in other.stdout:
+            times.append(float(line))
 
     def measure():
         while not over.wait(0.05):
             sizes.append(memory_of(process))
 
-    with ThreadPoolExecutor() as pool:
-        watchers = pool.submit(stream), pool.submit(measure)
+    command = [sys.executable, bystander.__file__, server.url, server.key or "none"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as other, ThreadPoolExecutor() as pool:
+        watchers = pool.submit(listen), pool.submit(measure)
         try:
             eventually(lambda: times)
             start = time.monotonic()
             yield
             end = time.monotonic()
             eventually(lambda: times[-1] > end or watchers[0].done())
+            assert other.poll() is None and not watchers[0].done(), "The other client's stream failed"
         finally:
             over.set()
+            other.kill()
         for watcher in watchers:
             watcher.result()
     wait, growth = max(b - a for a, b in itertools.pairwise(times)), max(sizes) - sizes[0]
@@ -208,6 +209,8 @@ def says(text, count=1):
 
 
 LONG = {"prompt": [5] * 6000, "n": 8}
+ONE_EVENT = {"prompt": [5] * 49_000, "stream": True}
+ECHOED = MANY | {"prompt": "é" + " " * 500_000, "echo": True}
 BIASED = MANY | {"logit_bias": dict.fromkeys(range(100_000), 1)}
 RUN = [{"function": {"name": "run", "parameters": {"properties": {"a": {"type": "string"}}}}}]
 LARGE_REQUESTS = {
@@ -218,6 +221,9 @@ LARGE_REQUESTS = {
     "the most echo times n": (COMPLETIONS, LONG | SCORED, SERVED),
     "the same, streamed": (COMPLETIONS, LONG | SCORED | {"stream": True}, '"length"'),
     "the most prompt_logprobs times n": (COMPLETIONS, LONG | {"prompt_logprobs": 20}, SERVED),
+    "the most prompt_logprobs in one event": (COMPLETIONS, ONE_EVENT | {"prompt_logprobs": 20}, '"rank"'),
+    "the most characters to echo": (COMPLETIONS, ECHOED, SERVED),
+    "those characters, streamed": (COMPLETIONS, ECHOED | {"stream": True}, '"length"'),
     "the most prompt times n": (COMPLETIONS, MANY | {"prompt": [5] * 65_000, "return_token_ids": True}, SERVED),
     "blank tokens": (CHAT, asks(says("\r", 100_000)) | {"tools": RUN, "max_tokens": None}, '"stop"'),
     "a long near match": (COMPLETIONS, {"prompt": says("~", 50_000), "max_tokens": 10**5} | near_misses("~"), '"stop"'),

@@ -15,6 +15,7 @@ import openai
 import psutil
 import pytest
 
+from serve.api.long_answers import WRITE_BYTES
 from tests.serve.conftest import FLAGS
 from tests.serve.process import ROOT, Server, eventually, running_server
 
@@ -105,6 +106,13 @@ def test_the_other_dialects_a_grammar_and_a_compressed_body_go_through_ray(clust
     body = gzip.compress(b'{"input": "x", "max_output_tokens": 2, "stream": true}')
     reply = cluster.call("/v1/responses", body, {"X-Api-Key": "secret", "Content-Encoding": "gzip"})
     assert reply.named_events[-1]["response"]["id"] == f"resp_{reply.headers['X-Request-Id']}"
+
+
+def test_a_long_answer_comes_through_ray_whole(cluster):
+    reply = cluster.call(COMPLETIONS, {"prompt": [5] * 900, "prompt_logprobs": 20, "max_tokens": 1})
+    assert int(reply.headers["Content-Length"]) == len(reply.data) > WRITE_BYTES
+    assert reply.headers["Content-Type"] == "application/json"
+    assert len(reply.json["choices"][0]["prompt_logprobs"]) == 900
 
 
 def test_a_conversation_stays_on_one_replica_and_conversations_spread(cluster):
