@@ -19,11 +19,12 @@ class Escaper:
         # A token's last character is left off, since the template may write it: a call's name is followed by ">".
         self._stems = [token[:-1] for token in tokens if len(token) > 2]
         self._pattern = re.compile("|".join(map(re.escape, self._stems)) or "(?!)")
+        self._marked = {stem: stem[0] + MARK + stem[1:] for stem in self._stems}  # a text may hold a million of them
 
     def __call__(self, value: Any) -> Any:
         """A copy of JSON-like data with every string escaped."""
         if isinstance(value, str):
-            return self._pattern.sub(lambda found: found[0][0] + MARK + found[0][1:], value)
+            return self._pattern.sub(lambda found: self._marked[found[0]], value)
         if isinstance(value, Mapping):
             return {self(key): self(item) for key, item in value.items()}
         return [self(item) for item in value] if isinstance(value, list | tuple) else value
