@@ -11,7 +11,10 @@ _ENTRIES = 256  # of a list, encoded together
 
 
 def json_parts(value: Any, name: str = "") -> Iterator[bytes]:
-    """`to_json(value)`, a little at a time. An answer grows with its `choices`, and with lists of an entry a token."""
+    """`to_json(value)`, a little at a time. An answer grows with its `choices`, and with lists of an entry a token.
+
+    An iterator stands for a string, of which it gives the pieces.
+    """
     if isinstance(value, dict) and value:
         for position, (key, field) in enumerate(value.items()):
             yield (b"," if position else b"{") + to_json(key) + b":"
@@ -23,6 +26,10 @@ def json_parts(value: Any, name: str = "") -> Iterator[bytes]:
             yield b"," if start else b"["
             yield from json_parts(value[start]) if step == 1 else [to_json(value[start : start + step])[1:-1]]
         yield b"]"
+    elif isinstance(value, Iterator):
+        yield b'"'
+        yield from (to_json(piece)[1:-1] for piece in value)
+        yield b'"'
     else:
         yield to_json(value)
 

@@ -1,10 +1,13 @@
 """/tokenize and /detokenize."""
 
+import codecs
+
 from msgspec import Struct
 
 from jgdn.errors import declared, refusal
 from jgdn.schedule.sampling_params import Count
 from serve.api.chat import conversation
+from serve.api.long_answers import MANY_TOKENS
 from serve.api.model import ServedModel, at_most
 from serve.api.protocol import Json
 
@@ -34,4 +37,6 @@ def tokenize(model: ServedModel, fields: Json) -> Json:
 def detokenize(model: ServedModel, fields: Json) -> Json:
     tokens = declared(fields, _Detokenize).tokens
     at_most("tokens", "The number of tokens", len(tokens), model.most_tokens)
-    return {"prompt": model.tokenizer.decode(tokens)}
+    runs = (tokens[start : start + MANY_TOKENS] for start in range(0, len(tokens), MANY_TOKENS))
+    spelt = (b"".join(map(model.tokenizer.token_bytes, run)) for run in runs)
+    return {"prompt": codecs.iterdecode(spelt, "utf-8", errors="replace")}

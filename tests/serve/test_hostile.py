@@ -225,6 +225,7 @@ LARGE_REQUESTS = {
     "the most characters to echo": (COMPLETIONS, ECHOED, SERVED),
     "those characters, streamed": (COMPLETIONS, ECHOED | {"stream": True}, '"length"'),
     "the most prompt times n": (COMPLETIONS, MANY | {"prompt": [5] * 65_000, "return_token_ids": True}, SERVED),
+    "the most text from tokens": ("/detokenize", {"tokens": TOKENIZER.encode(" " * 32) * 2**20}, '"prompt"'),
     "blank tokens": (CHAT, asks(says("\r", 100_000)) | {"tools": RUN, "max_tokens": None}, '"stop"'),
     "a long near match": (COMPLETIONS, {"prompt": says("~", 50_000), "max_tokens": 10**5} | near_misses("~"), '"stop"'),
 }

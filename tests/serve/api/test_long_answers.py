@@ -8,10 +8,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from serve import listener
-from serve.api.long_answers import WRITE_BYTES, frame_parts, json_parts
+from serve.api.long_answers import MANY_TOKENS, WRITE_BYTES, frame_parts, json_parts
 from serve.api.protocol import frame, to_json
 from tests.serve.process import eventually
 from tests.serve.scripted import ScriptedEngine, scripted_server
+from tests.text.demo import TOKENIZER
 
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
 TEXT = "é = 1\n" * 800
@@ -63,6 +64,14 @@ def test_no_write_is_long(server, monkeypatch, name, stream):
     else:
         assert reply.json["usage"] and reply.headers["Content-Length"] == str(len(reply.data))
         assert reply.headers["Content-Type"] == "application/json"
+
+
+@pytest.mark.parametrize("count", [0, 1, 999, 1001, 200_001])
+def test_detokenize_joins_characters_across_its_pieces(server, count):
+    spelling = TOKENIZER.encode('😀"\n' + " " * 64 + "é")
+    assert TOKENIZER.decode(spelling[:2]) == "\ufffd" and MANY_TOKENS % len(spelling) == 0  # every cut is in the emoji
+    tokens = (spelling * count)[2 : 2 + count]
+    assert server.call("/detokenize", {"tokens": tokens}).json == {"prompt": TOKENIZER.decode(tokens)}
 
 
 def test_a_client_that_never_reads_a_long_answer_gives_its_place_up(monkeypatch):
