@@ -17,9 +17,9 @@ MARK = "\ufdd0"  # Unicode sets this code point aside for a program's own use
 class Escaper:
     def __init__(self, tokens: Iterable[str]) -> None:
         # A token's last character is left off, since the template may write it: a call's name is followed by ">".
-        self._stems = [token[:-1] for token in tokens if len(token) > 2]
-        self._pattern = re.compile("|".join(map(re.escape, self._stems)) or "(?!)")
-        self._marked = {stem: stem[0] + MARK + stem[1:] for stem in self._stems}  # a text may hold a million of them
+        stems = [token[:-1] for token in tokens if len(token) > 2]
+        self._pattern = re.compile("|".join(map(re.escape, stems)) or "(?!)")
+        self._marked = {stem: stem[0] + MARK + stem[1:] for stem in stems}  # a text may hold a million of them
 
     def __call__(self, value: Any) -> Any:
         """A copy of JSON-like data with every string escaped."""
@@ -31,7 +31,7 @@ class Escaper:
 
     def teach(self, backend: tokenizers.Tokenizer) -> None:
         """Have a tokenizer take out the marks that this makes, and no others."""
-        following = "|".join(re.escape(stem[1:]) for stem in self._stems) or "(?!)"
+        following = "|".join(re.escape(stem[1:]) for stem in self._marked) or "(?!)"
         steps = [normalizers.Replace(tokenizers.Regex(f"{MARK}(?={following})"), ""), backend.normalizer]
         backend.normalizer = normalizers.Sequence([step for step in steps if step is not None])
         added = backend.get_added_tokens_decoder().values()

@@ -1,5 +1,6 @@
 """Text to tokens and back."""
 
+import codecs
 import json
 import math
 import os
@@ -139,7 +140,12 @@ class Tokenizer:
 
     def decode(self, ids: Iterable[int], *, skip_special_tokens: bool = False) -> str:
         hidden = self.special if skip_special_tokens else ()
-        return b"".join(self.token_bytes(id) for id in ids if id not in hidden).decode(errors="replace")
+        shown = (id for id in ids if id not in hidden)
+        return "".join(self.decode_runs([shown]))
+
+    def decode_runs(self, runs: Iterable[Iterable[int]]) -> Iterator[str]:
+        """One text, a piece at a time. A character may begin in one run of ids and end in the next."""
+        return codecs.iterdecode((b"".join(map(self.token_bytes, run)) for run in runs), "utf-8", errors="replace")
 
     def token_bytes(self, id: int) -> bytes:
         """A token's bytes, which need not be whole characters. An id that the tokenizer lacks has none."""

@@ -20,11 +20,14 @@ def json_parts(value: Any, name: str = "") -> Iterator[bytes]:
             yield (b"," if position else b"{") + to_json(key) + b":"
             yield from json_parts(field, key)
         yield b"}"
+    elif isinstance(value, list) and value and name == "choices":
+        for position, choice in enumerate(value):
+            yield b"," if position else b"["
+            yield from json_parts(choice)
+        yield b"]"
     elif isinstance(value, list) and value:
-        step = 1 if name == "choices" else _ENTRIES
-        for start in range(0, len(value), step):
-            yield b"," if start else b"["
-            yield from json_parts(value[start]) if step == 1 else [to_json(value[start : start + step])[1:-1]]
+        for start in range(0, len(value), _ENTRIES):
+            yield (b"," if start else b"[") + to_json(value[start : start + _ENTRIES])[1:-1]
         yield b"]"
     elif isinstance(value, Iterator):
         yield b'"'

@@ -1,7 +1,5 @@
 """/tokenize and /detokenize."""
 
-import codecs
-
 from msgspec import Struct
 
 from jgdn.errors import declared, refusal
@@ -38,5 +36,4 @@ def detokenize(model: ServedModel, fields: Json) -> Json:
     tokens = declared(fields, _Detokenize).tokens
     at_most("tokens", "The number of tokens", len(tokens), model.most_tokens)
     runs = (tokens[start : start + MANY_TOKENS] for start in range(0, len(tokens), MANY_TOKENS))
-    spelt = (b"".join(map(model.tokenizer.token_bytes, run)) for run in runs)
-    return {"prompt": codecs.iterdecode(spelt, "utf-8", errors="replace")}
+    return {"prompt": model.tokenizer.decode_runs(runs)}
