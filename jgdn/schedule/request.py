@@ -78,6 +78,12 @@ class Request:
         return self.masks is not None and not self.masks.done()
 
     @property
+    def can_decode(self) -> bool:
+        """A request for at most one token gets it from its prompt's step. Another would only hold up other work."""
+        ends_with_prompt = self.in_flight and self.limit <= self.prompt_length + 1
+        return self.prefilled == self.prefill_end and not self.awaits_masks and not ends_with_prompt
+
+    @property
     def awaits_leader(self) -> bool:
         return self.leader is not None and self.leader.unread
 

@@ -120,7 +120,7 @@ class Scheduler:
     def plan(self) -> Plan | None:
         self._admitted = []
         self._grow()
-        decoding = [r for r in self.running if r.prefilled == r.prefill_end and not r.awaits_masks]
+        decoding = [r for r in self.running if r.can_decode]
         chunks = self._chunks(round_up(len(decoding) * self.buckets[-1].width, BLOCK))
         requests = decoding + [chunk.request for chunk in chunks]
         if not requests:

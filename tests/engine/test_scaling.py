@@ -45,4 +45,11 @@ def test_a_queue_waits_for_no_step_of_requests_that_have_reached_their_limit(sol
 
     before, replies = on_its_thread(solo, begin)
     assert all(len(reply.wait().ids) == max_tokens for reply in replies)
-    assert solo.stats().steps - before == 10 * max_tokens + 1  # the last step finds the last request done
+    assert solo.stats().steps - before == 10 * max_tokens + (max_tokens > 1)  # one finds the last request done
+
+
+def test_a_request_for_one_token_takes_one_step(crowded):
+    before = crowded.stats().steps
+    for seed in range(3):
+        assert len(crowded.generate(prompt_of(9, seed), max_tokens=1, ignore_eos=True).token_ids) == 1
+    assert crowded.stats().steps - before == 3
