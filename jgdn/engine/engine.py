@@ -96,14 +96,11 @@ class Engine:
         """
         orders = Orders.of(self, prompts, sampling_params, sampling)
         seen: list[list[Update]] = [[] for _ in orders.each]
-        hidden = len(seen) == 1 or None if use_tqdm is None else not use_tqdm
-        with (
-            tqdm(desc="Generating", total=len(seen), unit="reply", delay=0 if use_tqdm else 2, disable=hidden) as bar,
-            contextlib.closing(Batch(self, orders.each).updates()) as updates,
-        ):
+        with _progress(len(seen), use_tqdm) as bar, contextlib.closing(Batch(self, orders.each).updates()) as updates:
             for index, update in updates:
                 seen[index].append(update)
-                bar.update(bool(update.finish_reason))
+                if bar is not None:
+                    bar.update(bool(update.finish_reason))
         return orders.shaped(list(map(completion, orders.each, seen)))
 
     async def agenerate(
@@ -237,6 +234,15 @@ class Engine:
         if sampling.get("n") not in (None, 1):
             raise RequestError("A stream is one reply. For several, use generate.", "n")
         return Batch(self, [order(self, prompt, sampling)])
+
+
+def _progress(replies: int, wanted: bool | None) -> Any:
+    """A bar, or None: even a hidden one would delay a lone reply's first token."""
+    if not (replies != 1 if wanted is None else wanted):
+        return contextlib.nullcontext()
+    return tqdm(
+        desc="Generating", total=replies, unit="reply", delay=0 if wanted else 2, disable=False if wanted else None
+    )
 
 
 def _sampling_defaults(checkpoint: Checkpoint, options: Options) -> tuple[dict[str, Any], int | None]:

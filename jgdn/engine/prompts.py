@@ -24,6 +24,7 @@ Sampling = Mapping[str, Any]
 
 _OF_CHATS = ("tools", "tool_choice", "parallel_tool_calls")
 _NOT_SAMPLING = (*_OF_CHATS, "response_format", "structured_outputs", "chat_template_kwargs", BOUNDS, "n")
+_Copies = Annotated[int, msgspec.Meta(ge=1, le=2**16)] | None
 
 
 class Order(NamedTuple):
@@ -60,7 +61,7 @@ class Orders(NamedTuple):
             raise RequestError(message, "sampling_params")
         each, counts = [], []
         for prompt, sampling in zip(listed, ({**common, **own} for own in options), strict=True):
-            count = declared(sampling.get("n"), Annotated[int, msgspec.Meta(ge=1, le=2**16)] | None, "n")
+            count = declared(sampling.get("n"), _Copies, "n")
             first = order(engine, prompt, sampling)
             each += [first._replace(params=params) for params in first.params.copies(count or 1)]
             counts.append(count)
