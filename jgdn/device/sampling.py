@@ -100,16 +100,37 @@ def draw_filtered(logits: jax.Array, filters: Filters, rows: Rows, positions: ja
     return lax.cond(is_listed.all(), from_shortlists, from_all)
 
 
+def top_k_by_rank(values: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:
+    """`lax.top_k`, by counting how many come before each value. That is more work than a sort, but all in parallel."""
+    bits, index = lax.bitcast_convert_type(values, jnp.int32), jnp.arange(values.shape[-1])
+    keys = jnp.where(bits < 0, bits ^ 0x7FFFFFFF, bits)  # ordered as the floats are
+    own, others = keys[..., None], keys[..., None, :]
+    rank = jnp.where(index < index[:, None], others >= own, others > own).sum(axis=-1)
+    ids = jnp.where(rank[..., None, :] == jnp.arange(count)[:, None], index, 0).max(axis=-1)
+    return jnp.take_along_axis(values, ids, axis=-1, mode="promise_in_bounds"), ids
+
+
+def _top_k(values: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:
+    """A GPU sorts each row on one multiprocessor, so with few rows most of it would be idle."""
+
+    def by_sort(values: jax.Array) -> tuple[jax.Array, jax.Array]:
+        return tuple(lax.top_k(values, count))  # type: ignore[return-value]
+
+    if math.prod(values.shape[:-1]) >= FEW_DRAWS:
+        return by_sort(values)
+    return lax.platform_dependent(values, cuda=partial(top_k_by_rank, count=count), default=by_sort)
+
+
 def largest(logits: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:
     """The largest values and their ids. They lie in the `count` groups with the largest maxima, so no sort is long."""
     *lead, size = logits.shape
     if size <= count * FAN:
-        return lax.top_k(logits, min(count, size))
+        return _top_k(logits, min(count, size))
     padded = jnp.pad(logits, [(0, 0)] * len(lead) + [(0, -size % FAN)], constant_values=-jnp.inf)
     groups = padded.reshape(*lead, -1, FAN)
     _, best = largest(groups.max(axis=-1), count)
     candidates = jnp.take_along_axis(groups, best[..., None], axis=-2, mode="fill", fill_value=-jnp.inf)
-    values, index = lax.top_k(candidates.reshape(*lead, -1), count)
+    values, index = _top_k(candidates.reshape(*lead, -1), count)
     return values, jnp.take_along_axis(best, index // FAN, axis=-1) * FAN + index % FAN
 
 

@@ -142,6 +142,16 @@ def test_the_largest_are_those_of_a_sort(vocab, allowed):
     np.testing.assert_array_equal(np.take_along_axis(logits, np.asarray(ids[:, :allowed]), 1), values[:, :allowed])
 
 
+@pytest.mark.parametrize("shape", [(970,), (1, 9, 1024), (2, 64)])
+def test_ranking_gives_what_sorting_gives_ties_included(shape):
+    values = np.random.default_rng(0).normal(size=shape).round(1).astype(np.float32)
+    values[..., 3::7], values[..., 5] = -np.inf, np.inf
+    for got, want in zip(
+        jax.jit(sampling.top_k_by_rank, static_argnums=1)(values, 64), jax.lax.top_k(values, 64), strict=True
+    ):
+        np.testing.assert_array_equal(got, want)
+
+
 def test_logprobs():
     logits = np.random.default_rng(3).normal(0, 3, (3, 4096)).astype(np.float32)
     values, ids = sampling.logprobs(logits, jnp.array([0, 7, 4095]))
