@@ -8,8 +8,10 @@ import jax.numpy as jnp
 from jgdn.model.batch import Batch, Sequences
 from jgdn.model.layer import Layer
 from jgdn.model.part import Part
-from jgdn.pallas.linear import matmul
+from jgdn.pallas.activation import Activation
+from jgdn.pallas.linear import output_projection
 from jgdn.pallas.norm import add_norm, normalize
+from jgdn.pallas.weights import Dense
 
 
 class MTPHead(Part):
@@ -26,6 +28,8 @@ class MTPHead(Part):
         """From the hidden state at t and the embedding of token t + 1, the hidden state that predicts token t + 2."""
         eps = self.config.rms_norm_eps
         pair = normalize(jnp.stack([following, hidden], axis=1), eps) * (1 + jnp.stack(self.input_norms))  # [T, 2, D]
-        x = matmul(pair.astype(self.dtype).reshape(len(hidden), -1), self.fc)
-        x, residual, cache = self.layer.traced_once(x[None], jnp.zeros_like(x), cache, batch, keep)
+        x = self.kernels(
+            output_projection, Activation(pair.astype(self.dtype).reshape(len(hidden), -1)), Dense(self.fc)
+        )
+        x, residual, cache = self.layer.traced_once(x, jnp.zeros_like(x[0]), cache, batch, keep)
         return self.kernels(add_norm, x, residual, self.norm, eps=eps, fp8=False)[0].values, cache
