@@ -10,6 +10,7 @@ from jax import lax
 
 from jgdn.pallas.hopper.expert_routing import Routes, Tokens
 from jgdn.pallas.hopper.mosaic import pl
+from jgdn.pallas.hopper.read_ahead import Ahead, with_readers
 from jgdn.pallas.hopper.registers import THREADS, column_layout, f32, iota, lane_layout, launch, load
 
 
@@ -17,13 +18,16 @@ class Sorted(NamedTuple):
     tokens: Tokens  # rows that no choice has are left unset
     rows: Any  # i32[T, choices]  of each choice; -1 for a dead token's
     owners: Any  # i32[tiles]  each tile's expert; -1 for one left over
+    signals: Any  # i32[tiles]  zeros, for the products to count in
 
 
 def _row_layout(width: int, itemsize: int) -> Any:
     return column_layout(math.gcd(width // THREADS, 16 // itemsize))
 
 
-def dispatch(source: Tokens, routes: Routes, top_k: int, tile: int, *, shared: bool) -> Sorted:
+def dispatch(
+    source: Tokens, routes: Routes, top_k: int, tile: int, ahead: Ahead | None = None, *, shared: bool
+) -> Sorted:
     """Copies each token to a row of each of its experts. The shared one, if it is wanted, comes last."""
     (x, scale), routed, choices = source, len(routes.load) - 1, top_k + shared
     (tokens, width), layout = x.shape, _row_layout(x.shape[1], x.dtype.itemsize)
@@ -54,10 +58,14 @@ def dispatch(source: Tokens, routes: Routes, top_k: int, tile: int, *, shared: b
         def _(spare: jax.Array) -> None:
             out.owners[spare] = -1
 
+        @pl.loop(token, most, step=tokens)
+        def _(any_tile: jax.Array) -> None:
+            out.signals[any_tile] = 0
+
     array, total = jax.ShapeDtypeStruct, most * tile
     moved = Tokens(array((total, width), x.dtype), None if scale is None else array((len(scale), total), jnp.float32))
-    out_type = Sorted(moved, array((tokens, choices), jnp.int32), array((most,), jnp.int32))
-    return launch("expert_dispatch", body, {"token": tokens}, out_type)(source, routes)
+    out_type = Sorted(moved, array((tokens, choices), jnp.int32), *[array((most,), jnp.int32)] * 2)
+    return launch("expert_dispatch", *with_readers(body, {"token": tokens}, ahead), out_type)(ahead, source, routes)
 
 
 def combine(y: jax.Array, rows: jax.Array, share: jax.Array) -> jax.Array:

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -23,11 +23,12 @@ from jgdn.pallas.hopper.registers import (
     store_transposed,
     swizzled,
 )
+from jgdn.pallas.hopper.signals import signal, wait_for
 from jgdn.pallas.sizes import FP8_MAX, GROUP
 from jgdn.pallas.weights import FP8
 
 Weights = tuple[Any, Any]  # the routed experts' Weight, with a leading E, and the shared one's
-UP_RING, DOWN_RING = 112 * 1024, 74 * 1024  # bytes of shared memory: two and three blocks to a multiprocessor
+RING_BYTES = 74 * 1024  # of shared memory: three blocks to a multiprocessor
 
 
 def _with_matrix(weights: Weights, expert: jax.Array, use: Callable[[Any], None]) -> None:
@@ -46,33 +47,55 @@ def _fetch_weight_scales(weights: Weights, expert: jax.Array, row: jax.Array, ta
         target[0] = jnp.where(expert <= last, *(source[0] for source in sources))
 
 
-def _prefetch(matrix: Any, row: jax.Array) -> None:
-    span = math.gcd(matrix.shape[1], 256)
-    pl.loop(0, matrix.shape[1], step=span)(lambda i: plgpu.async_prefetch(matrix.at[pl.ds(row, GROUP), pl.ds(i, span)]))
+def _fetch_token_scales(source: Any, target: Any, arrived: Any) -> None:
+    """It ends with a barrier between the threads."""
+    if copied := math.prod(target.shape) % 32 == 0:  # the copy engine moves multiples of 128 bytes
+        plgpu.copy_gmem_to_smem(source, target, arrived)
+    else:
+        for i in range(target.shape[0]):
+            target[i] = load(source.at[i], lane_layout(target.shape[1]))
+    plgpu.commit_smem()
+    if copied:
+        plgpu.barrier_wait(arrived)
 
 
 def _multiply(
-    weights: Weights, expert: jax.Array, rows: tuple[Any, Any], x: Tokens, tokens: Any, ring_bytes: int
+    weights: Weights,
+    expert: jax.Array,
+    rows: tuple[Any, Any],
+    x: Tokens,
+    tokens: Any,
+    wait: Callable[[], None] | None = None,
 ) -> list[jax.Array]:
-    """For each of two runs of TILE weight rows, its product with the tokens: f32[TILE, tokens]."""
+    """For each of two runs of TILE weight rows, its product with the tokens: f32[TILE, tokens].
+
+    The first weights are asked for before `wait` is called, and the tokens after.
+    """
     dtype, inner, layout = x.values.dtype, x.values.shape[1], plgpu.Layout.WGMMA
     group = TILE if x.scale is None else inner // x.scale.shape[0]  # inner columns that are scaled together
     span = math.gcd(inner, GROUP // dtype.itemsize)
     shape, steps = (TILE, tokens.size), inner // span
-    stages = min(steps, max(2, ring_bytes // ((2 * TILE + tokens.size) * span * dtype.itemsize + 1024)))
+    stages = min(steps, max(2, RING_BYTES // ((2 * TILE + tokens.size) * span * dtype.itemsize + 1024)))
 
     def stream(w_ring: Any, x_ring: Any, scales: Any, w_scales: Any, full: Any, scaled: Any) -> list[jax.Array]:
-        def fetch(step: jax.Array) -> None:
+        def fetch_weights(step: jax.Array) -> None:
             stage, columns = lax.rem(step, stages), pl.ds(step * span, span)
 
-            def fetch_weights(matrix: Any) -> None:
+            def fetch_from(matrix: Any) -> None:
                 for i, row in enumerate(rows):
                     plgpu.copy_gmem_to_smem(matrix.at[pl.ds(row, TILE), columns], w_ring.at[stage, i], full.at[stage])
                     if tokens.size <= TILE // 2:  # with more, many experts have a second tile
                         read_once()
 
-            _with_matrix(weights, expert, fetch_weights)
+            _with_matrix(weights, expert, fetch_from)
+
+        def fetch_tokens(step: jax.Array) -> None:
+            stage, columns = lax.rem(step, stages), pl.ds(step * span, span)
             plgpu.copy_gmem_to_smem(x.values.at[tokens, columns], x_ring.at[stage], full.at[stage])
+
+        def fetch(step: jax.Array) -> None:
+            fetch_weights(step)
+            fetch_tokens(step)
 
         def add(stage: jax.Array, first: jax.Array, offsets: range, totals: list[jax.Array]) -> list[jax.Array]:
             pieces, totals = [(offset, i) for offset in offsets for i in range(2)], list(totals)
@@ -102,19 +125,15 @@ def _multiply(
                 pl.when(i + stages < steps)(lambda: fetch(i + stages))
             return totals
 
-        pl.loop(0, stages)(fetch)
+        pl.loop(0, stages)(fetch_weights if wait else fetch)
         if x.scale is not None:
-            copied = math.prod(scales.shape) % 32 == 0  # the copy engine moves multiples of 128 bytes
-            if copied:
-                plgpu.copy_gmem_to_smem(x.scale.at[:, tokens], scales, scaled)
-            else:
-                for i in range(scales.shape[0]):
-                    scales[i] = load(x.scale.at[i, tokens], lane_layout(tokens.size))
             for i, row in enumerate(rows):
                 _fetch_weight_scales(weights, expert, row, w_scales.at[i])
-            plgpu.commit_smem()
-            if copied:
-                plgpu.barrier_wait(scaled)
+        if wait:
+            wait()
+            pl.loop(0, stages)(fetch_tokens)
+        if x.scale is not None:
+            _fetch_token_scales(x.scale.at[:, tokens], scales, scaled)
         totals = lax.fori_loop(0, steps, step, [plgpu.layout_cast(jnp.zeros(shape, jnp.float32), layout)] * 2)
         plgpu.commit_smem()  # the ring's memory is used again
         return totals
@@ -156,9 +175,9 @@ def _hidden_type(rows: int, down: Weights) -> Tokens:
     return Tokens(jax.ShapeDtypeStruct((rows, w.shape[1]), w.dtype), scale)
 
 
-def _gate_up(weights: Weights, expert: jax.Array, x: Tokens, tokens: Any, out: Tokens, out_rows: Any) -> None:
-    block, layout = lax.axis_index("block"), _token_layout()
-    gate, up = _multiply(weights, expert, (block * TILE, block * TILE + out.values.shape[1]), x, tokens, UP_RING)
+def _gate_up(weights: Weights, expert: Any, block: Any, x: Tokens, tokens: Any, out: Tokens, out_rows: Any) -> None:
+    layout = _token_layout()
+    gate, up = _multiply(weights, expert, (block * TILE, block * TILE + out.values.shape[1]), x, tokens)
 
     def store(buffer: Any) -> None:
         hidden = load(buffer, layout)
@@ -171,93 +190,103 @@ def _gate_up(weights: Weights, expert: jax.Array, x: Tokens, tokens: Any, out: T
     _by_token([gate * up * (0.5 + 0.5 * lax.tanh(0.5 * gate))], store)
 
 
-def _down(weights: Weights, expert: jax.Array, hidden: Tokens, tokens: Any, store: Callable[[Any, Any], None]) -> None:
-    row = lax.axis_index("block") * GROUP
-    parts = _multiply(weights, expert, (row, row + TILE), hidden, tokens, DOWN_RING)
-    _by_token(parts, functools.partial(store, pl.ds(row, GROUP)))
+class Job(NamedTuple):
+    """One expert's work on one tile of tokens."""
+
+    expert: jax.Array
+    tokens: Any  # the tile's rows of the input
+    counter: jax.Array  # its place among the signals
+    store: Callable[[Any, Any, Any], None]  # (the output, some columns, their values f32[tokens, GROUP])
 
 
-def sorted_tokens(x: Tokens, gate_up: Weights, down: Weights, owners: jax.Array) -> jax.Array:
+def _both_products(
+    find: Callable[[Any, jax.Array, Callable[[Job], None]], None],
+    tables: Any,
+    jobs: int,
+    tile: int,
+    x: Tokens,
+    weights: tuple[Weights, Weights],
+    signals: jax.Array,
+    out_type: Any,
+) -> jax.Array:
+    """In one launch, so that the second products' weights are on their way while the last of the first ones end.
+
+    `find(tables, number, serve)` calls `serve(job)`, unless there is no job of that number.
+    """
+    hidden_type = _hidden_type(jobs * tile, weights[1])
+    firsts, seconds = hidden_type.values.shape[1] // TILE, x.values.shape[1] // GROUP  # blocks of a job
+
+    def body(tables: Any, x: Tokens, weights: Any, signals: Any, outputs: tuple[Any, Tokens]) -> None:
+        (gate_up, down), (out, hidden), index = weights, outputs, lax.axis_index("block")
+
+        def first(number: jax.Array, block: jax.Array, job: Job) -> None:
+            _gate_up(gate_up, job.expert, block, x, job.tokens, hidden, pl.ds(number * tile, tile))
+            signal(signals, job.counter)
+
+        def second(number: jax.Array, block: jax.Array, job: Job) -> None:
+            row, wait = block * GROUP, functools.partial(wait_for, signals, job.counter, firsts)
+            parts = _multiply(down, job.expert, (row, row + TILE), hidden, pl.ds(number * tile, tile), wait)
+            _by_token(parts, functools.partial(job.store, out, pl.ds(row, GROUP)))
+
+        def run(product: Callable[..., None], index: jax.Array, blocks: int) -> None:
+            number = lax.div(index, blocks)
+            find(tables, number, functools.partial(product, number, lax.rem(index, blocks)))
+
+        lax.cond(
+            index < jobs * firsts,
+            lambda: run(first, index, firsts),
+            lambda: run(second, index - jobs * firsts, seconds),
+        )
+
+    kernel = launch("expert_products", body, {"block": jobs * (firsts + seconds)}, (out_type, hidden_type))
+    return kernel(tables, x, weights, jax.new_ref(signals))[0]
+
+
+def sorted_tokens(x: Tokens, gate_up: Weights, down: Weights, owners: jax.Array, signals: jax.Array) -> jax.Array:
     """Each tile of x's rows through the expert that `owners` gives it."""
-    (rows, width), hidden_type = x.values.shape, _hidden_type(len(x.values), down)
-    tile = rows // len(owners)
+    tile = len(x.values) // len(owners)
 
-    def first(owners: Any, x: Tokens, weights: Weights, out: Tokens) -> None:
-        expert, tokens = owners[lax.axis_index("tile")], pl.ds(lax.axis_index("tile") * tile, tile)
-        pl.when(expert >= 0)(lambda: _gate_up(weights, expert, x, tokens, out, tokens))
+    def find(owners: Any, number: jax.Array, serve: Callable[[Job], None]) -> None:
+        expert, tokens = owners[number], pl.ds(number * tile, tile)
 
-    def second(owners: Any, hidden: Tokens, weights: Weights, out: Any) -> None:
-        expert, tokens = owners[lax.axis_index("tile")], pl.ds(lax.axis_index("tile") * tile, tile)
-
-        def store(columns: Any, buffer: Any) -> None:
+        def store(out: Any, columns: Any, buffer: Any) -> None:
             out[tokens, columns] = load(buffer, _token_layout()).astype(out.dtype)
 
-        pl.when(expert >= 0)(lambda: _down(weights, expert, hidden, tokens, store))
+        pl.when(expert >= 0)(lambda: serve(Job(expert, tokens, number, store)))
 
-    grid = {"tile": len(owners), "block": hidden_type.values.shape[1] // TILE}
-    hidden = launch("expert_gate_up", first, grid, hidden_type)(owners, x, gate_up)
-    grid, out_type = {"tile": len(owners), "block": width // GROUP}, jax.ShapeDtypeStruct((rows, width), jnp.bfloat16)
-    return launch("expert_down", second, grid, out_type)(owners, hidden, down)
-
-
-def _serve_expert(table: Any, serve: Callable[[jax.Array, jax.Array, Callable[[Any], jax.Array]], None]) -> None:
-    """Calls `serve(place, expert, next_user)` if this block's place in the routing table is its expert's first.
-
-    `next_user(start)` is the first place from `start` on that names the same expert.
-    """
-    layout, end = lane_layout(CHOICES), table.shape[0]
-    place = lax.axis_index("token") * CHOICES + lax.axis_index("choice")
-    # Places are negated, because only a maximum over a warp is lowered to one instruction.
-    experts, places = load(table, layout), -iota(table.shape, 0, layout)
-    expert = jnp.where(places == -place, experts, -1).max()
-
-    def next_user(start: Any) -> jax.Array:
-        return -jnp.where((experts == expert) & (places <= -start), places, -end).max()
-
-    pl.when((expert >= 0) & (next_user(0) == place))(lambda: serve(place, expert, next_user))
+    out_type = jax.ShapeDtypeStruct(x.values.shape, jnp.bfloat16)
+    return _both_products(find, owners, len(owners), tile, x, (gate_up, down), signals, out_type)
 
 
 def few_tokens(x: Tokens, gate_up: Weights, down: Weights, routes: Routes, choices: int) -> jax.Array:
-    """The weighted output of each token's each choice: [choices, T, D]."""
-    (tokens, width), table = x.values.shape, routes.expert.reshape(-1)
-    hidden_type = _hidden_type(tokens * choices * tokens, down)
-    inner = hidden_type.values.shape[1]
+    """The weighted output of each token's each choice: [choices, T, D].
 
-    def hidden_rows(place: jax.Array) -> Any:
-        return pl.ds((lax.div(place, CHOICES) * choices + lax.rem(place, CHOICES)) * tokens, tokens)
+    An expert's job goes to the first place in the routing table that names it, and takes all the tokens.
+    """
+    tokens, width = x.values.shape
 
-    def first(table: Any, x: Tokens, weights: Weights, down: Weights, out: Tokens) -> None:
-        def prefetch(matrix: Any) -> None:
-            blocks = pl.loop(lax.axis_index("block"), width // GROUP, step=inner // TILE)
-            blocks(lambda i: _prefetch(matrix, i * GROUP))
+    def find(tables: tuple[Any, Any], number: jax.Array, serve: Callable[[Job], None]) -> None:
+        (table, share), layout, end = tables, lane_layout(CHOICES), tokens * CHOICES
+        place = lax.div(number, choices) * CHOICES + lax.rem(number, choices)
+        # Places are negated, because only a maximum over a warp is lowered to one instruction.
+        experts, places, own_share = load(table, layout), -iota(table.shape, 0, layout), share[place]
+        expert = jnp.where(places == -place, experts, -1).max()
 
-        def serve(place: jax.Array, expert: jax.Array, _: Any) -> None:
-            _gate_up(weights, expert, x, pl.ds(0, tokens), out, hidden_rows(place))
-            # The first token's second matrices reach the L2 cache while the next kernel is being launched.
-            pl.when(place < CHOICES)(lambda: _with_matrix(down, expert, prefetch))
+        def next_user(start: Any) -> jax.Array:
+            return -jnp.where((experts == expert) & (places <= -start), places, -end).max()
 
-        _serve_expert(table, serve)
+        def store(out: Any, columns: Any, buffer: Any) -> None:
+            def one(carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+                user, weight = carry
+                token, following = pl.ds(lax.div(user, CHOICES), 1), next_user(user + 1)
+                y = weight * load(buffer.at[token], column_layout())
+                out[lax.rem(user, CHOICES), token, columns] = y.astype(out.dtype)
+                return following, share[lax.min(following, end - 1)]
 
-    def second(table: Any, share: Any, hidden: Tokens, weights: Weights, out: Any) -> None:
-        def serve(place: jax.Array, expert: jax.Array, next_user: Callable[[Any], jax.Array]) -> None:
-            own_share = share[place]
+            lax.while_loop(lambda carry: carry[0] < end, one, (place, own_share))
 
-            def store(columns: Any, buffer: Any) -> None:
-                def one(carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-                    user, weight = carry
-                    token, following = pl.ds(lax.div(user, CHOICES), 1), next_user(user + 1)
-                    y = weight * load(buffer.at[token], column_layout())
-                    out[lax.rem(user, CHOICES), token, columns] = y.astype(out.dtype)
-                    return following, share[lax.min(following, share.shape[0] - 1)]
+        pl.when((expert >= 0) & (next_user(0) == place))(lambda: serve(Job(expert, pl.ds(0, tokens), place, store)))
 
-                lax.while_loop(lambda carry: carry[0] < table.shape[0], one, (place, own_share))
-
-            _down(weights, expert, hidden, hidden_rows(place), store)
-
-        _serve_expert(table, serve)
-
-    grid = {"token": tokens, "choice": choices, "block": inner // TILE}
-    hidden = launch("expert_gate_up", first, grid, hidden_type)(table, x, gate_up, down)
-    grid = {"token": tokens, "choice": choices, "block": width // GROUP}
+    table, share, signals = (each.reshape(-1) for each in (routes.expert, routes.share, routes.signals))
     out_type = jax.ShapeDtypeStruct((choices, tokens, width), jnp.bfloat16)
-    return launch("expert_down", second, grid, out_type)(table, routes.share.reshape(-1), hidden, down)
+    return _both_products(find, (table, share), tokens * choices, tokens, x, (gate_up, down), signals, out_type)

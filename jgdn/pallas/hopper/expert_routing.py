@@ -10,6 +10,7 @@ import numpy as np
 from jax import lax
 
 from jgdn.pallas.hopper.mosaic import pl, plgpu
+from jgdn.pallas.hopper.read_ahead import Ahead, with_readers
 from jgdn.pallas.hopper.registers import (
     TILE,
     WARPS,
@@ -34,6 +35,7 @@ class Routes(NamedTuple):
     share: Any  # f32[T, CHOICES]  the weight of that expert's output
     rank: Any = None  # i32[T, CHOICES]  the token's place among that expert's, which are in no particular order
     load: Any = None  # i32[E + 1]  how many tokens each expert has
+    signals: Any = None  # i32[T, CHOICES]  zeros, for the products to count in. Only where there is no rank
 
 
 class Tokens(NamedTuple):
@@ -43,7 +45,7 @@ class Tokens(NamedTuple):
     scale: Any = None  # if they are FP8, f32[groups, T or more]
 
 
-def partial_logits(x: jax.Array, router: jax.Array) -> jax.Array:
+def partial_logits(x: jax.Array, router: jax.Array, ahead: Ahead | None = None) -> jax.Array:
     """f32[shares, T, E]. The inner dimension is split so that, with few tokens too, many blocks read the router."""
     (tokens, width), span = x.shape, math.gcd(x.shape[1], 256)
     tile = tokens if tokens <= TILE else math.gcd(tokens, TILE)
@@ -56,13 +58,13 @@ def partial_logits(x: jax.Array, router: jax.Array) -> jax.Array:
         plgpu.barrier_wait(loaded)
         store_transposed(out.at[share, mine, rows], times_transposed(router_tile, x_tile))
 
+    grid = {"share": width // span, "rows": len(router) // TILE} | ({"tokens": tokens // tile} if tile < tokens else {})
     return launch(
         "expert_logits",
-        body,
-        {"share": width // span, "rows": len(router) // TILE} | ({"tokens": tokens // tile} if tile < tokens else {}),
+        *with_readers(body, grid, ahead),
         jax.ShapeDtypeStruct((width // span, tokens, len(router)), jnp.float32),
         [swizzled((tile, span), x.dtype), swizzled((TILE, span), x.dtype), plgpu.Barrier(num_arrivals=2)],
-    )(x, router)
+    )(ahead, x, router)
 
 
 def _take_places(counters: Any, which: jax.Array) -> jax.Array:
@@ -95,7 +97,14 @@ def _take_places(counters: Any, which: jax.Array) -> jax.Array:
 
 
 def choose(
-    logits: jax.Array, x: jax.Array, shared_gate: jax.Array, live: jax.Array, top_k: int, *, ranked: bool = True
+    logits: jax.Array,
+    x: jax.Array,
+    shared_gate: jax.Array,
+    live: jax.Array,
+    top_k: int,
+    ahead: Ahead | None = None,
+    *,
+    ranked: bool = True,
 ) -> Routes:
     """From partial logits f32[shares, T, E]. A warp takes the largest of one token's, k times over.
 
@@ -133,12 +142,14 @@ def choose(
         out.share[mine] = jnp.where(place == top_k, gate, odds / spread(odds.sum(1), shape, 0, layout))
         if ranked:
             out.rank[mine] = _take_places(counters, experts)
+        else:
+            out.signals[mine] = 0 * place
 
     numbers, weights = (jax.ShapeDtypeStruct((tokens, CHOICES), dtype) for dtype in (jnp.int32, jnp.float32))
-    out_type = Routes(numbers, weights, numbers if ranked else None)
-    kernel = launch("expert_choice", body, {"tokens": tokens // WARPS}, out_type)
+    out_type = Routes(numbers, weights, rank=numbers) if ranked else Routes(numbers, weights, signals=numbers)
+    kernel = launch("expert_choice", *with_readers(body, {"tokens": tokens // WARPS}, ahead), out_type)
     counters = jax.new_ref(jnp.zeros(count + 1, jnp.int32)) if ranked else None
-    routes = kernel(logits, x, shared_gate, live.astype(jnp.int32), counters)
+    routes = kernel(ahead, logits, x, shared_gate, live.astype(jnp.int32), counters)
     return routes._replace(load=None if counters is None else jax.freeze(counters))
 
 

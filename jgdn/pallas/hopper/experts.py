@@ -8,11 +8,13 @@ import jax.numpy as jnp
 from jgdn.pallas.activation import Activation
 from jgdn.pallas.hopper import expert_order, expert_products, expert_routing
 from jgdn.pallas.hopper.groups import activation_needs, with_fp8
+from jgdn.pallas.hopper.read_ahead import Ahead, from_the_start
 from jgdn.pallas.hopper.registers import TILE
 from jgdn.pallas.sizes import GROUP
 from jgdn.pallas.weights import BlockFP8, Dense, Experts
 
 FEW = 32  # tokens that one tile holds without being sorted
+MANY = 512  # with more, cuBLAS is quicker at the router's product
 
 
 def experts_needs(a: Activation, moe: Experts, live: jax.Array, *, top_k: int) -> dict[str, bool]:
@@ -40,19 +42,25 @@ def experts(a: Activation, moe: Experts, live: jax.Array, *, top_k: int) -> jax.
     x = a.dense()
     router = moe.router.astype(x.dtype)
     choose = functools.partial(expert_routing.choose, x=x, shared_gate=moe.shared_gate, live=live, top_k=top_k)
-    if len(x) > FEW:
+    if len(x) > MANY:
         routes = choose(jnp.einsum("td,ed->te", x, router, preferred_element_type=jnp.float32)[None])
         return in_expert_order(a, moe, routes, top_k)
+    if len(x) > FEW:  # most experts will be chosen, so the first are asked for meanwhile
+        first, second, third = (from_the_start(moe.routed.gate_up, len(x), turn) for turn in range(3))
+        routes = choose(expert_routing.partial_logits(x, router, first), ahead=second)
+        return in_expert_order(a, moe, routes, top_k, third)
     tokens, (gate_up, down) = _tokens(a, moe), zip(moe.routed, moe.shared, strict=True)
     routes = choose(expert_routing.partial_logits(x, router), ranked=False)
     return expert_products.few_tokens(tokens, gate_up, down, routes, top_k + 1)
 
 
-def in_expert_order(a: Activation, moe: Experts, routes: expert_routing.Routes, top_k: int) -> jax.Array:
+def in_expert_order(
+    a: Activation, moe: Experts, routes: expert_routing.Routes, top_k: int, ahead: Ahead | None = None
+) -> jax.Array:
     count, (gate_up, down) = len(moe.router), zip(moe.routed, moe.shared, strict=True)
     tile = _tile(a.shape[0] * top_k / count)
-    tokens, rows, owners = expert_order.dispatch(_tokens(a, moe), routes, top_k, tile, shared=True)
-    return expert_order.combine(expert_products.sorted_tokens(tokens, gate_up, down, owners), rows, routes.share)[None]
+    tokens, rows, *tiles = expert_order.dispatch(_tokens(a, moe), routes, top_k, tile, ahead, shared=True)
+    return expert_order.combine(expert_products.sorted_tokens(tokens, gate_up, down, *tiles), rows, routes.share)[None]
 
 
 def _tokens(a: Activation, moe: Experts) -> expert_routing.Tokens:

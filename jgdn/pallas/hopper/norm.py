@@ -21,6 +21,7 @@ from jgdn.pallas.hopper.groups import (
     sigmoid,
 )
 from jgdn.pallas.hopper.mosaic import pl, plgpu
+from jgdn.pallas.hopper.read_ahead import throughout, with_readers
 from jgdn.pallas.hopper.registers import lane_layout, spread
 from jgdn.pallas.sizes import GROUP
 from jgdn.pallas.weights import FP8
@@ -31,7 +32,14 @@ def add_norm_needs(x: jax.Array, residual: jax.Array, weight: jax.Array, **_: An
 
 
 def add_norm(
-    x: jax.Array, residual: jax.Array, weight: jax.Array, *, eps: float, fp8: bool, values: bool = True
+    x: jax.Array,
+    residual: jax.Array,
+    weight: jax.Array,
+    later: Any = None,
+    *,
+    eps: float,
+    fp8: bool,
+    values: bool = True,
 ) -> tuple[Activation, jax.Array]:
     """A block for each token, whose row it sees as [groups, GROUP]."""
     tokens, width = residual.shape
@@ -58,19 +66,21 @@ def add_norm(
         if fp8:
             out.fp8[token, mine], out.scale[mine, token] = round_groups(normed)
 
+    ahead = throughout(later, tokens)
+    extended, grid = with_readers(body, {"token": tokens}, ahead, shape[1] // rows)
     total_type = jax.ShapeDtypeStruct(shape, jnp.bfloat16)
     grouped = out_type.replace(values=out_type.values and total_type, fp8=out_type.fp8 and total_type.update(dtype=FP8))
     out, total = plgpu.kernel(
-        body,
+        extended,
         out_type=(grouped, total_type),
         scratch_types=(plgpu.SMEM(shape[1:2], jnp.float32), plgpu.Barrier(num_arrivals=shape[1] // rows)),
         num_threads=shape[1] // rows,
         thread_name="warpgroup",
-        grid=(tokens,),
+        grid=(grid["token"],),
         grid_names=("token",),
         compiler_params=compiler_params(unsafe_no_auto_barriers=True),
         kernel_name="add_norm",
-    )(x.reshape(-1, *shape), residual.reshape(shape), weight.reshape(shape[1:]))
+    )(ahead, x.reshape(-1, *shape), residual.reshape(shape), weight.reshape(shape[1:]))
     return jax.tree.map(lambda array, kind: array.reshape(kind.shape), out, out_type), total.reshape(residual.shape)
 
 
