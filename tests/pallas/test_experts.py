@@ -81,8 +81,7 @@ def test_every_choice_gets_its_own_row_in_its_experts_tiles(chosen, shared):
     def sort(logits, x, live):
         return dispatch(Tokens(x), choose(logits[None], x, x[:1], live, 2), 2, 8, shared=shared)
 
-    (moved, _), rows, owners, signals = run_kernel(sort, logits, x, live)
-    assert not signals.any()
+    (moved, _), rows, owners = run_kernel(sort, logits, x, live)
     want = np.pad(chosen, ((0, 0), (0, int(shared))), constant_values=32)[live]
     assert (rows[~live] == -1).all() and len(set(rows[live].ravel())) == want.size
     assert (owners[rows[live] // 8] == want).all() and (moved[rows[live]] == np.asarray(x)[live, None]).all()

@@ -18,7 +18,6 @@ class Sorted(NamedTuple):
     tokens: Tokens  # rows that no choice has are left unset
     rows: Any  # i32[T, choices]  of each choice; -1 for a dead token's
     owners: Any  # i32[tiles]  each tile's expert; -1 for one left over
-    signals: Any  # i32[tiles]  zeros, for the products to count in
 
 
 def _row_layout(width: int, itemsize: int) -> Any:
@@ -58,13 +57,9 @@ def dispatch(
         def _(spare: jax.Array) -> None:
             out.owners[spare] = -1
 
-        @pl.loop(token, most, step=tokens)
-        def _(any_tile: jax.Array) -> None:
-            out.signals[any_tile] = 0
-
     array, total = jax.ShapeDtypeStruct, most * tile
     moved = Tokens(array((total, width), x.dtype), None if scale is None else array((len(scale), total), jnp.float32))
-    out_type = Sorted(moved, array((tokens, choices), jnp.int32), *[array((most,), jnp.int32)] * 2)
+    out_type = Sorted(moved, array((tokens, choices), jnp.int32), array((most,), jnp.int32))
     return launch("expert_dispatch", *with_readers(body, {"token": tokens}, ahead), out_type)(ahead, source, routes)
 
 

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -28,7 +28,7 @@ from jgdn.pallas.sizes import FP8_MAX, GROUP
 from jgdn.pallas.weights import FP8
 
 Weights = tuple[Any, Any]  # the routed experts' Weight, with a leading E, and the shared one's
-RING_BYTES = 74 * 1024  # of shared memory: three blocks to a multiprocessor
+RING_BYTES, DEEP_RING_BYTES = 74 * 1024, 112 * 1024  # of shared memory: three and two blocks to a multiprocessor
 
 
 def _with_matrix(weights: Weights, expert: jax.Array, use: Callable[[Any], None]) -> None:
@@ -66,6 +66,7 @@ def _multiply(
     x: Tokens,
     tokens: Any,
     wait: Callable[[], None] | None = None,
+    ring_bytes: int = RING_BYTES,
 ) -> list[jax.Array]:
     """For each of two runs of TILE weight rows, its product with the tokens: f32[TILE, tokens].
 
@@ -75,7 +76,7 @@ def _multiply(
     group = TILE if x.scale is None else inner // x.scale.shape[0]  # inner columns that are scaled together
     span = math.gcd(inner, GROUP // dtype.itemsize)
     shape, steps = (TILE, tokens.size), inner // span
-    stages = min(steps, max(2, RING_BYTES // ((2 * TILE + tokens.size) * span * dtype.itemsize + 1024)))
+    stages = min(steps, max(2, ring_bytes // ((2 * TILE + tokens.size) * span * dtype.itemsize + 1024)))
 
     def stream(w_ring: Any, x_ring: Any, scales: Any, w_scales: Any, full: Any, scaled: Any) -> list[jax.Array]:
         def fetch_weights(step: jax.Array) -> None:
@@ -175,9 +176,20 @@ def _hidden_type(rows: int, down: Weights) -> Tokens:
     return Tokens(jax.ShapeDtypeStruct((rows, w.shape[1]), w.dtype), scale)
 
 
-def _gate_up(weights: Weights, expert: Any, block: Any, x: Tokens, tokens: Any, out: Tokens, out_rows: Any) -> None:
+def _gate_up(
+    weights: Weights,
+    expert: Any,
+    block: Any,
+    x: Tokens,
+    tokens: Any,
+    out: Tokens,
+    out_rows: Any,
+    ring_bytes: int = RING_BYTES,
+) -> None:
     layout = _token_layout()
-    gate, up = _multiply(weights, expert, (block * TILE, block * TILE + out.values.shape[1]), x, tokens)
+    gate, up = _multiply(
+        weights, expert, (block * TILE, block * TILE + out.values.shape[1]), x, tokens, None, ring_bytes
+    )
 
     def store(buffer: Any) -> None:
         hidden = load(buffer, layout)
@@ -190,103 +202,97 @@ def _gate_up(weights: Weights, expert: Any, block: Any, x: Tokens, tokens: Any, 
     _by_token([gate * up * (0.5 + 0.5 * lax.tanh(0.5 * gate))], store)
 
 
-class Job(NamedTuple):
-    """One expert's work on one tile of tokens."""
+def sorted_tokens(x: Tokens, gate_up: Weights, down: Weights, owners: jax.Array) -> jax.Array:
+    """Each tile of x's rows through the expert that `owners` gives it. With so many, two launches beat one."""
+    (rows, width), hidden_type = x.values.shape, _hidden_type(len(x.values), down)
+    tile = rows // len(owners)
 
-    expert: jax.Array
-    tokens: Any  # the tile's rows of the input
-    counter: jax.Array  # its place among the signals
-    store: Callable[[Any, Any, Any], None]  # (the output, some columns, their values f32[tokens, GROUP])
+    def first(owners: Any, x: Tokens, weights: Weights, out: Tokens) -> None:
+        expert, tokens = owners[lax.axis_index("tile")], pl.ds(lax.axis_index("tile") * tile, tile)
+        block = lax.axis_index("block")
+        pl.when(expert >= 0)(lambda: _gate_up(weights, expert, block, x, tokens, out, tokens, DEEP_RING_BYTES))
+
+    def second(owners: Any, hidden: Tokens, weights: Weights, out: Any) -> None:
+        expert, tokens = owners[lax.axis_index("tile")], pl.ds(lax.axis_index("tile") * tile, tile)
+        row = lax.axis_index("block") * GROUP
+
+        def store(buffer: Any) -> None:
+            out[tokens, pl.ds(row, GROUP)] = load(buffer, _token_layout()).astype(out.dtype)
+
+        pl.when(expert >= 0)(lambda: _by_token(_multiply(weights, expert, (row, row + TILE), hidden, tokens), store))
+
+    grid = {"tile": len(owners), "block": hidden_type.values.shape[1] // TILE}
+    hidden = launch("expert_gate_up", first, grid, hidden_type)(owners, x, gate_up)
+    grid, out_type = {"tile": len(owners), "block": width // GROUP}, jax.ShapeDtypeStruct((rows, width), jnp.bfloat16)
+    return launch("expert_down", second, grid, out_type)(owners, hidden, down)
 
 
-def _both_products(
-    find: Callable[[Any, jax.Array, Callable[[Job], None]], None],
-    tables: Any,
-    jobs: int,
-    tile: int,
-    x: Tokens,
-    weights: tuple[Weights, Weights],
-    signals: jax.Array,
-    out_type: Any,
-) -> jax.Array:
-    """In one launch, so that the second products' weights are on their way while the last of the first ones end.
+def _serve_expert(table: Any, place: jax.Array, serve: Callable[[jax.Array, Callable[[Any], jax.Array]], None]) -> None:
+    """Calls `serve(expert, next_user)` if this place in the routing table is its expert's first.
 
-    `find(tables, number, serve)` calls `serve(job)`, unless there is no job of that number.
+    `next_user(start)` is the first place from `start` on that names the same expert.
     """
-    hidden_type = _hidden_type(jobs * tile, weights[1])
-    firsts, seconds = hidden_type.values.shape[1] // TILE, x.values.shape[1] // GROUP  # blocks of a job
+    layout, end = lane_layout(CHOICES), table.shape[0]
+    # Places are negated, because only a maximum over a warp is lowered to one instruction.
+    experts, places = load(table, layout), -iota(table.shape, 0, layout)
+    expert = jnp.where(places == -place, experts, -1).max()
 
-    def body(tables: Any, x: Tokens, weights: Any, signals: Any, outputs: tuple[Any, Tokens]) -> None:
-        (gate_up, down), (out, hidden), index = weights, outputs, lax.axis_index("block")
+    def next_user(start: Any) -> jax.Array:
+        return -jnp.where((experts == expert) & (places <= -start), places, -end).max()
 
-        def first(number: jax.Array, block: jax.Array, job: Job) -> None:
-            _gate_up(gate_up, job.expert, block, x, job.tokens, hidden, pl.ds(number * tile, tile))
-            signal(signals, job.counter)
-
-        def second(number: jax.Array, block: jax.Array, job: Job) -> None:
-            row, wait = block * GROUP, functools.partial(wait_for, signals, job.counter, firsts)
-            parts = _multiply(down, job.expert, (row, row + TILE), hidden, pl.ds(number * tile, tile), wait)
-            _by_token(parts, functools.partial(job.store, out, pl.ds(row, GROUP)))
-
-        def run(product: Callable[..., None], index: jax.Array, blocks: int) -> None:
-            number = lax.div(index, blocks)
-            find(tables, number, functools.partial(product, number, lax.rem(index, blocks)))
-
-        lax.cond(
-            index < jobs * firsts,
-            lambda: run(first, index, firsts),
-            lambda: run(second, index - jobs * firsts, seconds),
-        )
-
-    kernel = launch("expert_products", body, {"block": jobs * (firsts + seconds)}, (out_type, hidden_type))
-    return kernel(tables, x, weights, jax.new_ref(signals))[0]
-
-
-def sorted_tokens(x: Tokens, gate_up: Weights, down: Weights, owners: jax.Array, signals: jax.Array) -> jax.Array:
-    """Each tile of x's rows through the expert that `owners` gives it."""
-    tile = len(x.values) // len(owners)
-
-    def find(owners: Any, number: jax.Array, serve: Callable[[Job], None]) -> None:
-        expert, tokens = owners[number], pl.ds(number * tile, tile)
-
-        def store(out: Any, columns: Any, buffer: Any) -> None:
-            out[tokens, columns] = load(buffer, _token_layout()).astype(out.dtype)
-
-        pl.when(expert >= 0)(lambda: serve(Job(expert, tokens, number, store)))
-
-    out_type = jax.ShapeDtypeStruct(x.values.shape, jnp.bfloat16)
-    return _both_products(find, owners, len(owners), tile, x, (gate_up, down), signals, out_type)
+    pl.when((expert >= 0) & (next_user(0) == place))(lambda: serve(expert, next_user))
 
 
 def few_tokens(x: Tokens, gate_up: Weights, down: Weights, routes: Routes, choices: int) -> jax.Array:
     """The weighted output of each token's each choice: [choices, T, D].
 
-    An expert's job goes to the first place in the routing table that names it, and takes all the tokens.
+    It is one launch, so that the second products' weights are on their way while the last of the first ones end.
     """
-    tokens, width = x.values.shape
+    (tokens, width), jobs = x.values.shape, len(x.values) * choices
+    hidden_type = _hidden_type(jobs * tokens, down)
+    firsts, seconds = hidden_type.values.shape[1] // TILE, width // GROUP  # an expert's blocks in each product
 
-    def find(tables: tuple[Any, Any], number: jax.Array, serve: Callable[[Job], None]) -> None:
-        (table, share), layout, end = tables, lane_layout(CHOICES), tokens * CHOICES
-        place = lax.div(number, choices) * CHOICES + lax.rem(number, choices)
-        # Places are negated, because only a maximum over a warp is lowered to one instruction.
-        experts, places, own_share = load(table, layout), -iota(table.shape, 0, layout), share[place]
-        expert = jnp.where(places == -place, experts, -1).max()
+    def locate(index: jax.Array, blocks: int) -> tuple[jax.Array, Any, jax.Array]:
+        """A block's place in the routing table, that place's hidden rows, and which of its blocks this is."""
+        job = lax.div(index, blocks)
+        place = lax.div(job, choices) * CHOICES + lax.rem(job, choices)
+        return place, pl.ds(job * tokens, tokens), lax.rem(index, blocks)
 
-        def next_user(start: Any) -> jax.Array:
-            return -jnp.where((experts == expert) & (places <= -start), places, -end).max()
+    def body(tables: tuple[Any, Any], x: Tokens, weights: Any, signals: Any, outputs: tuple[Any, Tokens]) -> None:
+        (table, share), (gate_up, down), (out, hidden), index = tables, weights, outputs, lax.axis_index("block")
 
-        def store(out: Any, columns: Any, buffer: Any) -> None:
-            def one(carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-                user, weight = carry
-                token, following = pl.ds(lax.div(user, CHOICES), 1), next_user(user + 1)
-                y = weight * load(buffer.at[token], column_layout())
-                out[lax.rem(user, CHOICES), token, columns] = y.astype(out.dtype)
-                return following, share[lax.min(following, end - 1)]
+        def first() -> None:
+            place, rows, block = locate(index, firsts)
 
-            lax.while_loop(lambda carry: carry[0] < end, one, (place, own_share))
+            def serve(expert: jax.Array, _: Any) -> None:
+                _gate_up(gate_up, expert, block, x, pl.ds(0, tokens), hidden, rows)
+                signal(signals, place)
 
-        pl.when((expert >= 0) & (next_user(0) == place))(lambda: serve(Job(expert, pl.ds(0, tokens), place, store)))
+            _serve_expert(table, place, serve)
+
+        def second() -> None:
+            place, rows, block = locate(index - jobs * firsts, seconds)
+            row, own_share = block * GROUP, share[place]
+
+            def serve(expert: jax.Array, next_user: Callable[[Any], jax.Array]) -> None:
+                def store(buffer: Any) -> None:
+                    def one(carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+                        user, weight = carry
+                        token, following = pl.ds(lax.div(user, CHOICES), 1), next_user(user + 1)
+                        y = weight * load(buffer.at[token], column_layout())
+                        out[lax.rem(user, CHOICES), token, pl.ds(row, GROUP)] = y.astype(out.dtype)
+                        return following, share[lax.min(following, share.shape[0] - 1)]
+
+                    lax.while_loop(lambda carry: carry[0] < table.shape[0], one, (place, own_share))
+
+                wait = functools.partial(wait_for, signals, place, firsts)
+                _by_token(_multiply(down, expert, (row, row + TILE), hidden, rows, wait), store)
+
+            _serve_expert(table, place, serve)
+
+        lax.cond(index < jobs * firsts, first, second)
 
     table, share, signals = (each.reshape(-1) for each in (routes.expert, routes.share, routes.signals))
-    out_type = jax.ShapeDtypeStruct((choices, tokens, width), jnp.bfloat16)
-    return _both_products(find, (table, share), tokens * choices, tokens, x, (gate_up, down), signals, out_type)
+    out_type = jax.ShapeDtypeStruct((choices, tokens, width), jnp.bfloat16), hidden_type
+    kernel = launch("expert_products", body, {"block": jobs * (firsts + seconds)}, out_type)
+    return kernel((table, share), x, (gate_up, down), jax.new_ref(signals))[0]

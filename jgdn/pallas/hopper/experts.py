@@ -59,8 +59,8 @@ def in_expert_order(
 ) -> jax.Array:
     count, (gate_up, down) = len(moe.router), zip(moe.routed, moe.shared, strict=True)
     tile = _tile(a.shape[0] * top_k / count)
-    tokens, rows, *tiles = expert_order.dispatch(_tokens(a, moe), routes, top_k, tile, ahead, shared=True)
-    return expert_order.combine(expert_products.sorted_tokens(tokens, gate_up, down, *tiles), rows, routes.share)[None]
+    tokens, rows, owners = expert_order.dispatch(_tokens(a, moe), routes, top_k, tile, ahead, shared=True)
+    return expert_order.combine(expert_products.sorted_tokens(tokens, gate_up, down, owners), rows, routes.share)[None]
 
 
 def _tokens(a: Activation, moe: Experts) -> expert_routing.Tokens:
