@@ -17,6 +17,7 @@ from jax import lax
 from jgdn.device.cache import Penalties
 from jgdn.device.packing import Rows
 from jgdn.device.table import MAX_LOGPROBS
+from jgdn.pallas.float_order import flip_negative
 from jgdn.pallas.noise import mix
 
 MAX_VOCAB = 2**22  # above any token id
@@ -102,8 +103,7 @@ def draw_filtered(logits: jax.Array, filters: Filters, rows: Rows, positions: ja
 
 def top_k_by_rank(values: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:
     """`lax.top_k`, by counting how many come before each value. That is more work than a sort, but all in parallel."""
-    bits, index = lax.bitcast_convert_type(values, jnp.int32), jnp.arange(values.shape[-1])
-    keys = jnp.where(bits < 0, bits ^ 0x7FFFFFFF, bits)  # ordered as the floats are
+    keys, index = flip_negative(lax.bitcast_convert_type(values, jnp.int32)), jnp.arange(values.shape[-1])
     own, others = keys[..., None], keys[..., None, :]
     rank = jnp.where(index < index[:, None], others >= own, others > own).sum(axis=-1)
     ids = jnp.where(rank[..., None, :] == jnp.arange(count)[:, None], index, 0).max(axis=-1)

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jgdn.pallas.float_order import flip_negative
 from jgdn.pallas.hopper.mosaic import pl, plgpu
 from jgdn.pallas.hopper.read_ahead import Ahead, with_readers
 from jgdn.pallas.hopper.registers import (
@@ -121,7 +122,7 @@ def choose(
         gate = plgpu.layout_cast((f32(gate) * f32(load(x.at[mine], wide))).sum(1), layout.reduce(1))
 
         # Integers that sort as the logits do: a warp finds their maximum in one instruction.
-        keys = _flip_negative(lax.bitcast_convert_type(left, jnp.int32))
+        keys = flip_negative(lax.bitcast_convert_type(left, jnp.int32))
         number, place, lowest = iota((WARPS, count), 1, layout), iota(shape, 1, layout), jnp.iinfo(jnp.int32).min
 
         def pick(j: jax.Array, carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
@@ -135,7 +136,7 @@ def choose(
             )
 
         _, experts, best = lax.fori_loop(0, top_k, pick, (keys, jnp.where(place != top_k, 0 * place - 1, count), place))
-        best = jnp.where(place < top_k, lax.bitcast_convert_type(_flip_negative(best), jnp.float32), -jnp.inf)
+        best = jnp.where(place < top_k, lax.bitcast_convert_type(flip_negative(best), jnp.float32), -jnp.inf)
         odds = lax.exp(best - spread(best.max(1), shape, 0, layout))
         gate = spread(1 / (1 + lax.exp(-gate)), shape, 0, layout)
         out.expert[mine] = experts = jnp.where(alive, experts, -1)
@@ -151,7 +152,3 @@ def choose(
     counters = jax.new_ref(jnp.zeros(count + 1, jnp.int32)) if ranked else None
     routes = kernel(ahead, logits, x, shared_gate, live.astype(jnp.int32), counters)
     return routes._replace(load=None if counters is None else jax.freeze(counters))
-
-
-def _flip_negative(bits: jax.Array) -> jax.Array:
-    return jnp.where(bits < 0, bits ^ 0x7FFFFFFF, bits)
