@@ -238,11 +238,9 @@ class Engine:
 
 def _progress(replies: int, wanted: bool | None) -> Any:
     """A bar, or None: even a hidden one would delay a lone reply's first token."""
-    if not (replies != 1 if wanted is None else wanted):
-        return contextlib.nullcontext()
-    return tqdm(
-        desc="Generating", total=replies, unit="reply", delay=0 if wanted else 2, disable=False if wanted else None
-    )
+    if wanted is None and replies != 1:
+        return tqdm(desc="Generating", total=replies, unit="reply", delay=2, disable=None)  # only on a terminal
+    return tqdm(desc="Generating", total=replies, unit="reply", disable=False) if wanted else contextlib.nullcontext()
 
 
 def _sampling_defaults(checkpoint: Checkpoint, options: Options) -> tuple[dict[str, Any], int | None]:

@@ -13,6 +13,7 @@ from jgdn.model.delta import GatedDeltaNet
 from jgdn.model.mlp import MLP, MoE
 from jgdn.model.part import Part
 from jgdn.pallas.norm import add_norm
+from jgdn.pallas.weights import Weight
 
 MANY = 256  # tokens, from which a norm that writes less is worth a kernel of its own
 
@@ -35,21 +36,22 @@ class Layer(Part):
         )
         mlp = self.child(MoE, name="moe") if c.num_experts else self.child(MLP, inner=c.intermediate_size, name="mlp")
 
-        def norm(x: jax.Array, residual: jax.Array, name: str, part: Any, is_sole_reader: bool) -> Any:
-            """For a part's first product. The delta rule's gates and a router read the result too, in bfloat16."""
-            forms = {"fp8": part.first.takes_fp8}
-            if part.first.takes_fp8 and is_sole_reader and len(residual) >= MANY:
+        def norm(x: jax.Array, residual: jax.Array, name: str, first: Weight, is_sole_reader: bool) -> Any:
+            """For the product with `first`. The delta rule's gates and a router read the result too, in bfloat16."""
+            forms = {"fp8": first.takes_fp8}
+            if first.takes_fp8 and is_sole_reader and len(residual) >= MANY:
                 forms["values"] = False
-            weight, later = self.vector(name, c.hidden_size), None if isinstance(part, MoE) else part.first
+            later = first if len(first.shape) == 2 else None  # which of a stack of experts will be read is not known
+            weight = self.vector(name, c.hidden_size)
             return self.kernels(add_norm, x, residual, weight, later=later, eps=c.rms_norm_eps, **forms)
 
-        normed, residual = norm(x, residual, "input_norm", mixer, self.kind == ATTENTION)
+        normed, residual = norm(x, residual, "input_norm", mixer.first, self.kind == ATTENTION)
         x, cache = mixer(normed, cache, batch)
         live = batch.live if isinstance(batch, Batch) else None
         if keep is not None and live is not None:
             x, residual, live = x[:, keep], residual[keep], live[keep]
         x = self.sum_shares(x)
-        normed, residual = norm(x, residual, "post_norm", mlp, not c.num_experts)
+        normed, residual = norm(x, residual, "post_norm", mlp.first, not c.num_experts)
         return self.sum_shares(mlp(normed, live)), residual, cache
 
     @nn.nowrap
