@@ -20,7 +20,7 @@ class Candidate:
     run: Callable[..., Any]  # has the reference's signature
     cards: tuple[str, ...]  # the compute capabilities that it runs on
     needs: Callable[..., dict[str, bool]]  # for a call: each thing that it needs, and whether the call has it
-    reads_ahead: bool = False  # it takes one more argument: a weight that is about to be read, or None
+    reads_ahead: bool = False  # it may be given one more argument: a weight that is about to be read
 
     @property
     def is_portable(self) -> bool:

@@ -1,7 +1,8 @@
 """Lets a block read what earlier blocks of the same launch have written.
 
 Blocks start in the order of their numbers, and one that has started keeps its place until it ends. So a block may wait
-for those with lower numbers, if they wait for nothing. A counter must be zero when the launch begins.
+for those with lower numbers, if they wait for nothing. NVIDIA's cards keep that order, but CUDA does not promise it.
+A counter must be zero when the launch begins.
 """
 
 from typing import Any
