@@ -41,9 +41,7 @@ class Layer(Part):
             forms = {"fp8": first.takes_fp8}
             if first.takes_fp8 and is_sole_reader and len(residual) >= MANY:
                 forms["values"] = False
-            later = first if len(first.shape) == 2 else None  # which of a stack of experts will be read is not known
-            weight = self.vector(name, c.hidden_size)
-            return self.kernels(add_norm, x, residual, weight, later=later, eps=c.rms_norm_eps, **forms)
+            return self.kernels(add_norm, x, residual, self.vector(name, c.hidden_size), eps=c.rms_norm_eps, **forms)
 
         normed, residual = norm(x, residual, "input_norm", mixer.first, self.kind == ATTENTION)
         x, cache = mixer(normed, cache, batch)

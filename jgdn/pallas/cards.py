@@ -29,6 +29,11 @@ def lowering(processors: int | None) -> AbstractContextManager[Any]:
     return jax.sharding.use_abstract_mesh(AbstractMesh((), (), abstract_device=device))
 
 
+def is_portable() -> bool:
+    """Whether the kernel that is being traced must run on every card."""
+    return isinstance(jax.sharding.get_abstract_mesh().abstract_device, _Ampere)
+
+
 def processors() -> int:
     device = jax.sharding.get_abstract_mesh().abstract_device
     assert isinstance(device, _Ampere) and device.num_cores, "A portable kernel is traced within `lowering`"

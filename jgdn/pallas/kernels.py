@@ -20,13 +20,9 @@ class Choice(NamedTuple):
     kernel: Callable[..., Any]  # the candidate, as it is lowered for this card
     arguments: tuple[Any, ...]  # abstract
     constants: dict[str, Any]
-    hints: list[Any]  # abstract too: what the kernel takes after the op's arguments
 
     def error(self, seed: Any = 0) -> jax.Array:
-        def run(*arguments: Any, **constants: Any) -> Any:
-            return self.kernel(*arguments, *map(jnp.zeros_like, self.hints), **constants)
-
-        return self.op.error(run, *self.arguments, seed=seed, **self.constants)
+        return self.op.error(self.kernel, *self.arguments, seed=seed, **self.constants)
 
 
 class Kernels:
@@ -38,8 +34,7 @@ class Kernels:
         self.choices: dict[Hashable, Choice] = {}
         self.fallbacks: dict[str, str] = {}  # ops that ran their reference for want of a kernel, and why
 
-    def __call__(self, op: Op, *arguments: Any, later: Any = None, **constants: Any) -> Any:
-        """`later` is the weight of the next product, which a kernel may have the L2 cache fetch."""
+    def __call__(self, op: Op, *arguments: Any, **constants: Any) -> Any:
         if self.card is None:
             return op.reference(*arguments, **constants)
         reasons = []
@@ -53,22 +48,21 @@ class Kernels:
                 return op.reference(*arguments, **constants)
             if candidate not in self.failed:
                 try:
-                    return self._run(op, candidate, arguments, constants, later)
+                    return self._run(op, candidate, arguments, constants)
                 except Exception as error:
                     self.failed[candidate] = f"{candidate.name} cannot be lowered: {error}"
             reasons.append(self.failed[candidate])
         self.fallbacks.setdefault(op.name, "; ".join(reasons) or "no kernel is written for this card")
         return op.reference(*arguments, **constants)
 
-    def _run(self, op: Op, candidate: Candidate, arguments: Any, constants: dict[str, Any], later: Any) -> Any:
+    def _run(self, op: Op, candidate: Candidate, arguments: Any, constants: dict[str, Any]) -> Any:
         assert self.card is not None
         kernel = lowered_once(candidate.run, self.card.processors if candidate.is_portable else None)
-        hints = jax.tree.leaves(later)[:1] if candidate.reads_ahead else []
-        outputs = kernel(*arguments, *hints, **constants)
-        abstract, hints = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), (arguments, hints))
+        outputs = kernel(*arguments, **constants)
+        abstract = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), arguments)
         variant = op.variant(*abstract) if op.variant else repr(abstract)
         self.choices.setdefault(
-            (candidate, variant, *constants.items()), Choice(op, candidate, kernel, abstract, constants, hints)
+            (candidate, variant, *constants.items()), Choice(op, candidate, kernel, abstract, constants)
         )
         return outputs
 

@@ -62,7 +62,7 @@ add_norm = Op(
     "add_norm",
     add_norm_reference,
     (
-        Candidate(hopper.add_norm, CARDS, hopper.add_norm_needs, reads_ahead=True),
+        Candidate(hopper.add_norm, CARDS, hopper.add_norm_needs),
         Candidate(elementwise.add_norm, portable.CARDS, hopper.add_norm_needs),
     ),
     ROUNDED,

@@ -20,7 +20,6 @@ class Candidate:
     run: Callable[..., Any]  # has the reference's signature
     cards: tuple[str, ...]  # the compute capabilities that it runs on
     needs: Callable[..., dict[str, bool]]  # for a call: each thing that it needs, and whether the call has it
-    reads_ahead: bool = False  # it may be given one more argument: a weight that is about to be read
 
     @property
     def is_portable(self) -> bool:
@@ -72,7 +71,10 @@ class Op:
         """The worst relative error among the outputs of `run` on an example."""
         arguments, defined = self.example(Noise(seed), *abstract)
         arguments = jax.lax.optimization_barrier(arguments)  # or XLA would make the noise again wherever it is read
-        got, want = (defined(_widened(f(*arguments, **constants))) for f in (run, self.reference))
+        want = defined(_widened(self.reference(*arguments, **constants)))
+        # The reference goes first: a kernel may read weights without waiting for whatever has just made them.
+        arguments, want = jax.lax.optimization_barrier((arguments, want))
+        got = defined(_widened(run(*arguments, **constants)))
         norm = jnp.linalg.vector_norm
         return jnp.stack(jax.tree.leaves(jax.tree.map(lambda a, b: norm(a - b) / (norm(b) + 1e-30), got, want))).max()
 

@@ -25,7 +25,7 @@ def _teach_interpreter() -> list[Any]:
     wgmma_from_memory = interpreter._interpret_wgmma_ref_p
 
     def wgmma(self, eqn, token, operands):
-        if not isinstance(eqn.invars[1].aval, jax.core.ShapedArray):
+        if jax.__version_info__ >= (0, 12) or not isinstance(eqn.invars[1].aval, jax.core.ShapedArray):
             return wgmma_from_memory(self, eqn, token, operands)
         acc, a, *rest = operands()  # `a` is in registers: lend it a buffer
         space = shared_memory.get_memory_space_idx(plgpu.MemorySpace.REGS)
@@ -63,6 +63,8 @@ def _teach_interpreter() -> list[Any]:
     stand_ins = {
         "copy_gmem_to_smem": copy,
         "wait_gmem_to_smem": lambda _: None,
+        "griddepcontrol_wait": lambda: None,  # here one launch ends before the next starts
+        "griddepcontrol_launch_dependents": lambda: None,
         "mma": lambda acc, a, b: acc + a.astype(jnp.float32) @ b.astype(jnp.float32),
         # Inline code cannot be interpreted, so it carries a `meaning`: the same thing in plain Pallas.
         "inline_mgpu": lambda **_: lambda function: function.meaning,

@@ -44,7 +44,7 @@ def calls():
     """Each op of a step at its largest, attention on either kind of page, and a product for each format."""
     kernels, chosen = Kernels(RTX_3090), {}
 
-    def note(op, *arguments, later=None, **constants):
+    def note(op, *arguments, **constants):
         abstract = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), arguments)
         on_fp8 = any(isinstance(x, Pages) and x.is_fp8 for x in arguments)
         chosen.setdefault((op, on_fp8), (op, abstract, constants))

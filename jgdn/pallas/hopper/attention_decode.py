@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jgdn.pallas.hopper import PROCESSORS, flash
+from jgdn.pallas.hopper import PROCESSORS, flash, overlapping
 from jgdn.pallas.hopper.flash import HEAD, PAGE, TILE
 from jgdn.pallas.hopper.mosaic import pl, plgpu
 from jgdn.pallas.pages import Pages
@@ -165,7 +165,7 @@ def _attend_shares(
         lax.cond(lax.axis_index("thread") == 0, compute, lambda: ring.drain(each_row(copy_row)))
 
     part_shape = (shares + row_count - 1, kv_heads * tiles)
-    return plgpu.kernel(
+    return overlapping.kernel(
         body,
         out_type=(
             jax.ShapeDtypeStruct((*part_shape, lines, HEAD), jnp.bfloat16),
@@ -242,7 +242,7 @@ def merge(
             out.dtype
         )
 
-    return plgpu.kernel(
+    return overlapping.kernel(
         body,
         out_type=jax.ShapeDtypeStruct((total_tokens, kv_heads * group, HEAD), jnp.bfloat16),
         grid=(row_count, width, kv_heads * group // heads),

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jgdn.pallas.hopper import flash
+from jgdn.pallas.hopper import flash, overlapping
 from jgdn.pallas.hopper.flash import HEAD, PAGE, TILE
 from jgdn.pallas.hopper.mosaic import pl, plgpu
 from jgdn.pallas.hopper.registers import scale_rows
@@ -94,7 +94,7 @@ def attention_prefill(q: jax.Array, pages: Pages, tables: jax.Array, rows: Prefi
             lax.cond(thread < 2, compute, copy)
 
     result = jax.new_ref(out)
-    plgpu.kernel(
+    overlapping.kernel(
         body,
         scratch_types=(
             flash.Ring.scratch(readers=2, fp8=pages.is_fp8),

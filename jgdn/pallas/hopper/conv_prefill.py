@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jgdn.pallas.delta_state import DeltaState
+from jgdn.pallas.hopper import overlapping
 from jgdn.pallas.hopper.mosaic import pl, plgpu
 from jgdn.pallas.hopper.registers import THREADS
 from jgdn.pallas.rows import PrefillRows
@@ -105,7 +106,7 @@ def conv_prefill(qkvz: Array, weight: Array, state: DeltaState, rows: PrefillRow
             pl.when(opens_row)(lambda: write_windows(before))
 
     window = jax.new_ref(state.window)
-    out = plgpu.kernel(
+    out = overlapping.kernel(
         body,
         out_type=jax.ShapeDtypeStruct((len(qkvz), channels), qkvz.dtype),
         grid=(qkvz.shape[0] // SPAN, channels // width),

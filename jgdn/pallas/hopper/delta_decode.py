@@ -14,7 +14,7 @@ from jax import lax
 
 from jgdn.pallas.activation import Activation
 from jgdn.pallas.delta_state import HISTORY, L2_EPSILON, DeltaState, DeltaWeights
-from jgdn.pallas.hopper import PROCESSORS
+from jgdn.pallas.hopper import PROCESSORS, overlapping
 from jgdn.pallas.hopper.groups import activation_needs, activation_type, group_layout, sigmoid
 from jgdn.pallas.hopper.mosaic import pl, plgpu
 from jgdn.pallas.hopper.registers import (
@@ -205,6 +205,18 @@ class Head:
     def scratch() -> dict[str, Any]:
         return {"memory": swizzled((HALF, HEAD), jnp.float32), "loaded": plgpu.Barrier(num_barriers=2)}
 
+    @staticmethod
+    def start_early(pool: DeltaState, layer: Any, slots: Any, row: jax.Array, head: jax.Array) -> None:
+        """The first blocks ask the L2 cache for their states. If the slot is not written yet, that is only wasted."""
+
+        @pl.when(row * pool.memory.shape[2] + head < AHEAD)
+        def _() -> None:
+            likely = layer[0], lax.max(slots[row], 0), head
+            for array in (pool.update, pool.memory):
+                plgpu.async_prefetch(array.at[likely])
+
+        overlapping.await_inputs()
+
     def synchronise(self) -> None:
         plgpu.commit_smem()
 
@@ -253,7 +265,9 @@ def delta_decode(
     (heads, capacity), width, row_count = state.decay.shape[2:], rows.width, len(rows.slot)
 
     def body(qkvz: Any, ba: Any, weights: Any, rows: Any, layer: Any, pool: Any, out: Activation, **smem: Any) -> None:
-        row, head, layer = lax.axis_index("row"), lax.axis_index("head"), layer[0]
+        row, head = lax.axis_index("row"), lax.axis_index("head")
+        kind.start_early(pool, layer, rows.slot, row, head)
+        layer = layer[0]
         slot, scalars = rows.slot[row], (rows.position[row], rows.pending[row], rows.fold[row] > 0)
         later = row * heads + head + AHEAD
         later_slot = rows.slot[lax.min(lax.div(later, heads), row_count - 1)]
@@ -271,8 +285,9 @@ def delta_decode(
             block.run(out, eps, prefetch)
 
     padded, pool = round_up(2 * width, 8), jax.tree.map(jax.new_ref, state.replace(layer=None))
-    out = plgpu.kernel(
+    out = overlapping.kernel(
         body,
+        starts_early=True,
         out_type=activation_type(len(qkvz), heads * HEAD, values=not fp8, fp8=fp8),
         scratch_types={
             **kind.scratch(),

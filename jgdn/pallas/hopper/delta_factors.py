@@ -21,7 +21,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jgdn.pallas.delta_state import L2_EPSILON
-from jgdn.pallas.hopper import PROCESSORS
+from jgdn.pallas.hopper import PROCESSORS, overlapping
 from jgdn.pallas.hopper.mosaic import pl, plgpu
 from jgdn.pallas.hopper.registers import swizzled, times
 from jgdn.pallas.rows import PrefillRows
@@ -233,7 +233,7 @@ def delta_factors(
 
             use.wait_until_sent(only_read=False)
 
-    factors = plgpu.kernel(
+    factors = overlapping.kernel(
         body,
         out_type=(
             jax.ShapeDtypeStruct((blocks, heads, *SQUARE), qkv.dtype),

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jgdn.pallas.delta_state import DeltaState, DeltaWeights
-from jgdn.pallas.hopper import PROCESSORS
+from jgdn.pallas.hopper import PROCESSORS, overlapping
 from jgdn.pallas.hopper.delta_factors import (
     DECAY,
     HEAD,
@@ -182,7 +182,7 @@ def delta_chunk(
                 plgpu.barrier_wait(drained.at[stage])
 
     memory = jax.new_ref(state.memory)
-    out = plgpu.kernel(
+    out = overlapping.kernel(
         body,
         out_type=jax.ShapeDtypeStruct((len(qkv), heads * HEAD), qkv.dtype),
         scratch_types=(
@@ -241,7 +241,7 @@ def delta_open(
             plgpu.wait_smem_to_gmem(0)
 
     memory = jax.new_ref(state.memory)
-    out = plgpu.kernel(
+    out = overlapping.kernel(
         body,
         out_type=jax.ShapeDtypeStruct((len(qkv), heads * HEAD), qkv.dtype),
         scratch_types=(_inputs(), tiles(BLOCK, PART), plgpu.Barrier(num_arrivals=6)),

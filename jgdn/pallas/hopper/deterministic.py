@@ -1,5 +1,7 @@
 """The products and the experts, by one route at any number of tokens. Only the size of a tile follows that number."""
 
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import jax
@@ -38,11 +40,11 @@ def output_projection(a: Activation, w: Weight) -> jax.Array:
 def delta_projection(a: Activation, qkvz: Weight, ba: Dense) -> tuple[jax.Array, jax.Array]:
     rows = ba.shape[0]
     source, side = operands(a, qkvz), operands(a, Dense(jnp.pad(ba.w, ((0, -rows % 16), (0, 0)))))
-    tiling = tilings.with_split(source, 1)
+    tiling, padded = tilings.with_split(source, 1), partial(replace, computed_weights=rows % 16 > 0)
     if side_tiling := tilings.for_side(side, tiling):
-        main, small = product(source, tiling, side, side_tiling)
+        main, small = product(source, tiling, side, padded(side_tiling))
     else:
-        main, small = product(source, tiling), product(side, tilings.for_small(side))
+        main, small = product(source, tiling), product(side, padded(tilings.for_small(side)))
     return main[0], small[0, :, :rows]
 
 
@@ -66,5 +68,5 @@ def attention_decode(q: jax.Array, pages: Pages, tables: jax.Array, rows: Decode
 
 def experts(a: Activation, moe: Experts, live: jax.Array, *, top_k: int) -> jax.Array:
     x = a.dense()
-    logits = expert_routing.partial_logits(x, moe.router.astype(x.dtype))
+    logits = expert_routing.partial_logits(x, moe.router)
     return in_expert_order(a, moe, expert_routing.choose(logits, x, moe.shared_gate, live, top_k), top_k)

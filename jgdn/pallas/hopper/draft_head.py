@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jgdn.pallas.hopper import PROCESSORS
+from jgdn.pallas.hopper import PROCESSORS, overlapping
 from jgdn.pallas.hopper.mosaic import pl, plgpu
 from jgdn.pallas.hopper.registers import (
     TILE,
@@ -112,6 +112,7 @@ def rough_logits(hidden: jax.Array, head: TwoBit, *, blocks: int = PROCESSORS) -
             pl.when(step < turns * steps)(lambda: plgpu.copy_gmem_to_smem(source, ring.at[stage], full.at[stage]))
 
         pl.loop(0, stages)(fetch)
+        overlapping.await_inputs()
 
         @pl.loop(0, steps)
         def _(i: jax.Array) -> None:
@@ -143,8 +144,9 @@ def rough_logits(hidden: jax.Array, head: TwoBit, *, blocks: int = PROCESSORS) -
             total = lax.fori_loop(0, steps, add, plgpu.layout_cast(jnp.zeros(shape, jnp.float32), layout))
             store_transposed(out.at[mine, weight_rows(turn)], (total * (1 / UNIT) - middle) * size * scale)
 
-    return plgpu.kernel(
+    return overlapping.kernel(
         body,
+        starts_early=True,
         out_type=jax.ShapeDtypeStruct((tokens, rows), jnp.float32),
         scratch_types=(
             swizzled((len(QUARTERS), steps, together, GROUP), FP8),

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jgdn.pallas.hopper.cache_hint import read_once
 from jgdn.pallas.hopper.expert_routing import CHOICES, Routes, Tokens
 from jgdn.pallas.hopper.mosaic import pl, plgpu
 from jgdn.pallas.hopper.registers import (
@@ -18,7 +19,6 @@ from jgdn.pallas.hopper.registers import (
     lane_layout,
     launch,
     load,
-    read_once,
     spread,
     store_transposed,
     swizzled,

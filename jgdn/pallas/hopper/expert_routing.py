@@ -10,6 +10,7 @@ import numpy as np
 from jax import lax
 
 from jgdn.pallas.float_order import flip_negative
+from jgdn.pallas.hopper import overlapping
 from jgdn.pallas.hopper.mosaic import pl, plgpu
 from jgdn.pallas.hopper.read_ahead import Ahead, with_readers
 from jgdn.pallas.hopper.registers import (
@@ -55,6 +56,7 @@ def partial_logits(x: jax.Array, router: jax.Array, ahead: Ahead | None = None) 
         share, rows = lax.axis_index("share"), pl.ds(lax.axis_index("rows") * TILE, TILE)
         mine = slice(None) if tile == tokens else pl.ds(lax.axis_index("tokens") * tile, tile)
         plgpu.copy_gmem_to_smem(router.at[rows, pl.ds(share * span, span)], router_tile, loaded)
+        overlapping.await_inputs()
         plgpu.copy_gmem_to_smem(x.at[mine, pl.ds(share * span, span)], x_tile, loaded)
         plgpu.barrier_wait(loaded)
         store_transposed(out.at[share, mine, rows], times_transposed(router_tile, x_tile))
@@ -65,6 +67,7 @@ def partial_logits(x: jax.Array, router: jax.Array, ahead: Ahead | None = None) 
         *with_readers(body, grid, ahead),
         jax.ShapeDtypeStruct((width // span, tokens, len(router)), jnp.float32),
         [swizzled((tile, span), x.dtype), swizzled((TILE, span), x.dtype), plgpu.Barrier(num_arrivals=2)],
+        starts_early=True,
     )(ahead, x, router)
 
 

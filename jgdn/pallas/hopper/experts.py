@@ -40,17 +40,16 @@ def experts(a: Activation, moe: Experts, live: jax.Array, *, top_k: int) -> jax.
     into expert order.
     """
     x = a.dense()
-    router = moe.router.astype(x.dtype)
     choose = functools.partial(expert_routing.choose, x=x, shared_gate=moe.shared_gate, live=live, top_k=top_k)
     if len(x) > MANY:
-        routes = choose(jnp.einsum("td,ed->te", x, router, preferred_element_type=jnp.float32)[None])
+        routes = choose(jnp.einsum("td,ed->te", x, moe.router, preferred_element_type=jnp.float32)[None])
         return in_expert_order(a, moe, routes, top_k)
     if len(x) > FEW:  # most experts will be chosen, so the first are asked for meanwhile
-        first, second, third = (from_the_start(moe.routed.gate_up, len(x), turn) for turn in range(3))
-        routes = choose(expert_routing.partial_logits(x, router, first), ahead=second)
+        first, second, third = (from_the_start(moe.routed.gate_up, turn) for turn in range(3))
+        routes = choose(expert_routing.partial_logits(x, moe.router, first), ahead=second)
         return in_expert_order(a, moe, routes, top_k, third)
     tokens, (gate_up, down) = _tokens(a, moe), zip(moe.routed, moe.shared, strict=True)
-    routes = choose(expert_routing.partial_logits(x, router), ranked=False)
+    routes = choose(expert_routing.partial_logits(x, moe.router), ranked=False)
     return expert_products.few_tokens(tokens, gate_up, down, routes, top_k + 1)
 
 

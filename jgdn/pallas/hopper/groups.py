@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from jgdn.pallas.activation import SCALE_RUN, Activation
+from jgdn.pallas.hopper import overlapping
 from jgdn.pallas.hopper.mosaic import pl, plgpu
 from jgdn.pallas.hopper.registers import spread
 from jgdn.pallas.sizes import BLOCK, FP8_MAX, GROUP
@@ -71,7 +72,7 @@ def store_group(x: jax.Array, out: Activation, tokens: Any, group: jax.Array) ->
 def _over_groups(visit: Callable[..., None], shape: tuple[int, ...], name: str, out_type: Any = ()) -> Any:
     """A kernel that calls `visit(tokens, group, *refs)` for each piece of an activation of this shape."""
     tile = math.gcd(shape[0], 32) if shape[0] > 128 and shape[1] > 8 * GROUP else 8
-    return plgpu.kernel(
+    return overlapping.kernel(
         lambda *refs: visit(pl.ds(jax.lax.axis_index("tokens") * tile, tile), jax.lax.axis_index("group"), *refs),
         out_type=out_type,
         grid=(shape[0] // tile, shape[1] // GROUP),

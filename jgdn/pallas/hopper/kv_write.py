@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jgdn.pallas.hopper import flash
+from jgdn.pallas.hopper import flash, overlapping
 from jgdn.pallas.hopper.mosaic import pl, plgpu
 from jgdn.pallas.pages import Pages
 from jgdn.pallas.sizes import FP8_MAX
@@ -102,7 +102,7 @@ def kv_write(
         lax.cond(head < q_heads, query, key_or_value)
 
     updated = jax.new_ref(pages.data)
-    q = plgpu.kernel(
+    q = overlapping.kernel(
         body,
         out_type=jax.ShapeDtypeStruct((tokens, q_heads * d), qkv.dtype),
         scratch_types=(plgpu.SMEM((_TOKENS, d), qkv.dtype),),

@@ -16,9 +16,10 @@ import jax.numpy as jnp
 from jax import lax
 
 from jgdn.pallas.activation import SCALE_RUN
+from jgdn.pallas.hopper.cache_hint import read_once
 from jgdn.pallas.hopper.groups import Ref
 from jgdn.pallas.hopper.mosaic import pl, plgpu
-from jgdn.pallas.hopper.registers import lane_layout, read_once, spread, swizzled
+from jgdn.pallas.hopper.registers import lane_layout, spread, swizzled
 from jgdn.pallas.sizes import GROUP
 
 ROWS = 64  # of one wgmma's left operand
@@ -36,6 +37,7 @@ class Tiling:
     blocks: int = 0  # so many of one warpgroup that copies and two that multiply; 0 is a lone warpgroup a tile
     tokens_left: bool = False  # the two warpgroups share the tile by tokens, not by weight rows
     whole: int = 0  # so many leading tiles of rows are not split
+    computed_weights: bool = False  # the same program makes them, so they are awaited too
 
     @property
     def warpgroups(self) -> int:
@@ -161,24 +163,21 @@ class Pipeline:
         for block, scales in loaded.items():
             self.ring.w_scale[lax.rem(turn, self.ring.w_scale.shape[0]), *block] = scales
 
-    def fetch(self, at: Place, step: Any, stage: Any) -> None:
+    def fetch_weights(self, at: Place, step: Any, stage: Any) -> None:
         for part in range(self.parts):
             rows, columns = pl.ds(part * self.part_rows + at.row, self.tile_rows), pl.ds(step * self.span, self.span)
             source = self.source.w.at[rows, columns]
             plgpu.copy_gmem_to_smem(source, self.ring.w.at[stage, part, : self.tile_rows], self.full.at[stage])
             if self.tiling.tokens == self.source.x.shape[0]:
                 read_once()
+
+    def fetch_tokens(self, at: Place, step: Any, stage: Any) -> None:
         t, full = self.tiling, self.full.at[stage]
         x = self.source.x.at[pl.ds(at.token, t.tokens), pl.ds(step * self.span, self.span)]
         plgpu.copy_gmem_to_smem(x, self.ring.x.at[stage], full)
         if self.source.x_scale is not None:
             scales = self.source.x_scale.at[pl.ds(step * t.depth, t.depth), pl.ds(at.token, self.ring.x_scale.shape[2])]
             plgpu.copy_gmem_to_smem(scales, self.ring.x_scale.at[stage], full)
-
-    def fill(self, at: Place) -> None:
-        first, _ = self.steps(at)
-        with self.fetching_weight_scales(at, 0):
-            pl.loop(0, self.tiling.stages)(lambda stage: self.fetch(at, first + stage, stage))
 
     def pieces(self) -> list[tuple[int, int]]:
         """(part, weight row) of each of a warpgroup's totals."""

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from jgdn.pallas.activation import Activation
+from jgdn.pallas.hopper import overlapping
 from jgdn.pallas.hopper.groups import (
     Ref,
     activation_needs,
@@ -21,7 +22,6 @@ from jgdn.pallas.hopper.groups import (
     sigmoid,
 )
 from jgdn.pallas.hopper.mosaic import pl, plgpu
-from jgdn.pallas.hopper.read_ahead import throughout, with_readers
 from jgdn.pallas.hopper.registers import lane_layout, spread
 from jgdn.pallas.sizes import GROUP
 from jgdn.pallas.weights import FP8
@@ -32,14 +32,7 @@ def add_norm_needs(x: jax.Array, residual: jax.Array, weight: jax.Array, **_: An
 
 
 def add_norm(
-    x: jax.Array,
-    residual: jax.Array,
-    weight: jax.Array,
-    later: Any = None,
-    *,
-    eps: float,
-    fp8: bool,
-    values: bool = True,
+    x: jax.Array, residual: jax.Array, weight: jax.Array, *, eps: float, fp8: bool, values: bool = True
 ) -> tuple[Activation, jax.Array]:
     """A block for each token, whose row it sees as [groups, GROUP]."""
     tokens, width = residual.shape
@@ -52,6 +45,7 @@ def add_norm(
     def body(x: Ref, residual: Ref, weight: Ref, out: Activation, total_out: Ref, squares: Ref, summed: Ref) -> None:
         token, mine = jax.lax.axis_index("token"), pl.ds(jax.lax.axis_index("warpgroup") * rows, rows)
         gain = load_groups(weight.at[mine])
+        overlapping.await_inputs()
         terms = [load_groups(x.at[share, token, mine]) for share in range(x.shape[0])]
         total = sum(terms, load_groups(residual.at[token, mine])).astype(jnp.bfloat16)
         wide = total.astype(jnp.float32)
@@ -66,21 +60,20 @@ def add_norm(
         if fp8:
             out.fp8[token, mine], out.scale[mine, token] = round_groups(normed)
 
-    ahead = throughout(later, tokens)
-    extended, grid = with_readers(body, {"token": tokens}, ahead, shape[1] // rows)
     total_type = jax.ShapeDtypeStruct(shape, jnp.bfloat16)
     grouped = out_type.replace(values=out_type.values and total_type, fp8=out_type.fp8 and total_type.update(dtype=FP8))
-    out, total = plgpu.kernel(
-        extended,
+    out, total = overlapping.kernel(
+        body,
+        starts_early=True,
         out_type=(grouped, total_type),
         scratch_types=(plgpu.SMEM(shape[1:2], jnp.float32), plgpu.Barrier(num_arrivals=shape[1] // rows)),
         num_threads=shape[1] // rows,
         thread_name="warpgroup",
-        grid=(grid["token"],),
+        grid=(tokens,),
         grid_names=("token",),
         compiler_params=compiler_params(unsafe_no_auto_barriers=True),
         kernel_name="add_norm",
-    )(ahead, x.reshape(-1, *shape), residual.reshape(shape), weight.reshape(shape[1:]))
+    )(x.reshape(-1, *shape), residual.reshape(shape), weight.reshape(shape[1:]))
     return jax.tree.map(lambda array, kind: array.reshape(kind.shape), out, out_type), total.reshape(residual.shape)
 
 

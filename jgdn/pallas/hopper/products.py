@@ -11,6 +11,7 @@ from jax import lax
 
 from jgdn.pallas.activation import Activation
 from jgdn.pallas.grouped import Grouped
+from jgdn.pallas.hopper import overlapping
 from jgdn.pallas.hopper.groups import (
     Ref,
     activation_type,
@@ -32,8 +33,9 @@ from jgdn.pallas.weights import FP8
 
 def _launch(body: Callable[..., None], tiling: Tiling, blocks: int, out_type: Any, name: str) -> Any:
     """`body` takes the block's number and then the references."""
-    return plgpu.kernel(
+    return overlapping.kernel(
         lambda *refs: body(lax.axis_index("block"), *refs),
+        starts_early=True,
         out_type=out_type,
         grid=(blocks,),
         grid_names=("block",),

@@ -1,7 +1,6 @@
-"""Asks the L2 cache for weights that a later kernel will read.
+"""Asks the L2 cache for the first experts' weights while a router's kernels run.
 
-Memory is idle while a small kernel runs, and until the next product has its first bytes: about 3 µs each time. A small
-kernel gains blocks that fill this pause with requests. They change no result.
+Memory is idle during those, about 3 µs each. They gain blocks that fill the pause with requests, and change no result.
 """
 
 import math
@@ -17,7 +16,6 @@ from jgdn.pallas.hopper.mosaic import pl, plgpu
 PIECE = 64, 256  # the rows of one request, and their bytes
 PIECES = 400  # about as many as memory delivers in a pause
 READERS = 96  # blocks that ask for them
-MOST_TOKENS = 512  # with more, the small kernels keep memory busy themselves
 LEAST_BYTES = 30e6  # a product that reads less ends no sooner
 
 Grid = dict[str, int]
@@ -28,30 +26,17 @@ class Ahead(struct.PyTreeNode):
     wanted: range = struct.field(pytree_node=False)
 
 
-def _some(weight: Any, tokens: int, choose: Callable[[range], range]) -> Ahead | None:
-    if weight is None or tokens > MOST_TOKENS:
-        return None
+def from_the_start(weight: Any, turn: int) -> Ahead | None:
+    """For a stack of matrices that will be read in order. Each turn goes on from the last."""
     values = jax.tree.leaves(weight)[0]
     size = values.size * values.dtype.itemsize
     if size < LEAST_BYTES or size % math.prod(PIECE):
         return None
     pieces = values.reshape(-1, PIECE[0], PIECE[1] // values.dtype.itemsize)
-    return Ahead(pieces, choose(range(len(pieces))))
+    return Ahead(pieces, range(len(pieces))[turn * PIECES : (turn + 1) * PIECES])
 
 
-def throughout(weight: Any, tokens: int) -> Ahead | None:
-    """Pieces from all over a matrix, so that each block of its product finds some ready and has the rest to ask for."""
-    return _some(weight, tokens, lambda pieces: pieces[:: pl.cdiv(len(pieces), PIECES)])
-
-
-def from_the_start(weight: Any, tokens: int, turn: int) -> Ahead | None:
-    """For a stack of matrices that will be read in order. Each turn goes on from the last."""
-    return _some(weight, tokens, lambda pieces: pieces[turn * PIECES : (turn + 1) * PIECES])
-
-
-def with_readers(
-    body: Callable[..., None], grid: Grid, ahead: Ahead | None, warpgroups: int = 1
-) -> tuple[Callable[..., None], Grid]:
+def with_readers(body: Callable[..., None], grid: Grid, ahead: Ahead | None) -> tuple[Callable[..., None], Grid]:
     """A kernel's body and grid, with the further blocks. Its first operand is then `ahead`."""
     if ahead is None:
         return lambda _, *refs: body(*refs), grid
@@ -63,12 +48,7 @@ def with_readers(
         reader = lax.axis_index(first) - own
         for name, size in others:
             reader = reader * size + lax.axis_index(name)
-        if warpgroups > 1:
-            reader += lax.axis_index("warpgroup") * more * each
-
-        @pl.loop(reader, len(wanted), step=more * each * warpgroups)
-        def _(i: jax.Array) -> None:
-            plgpu.async_prefetch(pieces.at[wanted.start + i * wanted.step])
+        pl.loop(wanted.start + reader, wanted.stop, step=more * each)(lambda i: plgpu.async_prefetch(pieces.at[i]))
 
     def extended(ahead: Ahead, *refs: Any) -> None:
         lax.cond(lax.axis_index(first) < own, lambda: body(*refs), lambda: read(ahead.pieces))

@@ -9,11 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jgdn.pallas.hopper import overlapping
 from jgdn.pallas.hopper.mosaic import pl, plgpu
 
 THREADS, WARPS = 128, 4  # of a warpgroup
 TILE = 64  # rows of one product on the tensor cores
-EVICT_FIRST = 0x12F0 << 48  # the cache policy that PTX's `createpolicy.fractional.L2::evict_first` makes
 
 
 def explicit_params() -> Any:
@@ -27,11 +27,18 @@ def explicit_params() -> Any:
 
 
 def launch(
-    name: str, body: Callable[..., None], grid: dict[str, int], out_type: Any, scratch: Sequence[Any] = ()
+    name: str,
+    body: Callable[..., None],
+    grid: dict[str, int],
+    out_type: Any,
+    scratch: Sequence[Any] = (),
+    *,
+    starts_early: bool = False,
 ) -> Callable[..., Any]:
     """A kernel of one warpgroup a block."""
-    kernel = plgpu.kernel(
+    kernel = overlapping.kernel(
         body,
+        starts_early=starts_early,
         out_type=[out_type],
         scratch_types=scratch,
         grid=tuple(grid.values()),
@@ -64,28 +71,6 @@ def warp_rows(each: int) -> Any:
 
 def load(ref: Any, layout: Any) -> jax.Array:
     return plgpu.load(ref, layout=layout, optimized=False)
-
-
-def read_once() -> None:
-    """Marks the bulk copy just before it: the L2 cache is to drop those bytes first, and keep the activations.
-
-    Pallas has no way to give that hint, so this writes the copy's instruction again.
-    """
-
-    def mark(_: Any) -> None:
-        from jax.experimental.mosaic import gpu as mgpu
-        from jax.extend.mlir import ir
-        from jaxlib.mlir.dialects import nvvm
-
-        kind = nvvm.CpAsyncBulkTensorGlobalToSharedClusterOp
-        copy = [op for op in ir.InsertionPoint.current.block.operations if isinstance(op, kind)][-1]
-        with ir.InsertionPoint(copy):
-            hint, operands = mgpu.c(EVICT_FIRST, ir.IntegerType.get_signless(64)), (copy.dstMem, copy.tmaDescriptor)
-            kind(*operands, copy.coordinates, copy.mbar, [], l2CacheHint=hint, predicate=copy.predicate)
-        copy.erase()
-
-    mark.meaning = lambda: None  # type: ignore[attr-defined]
-    plgpu.inline_mgpu()(mark)()
 
 
 def scale_rows(x: jax.Array, factors: jax.Array) -> jax.Array:

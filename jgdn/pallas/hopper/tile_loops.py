@@ -11,8 +11,15 @@ from jax import lax
 from jgdn.pallas.hopper.groups import Ref
 from jgdn.pallas.hopper.matmul import Operands, Pipeline, Place, Tiling, tile_count
 from jgdn.pallas.hopper.mosaic import pl, plgpu
+from jgdn.pallas.hopper.overlapping import await_inputs
 
 Finish = Callable[[list[jax.Array], Place, Any], None]  # (one warpgroup's totals, the tile, the warpgroup)
+
+
+def _fill(fetch: Callable[[Place, Any, Any], None], line: Pipeline, at: Place) -> None:
+    """Every stage, for a tile's first steps."""
+    first, _ = line.steps(at)
+    pl.loop(0, line.tiling.stages)(lambda stage: fetch(at, first + stage, stage))
 
 
 def _run_alone(line: Pipeline, tile: jax.Array, finish: Finish) -> None:
@@ -24,9 +31,13 @@ def _run_alone(line: Pipeline, tile: jax.Array, finish: Finish) -> None:
         @pl.when(i + line.tiling.stages < steps)
         def _() -> None:
             plgpu.commit_smem()
-            line.fetch(at, first + i + line.tiling.stages, stage)
+            line.fetch_weights(at, first + i + line.tiling.stages, stage)
+            line.fetch_tokens(at, first + i + line.tiling.stages, stage)
 
-    line.fill(at)
+    with line.fetching_weight_scales(at, 0):
+        _fill(line.fetch_weights, line, at)
+        await_inputs()
+        _fill(line.fetch_tokens, line, at)
     finish(line.total(at, 0, 0, 0, refill), at, 0)
 
 
@@ -38,15 +49,23 @@ def _run_specialized(line: Pipeline, block: jax.Array, finish: Finish) -> None:
     def produce(turn: jax.Array, done: jax.Array) -> jax.Array:
         at = line.place(block + turn * t.blocks)
         first, steps = line.steps(at)
-        with line.fetching_weight_scales(at, turn):
-            pass
+
+        @pl.when(turn > 0)
+        def _() -> None:
+            with line.fetching_weight_scales(at, turn):
+                pass
 
         @pl.loop(0, steps)
         def _(i: jax.Array) -> None:
             stage = lax.rem(done + i, t.stages)
-            pl.when(done + i >= t.stages)(lambda: plgpu.barrier_wait(line.empty.at[stage]))
-            plgpu.commit_smem()  # the scales were read by ordinary loads
-            line.fetch(at, first + i, stage)
+
+            @pl.when(done + i >= t.stages)
+            def _() -> None:
+                plgpu.barrier_wait(line.empty.at[stage])
+                plgpu.commit_smem()  # the scales were read by ordinary loads
+                line.fetch_weights(at, first + i, stage)
+
+            line.fetch_tokens(at, first + i, stage)
 
         return done + steps
 
@@ -59,11 +78,16 @@ def _run_specialized(line: Pipeline, block: jax.Array, finish: Finish) -> None:
 
     def producer() -> None:
         plgpu.set_max_registers(40, action="decrease")
+        with line.fetching_weight_scales(at := line.place(block), 0):
+            _fill(line.fetch_weights, line, at)
+        plgpu.commit_smem()
+        await_inputs()
         lax.fori_loop(0, turns, produce, 0)
         pl.loop(0, t.stages)(lambda stage: plgpu.barrier_wait(line.empty.at[stage]))  # leave no arrival unawaited
 
     def consumer() -> None:
         plgpu.set_max_registers(232, action="increase")
+        await_inputs()
         first: Any = 0
         done = 0
         if t.whole:  # in one loop with the split tiles, ptxas would clear each product's registers one by one
@@ -85,12 +109,17 @@ def multiply_tiles(
     *scratch: Any,
     parts: int = 1,
 ) -> None:
-    """A kernel's body. It calls `finish(totals, place, warpgroup, *scratch)` for each tile of this block."""
+    """A kernel's body. It calls `finish(totals, place, warpgroup, *scratch)` for each tile of this block.
+
+    The first weights are asked for before the kernel awaits its inputs.
+    """
     ring, copies = kind.scratch(tiling, source, parts)
     full = plgpu.Barrier(num_arrivals=copies, num_barriers=tiling.stages)
     empty = plgpu.Barrier(num_arrivals=tiling.warpgroups, num_barriers=tiling.stages) if tiling.blocks else None
 
     def scoped(ring: Operands, full: Ref, empty: Ref, *scratch: Ref) -> None:
+        if tiling.computed_weights:
+            await_inputs()
         run = _run_specialized if tiling.blocks else _run_alone
         run(kind(tiling, parts, source, ring, full, empty), block, lambda *args: finish(*args, *scratch))
 

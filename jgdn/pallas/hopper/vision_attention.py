@@ -9,6 +9,7 @@ from typing import Any
 import jax
 from jax import lax
 
+from jgdn.pallas.hopper import overlapping
 from jgdn.pallas.hopper.mosaic import pl, plgpu
 from jgdn.pallas.hopper.registers import TILE, explicit_params, plus_product, times_transposed
 from jgdn.pallas.portable.pipeline import tiles
@@ -69,7 +70,7 @@ def _attend(heads: int, d: int, length: jax.Array, q: jax.Array, k: jax.Array, v
     barriers = (
         plgpu.Barrier(num_arrivals=n, num_barriers=count) for n, count in [(1, READERS), (2, STAGES), (READERS, STAGES)]
     )
-    return plgpu.kernel(
+    return overlapping.kernel(
         body,
         out_type=jax.ShapeDtypeStruct(q.shape, q.dtype),
         scratch_types=(tiles(READERS, TILE, width), tiles(STAGES, 2, KEYS, width), tuple(barriers)),

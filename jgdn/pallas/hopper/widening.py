@@ -43,7 +43,7 @@ class WideningPipeline(Pipeline):
         """Steps in one pass of the loop. With two products in it, each is widened while the other is multiplied."""
         return 2 if len(self.pieces()) == 1 and self.source.w.shape[1] // self.span % 2 == 0 else 1
 
-    def fetch(self, at: Place, step: Any, stage: Any) -> None:
+    def fetch_weights(self, at: Place, step: Any, stage: Any) -> None:
         full, w = self.full.at[stage], self.source.w
         for part in range(self.parts):
             rows, values = pl.ds(part * self.part_rows + at.row, self.tiling.rows), self.ring.w.at[stage, part]
@@ -51,8 +51,6 @@ class WideningPipeline(Pipeline):
             for line, ring in zip(lines_of(w), self.ring.w_scale, strict=True):
                 groups = pl.ds(step * ring.shape[2], ring.shape[2])
                 plgpu.copy_gmem_to_smem(line.at[groups, rows], ring.at[stage, part], full)
-        x = self.source.x.at[pl.ds(at.token, self.tiling.tokens), pl.ds(step * self.span, self.span)]
-        plgpu.copy_gmem_to_smem(x, self.ring.x.at[stage], full)
 
     def total(self, at: Place, turn: Any, done: Any, warpgroup: Any, release: Callable[[Any, Any], None]) -> Any:
         t, ring, w, steps = self.tiling, self.ring, self.source.w, self.steps(at)[1]

@@ -18,6 +18,10 @@ class _Head(hopper.Head):
     def scratch() -> dict[str, Any]:
         return {}
 
+    @staticmethod
+    def start_early(*_: Any) -> None:
+        """Only Hopper's kernels overlap."""
+
     def synchronise(self) -> None:
         mma.synchronise()
 

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jgdn.pallas.hopper.mosaic import pl, plgpu
+from jgdn.pallas.hopper.mosaic import only_read, pl, plgpu
 from jgdn.pallas.hopper.registers import THREADS, swizzled
 
 Carry = TypeVar("Carry")
@@ -59,7 +59,7 @@ def start_small(source: Any, target: Any) -> None:
                 nvvm.cp_async_shared_global(here, there, PIECE, nvvm.LoadCacheModifierKind.CG)
 
     copy.meaning = lambda source, target: jax.ref.set(target, ..., source[...])  # type: ignore[attr-defined]
-    plgpu.inline_mgpu(arg_types=(plgpu.RefType(),) * 2)(copy)(source, target)
+    plgpu.inline_mgpu(arg_types=(only_read(), plgpu.RefType()))(copy)(source, target)
 
 
 def wait(newest: int = 0) -> None:
