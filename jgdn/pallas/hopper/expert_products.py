@@ -1,7 +1,6 @@
-"""The experts' two matrix products. A block streams 128 rows of one expert's weights past one tile of tokens."""
+"""The experts' two matrix products, for tokens in expert order and for a few that stay where they are."""
 
 import functools
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -9,217 +8,42 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jgdn.pallas.hopper.cache_hint import read_once
 from jgdn.pallas.hopper.expert_routing import CHOICES, Routes, Tokens
-from jgdn.pallas.hopper.mosaic import pl, plgpu
-from jgdn.pallas.hopper.registers import (
-    TILE,
-    column_layout,
-    iota,
-    lane_layout,
-    launch,
-    load,
-    spread,
-    store_transposed,
-    swizzled,
+from jgdn.pallas.hopper.expert_tile import (
+    DEEP_RING_BYTES,
+    Weights,
+    by_token,
+    gated_hidden,
+    hidden_type_of,
+    multiply,
+    token_layout,
 )
+from jgdn.pallas.hopper.mosaic import pl
+from jgdn.pallas.hopper.registers import TILE, column_layout, iota, lane_layout, launch, load
 from jgdn.pallas.hopper.signals import signal, wait_for
-from jgdn.pallas.sizes import FP8_MAX, GROUP
-from jgdn.pallas.weights import FP8
+from jgdn.pallas.sizes import GROUP
 
-Weights = tuple[Any, Any]  # the routed experts' Weight, with a leading E, and the shared one's
-RING_BYTES, DEEP_RING_BYTES = 74 * 1024, 112 * 1024  # of shared memory: three and two blocks to a multiprocessor
-
-
-def _with_matrix(weights: Weights, expert: jax.Array, use: Callable[[Any], None]) -> None:
-    routed, shared = (weight.w for weight in weights)
-    lax.cond(expert < routed.shape[0], lambda: use(routed.at[expert]), lambda: use(shared))
-
-
-def _fetch_weight_scales(weights: Weights, expert: jax.Array, row: jax.Array, target: Any) -> None:
-    """Of each block along one weight row."""
-    routed, shared = (weight.scale for weight in weights)
-    block, last, layout = lax.div(row, GROUP), routed.shape[0] - 1, lane_layout(shared.shape[1])
-    sources = routed.at[lax.min(expert, last), block], shared.at[block]
-    if shared.shape[1] > 1:
-        target[...] = jnp.where(expert <= last, *(load(source, layout) for source in sources))
-    else:  # a vector of one cannot be stored
-        target[0] = jnp.where(expert <= last, *(source[0] for source in sources))
-
-
-def _fetch_token_scales(source: Any, target: Any, arrived: Any) -> None:
-    """It ends with a barrier between the threads."""
-    if copied := math.prod(target.shape) % 32 == 0:  # the copy engine moves multiples of 128 bytes
-        plgpu.copy_gmem_to_smem(source, target, arrived)
-    else:
-        for i in range(target.shape[0]):
-            target[i] = load(source.at[i], lane_layout(target.shape[1]))
-    plgpu.commit_smem()
-    if copied:
-        plgpu.barrier_wait(arrived)
-
-
-def _multiply(
-    weights: Weights,
-    expert: jax.Array,
-    rows: tuple[Any, Any],
-    x: Tokens,
-    tokens: Any,
-    wait: Callable[[], None] | None = None,
-    ring_bytes: int = RING_BYTES,
-) -> list[jax.Array]:
-    """For each of two runs of TILE weight rows, its product with the tokens: f32[TILE, tokens].
-
-    The first weights are asked for before `wait` is called, and the tokens after.
-    """
-    dtype, inner, layout = x.values.dtype, x.values.shape[1], plgpu.Layout.WGMMA
-    group = TILE if x.scale is None else inner // x.scale.shape[0]  # inner columns that are scaled together
-    span = math.gcd(inner, GROUP // dtype.itemsize)
-    shape, steps = (TILE, tokens.size), inner // span
-    stages = min(steps, max(2, ring_bytes // ((2 * TILE + tokens.size) * span * dtype.itemsize + 1024)))
-
-    def stream(w_ring: Any, x_ring: Any, scales: Any, w_scales: Any, full: Any, scaled: Any) -> list[jax.Array]:
-        def fetch_weights(step: jax.Array) -> None:
-            stage, columns = lax.rem(step, stages), pl.ds(step * span, span)
-
-            def fetch_from(matrix: Any) -> None:
-                for i, row in enumerate(rows):
-                    plgpu.copy_gmem_to_smem(matrix.at[pl.ds(row, TILE), columns], w_ring.at[stage, i], full.at[stage])
-                    if tokens.size <= TILE // 2:  # with more, many experts have a second tile
-                        read_once()
-
-            _with_matrix(weights, expert, fetch_from)
-
-        def fetch_tokens(step: jax.Array) -> None:
-            stage, columns = lax.rem(step, stages), pl.ds(step * span, span)
-            plgpu.copy_gmem_to_smem(x.values.at[tokens, columns], x_ring.at[stage], full.at[stage])
-
-        def fetch(step: jax.Array) -> None:
-            fetch_weights(step)
-            fetch_tokens(step)
-
-        def add(stage: jax.Array, first: jax.Array, offsets: range, totals: list[jax.Array]) -> list[jax.Array]:
-            pieces, totals = [(offset, i) for offset in offsets for i in range(2)], list(totals)
-
-            def products(*accumulators: Any) -> list[jax.Array]:
-                for (offset, i), acc in zip(pieces, accumulators, strict=True):
-                    columns = pl.ds(offset, group)
-                    plgpu.wgmma(acc, w_ring.at[stage, i, :, columns], x_ring.at[stage, :, columns].T)
-                return [acc[...] for acc in accumulators]
-
-            parts = pl.run_scoped(products, *[plgpu.ACC(shape)] * len(pieces))
-            for (offset, i), part in zip(pieces, parts, strict=True):
-                if x.scale is not None:
-                    factor = load(scales.at[lax.div(first + offset, group)], layout.reduce(0))
-                    part *= spread(factor * w_scales[i, lax.div(first + offset, GROUP)], shape, 1, layout)
-                totals[i] += part
-            return totals
-
-        def step(i: jax.Array, totals: list[jax.Array]) -> list[jax.Array]:
-            stage = lax.rem(i, stages)
-            plgpu.barrier_wait(full.at[stage])
-            offsets, batch = range(0, span, group), max(1, 64 // tokens.size)
-            for start in range(0, len(offsets), batch):
-                totals = add(stage, i * span, offsets[start : start + batch], totals)
-            if steps > stages:
-                plgpu.commit_smem()
-                pl.when(i + stages < steps)(lambda: fetch(i + stages))
-            return totals
-
-        pl.loop(0, stages)(fetch_weights if wait else fetch)
-        if x.scale is not None:
-            for i, row in enumerate(rows):
-                _fetch_weight_scales(weights, expert, row, w_scales.at[i])
-        if wait:
-            wait()
-            pl.loop(0, stages)(fetch_tokens)
-        if x.scale is not None:
-            _fetch_token_scales(x.scale.at[:, tokens], scales, scaled)
-        totals = lax.fori_loop(0, steps, step, [plgpu.layout_cast(jnp.zeros(shape, jnp.float32), layout)] * 2)
-        plgpu.commit_smem()  # the ring's memory is used again
-        return totals
-
-    return pl.run_scoped(
-        stream,
-        swizzled((stages, 2, TILE, span), dtype, group * dtype.itemsize),
-        swizzled((stages, tokens.size, span), dtype, group * dtype.itemsize),
-        plgpu.SMEM((inner // group, tokens.size), jnp.float32),
-        plgpu.SMEM((2, pl.cdiv(inner, GROUP)), jnp.float32),
-        plgpu.Barrier(num_arrivals=3, num_barriers=stages),
-        plgpu.Barrier(),
-    )
-
-
-def _by_token(parts: list[jax.Array], use: Callable[[Any], None]) -> None:
-    """Hands `use` the parts, transposed and side by side, in shared memory: f32[tokens, parts * TILE]."""
-
-    def turn(buffer: Any) -> None:
-        for i, part in enumerate(parts):
-            store_transposed(buffer.at[:, pl.ds(i * TILE, TILE)], part)
-        plgpu.commit_smem()
-        use(buffer.at[:, : len(parts) * TILE])
-        plgpu.commit_smem()  # the buffer's memory is used again
-
-    # Four spare columns spread the transposed stores over all banks.
-    pl.run_scoped(turn, plgpu.SMEM((parts[0].shape[1], len(parts) * TILE + 4), jnp.float32))
-
-
-def _token_layout() -> Any:
-    """For [tokens, n * TILE]: half a warp has one token."""
-    return plgpu.Layout.TILED(plgpu.Tiling(((8, TILE), (2, TILE), (4,))), (-5,), (-3, -2), -1)
-
-
-def _hidden_type(rows: int, down: Weights) -> Tokens:
-    """In FP8 it has a scale for each TILE columns, since that is what one block computes."""
-    w = down[1].w
-    scale = jax.ShapeDtypeStruct((w.shape[1] // TILE, rows), jnp.float32) if w.dtype == FP8 else None
-    return Tokens(jax.ShapeDtypeStruct((rows, w.shape[1]), w.dtype), scale)
-
-
-def _gate_up(
-    weights: Weights,
-    expert: Any,
-    block: Any,
-    x: Tokens,
-    tokens: Any,
-    out: Tokens,
-    out_rows: Any,
-    ring_bytes: int = RING_BYTES,
-) -> None:
-    layout = _token_layout()
-    gate, up = _multiply(
-        weights, expert, (block * TILE, block * TILE + out.values.shape[1]), x, tokens, None, ring_bytes
-    )
-
-    def store(buffer: Any) -> None:
-        hidden = load(buffer, layout)
-        if out.scale is not None:
-            peak = lax.max(lax.abs(hidden).max(1), 1e-30)
-            out.scale[block, out_rows] = peak * (1 / FP8_MAX)
-            hidden *= spread(FP8_MAX / peak, hidden.shape, 0, layout)
-        out.values[out_rows, pl.ds(block * TILE, TILE)] = hidden.astype(out.values.dtype)
-
-    _by_token([gate * up * (0.5 + 0.5 * lax.tanh(0.5 * gate))], store)
+NextUser = Callable[[Any], jax.Array]  # from a place in the routing table on, the first that names the same expert
 
 
 def sorted_tokens(x: Tokens, gate_up: Weights, down: Weights, owners: jax.Array) -> jax.Array:
     """Each tile of x's rows through the expert that `owners` gives it. With so many, two launches beat one."""
-    (rows, width), hidden_type = x.values.shape, _hidden_type(len(x.values), down)
+    (rows, width), hidden_type = x.values.shape, hidden_type_of(len(x.values), down)
     tile = rows // len(owners)
 
     def first(owners: Any, x: Tokens, weights: Weights, out: Tokens) -> None:
         expert, tokens = owners[lax.axis_index("tile")], pl.ds(lax.axis_index("tile") * tile, tile)
         block = lax.axis_index("block")
-        pl.when(expert >= 0)(lambda: _gate_up(weights, expert, block, x, tokens, out, tokens, DEEP_RING_BYTES))
+        pl.when(expert >= 0)(lambda: gated_hidden(weights, expert, block, x, tokens, out, tokens, DEEP_RING_BYTES))
 
     def second(owners: Any, hidden: Tokens, weights: Weights, out: Any) -> None:
         expert, tokens = owners[lax.axis_index("tile")], pl.ds(lax.axis_index("tile") * tile, tile)
         row = lax.axis_index("block") * GROUP
 
         def store(buffer: Any) -> None:
-            out[tokens, pl.ds(row, GROUP)] = load(buffer, _token_layout()).astype(out.dtype)
+            out[tokens, pl.ds(row, GROUP)] = load(buffer, token_layout()).astype(out.dtype)
 
-        pl.when(expert >= 0)(lambda: _by_token(_multiply(weights, expert, (row, row + TILE), hidden, tokens), store))
+        pl.when(expert >= 0)(lambda: by_token(multiply(weights, expert, (row, row + TILE), hidden, tokens), store))
 
     grid = {"tile": len(owners), "block": hidden_type.values.shape[1] // TILE}
     hidden = launch("expert_gate_up", first, grid, hidden_type)(owners, x, gate_up)
@@ -227,11 +51,8 @@ def sorted_tokens(x: Tokens, gate_up: Weights, down: Weights, owners: jax.Array)
     return launch("expert_down", second, grid, out_type)(owners, hidden, down)
 
 
-def _serve_expert(table: Any, place: jax.Array, serve: Callable[[jax.Array, Callable[[Any], jax.Array]], None]) -> None:
-    """Calls `serve(expert, next_user)` if this place in the routing table is its expert's first.
-
-    `next_user(start)` is the first place from `start` on that names the same expert.
-    """
+def _serve_expert(table: Any, place: jax.Array, serve: Callable[[jax.Array, NextUser], None]) -> None:
+    """Calls `serve(expert, next_user)` if this place in the routing table is its expert's first."""
     layout, end = lane_layout(CHOICES), table.shape[0]
     # Places are negated, because only a maximum over a warp is lowered to one instruction.
     experts, places = load(table, layout), -iota(table.shape, 0, layout)
@@ -243,13 +64,28 @@ def _serve_expert(table: Any, place: jax.Array, serve: Callable[[jax.Array, Call
     pl.when((expert >= 0) & (next_user(0) == place))(lambda: serve(expert, next_user))
 
 
+def _write_weighted(
+    out: Any, columns: Any, share: Any, first: tuple[jax.Array, jax.Array], next_user: NextUser, buffer: Any
+) -> None:
+    """For each token that chose the expert: its row of `buffer`, times its share. `first` is a place and its share."""
+
+    def one(carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        user, weight = carry
+        token, following = pl.ds(lax.div(user, CHOICES), 1), next_user(user + 1)
+        y = weight * load(buffer.at[token], column_layout())
+        out[lax.rem(user, CHOICES), token, columns] = y.astype(out.dtype)
+        return following, share[lax.min(following, share.shape[0] - 1)]
+
+    lax.while_loop(lambda carry: carry[0] < share.shape[0], one, first)
+
+
 def few_tokens(x: Tokens, gate_up: Weights, down: Weights, routes: Routes, choices: int) -> jax.Array:
     """The weighted output of each token's each choice: [choices, T, D].
 
     It is one launch, so that the second products' weights are on their way while the last of the first ones end.
     """
     (tokens, width), jobs = x.values.shape, len(x.values) * choices
-    hidden_type = _hidden_type(jobs * tokens, down)
+    hidden_type = hidden_type_of(jobs * tokens, down)
     firsts, seconds = hidden_type.values.shape[1] // TILE, width // GROUP  # an expert's blocks in each product
 
     def locate(index: jax.Array, blocks: int) -> tuple[jax.Array, Any, jax.Array]:
@@ -265,7 +101,7 @@ def few_tokens(x: Tokens, gate_up: Weights, down: Weights, routes: Routes, choic
             place, rows, block = locate(index, firsts)
 
             def serve(expert: jax.Array, _: Any) -> None:
-                _gate_up(gate_up, expert, block, x, pl.ds(0, tokens), hidden, rows)
+                gated_hidden(gate_up, expert, block, x, pl.ds(0, tokens), hidden, rows)
                 signal(signals, place)
 
             _serve_expert(table, place, serve)
@@ -274,19 +110,10 @@ def few_tokens(x: Tokens, gate_up: Weights, down: Weights, routes: Routes, choic
             place, rows, block = locate(index - jobs * firsts, seconds)
             row, own_share = block * GROUP, share[place]
 
-            def serve(expert: jax.Array, next_user: Callable[[Any], jax.Array]) -> None:
-                def store(buffer: Any) -> None:
-                    def one(carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-                        user, weight = carry
-                        token, following = pl.ds(lax.div(user, CHOICES), 1), next_user(user + 1)
-                        y = weight * load(buffer.at[token], column_layout())
-                        out[lax.rem(user, CHOICES), token, pl.ds(row, GROUP)] = y.astype(out.dtype)
-                        return following, share[lax.min(following, share.shape[0] - 1)]
-
-                    lax.while_loop(lambda carry: carry[0] < table.shape[0], one, (place, own_share))
-
+            def serve(expert: jax.Array, next_user: NextUser) -> None:
                 wait = functools.partial(wait_for, signals, place, firsts)
-                _by_token(_multiply(down, expert, (row, row + TILE), hidden, rows, wait), store)
+                write = functools.partial(_write_weighted, out, pl.ds(row, GROUP), share, (place, own_share), next_user)
+                by_token(multiply(down, expert, (row, row + TILE), hidden, rows, wait), write)
 
             _serve_expert(table, place, serve)
 
