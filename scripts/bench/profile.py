@@ -73,7 +73,7 @@ def profile(engine: Engine, seconds: float, once_a_step: str = "delta_decode") -
         for event in line.events
     )
     if not events:
-        raise RuntimeError("The profiler saw no kernels: it needs an NVIDIA GPU.")
+        raise RuntimeError("The profiler saw no kernels: it needs an NVIDIA GPU, and a CUPTI as new as jax wants.")
     events = events[len(events) // 5 : -len(events) // 10]  # the engine was paused at both ends
     launches: dict[str, int] = defaultdict(int)
     spent: dict[str, float] = defaultdict(float)

@@ -104,7 +104,7 @@ def absent_device(card):
 
 
 def compiled_for(device, function, *arguments):
-    placed = jax.tree.map(lambda x: x.update(sharding=jax.sharding.SingleDeviceSharding(device)), arguments)
+    placed = jax.tree.map(lambda x: x.update(sharding=jax.sharding.make_single_device_sharding(device)), arguments)
     return jax.jit(function).lower(*placed).compile(GPU_OPTIONS)
 
 
