@@ -18,9 +18,8 @@ from jgdn.pallas.cards import H100, lowering
 from jgdn.pallas.hopper.norm import add_norm
 from jgdn.pallas.portable import elementwise
 from tests.device.shapes import abstract_programs
-from tests.pallas.conftest import needs_mosaic
 
-pytestmark = needs_mosaic
+pytestmark = pytest.mark.skipif(jax.__version_info__ < (0, 12), reason="kernels overlap from jax 0.12")
 
 
 def follow(jaxpr, weights, touched, kernel=None):

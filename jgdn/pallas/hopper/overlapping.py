@@ -2,11 +2,13 @@
 
 Its launch then costs no time, and it can fetch weights while memory would be idle. Until it has awaited its inputs it
 must write nothing, and rely on nothing that its own program computes.
-In a CUDA graph, kernels overlap only on jax 0.12: jax 0.11 wraps each in a graph of its own.
+It takes jax 0.12: an earlier one wraps each kernel in a CUDA graph of its own, so there all are launched as usual.
 """
 
 from collections.abc import Callable
 from typing import Any
+
+import jax
 
 from jgdn.pallas.cards import is_portable
 from jgdn.pallas.hopper.mosaic import plgpu
@@ -14,7 +16,7 @@ from jgdn.pallas.hopper.mosaic import plgpu
 
 def await_inputs() -> None:
     """Until all earlier kernels have ended. Then the next may start, so no more than two run at once."""
-    if not is_portable():
+    if jax.__version_info__ >= (0, 12) and not is_portable():
         plgpu.griddepcontrol_wait()
         plgpu.griddepcontrol_launch_dependents()
 
