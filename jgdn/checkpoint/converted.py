@@ -31,7 +31,12 @@ FORMAT_VERSION = 2  # a checkpoint with no weight in groups is still written as 
 _GROUPS = (16, 32, 64, 128)
 MANIFEST = "jgdn.json"
 PARAMS = "params"
-ZARR_DTYPES = {"<f4": FLOAT32, "<f2": np.dtype(np.float16), "bfloat16": np.dtype(jnp.bfloat16), "float8_e4m3fn": FP8}
+ZARR_DTYPES: dict[str, np.dtype] = {
+    "<f4": FLOAT32,
+    "<f2": np.dtype(np.float16),
+    "bfloat16": np.dtype(jnp.bfloat16),
+    "float8_e4m3fn": FP8,
+}
 ZARR_DTYPES |= {name: np.dtype(name) for name in ("<u2", "|u1", "<i4")}
 
 

@@ -21,8 +21,11 @@ logger = logging.getLogger(__name__)
 
 INDEX = "model.safetensors.index.json"
 SINGLE = "model.safetensors"
-_DTYPES = {"F32": FLOAT32, "F16": np.dtype(np.float16), "BF16": np.dtype(jnp.bfloat16), "F8_E4M3": FP8}
-_DTYPES |= {
+_DTYPES: dict[str, np.dtype] = {
+    "F32": FLOAT32,
+    "F16": np.dtype(np.float16),
+    "BF16": np.dtype(jnp.bfloat16),
+    "F8_E4M3": FP8,
     "I32": np.dtype("i4"),
     "I64": np.dtype("i8"),
     "U32": np.dtype("u4"),
