@@ -60,6 +60,7 @@ def early_accesses(traced, weights):
         ("27B", Bucket(72, 8, False, 9), {"quantization": "int4"}, {"grouped_product"}),
         ("35B-A3B", Bucket(128, 1, True, 1), {}, {"expert_logits"}),
         ("0.8B", Bucket(8, 1, False, 1), {"deterministic": True, "devices": 4}, {"float32_product"}),  # pads a weight
+        ("27B", Bucket(128, 8, True, 9), {"deterministic": True, "quantization": "fp8"}, {"fp8_product_pair"}),
     ],
 )
 def test_a_step_reads_only_its_weights_early(shape, bucket, options, expected, monkeypatch):
@@ -70,7 +71,7 @@ def test_a_step_reads_only_its_weights_early(shape, bucket, options, expected, m
     exported, touched, chosen = kernels.lowered_once, set(), kernels.Kernels(H100)
     monkeypatch.setattr(kernels, "lowered_once", inlined)
     programs = abstract_programs(replace(SHAPES[shape], layer_types=interleave_layers(2, 2)), [bucket], **options)
-    for program in (programs[name, bucket] for name in ("forward", "finish")):
+    for program in (programs[name, bucket] for name in ("forward", "finish", *["score"] * bucket.prefill)):
         touched |= early_accesses(program.trace(chosen), len(jax.tree.leaves(program.arguments[:2])))
     assert not chosen.fallbacks and not chosen.failed
     assert expected <= {kernel for kernel, *_ in touched}

@@ -39,8 +39,10 @@ def output_projection(a: Activation, w: Weight) -> jax.Array:
 
 def delta_projection(a: Activation, qkvz: Weight, ba: Dense) -> tuple[jax.Array, jax.Array]:
     rows = ba.shape[0]
-    source, side = operands(a, qkvz), operands(a, Dense(jnp.pad(ba.w, ((0, -rows % 16), (0, 0)))))
-    tiling, padded = tilings.with_split(source, 1), partial(replace, computed_weights=rows % 16 > 0)
+    if missing := -rows % 16:
+        ba = Dense(jnp.pad(ba.w, ((0, missing), (0, 0))))
+    source, side = operands(a, qkvz), operands(a, ba)
+    tiling, padded = tilings.with_split(source, 1), partial(replace, computed_weights=missing > 0)
     if side_tiling := tilings.for_side(side, tiling):
         main, small = product(source, tiling, side, padded(side_tiling))
     else:
