@@ -169,6 +169,7 @@ def relative_error(got: Any, want: Any) -> float:
 
 
 needs_mosaic = pytest.mark.skipif(jax.__version_info__ < (0, 11, 2), reason="the kernels need jax 0.11.2")
+needs_overlap = pytest.mark.skipif(jax.__version_info__ < (0, 12), reason="kernels overlap from jax 0.12")
 
 SECOND = np.ones(1, np.int32)  # tests use the second layer of a pool, and leave NaN in the first
 

@@ -18,8 +18,9 @@ from jgdn.pallas.cards import H100, lowering
 from jgdn.pallas.hopper.norm import add_norm
 from jgdn.pallas.portable import elementwise
 from tests.device.shapes import abstract_programs
+from tests.pallas.conftest import needs_overlap
 
-pytestmark = pytest.mark.skipif(jax.__version_info__ < (0, 12), reason="kernels overlap from jax 0.12")
+pytestmark = needs_overlap
 
 
 def follow(jaxpr, weights, touched, kernel=None):
