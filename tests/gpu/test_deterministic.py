@@ -25,6 +25,7 @@ def shorten(monkeypatch, shape):
 def test_no_bit_depends_on_the_traffic(monkeypatch, shape, weights, kernels):
     shorten(monkeypatch, shape)
     options = OPTIONS | {"kernels": kernels, "quantization": weights, "deterministic": True}
+    options["warmup"] = True  # this traffic needs nearly every program, and a warm-up compiles them side by side
     with jgdn.Engine(shape, **options, **ALONE) as alone:
         cases = cases_alone(alone, 200)
     for drafts, tokens in SIZES:

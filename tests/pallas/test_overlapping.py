@@ -15,10 +15,13 @@ from jgdn.device.table import Bucket
 from jgdn.model.config import SHAPES, interleave_layers
 from jgdn.pallas import kernels
 from jgdn.pallas.cards import H100, lowering
+from jgdn.pallas.hopper import tilings
 from jgdn.pallas.hopper.norm import add_norm
+from jgdn.pallas.hopper.products import product
 from jgdn.pallas.portable import elementwise
 from tests.device.shapes import abstract_programs
 from tests.pallas.conftest import needs_overlap
+from tests.pallas.test_linear import abstract
 
 pytestmark = needs_overlap
 
@@ -78,6 +81,27 @@ def test_a_step_reads_only_its_weights_early(shape, bucket, options, expected, m
     assert expected <= {kernel for kernel, *_ in touched}
     computed = {(kernel, dtype) for kernel, dtype, is_weight in touched if not is_weight}
     assert computed <= {("delta_decode", "int32")}  # the slot, for a hint to the L2 cache
+
+
+def signals(jaxpr, in_loop=False):
+    """Where a program's kernels wait, and where they let the next start."""
+    for eqn in jaxpr.eqns:
+        if eqn.primitive.name == "griddepcontrol_wait":
+            yield "wait"
+        if eqn.primitive.name == "griddepcontrol_launch_dependents":
+            yield "next, in the loop" if in_loop else "next"
+        for part in core.jaxprs_in_params(eqn.params):
+            yield from signals(part, in_loop or eqn.primitive.name in ("scan", "while"))
+
+
+def test_a_product_lets_the_next_kernel_start_late_and_a_norm_at_once():
+    """Either alone gains little, and the norm's alone costs up to 5% of a step."""
+
+    def run(down, residual, weight):
+        return add_norm(product(down, tilings.for_product(down, may_split=True)), residual, weight, eps=1e-6, fp8=True)
+
+    jaxpr = jax.make_jaxpr(run)(abstract(8, 5120, 17408), jnp.zeros((8, 5120), jnp.bfloat16), jnp.zeros(5120))
+    assert list(signals(jaxpr)) == ["wait", "next, in the loop", "next", "wait"]
 
 
 def test_a_weight_that_the_program_computes_is_found():

@@ -244,6 +244,7 @@ def merge(
 
     return overlapping.kernel(
         body,
+        brief=True,
         out_type=jax.ShapeDtypeStruct((total_tokens, kv_heads * group, HEAD), jnp.bfloat16),
         grid=(row_count, width, kv_heads * group // heads),
         grid_names=("row", "token", "heads"),

@@ -65,5 +65,5 @@ def conv_open(
     window, gates, count = jax.new_ref(state.window), jax.new_ref(state.gates), len(rows.slot)
     out_type = tuple(jax.ShapeDtypeStruct((count * OPEN_SPAN, n), qkvz.dtype) for n in (channels, ba.shape[1]))
     grid = {"row": count, "tokens": pl.cdiv(ring - HISTORY, STRIDE), "part": channels // width + 1}
-    out = launch("conv_open", body, grid, out_type)(qkvz, ba, weight, rows, state.layer, window, gates)
+    out = launch("conv_open", body, grid, out_type, brief=True)(qkvz, ba, weight, rows, state.layer, window, gates)
     return out[0], out[1], state.replace(window=jax.freeze(window), gates=jax.freeze(gates))

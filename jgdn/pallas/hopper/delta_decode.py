@@ -216,6 +216,7 @@ class Head:
                 plgpu.async_prefetch(array.at[likely])
 
         overlapping.await_inputs()
+        overlapping.let_next_start()
 
     def synchronise(self) -> None:
         plgpu.commit_smem()

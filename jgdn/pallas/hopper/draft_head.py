@@ -79,7 +79,7 @@ def _rounded(hidden: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
 
     each = jax.ShapeDtypeStruct((tokens,), jnp.float32)
     out_type = jax.ShapeDtypeStruct(hidden.shape, FP8), each, each
-    return launch("rough_input", body, {"tokens": tokens // WARPS}, out_type)(hidden)
+    return launch("rough_input", body, {"tokens": tokens // WARPS}, out_type, brief=True)(hidden)
 
 
 def rough_logits(hidden: jax.Array, head: TwoBit, *, blocks: int = PROCESSORS) -> jax.Array:
@@ -113,6 +113,7 @@ def rough_logits(hidden: jax.Array, head: TwoBit, *, blocks: int = PROCESSORS) -
 
         pl.loop(0, stages)(fetch)
         overlapping.await_inputs()
+        overlapping.let_next_start()
 
         @pl.loop(0, steps)
         def _(i: jax.Array) -> None:

@@ -60,7 +60,8 @@ def dispatch(
     array, total = jax.ShapeDtypeStruct, most * tile
     moved = Tokens(array((total, width), x.dtype), None if scale is None else array((len(scale), total), jnp.float32))
     out_type = Sorted(moved, array((tokens, choices), jnp.int32), array((most,), jnp.int32))
-    return launch("expert_dispatch", *with_readers(body, {"token": tokens}, ahead), out_type)(ahead, source, routes)
+    kernel = launch("expert_dispatch", *with_readers(body, {"token": tokens}, ahead), out_type, brief=True)
+    return kernel(ahead, source, routes)
 
 
 def combine(y: jax.Array, rows: jax.Array, share: jax.Array) -> jax.Array:
@@ -75,4 +76,4 @@ def combine(y: jax.Array, rows: jax.Array, share: jax.Array) -> jax.Array:
         out[pl.ds(token, 1)] = sum(rest, first).astype(out.dtype)
 
     out_type = jax.ShapeDtypeStruct((tokens, width), y.dtype)
-    return launch("expert_combine", body, {"token": tokens}, out_type)(y, rows, share)
+    return launch("expert_combine", body, {"token": tokens}, out_type, brief=True)(y, rows, share)

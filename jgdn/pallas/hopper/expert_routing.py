@@ -67,6 +67,7 @@ def partial_logits(x: jax.Array, router: jax.Array, ahead: Ahead | None = None) 
         *with_readers(body, grid, ahead),
         jax.ShapeDtypeStruct((width // span, tokens, len(router)), jnp.float32),
         [swizzled((tile, span), x.dtype), swizzled((TILE, span), x.dtype), plgpu.Barrier(num_arrivals=2)],
+        brief=True,
         starts_early=True,
     )(ahead, x, router)
 
@@ -151,7 +152,7 @@ def choose(
 
     numbers, weights = (jax.ShapeDtypeStruct((tokens, CHOICES), dtype) for dtype in (jnp.int32, jnp.float32))
     out_type = Routes(numbers, weights, rank=numbers) if ranked else Routes(numbers, weights, signals=numbers)
-    kernel = launch("expert_choice", *with_readers(body, {"tokens": tokens // WARPS}, ahead), out_type)
+    kernel = launch("expert_choice", *with_readers(body, {"tokens": tokens // WARPS}, ahead), out_type, brief=True)
     counters = jax.new_ref(jnp.zeros(count + 1, jnp.int32)) if ranked else None
     routes = kernel(ahead, logits, x, shared_gate, live.astype(jnp.int32), counters)
     return routes._replace(load=None if counters is None else jax.freeze(counters))

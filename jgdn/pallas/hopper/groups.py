@@ -74,6 +74,7 @@ def _over_groups(visit: Callable[..., None], shape: tuple[int, ...], name: str, 
     tile = math.gcd(shape[0], 32) if shape[0] > 128 and shape[1] > 8 * GROUP else 8
     return overlapping.kernel(
         lambda *refs: visit(pl.ds(jax.lax.axis_index("tokens") * tile, tile), jax.lax.axis_index("group"), *refs),
+        brief=True,
         out_type=out_type,
         grid=(shape[0] // tile, shape[1] // GROUP),
         grid_names=("tokens", "group"),

@@ -104,6 +104,7 @@ def kv_write(
     updated = jax.new_ref(pages.data)
     q = overlapping.kernel(
         body,
+        brief=True,
         out_type=jax.ShapeDtypeStruct((tokens, q_heads * d), qkv.dtype),
         scratch_types=(plgpu.SMEM((_TOKENS, d), qkv.dtype),),
         grid=(tokens // _TOKENS, q_heads + 2 * kv_heads),

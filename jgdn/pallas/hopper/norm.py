@@ -64,6 +64,7 @@ def add_norm(
     grouped = out_type.replace(values=out_type.values and total_type, fp8=out_type.fp8 and total_type.update(dtype=FP8))
     out, total = overlapping.kernel(
         body,
+        brief=True,
         starts_early=True,
         out_type=(grouped, total_type),
         scratch_types=(plgpu.SMEM(shape[1:2], jnp.float32), plgpu.Barrier(num_arrivals=shape[1] // rows)),

@@ -1,4 +1,4 @@
-"""Lets a kernel start while the one before it is ending, by CUDA's programmatic dependent launch.
+"""Lets a kernel start while those before it are ending, by CUDA's programmatic dependent launch.
 
 Its launch then costs no time, and it can fetch weights while memory would be idle. Until it has awaited its inputs it
 must write nothing, and rely on nothing that its own program computes.
@@ -14,18 +14,38 @@ from jgdn.pallas.cards import is_portable
 from jgdn.pallas.hopper.mosaic import plgpu
 
 
+def _overlaps() -> bool:
+    return jax.__version_info__ >= (0, 12) and not is_portable()
+
+
 def await_inputs() -> None:
-    """Until all earlier kernels have ended. Then the next may start, so no more than two run at once."""
-    if jax.__version_info__ >= (0, 12) and not is_portable():
+    """Until all earlier kernels have ended."""
+    if _overlaps():
         plgpu.griddepcontrol_wait()
+
+
+def let_next_start() -> None:
+    """The next kernel starts once every block of this one has said so, or has ended."""
+    if _overlaps():
         plgpu.griddepcontrol_launch_dependents()
 
 
-def kernel(body: Callable[..., None], *, starts_early: bool = False, **options: Any) -> Callable[..., Any]:
-    """`plgpu.kernel`. A body that `starts_early` calls `await_inputs` itself."""
+def kernel(
+    body: Callable[..., None], *, brief: bool = False, starts_early: bool = False, **options: Any
+) -> Callable[..., Any]:
+    """`plgpu.kernel`, which awaits its inputs and then lets the next kernel start.
 
-    def after_inputs(*refs: Any, **scratch: Any) -> None:
-        await_inputs()
+    A `brief` one leaves memory nearly idle, so it lets the next start before it waits. A body that `starts_early`
+    awaits its inputs itself and, unless it is brief, says when the next may start.
+    """
+
+    def overlapped(*refs: Any, **scratch: Any) -> None:
+        if brief:
+            let_next_start()
+        if not starts_early:
+            await_inputs()
+            if not brief:
+                let_next_start()
         body(*refs, **scratch)
 
-    return plgpu.kernel(body if starts_early else after_inputs, **options)
+    return plgpu.kernel(overlapped, **options)

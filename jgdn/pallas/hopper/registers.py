@@ -33,11 +33,13 @@ def launch(
     out_type: Any,
     scratch: Sequence[Any] = (),
     *,
+    brief: bool = False,
     starts_early: bool = False,
 ) -> Callable[..., Any]:
     """A kernel of one warpgroup a block."""
     kernel = overlapping.kernel(
         body,
+        brief=brief,
         starts_early=starts_early,
         out_type=[out_type],
         scratch_types=scratch,

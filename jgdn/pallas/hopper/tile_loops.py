@@ -11,7 +11,7 @@ from jax import lax
 from jgdn.pallas.hopper.groups import Ref
 from jgdn.pallas.hopper.matmul import Operands, Pipeline, Place, Tiling, tile_count
 from jgdn.pallas.hopper.mosaic import pl, plgpu
-from jgdn.pallas.hopper.overlapping import await_inputs
+from jgdn.pallas.hopper.overlapping import await_inputs, let_next_start
 
 Finish = Callable[[list[jax.Array], Place, Any], None]  # (one warpgroup's totals, the tile, the warpgroup)
 
@@ -23,7 +23,11 @@ def _fill(fetch: Callable[[Place, Any, Any], None], line: Pipeline, at: Place) -
 
 
 def _run_alone(line: Pipeline, tile: jax.Array, finish: Finish) -> None:
-    """One warpgroup refills its own stages. Such blocks are small enough to share a multiprocessor."""
+    """One warpgroup refills its own stages. Such blocks are small enough to share a multiprocessor.
+
+    The next kernel may start once the last weights have been asked for. Any sooner, its own would only compete with
+    these, and it would have none left to ask for in the pause between the two.
+    """
     at = line.place(tile)
     first, steps = line.steps(at)
 
@@ -33,6 +37,8 @@ def _run_alone(line: Pipeline, tile: jax.Array, finish: Finish) -> None:
             plgpu.commit_smem()
             line.fetch_weights(at, first + i + line.tiling.stages, stage)
             line.fetch_tokens(at, first + i + line.tiling.stages, stage)
+
+        pl.when(i + line.tiling.stages >= steps)(let_next_start)
 
     with line.fetching_weight_scales(at, 0):
         _fill(line.fetch_weights, line, at)
@@ -82,6 +88,7 @@ def _run_specialized(line: Pipeline, block: jax.Array, finish: Finish) -> None:
             _fill(line.fetch_weights, line, at)
         plgpu.commit_smem()
         await_inputs()
+        let_next_start()
         lax.fori_loop(0, turns, produce, 0)
         pl.loop(0, t.stages)(lambda stage: plgpu.barrier_wait(line.empty.at[stage]))  # leave no arrival unawaited
 
