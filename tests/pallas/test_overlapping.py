@@ -95,7 +95,7 @@ def signals(jaxpr, in_loop=False):
 
 
 def test_a_product_lets_the_next_kernel_start_late_and_a_norm_at_once():
-    """Either alone gains little, and the norm's alone costs up to 5% of a step."""
+    """Results are the same either way, so only this shows a change that costs several per cent of a step."""
 
     def run(down, residual, weight):
         return add_norm(product(down, tilings.for_product(down, may_split=True)), residual, weight, eps=1e-6, fp8=True)
