@@ -15,7 +15,8 @@ from jgdn.pallas.kernels import REFERENCES, Kernels
 from jgdn.pallas.linear import linear, output_projection, swiglu
 from jgdn.pallas.noise import Noise
 from jgdn.pallas.weights import Weight
-from scripts.bench.timing import Row, Timer, abstract_weight, ceilings, checked, torch_seconds
+from scripts.bench.cublas import COPIES, cublas_seconds
+from scripts.bench.timing import Row, Timer, abstract_weight, ceilings, checked
 
 KERNELS = Kernels(H100)
 CONFIG = SHAPES["27B"]
@@ -27,7 +28,6 @@ MATRICES = {
     "gate_up": (2 * MLP, WIDTH),
     "down": (WIDTH, MLP),
 }
-COPIES = 4  # of each matrix, so that none is still in the L2 cache when its turn comes again
 TOLERANCE = 6e-2  # rounding an activation to FP8 costs 2.7%; SwiGLU squares it and rounds again
 
 
@@ -38,26 +38,6 @@ def _weight(seed: int, rows: int, width: int) -> Weight:
 
 def _floor(tokens: int, weights: int) -> float:
     return ceilings().floor(bytes_moved=weights, operations=2 * tokens * weights, fp8=True)
-
-
-def _cublas(tokens: int, rows: int, width: int) -> dict[str, float | None]:
-    """The bare products, through PyTorch: the FP8 one has a single scale a tensor, which is less work than ours."""
-    names = "cuBLAS bf16", "cuBLAS FP8"
-    try:
-        import torch
-    except ImportError:
-        return dict.fromkeys(names)
-    if not torch.cuda.is_available():
-        return dict.fromkeys(names)
-    x = torch.randn(tokens, width, dtype=torch.bfloat16, device="cuda")
-    ws = [torch.randn(rows, width, dtype=torch.bfloat16, device="cuda") for _ in range(COPIES)]
-    x8, *ws8 = (array.to(torch.float8_e4m3fn) for array in (x, *ws))
-    one = torch.ones((), device="cuda")
-    calls = (
-        lambda: [x @ w.T for w in ws],
-        lambda: [torch._scaled_mm(x8, w.T, one, one, out_dtype=torch.bfloat16) for w in ws8],
-    )
-    return {name: torch_seconds(call, repeats=3) / COPIES for name, call in zip(names, calls, strict=True)}
 
 
 def _op(kernels: Kernels, name: str) -> Callable[[Activation, Weight], Any]:
@@ -93,7 +73,7 @@ def _product(name: str, tokens: int, weights: list[Weight]) -> Row:
     ]
     seconds = Timer(chain, chain(None, a, weights), a, weights, calls=len(weights)).seconds()
     case = f"{name} {rows} × {width}, {tokens} tokens"
-    return Row("fp8 product", case, seconds, _floor(tokens, rows * width), error, _cublas(tokens, rows, width))
+    return Row("fp8 product", case, seconds, _floor(tokens, rows * width), error, cublas_seconds(tokens, rows, width))
 
 
 def run() -> Iterator[Row]:
