@@ -29,12 +29,16 @@ def on_its_thread(engine, action):
 def before_each_plan(engine, action):
     scheduler = engine._loop.scheduler
     plan, chunk = scheduler.plan, scheduler.max_prompt_tokens
+
+    def restore():
+        del scheduler.plan
+        scheduler.max_prompt_tokens = chunk
+
     scheduler.plan = lambda: (action(scheduler), plan())[1]
     try:
         yield
     finally:
-        del scheduler.plan
-        scheduler.max_prompt_tokens = chunk
+        on_its_thread(engine, restore)  # so that no action is still running when the test goes on
 
 
 def _poison(cache, slots, pages):
