@@ -56,10 +56,16 @@ def experts(a: Activation, moe: Experts, live: jax.Array, *, top_k: int) -> jax.
 def in_expert_order(
     a: Activation, moe: Experts, routes: expert_routing.Routes, top_k: int, ahead: Ahead | None = None
 ) -> jax.Array:
-    count, (gate_up, down) = len(moe.router), zip(moe.routed, moe.shared, strict=True)
-    tile = _tile(a.shape[0] * top_k / count)
-    tokens, rows, owners = expert_order.dispatch(_tokens(a, moe), routes, top_k, tile, ahead, shared=True)
+    gate_up, down = zip(moe.routed, moe.shared, strict=True)
+    tokens, rows, owners = sort_tokens(a, moe, routes, top_k, ahead)
     return expert_order.combine(expert_products.sorted_tokens(tokens, gate_up, down, owners), rows, routes.share)[None]
+
+
+def sort_tokens(
+    a: Activation, moe: Experts, routes: expert_routing.Routes, top_k: int, ahead: Ahead | None = None
+) -> expert_order.Sorted:
+    tile = _tile(a.shape[0] * top_k / len(moe.router))
+    return expert_order.dispatch(_tokens(a, moe), routes, top_k, tile, ahead, shared=True)
 
 
 def _tokens(a: Activation, moe: Experts) -> expert_routing.Tokens:

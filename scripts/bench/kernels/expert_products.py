@@ -14,10 +14,10 @@ import numpy as np
 
 from jgdn.pallas.activation import Activation
 from jgdn.pallas.experts import experts_reference
-from jgdn.pallas.hopper.expert_order import Sorted, combine, dispatch
+from jgdn.pallas.hopper.expert_order import Sorted, combine
 from jgdn.pallas.hopper.expert_products import sorted_tokens
-from jgdn.pallas.hopper.expert_routing import Routes, Tokens, choose
-from jgdn.pallas.hopper.experts import _tile
+from jgdn.pallas.hopper.expert_routing import Routes, choose
+from jgdn.pallas.hopper.experts import sort_tokens
 from jgdn.pallas.op import ROUNDED
 from jgdn.pallas.weights import Experts
 from scripts.bench.cublas import cublas_seconds
@@ -30,8 +30,7 @@ def in_order(a: Activation, moe: Experts) -> tuple[Sorted, Routes]:
     x = a.dense()
     logits = jnp.einsum("td,ed->te", x, moe.router, preferred_element_type=jnp.float32)
     routes = choose(logits[None], x, moe.shared_gate, jnp.ones(len(x), bool), TOP_K)
-    tile = _tile(len(x) * TOP_K / len(moe.router))
-    return dispatch(Tokens(a.fp8, a.scale), routes, TOP_K, tile, shared=True), routes
+    return sort_tokens(a, moe, routes, TOP_K), routes
 
 
 @jax.jit
