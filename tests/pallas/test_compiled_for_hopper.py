@@ -10,11 +10,13 @@ import pytest
 from jgdn.pallas.activation import Activation
 from jgdn.pallas.hopper import tilings
 from jgdn.pallas.hopper.delta_decode import delta_decode
+from jgdn.pallas.hopper.experts import experts
 from jgdn.pallas.hopper.norm import add_norm, gated_norm
 from jgdn.pallas.hopper.products import gated_product, product
 from jgdn.pallas.rows import DecodeRows
 from tests.pallas.conftest import delta_shapes, needs_mosaic, needs_overlap
 from tests.pallas.other_cards import absent_device, compiled_for
+from tests.pallas.test_experts import abstract_arguments
 from tests.pallas.test_linear import abstract
 from tests.pallas.test_other_cards import no_plugin
 
@@ -67,6 +69,13 @@ def test_the_mlps_products_keep_to_their_registers(tokens, build):
 
     reports = "".join(build("ptxas", run, abstract(tokens, 34816, 5120), abstract(tokens, 5120, 17408)))
     assert re.findall(r"(\d+) bytes spill stores", reports) == ["0"] * 3  # with the launch that ends the split tiles
+
+
+@pytest.mark.parametrize("tokens", [1024, 2048])
+def test_the_experts_products_keep_to_their_registers(tokens, build):
+    reports = build("ptxas", partial(experts, top_k=8), *abstract_arguments(tokens, 256, 2048, 512, fp8=True))
+    products = "".join(report for report in reports if re.search("expert_(swiglu|linear)", report))
+    assert re.findall(r"(\d+) bytes spill stores", products) == ["0"] * 2
 
 
 def test_three_blocks_of_the_decode_delta_rule_fit_a_multiprocessor(build):

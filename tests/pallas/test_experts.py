@@ -1,6 +1,7 @@
 """The block against its definition, a token at a time in float64."""
 
 import functools
+from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
@@ -9,14 +10,17 @@ import pytest
 
 from jgdn.pallas.activation import Activation
 from jgdn.pallas.experts import differentiable_experts, experts, experts_reference
-from jgdn.pallas.hopper.expert_order import dispatch
+from jgdn.pallas.hopper.expert_order import Tiles, dispatch
 from jgdn.pallas.hopper.expert_routing import Tokens, choose
 from jgdn.pallas.hopper.experts import experts as experts_kernel
+from jgdn.pallas.hopper.matmul import Operands, Tiling
+from jgdn.pallas.hopper.products import product
 from jgdn.pallas.noise import Noise
 from jgdn.pallas.op import random_like
 from jgdn.pallas.weights import BlockFP8, Experts
 from scripts.bench.kernels.experts import abstract_experts
 from tests.pallas.conftest import lower_for_cuda, needs_mosaic, relative_error, run_kernel, start_up_error, unmet
+from tests.pallas.test_linear import BF16, case
 
 
 def matrix(weight, *expert):
@@ -72,20 +76,40 @@ def test_the_differentiable_form_follows_the_definition():
 
 
 @needs_mosaic
-@pytest.mark.parametrize("shared", [False, True])
+@pytest.mark.parametrize(("shared", "run"), [(False, 8), (True, 2)])
 @pytest.mark.parametrize("chosen", [[[0, 31]] * 12, [[0, 2], [-1, -1], [5, 2], [2, 7]], [[-1, -1]] * 4])
-def test_every_choice_gets_its_own_row_in_its_experts_tiles(chosen, shared):
+def test_every_choice_gets_its_own_row_in_its_experts_tiles(chosen, shared, run):
     chosen, x = np.array(chosen), Noise()((len(chosen), 128))
     live, logits = chosen[:, 0] >= 0, 2 * jax.nn.one_hot(chosen[:, 0], 32) + jax.nn.one_hot(chosen[:, 1], 32)
 
     def sort(logits, x, live):
-        return dispatch(Tokens(x), choose(logits[None], x, x[:1], live, 2), 2, 8, shared=shared)
+        return dispatch(Tokens(x), choose(logits[None], x, x[:1], live, 2), 2, 8, run, shared=shared)
 
-    (moved, _), rows, owners = run_kernel(sort, logits, x, live)
+    (moved, _), rows, (owners, starts, runs, (used,)) = run_kernel(sort, logits, x, live)
     want = np.pad(chosen, ((0, 0), (0, int(shared))), constant_values=32)[live]
     assert (rows[~live] == -1).all() and len(set(rows[live].ravel())) == want.size
-    assert (owners[rows[live] // 8] == want).all() and (moved[rows[live]] == np.asarray(x)[live, None]).all()
-    assert set(np.flatnonzero(owners != -1)) == set(rows[live].ravel() // 8)
+    assert (moved[rows[live]] == np.asarray(x)[live, None]).all()
+    assert (owners[used:] == -1).all() and (starts[:used] * run + 8 <= len(moved)).all()
+    assert (starts[:used] == np.cumsum(runs[:used]) - runs[:used]).all() and (runs[:used] * run <= 8).all()
+    run_owners = np.repeat(owners[:used], runs[:used])
+    assert (run_owners[rows[live] // run] == want).all()
+    assert set(rows[live].ravel() // run) == set(range(len(run_owners)))
+
+
+@needs_mosaic
+@pytest.mark.parametrize(
+    "tiling",
+    [Tiling(128, 16, 5, blocks=2, halves=True), Tiling(256, 16, 2, depth=2, blocks=4)],
+    ids=["a ring longer than a tile, and half tiles", "more blocks than tiles"],
+)
+def test_a_tile_takes_its_experts_weights_and_writes_only_its_rows(tiling):
+    a, w = case(48, 3 * 256, 256)
+    w = BlockFP8(w.w.reshape(3, 256, 256), w.scale.reshape(3, 2, 2))
+    tiles = Tiles(*(np.array(x, np.int32) for x in ([2, 0, 1, -1], [0, 1, 3, -1], [1, 2, 1, -1], [3])))
+    source = Operands(w.w[2], a.fp8, w.scale[2], a.scale, BlockFP8(w.w[:2], w.scale[:2]), tiles)
+    (got,) = run_kernel(lambda source: product(source, replace(tiling, computed_weights=True)), source)
+    for expert, rows in [(2, slice(0, 8)), (0, slice(8, 24)), (1, slice(24, 32))]:
+        assert relative_error(got[rows], a.rounded()[rows] @ matrix(jax.tree.map(np.asarray, w), expert).T) < BF16
 
 
 # FP8 rounds the tokens and then the hidden values to three bits, which costs about 3% each time.
@@ -106,9 +130,10 @@ def test_kernel_follows_the_definition(shape, fp8, tokens, live, tolerance):
 
 @needs_mosaic
 @pytest.mark.skipif(jax.default_backend() != "gpu", reason="too large to interpret")
-@pytest.mark.parametrize("tokens", [8, 64])
-def test_start_up_check(tokens):
-    assert start_up_error(experts, *abstract_arguments(tokens, 256, 2048, 512, fp8=True), top_k=8) < 6e-2
+@pytest.mark.parametrize(("inner", "fp8"), [(512, True), (128, True), (512, False), (64, False)])
+@pytest.mark.parametrize("tokens", [8, 64, 288, 1024, 4096])
+def test_start_up_check(tokens, inner, fp8):
+    assert start_up_error(experts, *abstract_arguments(tokens, 256, 2048, inner, fp8=fp8), top_k=8) < 6e-2
 
 
 def abstract_arguments(tokens, *shape, fp8):
@@ -127,6 +152,17 @@ def test_kernel_lowers(tokens, inner, fp8):
         functools.partial(experts_kernel, top_k=8), *abstract_arguments(tokens, 256, 2048, inner, fp8=fp8)
     )
     assert "stablehlo.sort" not in text
+
+
+@needs_mosaic
+@pytest.mark.slow
+@pytest.mark.parametrize("tokens", [72, 128, 288, 1024, 2048, 4096])
+@pytest.mark.parametrize(
+    ("width", "inner", "fp8"), [(4096, 1024, True), (3072, 128, True), (2048, 512, False), (2048, 64, False)]
+)
+def test_every_size_of_tile_fits_shared_memory(tokens, width, inner, fp8):
+    arguments = abstract_arguments(tokens, 256, width, inner, fp8=fp8)
+    assert "expert_linear" in lower_for_cuda(functools.partial(experts_kernel, top_k=8), *arguments)
 
 
 @pytest.mark.parametrize(("shape", "need"), [((8, 128, 64), "64 experts"), ((64, 128, 32), "whole tiles")])

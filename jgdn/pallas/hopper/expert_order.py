@@ -1,4 +1,4 @@
-"""The moves of tokens into and out of expert order, in which each expert has whole tiles of rows."""
+"""The moves of tokens into and out of expert order, in which each expert's lie together and are cut into tiles."""
 
 import math
 from functools import partial
@@ -8,16 +8,26 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jgdn.pallas.activation import SCALE_RUN
 from jgdn.pallas.hopper.expert_routing import Routes, Tokens
 from jgdn.pallas.hopper.mosaic import pl
 from jgdn.pallas.hopper.read_ahead import Ahead, with_readers
 from jgdn.pallas.hopper.registers import THREADS, column_layout, f32, iota, lane_layout, launch, load
 
 
+class Tiles(NamedTuple):
+    """An expert has whole runs of rows. A tile that they do not fill reaches into the next expert's."""
+
+    owner: Any  # i32[tiles]  its expert; -1 for one left over
+    start: Any  # i32[tiles]  its first run
+    runs: Any  # i32[tiles]  how many are its expert's
+    used: Any  # i32[1]  how many tiles have an owner
+
+
 class Sorted(NamedTuple):
     tokens: Tokens  # rows that no choice has are left unset
     rows: Any  # i32[T, choices]  of each choice; -1 for a dead token's
-    owners: Any  # i32[tiles]  each tile's expert; -1 for one left over
+    tiles: Tiles
 
 
 def _row_layout(width: int, itemsize: int) -> Any:
@@ -25,41 +35,66 @@ def _row_layout(width: int, itemsize: int) -> Any:
 
 
 def dispatch(
-    source: Tokens, routes: Routes, top_k: int, tile: int, ahead: Ahead | None = None, *, shared: bool
+    source: Tokens, routes: Routes, top_k: int, tile: int, run: int, ahead: Ahead | None = None, *, shared: bool
 ) -> Sorted:
-    """Copies each token to a row of each of its experts. The shared one, if it is wanted, comes last."""
+    """Copies each token to a row of each of its experts. A `tile` of rows is a multiple of a `run`.
+
+    The shared expert, if it is wanted, is a token's last choice. Its tiles come first: they all read the same weights,
+    so at the end of a product they would leave memory idle.
+    """
     (x, scale), routed, choices = source, len(routes.load) - 1, top_k + shared
     (tokens, width), layout = x.shape, _row_layout(x.shape[1], x.dtype.itemsize)
-    most = min(tokens * choices, (tokens * choices + (routed + shared) * (tile - 1)) // tile)
+
+    def most(size: int) -> int:
+        """How many pieces of `size` rows the experts can need."""
+        return min(tokens * choices, (tokens * choices + (routed + shared) * (size - 1)) // size)
 
     def body(source: Tokens, routes: Routes, out: Sorted) -> None:
         token, lanes = lax.axis_index("token"), lane_layout(routed)
         chosen = [(routes.expert[token, j], routes.rank[token, j]) for j in range(choices)]
-        tiles = lax.div(load(routes.load.at[:routed], lanes) + tile - 1, tile)
-        used = tiles.sum() + shared * lax.div(routes.load[routed] + tile - 1, tile)
+        loads, shared_load = load(routes.load.at[:routed], lanes), shared * routes.load[routed]
         values = load(source.values.at[pl.ds(token, 1)], layout)
         scales = None if scale is None else load(source.scale.at[:, token], lane_layout(len(scale)))
-
         number, live = iota((routed,), 0, lanes), chosen[0][0] >= 0
-        rows = [jnp.where(number < expert, tiles, 0).sum() * tile + rank for expert, rank in chosen]
+
+        def pieces(size: int, before: Any) -> jax.Array:
+            """Of `size` rows, that the shared expert and the routed ones before this number have."""
+            own = jnp.where(number < before, lax.div(loads + size - 1, size), 0).sum()
+            return own + lax.div(shared_load + size - 1, size)
+
+        def start(size: int, choice: int) -> Any:
+            return pieces(size, chosen[choice][0]) if choice < top_k else 0
+
+        def open_tile(choice: int, row: jax.Array) -> None:
+            expert, rank = chosen[choice]
+            i, left = start(tile, choice) + lax.div(rank, tile), routes.load[expert] - rank
+            out.tiles.owner[i], out.tiles.start[i] = expert, lax.div(row, run)
+            out.tiles.runs[i] = lax.div(lax.min(left, tile) + run - 1, run)
+
+        rows = [start(run, j) * run + rank for j, (_, rank) in enumerate(chosen)]
         for j, row in enumerate(rows):
             out.rows[token, j] = lax.select(live, row, -1)
 
         @pl.when(live)
         def _() -> None:
-            for row, (expert, rank) in zip(rows, chosen, strict=True):
+            for row in rows:
                 out.tokens.values[pl.ds(row, 1)] = values
                 if scales is not None:
                     out.tokens.scale[:, row] = scales
-                pl.when(lax.rem(rank, tile) == 0)(partial(jax.ref.set, out.owners, lax.div(row, tile), expert))
+            for j, (_, rank) in enumerate(chosen):
+                pl.when(lax.rem(rank, tile) == 0)(partial(open_tile, j, rows[j]))
 
-        @pl.loop(used + token, most, step=tokens)
+        used = pieces(tile, routed)
+        pl.when(token == 0)(partial(jax.ref.set, out.tiles.used, 0, used))
+
+        @pl.loop(used + token, most(tile), step=tokens)
         def _(spare: jax.Array) -> None:
-            out.owners[spare] = -1
+            out.tiles.owner[spare] = -1
 
-    array, total = jax.ShapeDtypeStruct, most * tile
-    moved = Tokens(array((total, width), x.dtype), None if scale is None else array((len(scale), total), jnp.float32))
-    out_type = Sorted(moved, array((tokens, choices), jnp.int32), array((most,), jnp.int32))
+    array, total = jax.ShapeDtypeStruct, (most(run) - 1) * run + tile
+    scale_type = None if scale is None else array((len(scale), total + SCALE_RUN), jnp.float32)
+    tiles = Tiles(*(array((length,), jnp.int32) for length in (*[most(tile)] * 3, 1)))
+    out_type = Sorted(Tokens(array((total, width), x.dtype), scale_type), array((tokens, choices), jnp.int32), tiles)
     kernel = launch("expert_dispatch", *with_readers(body, {"token": tokens}, ahead), out_type, brief=True)
     return kernel(ahead, source, routes)
 

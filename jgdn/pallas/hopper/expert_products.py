@@ -1,4 +1,4 @@
-"""The experts' two matrix products, for tokens in expert order and for a few that stay where they are."""
+"""The experts' two products for a few tokens, which stay where they are."""
 
 import functools
 from collections.abc import Callable
@@ -9,46 +9,13 @@ import jax.numpy as jnp
 from jax import lax
 
 from jgdn.pallas.hopper.expert_routing import CHOICES, Routes, Tokens
-from jgdn.pallas.hopper.expert_tile import (
-    DEEP_RING_BYTES,
-    Weights,
-    by_token,
-    gated_hidden,
-    hidden_type_of,
-    multiply,
-    token_layout,
-)
+from jgdn.pallas.hopper.expert_tile import Weights, by_token, gated_hidden, hidden_type_of, multiply
 from jgdn.pallas.hopper.mosaic import pl
 from jgdn.pallas.hopper.registers import TILE, column_layout, iota, lane_layout, launch, load
 from jgdn.pallas.hopper.signals import signal, wait_for
 from jgdn.pallas.sizes import GROUP
 
 NextUser = Callable[[Any], jax.Array]  # from a place in the routing table on, the first that names the same expert
-
-
-def sorted_tokens(x: Tokens, gate_up: Weights, down: Weights, owners: jax.Array) -> jax.Array:
-    """Each tile of x's rows through the expert that `owners` gives it. With so many, two launches beat one."""
-    (rows, width), hidden_type = x.values.shape, hidden_type_of(len(x.values), down)
-    tile = rows // len(owners)
-
-    def first(owners: Any, x: Tokens, weights: Weights, out: Tokens) -> None:
-        expert, tokens = owners[lax.axis_index("tile")], pl.ds(lax.axis_index("tile") * tile, tile)
-        block = lax.axis_index("block")
-        pl.when(expert >= 0)(lambda: gated_hidden(weights, expert, block, x, tokens, out, tokens, DEEP_RING_BYTES))
-
-    def second(owners: Any, hidden: Tokens, weights: Weights, out: Any) -> None:
-        expert, tokens = owners[lax.axis_index("tile")], pl.ds(lax.axis_index("tile") * tile, tile)
-        row = lax.axis_index("block") * GROUP
-
-        def store(buffer: Any) -> None:
-            out[tokens, pl.ds(row, GROUP)] = load(buffer, token_layout()).astype(out.dtype)
-
-        pl.when(expert >= 0)(lambda: by_token(multiply(weights, expert, (row, row + TILE), hidden, tokens), store))
-
-    grid = {"tile": len(owners), "block": hidden_type.values.shape[1] // TILE}
-    hidden = launch("expert_gate_up", first, grid, hidden_type)(owners, x, gate_up)
-    grid, out_type = {"tile": len(owners), "block": width // GROUP}, jax.ShapeDtypeStruct((rows, width), jnp.bfloat16)
-    return launch("expert_down", second, grid, out_type)(owners, hidden, down)
 
 
 def _serve_expert(table: Any, place: jax.Array, serve: Callable[[jax.Array, NextUser], None]) -> None:

@@ -1,4 +1,4 @@
-"""What a block of the experts' products does: it streams 128 rows of one expert's weights past one tile of tokens."""
+"""A block of the experts' products for a few tokens: it streams 128 rows of one expert's weights past them."""
 
 import math
 from collections.abc import Callable
@@ -10,6 +10,7 @@ from jax import lax
 
 from jgdn.pallas.hopper.cache_hint import read_once
 from jgdn.pallas.hopper.expert_routing import Tokens
+from jgdn.pallas.hopper.matmul import load_scales
 from jgdn.pallas.hopper.mosaic import pl, plgpu
 from jgdn.pallas.hopper.registers import (
     TILE,
@@ -23,7 +24,7 @@ from jgdn.pallas.sizes import FP8_MAX, GROUP
 from jgdn.pallas.weights import FP8
 
 Weights = tuple[Any, Any]  # the routed experts' Weight, with a leading E, and the shared one's
-RING_BYTES, DEEP_RING_BYTES = 74 * 1024, 112 * 1024  # of shared memory: three and two blocks to a multiprocessor
+RING_BYTES = 74 * 1024  # of shared memory: three blocks to a multiprocessor
 
 
 def _with_matrix(weights: Weights, expert: jax.Array, use: Callable[[Any], None]) -> None:
@@ -34,12 +35,10 @@ def _with_matrix(weights: Weights, expert: jax.Array, use: Callable[[Any], None]
 def _fetch_weight_scales(weights: Weights, expert: jax.Array, row: jax.Array, target: Any) -> None:
     """Of each block along one weight row."""
     routed, shared = (weight.scale for weight in weights)
-    block, last, layout = lax.div(row, GROUP), routed.shape[0] - 1, lane_layout(shared.shape[1])
-    sources = routed.at[lax.min(expert, last), block], shared.at[block]
-    if shared.shape[1] > 1:
-        target[...] = jnp.where(expert <= last, *(load(source, layout) for source in sources))
-    else:  # a vector of one cannot be stored
-        target[0] = jnp.where(expert <= last, *(source[0] for source in sources))
+    block, last = lax.div(row, GROUP), routed.shape[0] - 1
+    own = load_scales(routed.at[lax.min(expert, last), block])
+    scales = jnp.where(expert <= last, own, load_scales(shared.at[block]))
+    target[... if scales.ndim else 0] = scales
 
 
 def _fetch_token_scales(source: Any, target: Any, arrived: Any) -> None:
@@ -61,7 +60,6 @@ def multiply(
     x: Tokens,
     tokens: Any,
     wait: Callable[[], None] | None = None,
-    ring_bytes: int = RING_BYTES,
 ) -> list[jax.Array]:
     """For each of two runs of TILE weight rows, its product with the tokens: f32[TILE, tokens].
 
@@ -71,7 +69,7 @@ def multiply(
     group = TILE if x.scale is None else inner // x.scale.shape[0]  # inner columns that are scaled together
     span = math.gcd(inner, GROUP // dtype.itemsize)
     shape, steps = (TILE, tokens.size), inner // span
-    stages = min(steps, max(2, ring_bytes // ((2 * TILE + tokens.size) * span * dtype.itemsize + 1024)))
+    stages = min(steps, max(2, RING_BYTES // ((2 * TILE + tokens.size) * span * dtype.itemsize + 1024)))
 
     def stream(w_ring: Any, x_ring: Any, scales: Any, w_scales: Any, full: Any, scaled: Any) -> list[jax.Array]:
         def fetch_weights(step: jax.Array) -> None:
@@ -80,8 +78,7 @@ def multiply(
             def fetch_from(matrix: Any) -> None:
                 for i, row in enumerate(rows):
                     plgpu.copy_gmem_to_smem(matrix.at[pl.ds(row, TILE), columns], w_ring.at[stage, i], full.at[stage])
-                    if tokens.size <= TILE // 2:  # with more, many experts have a second tile
-                        read_once()
+                    read_once()
 
             _with_matrix(weights, expert, fetch_from)
 
@@ -159,7 +156,7 @@ def by_token(parts: list[jax.Array], use: Callable[[Any], None]) -> None:
     pl.run_scoped(turn, plgpu.SMEM((parts[0].shape[1], len(parts) * TILE + 4), jnp.float32))
 
 
-def token_layout() -> Any:
+def _token_layout() -> Any:
     """For [tokens, n * TILE]: half a warp has one token."""
     return plgpu.Layout.TILED(plgpu.Tiling(((8, TILE), (2, TILE), (4,))), (-5,), (-3, -2), -1)
 
@@ -171,20 +168,9 @@ def hidden_type_of(rows: int, down: Weights) -> Tokens:
     return Tokens(jax.ShapeDtypeStruct((rows, w.shape[1]), w.dtype), scale)
 
 
-def gated_hidden(
-    weights: Weights,
-    expert: Any,
-    block: Any,
-    x: Tokens,
-    tokens: Any,
-    out: Tokens,
-    out_rows: Any,
-    ring_bytes: int = RING_BYTES,
-) -> None:
-    layout = token_layout()
-    gate, up = multiply(
-        weights, expert, (block * TILE, block * TILE + out.values.shape[1]), x, tokens, None, ring_bytes
-    )
+def gated_hidden(weights: Weights, expert: Any, block: Any, x: Tokens, tokens: Any, out: Tokens, out_rows: Any) -> None:
+    layout = _token_layout()
+    gate, up = multiply(weights, expert, (block * TILE, block * TILE + out.values.shape[1]), x, tokens)
 
     def store(buffer: Any) -> None:
         hidden = load(buffer, layout)

@@ -1,15 +1,18 @@
 """The mixture-of-experts block: its routing and its products, put together."""
 
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from jgdn.pallas.activation import Activation
-from jgdn.pallas.hopper import expert_order, expert_products, expert_routing
+from jgdn.pallas.hopper import expert_order, expert_products, expert_routing, tilings
 from jgdn.pallas.hopper.groups import activation_needs, with_fp8
+from jgdn.pallas.hopper.matmul import TOKEN_RUN, Operands
+from jgdn.pallas.hopper.products import gated_product, product
 from jgdn.pallas.hopper.read_ahead import Ahead, from_the_start
-from jgdn.pallas.hopper.registers import TILE
+from jgdn.pallas.hopper.registers import TILE, f32
 from jgdn.pallas.sizes import GROUP
 from jgdn.pallas.weights import BlockFP8, Dense, Experts
 
@@ -26,11 +29,6 @@ def experts_needs(a: Activation, moe: Experts, live: jax.Array, *, top_k: int) -
         "whole tiles of weights": inner % (GROUP if BlockFP8 in formats else TILE) == 0,
         "a shared expert of the others' size": moe.shared.down.shape == (width, inner),
     }
-
-
-def _tile(load: float) -> int:
-    """Rows of a tile, when an expert gets `load` tokens on average: most experts should need only one."""
-    return next((rows for rows in (8, 16, 32, 64) if rows >= 1.75 * load), 96)
 
 
 def experts(a: Activation, moe: Experts, live: jax.Array, *, top_k: int) -> jax.Array:
@@ -56,16 +54,38 @@ def experts(a: Activation, moe: Experts, live: jax.Array, *, top_k: int) -> jax.
 def in_expert_order(
     a: Activation, moe: Experts, routes: expert_routing.Routes, top_k: int, ahead: Ahead | None = None
 ) -> jax.Array:
-    gate_up, down = zip(moe.routed, moe.shared, strict=True)
-    tokens, rows, owners = sort_tokens(a, moe, routes, top_k, ahead)
-    return expert_order.combine(expert_products.sorted_tokens(tokens, gate_up, down, owners), rows, routes.share)[None]
+    load = mean_load(a, moe, top_k)
+    ordered = sort_tokens(a, moe, routes, top_k, ahead)
+    return expert_order.combine(sorted_products(ordered, moe, load), ordered.rows, routes.share)[None]
+
+
+def mean_load(a: Activation, moe: Experts, top_k: int) -> float:
+    """How many tokens a routed expert gets."""
+    return a.shape[0] * top_k / len(moe.router)
 
 
 def sort_tokens(
     a: Activation, moe: Experts, routes: expert_routing.Routes, top_k: int, ahead: Ahead | None = None
 ) -> expert_order.Sorted:
-    tile = _tile(a.shape[0] * top_k / len(moe.router))
-    return expert_order.dispatch(_tokens(a, moe), routes, top_k, tile, ahead, shared=True)
+    tile = tilings.expert_tile(mean_load(a, moe, top_k))
+    return expert_order.dispatch(_tokens(a, moe), routes, top_k, tile, TOKEN_RUN, ahead, shared=True)
+
+
+def sorted_products(ordered: expert_order.Sorted, moe: Experts, load: float) -> jax.Array:
+    """Each row through its expert's MLP."""
+    fp8 = moe.shared.down.takes_fp8
+
+    def source(x: jax.Array, x_scale: Any, routed: Any, shared: Any) -> Operands:
+        return Operands(shared.w, x, shared.scale if fp8 else None, x_scale, routed, ordered.tiles)
+
+    first = source(*ordered.tokens, moe.routed.gate_up, moe.shared.gate_up)
+    if moe.shared.down.shape[1] % GROUP:  # less than a gated product's tile
+        gate, up = jnp.split(f32(product(first, tilings.for_experts(first, load))[0]), 2, axis=1)
+        hidden = Activation((jax.nn.silu(gate) * up).astype(first.x.dtype))
+    else:
+        hidden = gated_product(first, tilings.for_experts(first, load, parts=2), fp8)
+    second = source(hidden.fp8 if fp8 else hidden.values, hidden.scale, moe.routed.down, moe.shared.down)
+    return product(second, tilings.for_experts(second, load))[0]
 
 
 def _tokens(a: Activation, moe: Experts) -> expert_routing.Tokens:

@@ -19,11 +19,12 @@ from jgdn.pallas.activation import SCALE_RUN
 from jgdn.pallas.hopper.cache_hint import read_once
 from jgdn.pallas.hopper.groups import Ref
 from jgdn.pallas.hopper.mosaic import pl, plgpu
-from jgdn.pallas.hopper.registers import lane_layout, spread, swizzled
+from jgdn.pallas.hopper.registers import lane_layout, load, spread, swizzled
 from jgdn.pallas.sizes import GROUP
 
 ROWS = 64  # of one wgmma's left operand
 SWIZZLE = 128  # bytes in a row of a shared-memory tile
+TOKEN_RUN = 8  # a tile's tokens are a multiple of it
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,7 +38,8 @@ class Tiling:
     blocks: int = 0  # so many of one warpgroup that copies and two that multiply; 0 is a lone warpgroup a tile
     tokens_left: bool = False  # the two warpgroups share the tile by tokens, not by weight rows
     whole: int = 0  # so many leading tiles of rows are not split
-    computed_weights: bool = False  # the same program makes them, so they are awaited too
+    computed_weights: bool = False  # the same program makes or chooses them, so they are awaited too
+    halves: bool = False  # an expert's tile that is at most half full is multiplied at half its size
 
     @property
     def warpgroups(self) -> int:
@@ -50,6 +52,8 @@ class Operands(NamedTuple):
     x: Ref  # [T, K]
     w_scale: Ref = None  # f32[parts * N / GROUP, K / GROUP]
     x_scale: Ref = None  # f32[K / GROUP, T + SCALE_RUN]
+    routed: Any = None  # for tokens in expert order, the routed experts' `Weight`; `w` is then the shared expert's
+    tiles: Any = None  # and the `Tiles` that say whose the tokens are
 
 
 class Place(NamedTuple):
@@ -59,6 +63,8 @@ class Place(NamedTuple):
     row: Any
     token: Any
     share: Any  # a plain 0 where the tile is not split
+    expert: Any = None
+    runs: Any = None  # of TOKEN_RUN tokens that are this expert's. The tile's other tokens are not written
 
 
 def _fence_code() -> None:
@@ -76,6 +82,11 @@ def _fence_code() -> None:
 
     fence.meaning = lambda: None  # type: ignore[attr-defined]
     plgpu.inline_mgpu()(fence)()
+
+
+def load_scales(row: Ref) -> jax.Array:
+    """One alone comes as a scalar, since a vector of one cannot be stored."""
+    return load(row, lane_layout(row.shape[0])) if row.shape[0] > 1 else row[0]
 
 
 def tile_count(tiling: Tiling, tokens: int, rows: int) -> int:
@@ -107,8 +118,9 @@ class Pipeline:
         )
         if source.w_scale is None:
             return Operands(w, x), parts + 1
-        # The copying warpgroup can be ahead by a whole tile and one step.
-        w_scale = plgpu.SMEM((3 if t.blocks else 1, parts, pl.cdiv(t.rows, GROUP), groups), jnp.float32)
+        # The copying warpgroup can be ahead by the whole ring and one step.
+        tiles = 2 + pl.cdiv(t.stages * span, source.w.shape[1]) if t.blocks else 1
+        w_scale = plgpu.SMEM((tiles, parts, pl.cdiv(t.rows, GROUP), groups), jnp.float32)
         x_scale = plgpu.SMEM((t.stages, t.depth, pl.cdiv(t.tokens, SCALE_RUN) * SCALE_RUN), jnp.float32)
         return Operands(w, x, w_scale, x_scale), parts + 2
 
@@ -135,6 +147,22 @@ class Pipeline:
         """A weight with fewer rows than a tile fills only its top. The rest of the totals then mean nothing."""
         return min(self.tiling.rows, self.part_rows)
 
+    @property
+    def reads_weights_once(self) -> bool:
+        return bool(self.tiling.tokens == self.source.x.shape[0])
+
+    @property
+    def first_stages(self) -> int:
+        """Those that a block's first tile fills."""
+        return min(self.tiling.stages, self.source.w.shape[1] // self.span)
+
+    def fitted(self, at: Place, use: Callable[["Pipeline"], None]) -> None:
+        """Hands `use` the pipeline that multiplies this tile."""
+        use(self)
+
+    def tile_count(self) -> Any:
+        return tile_count(self.tiling, self.source.x.shape[0], self.part_rows)
+
     def place(self, tile: jax.Array) -> Place:
         t, tokens = self.tiling, self.source.x.shape[0]
         rest, token = lax.div(tile, pl.cdiv(tokens, t.tokens)), lax.rem(tile, pl.cdiv(tokens, t.tokens))
@@ -151,30 +179,35 @@ class Pipeline:
         first, end = (lax.div((at.share + i) * (steps // self.together), t.split) * self.together for i in range(2))
         return first, jnp.where(at.row < t.whole * t.rows, steps, end - first) if t.whole else end - first
 
+    def weight_scales(self, at: Place, block_row: jax.Array) -> jax.Array:
+        return load_scales(self.source.w_scale.at[block_row])
+
     @contextlib.contextmanager
     def fetching_weight_scales(self, at: Place, turn: Any) -> Iterator[None]:
         """They are asked for first and stored last, so that what runs in between does not wait for them."""
-        source, loaded = self.source.w_scale, {}
-        if source is not None:
+        loaded = {}
+        if self.source.w_scale is not None:
             for part, i in itertools.product(range(self.parts), range(pl.cdiv(self.tiling.rows, GROUP))):
-                row = source.at[lax.div(part * self.part_rows + at.row, GROUP) + i]
-                loaded[part, i] = plgpu.load(row, layout=lane_layout(source.shape[1]), optimized=False)
+                loaded[part, i] = self.weight_scales(at, lax.div(part * self.part_rows + at.row, GROUP) + i)
         yield
         for block, scales in loaded.items():
-            self.ring.w_scale[lax.rem(turn, self.ring.w_scale.shape[0]), *block] = scales
+            self.ring.w_scale[lax.rem(turn, self.ring.w_scale.shape[0]), *block, ... if scales.ndim else 0] = scales
 
     def fetch_weights(self, at: Place, step: Any, stage: Any) -> None:
+        self.fetch_from(self.source.w, at, step, stage)
+
+    def fetch_from(self, w: Ref, at: Place, step: Any, stage: Any) -> None:
         for part in range(self.parts):
             rows, columns = pl.ds(part * self.part_rows + at.row, self.tile_rows), pl.ds(step * self.span, self.span)
-            source = self.source.w.at[rows, columns]
-            plgpu.copy_gmem_to_smem(source, self.ring.w.at[stage, part, : self.tile_rows], self.full.at[stage])
-            if self.tiling.tokens == self.source.x.shape[0]:
+            target = self.ring.w.at[stage, part, : self.tile_rows]
+            plgpu.copy_gmem_to_smem(w.at[rows, columns], target, self.full.at[stage])
+            if self.reads_weights_once:
                 read_once()
 
     def fetch_tokens(self, at: Place, step: Any, stage: Any) -> None:
         t, full = self.tiling, self.full.at[stage]
         x = self.source.x.at[pl.ds(at.token, t.tokens), pl.ds(step * self.span, self.span)]
-        plgpu.copy_gmem_to_smem(x, self.ring.x.at[stage], full)
+        plgpu.copy_gmem_to_smem(x, self.ring.x.at[stage, : t.tokens], full)
         if self.source.x_scale is not None:
             scales = self.source.x_scale.at[pl.ds(step * t.depth, t.depth), pl.ds(at.token, self.ring.x_scale.shape[2])]
             plgpu.copy_gmem_to_smem(scales, self.ring.x_scale.at[stage], full)

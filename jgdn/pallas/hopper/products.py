@@ -12,6 +12,7 @@ from jax import lax
 from jgdn.pallas.activation import Activation
 from jgdn.pallas.grouped import Grouped
 from jgdn.pallas.hopper import overlapping
+from jgdn.pallas.hopper.expert_pipeline import ExpertPipeline
 from jgdn.pallas.hopper.groups import (
     Ref,
     activation_type,
@@ -22,7 +23,7 @@ from jgdn.pallas.hopper.groups import (
     sigmoid,
     store_group,
 )
-from jgdn.pallas.hopper.matmul import ROWS, Operands, Pipeline, Place, Tiling, block_count
+from jgdn.pallas.hopper.matmul import ROWS, TOKEN_RUN, Operands, Pipeline, Place, Tiling, block_count
 from jgdn.pallas.hopper.mosaic import pl, plgpu
 from jgdn.pallas.hopper.registers import load, spread, store_transposed, swizzled
 from jgdn.pallas.hopper.tile_loops import multiply_tiles
@@ -47,7 +48,8 @@ def _launch(body: Callable[..., None], tiling: Tiling, blocks: int, out_type: An
 
 
 def _multiply(tiling: Tiling, source: Operands, *rest: Any, parts: int = 1) -> None:
-    multiply_tiles(WideningPipeline if isinstance(source.w, Grouped) else Pipeline, tiling, source, *rest, parts=parts)
+    kind = ExpertPipeline if source.tiles else WideningPipeline if isinstance(source.w, Grouped) else Pipeline
+    multiply_tiles(kind, tiling, source, *rest, parts=parts)
 
 
 def _transposed(total: jax.Array, dtype: Any = jnp.bfloat16) -> jax.Array:
@@ -75,6 +77,7 @@ def _write_staged(tiling: Tiling, out: Ref, totals: list[jax.Array], at: Place, 
         token, row = at.token + warpgroup * ROWS, at.row
     else:
         token, row = at.token, at.row + warpgroup * len(totals) * ROWS
+        staging = staging.at[: totals[0].shape[1]]
     for i, total in enumerate(totals):
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)
         if tiling.tokens_left:
@@ -82,7 +85,20 @@ def _write_staged(tiling: Tiling, out: Ref, totals: list[jax.Array], at: Place, 
         else:
             staging.transpose((1, 0))[...] = total.astype(out.dtype)
         plgpu.commit_smem()
-        plgpu.copy_smem_to_gmem(staging, out.at[at.share, pl.ds(token, staging.shape[0]), pl.ds(row + i * ROWS, ROWS)])
+        _copy_out(staging, out.at[at.share, pl.ds(token, staging.shape[0]), pl.ds(row + i * ROWS, ROWS)], at.runs)
+
+
+def _copy_out(staging: Ref, target: Ref, runs: Any) -> None:
+    if runs is None:
+        plgpu.copy_smem_to_gmem(staging, target)
+        return
+
+    @pl.loop(0, runs)
+    def _(i: jax.Array) -> None:
+        run = pl.ds(i * TOKEN_RUN, TOKEN_RUN)
+        plgpu.copy_smem_to_gmem(staging.at[run], target.at[run], commit_group=False)
+
+    plgpu.commit_smem_to_gmem_group()
 
 
 def _write_first(tiling: Tiling, out: Ref, totals: list[jax.Array], at: Place, warpgroup: Any, staging: Ref) -> None:
@@ -110,7 +126,7 @@ def product(source: Operands, tiling: Tiling, side: Operands | None = None, side
             _multiply(tiling, source, block, lambda totals, at, _: _write_directly(out.at[at.share], totals, at))
 
     kind = "grouped" if isinstance(source.w, Grouped) else "fp8" if source.w.dtype == FP8 else "bf16"
-    name = f"{kind}_product"
+    name = "expert_linear" if source.tiles else f"{kind}_product"
     blocks = block_count(tiling, len(source.x), source.w.shape[0])
     if side is None or side_tiling is None:
         return _launch(functools.partial(run, tiling=tiling), tiling, blocks, out_type(source, tiling), name)(source)
@@ -164,14 +180,15 @@ def gated_product(source: Operands, tiling: Tiling, fp8: bool) -> Activation:
 
         meet()
         for i, piece in enumerate(gated(totals)):
-            staging.at[:, pl.ds((warpgroup + i) * ROWS, ROWS)].transpose((1, 0))[...] = piece.astype(staging.dtype)
+            target = staging.at[: piece.shape[1], pl.ds((warpgroup + i) * ROWS, ROWS)]
+            target.transpose((1, 0))[...] = piece.astype(staging.dtype)
         meet()
 
         def store(i: jax.Array) -> None:
-            x = load_groups(staging.at[pl.ds(i * 8, 8)])
-            store_group(x, out, pl.ds(at.token + i * 8, 8), lax.div(at.row, GROUP))
+            x = load_groups(staging.at[pl.ds(i * TOKEN_RUN, TOKEN_RUN)])
+            store_group(x, out, pl.ds(at.token + i * TOKEN_RUN, TOKEN_RUN), lax.div(at.row, GROUP))
 
-        pl.loop(warpgroup, tiling.tokens // 8, step=tiling.warpgroups)(store)
+        pl.loop(warpgroup, tiling.tokens // TOKEN_RUN if at.runs is None else at.runs, step=tiling.warpgroups)(store)
 
     def finish_left(out: Activation, totals: list[jax.Array], at: Place, warpgroup: Any, staging: Ref) -> None:
         (x,), rows, staging = gated(totals), pl.ds(at.token + warpgroup * ROWS, ROWS), staging.at[warpgroup]
@@ -208,7 +225,8 @@ def gated_product(source: Operands, tiling: Tiling, fp8: bool) -> Activation:
 
     sums_type = jax.ShapeDtypeStruct((tiling.split, tokens, 2 * split_width), jnp.bfloat16) if split_width else None
     out_type = activation_type(tokens, width, values=not fp8, fp8=fp8), sums_type
-    out, sums = _launch(body, tiling, block_count(tiling, tokens, width), out_type, "swiglu")(source)
+    name = "expert_swiglu" if source.tiles else "swiglu"
+    out, sums = _launch(body, tiling, block_count(tiling, tokens, width), out_type, name)(source)
     if not split_width:
         return out
     return map_last_groups(_gated_sums, sums, width=split_width, out=out, name="gate")

@@ -9,7 +9,7 @@ import jax
 from jax import lax
 
 from jgdn.pallas.hopper.groups import Ref
-from jgdn.pallas.hopper.matmul import Operands, Pipeline, Place, Tiling, tile_count
+from jgdn.pallas.hopper.matmul import Operands, Pipeline, Place, Tiling
 from jgdn.pallas.hopper.mosaic import pl, plgpu
 from jgdn.pallas.hopper.overlapping import await_inputs, let_next_start
 
@@ -17,9 +17,9 @@ Finish = Callable[[list[jax.Array], Place, Any], None]  # (one warpgroup's total
 
 
 def _fill(fetch: Callable[[Place, Any, Any], None], line: Pipeline, at: Place) -> None:
-    """Every stage, for a tile's first steps."""
+    """For a block's first steps."""
     first, _ = line.steps(at)
-    pl.loop(0, line.tiling.stages)(lambda stage: fetch(at, first + stage, stage))
+    pl.loop(0, line.first_stages)(lambda stage: fetch(at, first + stage, stage))
 
 
 def _run_alone(line: Pipeline, tile: jax.Array, finish: Finish) -> None:
@@ -50,7 +50,11 @@ def _run_alone(line: Pipeline, tile: jax.Array, finish: Finish) -> None:
 def _run_specialized(line: Pipeline, block: jax.Array, finish: Finish) -> None:
     """One warpgroup copies, tile after tile. Of the other two, one scales while the other has the tensor cores."""
     t, warpgroup = line.tiling, lax.axis_index("warpgroup")
-    turns = lax.div(tile_count(t, line.source.x.shape[0], line.part_rows) - block + t.blocks - 1, t.blocks)
+    turns = lax.div(line.tile_count() - block + t.blocks - 1, t.blocks)
+    fills_ring = line.first_stages == t.stages
+
+    def await_empty(stage: jax.Array) -> None:
+        plgpu.barrier_wait(line.empty.at[stage])
 
     def produce(turn: jax.Array, done: jax.Array) -> jax.Array:
         at = line.place(block + turn * t.blocks)
@@ -65,9 +69,9 @@ def _run_specialized(line: Pipeline, block: jax.Array, finish: Finish) -> None:
         def _(i: jax.Array) -> None:
             stage = lax.rem(done + i, t.stages)
 
-            @pl.when(done + i >= t.stages)
+            @pl.when(done + i >= line.first_stages)
             def _() -> None:
-                plgpu.barrier_wait(line.empty.at[stage])
+                pl.when(fills_ring or done + i >= t.stages)(lambda: await_empty(stage))
                 plgpu.commit_smem()  # the scales were read by ordinary loads
                 line.fetch_weights(at, first + i, stage)
 
@@ -75,11 +79,12 @@ def _run_specialized(line: Pipeline, block: jax.Array, finish: Finish) -> None:
 
         return done + steps
 
+    def release(_: jax.Array, stage: jax.Array) -> None:
+        plgpu.barrier_arrive(line.empty.at[stage])
+
     def consume(line: Pipeline, turn: jax.Array, done: jax.Array) -> jax.Array:
         at = line.place(block + turn * t.blocks)
-        finish(
-            line.total(at, turn, done, warpgroup, lambda _, s: plgpu.barrier_arrive(line.empty.at[s])), at, warpgroup
-        )
+        line.fitted(at, lambda line: finish(line.total(at, turn, done, warpgroup, release), at, warpgroup))
         return done + line.steps(at)[1]
 
     def producer() -> None:
@@ -89,8 +94,8 @@ def _run_specialized(line: Pipeline, block: jax.Array, finish: Finish) -> None:
         plgpu.commit_smem()
         await_inputs()
         let_next_start()
-        lax.fori_loop(0, turns, produce, 0)
-        pl.loop(0, t.stages)(lambda stage: plgpu.barrier_wait(line.empty.at[stage]))  # leave no arrival unawaited
+        steps = lax.fori_loop(0, turns, produce, 0)
+        pl.loop(0, t.stages if fills_ring else lax.min(steps, t.stages))(await_empty)  # leave no arrival unawaited
 
     def consumer() -> None:
         plgpu.set_max_registers(232, action="increase")
@@ -128,6 +133,8 @@ def multiply_tiles(
         if tiling.computed_weights:
             await_inputs()
         run = _run_specialized if tiling.blocks else _run_alone
-        run(kind(tiling, parts, source, ring, full, empty), block, lambda *args: finish(*args, *scratch))
+        line = kind(tiling, parts, source, ring, full, empty)
+        has_work = isinstance(tiles := line.tile_count(), int) or block < tiles
+        pl.when(has_work)(lambda: run(line, block, lambda *args: finish(*args, *scratch)))
 
     pl.run_scoped(scoped, ring, full, empty, *scratch, collective_axes="warpgroup")

@@ -1,5 +1,6 @@
 """Which tiling serves a product of a given shape."""
 
+import math
 from dataclasses import replace
 
 from jgdn.pallas.grouped import Grouped
@@ -153,6 +154,27 @@ def for_side(source: Operands, main: Tiling) -> Tiling | None:
     tiling = Tiling(GROUP, _even_tile(tokens, -(-tokens // SIDE_BLOCKS)), 0, depth=2, batch=2)
     blocks = tile_count(tiling, tokens, len(source.w))
     return _with_stages(replace(tiling, blocks=blocks), source, 200 * KIB)
+
+
+def expert_tile(load: float) -> int:
+    """Tokens of a tile, when an expert gets `load` on average: if the registers allow, most experts need only one."""
+    return next((tokens for tokens, most in ((8, 3), (16, 6), (32, 16), (64, 36), (80, 72)) if load <= most), 96)
+
+
+def for_experts(source: Operands, load: float, parts: int = 1) -> Tiling:
+    """While an expert has one tile of tokens, memory is the limit, and it serves long pieces of few rows fastest.
+
+    With more, the limit is copying from the L2 cache, and tiles of many rows copy the tokens least often.
+    """
+    tokens = expert_tile(load)
+    if crowded := tokens == 96:
+        rows, depth = math.gcd(2 * GROUP, len(source.w)) // parts, 1
+    else:
+        rows, depth = GROUP, math.gcd(_groups(source), 4 if parts == 1 and tokens <= ROWS else 2)
+    batch = 4 if tokens <= 16 else 2 if tokens <= ROWS or parts == 1 else 1
+    stages = (218 * KIB - tokens * 2 * GROUP) // ((parts * rows + tokens + 4) * depth * SWIZZLE)
+    tiling = Tiling(rows, tokens, min(stages, 8), depth, batch=batch, blocks=PROCESSORS, computed_weights=True)
+    return replace(tiling, halves=crowded and parts == 1)
 
 
 def _grouped_cost(tiling: Tiling, source: Operands, parts: int = 1) -> float:

@@ -37,7 +37,8 @@ def routed_by(logits: jax.Array, a: Activation, moe: Experts, live: jax.Array, t
     x, count, (gate_up, down) = a.dense(), len(moe.router), moe.routed
     routes = expert_routing.choose(logits[None], x, moe.shared_gate, live, top_k)
     tile = next((rows for rows in (8, 16, 32, 64) if rows >= 1.75 * len(x) * top_k / count), MOST)
-    (y, _), rows, owners = expert_order.dispatch(expert_routing.Tokens(x), routes, top_k, tile, shared=False)
+    ordered = expert_order.dispatch(expert_routing.Tokens(x), routes, top_k, tile, run=tile, shared=False)
+    y, rows, owners = ordered.tokens.values, ordered.rows, ordered.tiles.owner
 
     y = product(_input(y, gate_up, owners), gate_up, gated=True, owners=owners)[0]
     y = product(_input(y, down, owners), down, owners=owners)[0]

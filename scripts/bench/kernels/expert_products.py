@@ -15,9 +15,8 @@ import numpy as np
 from jgdn.pallas.activation import Activation
 from jgdn.pallas.experts import experts_reference
 from jgdn.pallas.hopper.expert_order import Sorted, combine
-from jgdn.pallas.hopper.expert_products import sorted_tokens
 from jgdn.pallas.hopper.expert_routing import Routes, choose
-from jgdn.pallas.hopper.experts import sort_tokens
+from jgdn.pallas.hopper.experts import mean_load, sort_tokens, sorted_products
 from jgdn.pallas.op import ROUNDED
 from jgdn.pallas.weights import Experts
 from scripts.bench.cublas import cublas_seconds
@@ -33,14 +32,8 @@ def in_order(a: Activation, moe: Experts) -> tuple[Sorted, Routes]:
     return sort_tokens(a, moe, routes, TOP_K), routes
 
 
-@jax.jit
-def products(ordered: Sorted, moe: Experts) -> jax.Array:
-    gate_up, down = zip(moe.routed, moe.shared, strict=True)
-    return sorted_tokens(ordered.tokens, gate_up, down, ordered.owners)
-
-
-def chain(_: Any, batches: list[Sorted], moe: Experts) -> list[jax.Array]:
-    return [products(ordered, moe) for ordered in batches]
+def chain(_: Any, batches: list[Sorted], moe: Experts, *, load: float) -> list[jax.Array]:
+    return [sorted_products(ordered, moe, load) for ordered in batches]
 
 
 def _cublas(routes: Routes, moe: Experts) -> dict[str, float | None]:
@@ -52,11 +45,12 @@ def _cublas(routes: Routes, moe: Experts) -> dict[str, float | None]:
 
 def measure(activations: list[Activation], moe: Experts) -> Row:
     batches, routes = zip(*(in_order(a, moe) for a in activations), strict=True)
-    outputs, x = jax.jit(chain)(None, batches, moe), activations[0].dense()
+    products = functools.partial(chain, load=mean_load(activations[0], moe, TOP_K))
+    outputs, x = jax.jit(products)(None, batches, moe), activations[0].dense()
     reference = jax.jit(functools.partial(experts_reference, top_k=TOP_K))
     want = reference(Activation(x.astype(jnp.float32)), moe, jnp.ones(len(x), bool))[0]
     error = checked(jax.jit(combine)(outputs[0], batches[0].rows, routes[0].share), want, ROUNDED)
-    seconds = Timer(chain, outputs, batches, moe, calls=len(batches)).seconds()
+    seconds = Timer(products, outputs, batches, moe, calls=len(batches)).seconds()
     least = float(np.mean([floor(np.asarray(a.values), moe) for a in activations]))
     return Row("expert products", f"FP8, {len(x)} tokens", seconds, least, error, _cublas(routes[0], moe))
 
