@@ -10,6 +10,7 @@ import pytest
 
 from jgdn.pallas.activation import Activation
 from jgdn.pallas.experts import differentiable_experts, experts, experts_reference
+from jgdn.pallas.hopper import deterministic
 from jgdn.pallas.hopper.expert_order import Tiles, dispatch
 from jgdn.pallas.hopper.expert_routing import Tokens, choose
 from jgdn.pallas.hopper.experts import experts as experts_kernel
@@ -134,6 +135,19 @@ def test_kernel_follows_the_definition(shape, fp8, tokens, live, tolerance):
 @pytest.mark.parametrize("tokens", [8, 64, 288, 1024, 4096])
 def test_start_up_check(tokens, inner, fp8):
     assert start_up_error(experts, *abstract_arguments(tokens, 256, 2048, inner, fp8=fp8), top_k=8) < 6e-2
+
+
+@needs_mosaic
+@pytest.mark.skipif(jax.default_backend() != "gpu", reason="too large to interpret")
+@pytest.mark.parametrize("fp8", [True, False])
+def test_no_bit_depends_on_the_size_of_a_tile(fp8):
+    moe = jax.jit(functools.partial(random_experts, 256, 2048, 512, fp8=fp8))()
+    x, kernel = Noise()((4096, 2048)).astype(jnp.bfloat16), functools.partial(deterministic.experts, top_k=8)
+    first, *others = (
+        run_kernel(kernel, Activation(x[:tokens]), moe, np.ones(tokens, bool))[0, :64].astype(np.float32)
+        for tokens in (64, 128, 288, 1024, 2048, 4096)
+    )
+    assert np.isfinite(first).all() and first.any() and all((other == first).all() for other in others)
 
 
 def abstract_arguments(tokens, *shape, fp8):
