@@ -54,9 +54,9 @@ def experts(a: Activation, moe: Experts, live: jax.Array, *, top_k: int) -> jax.
 def in_expert_order(
     a: Activation, moe: Experts, routes: expert_routing.Routes, top_k: int, ahead: Ahead | None = None
 ) -> jax.Array:
-    load = mean_load(a, moe, top_k)
     ordered = sort_tokens(a, moe, routes, top_k, ahead)
-    return expert_order.combine(sorted_products(ordered, moe, load), ordered.rows, routes.share)[None]
+    y = sorted_products(ordered, moe, mean_load(a, moe, top_k))
+    return expert_order.combine(y, ordered.rows, routes.share)[None]
 
 
 def mean_load(a: Activation, moe: Experts, top_k: int) -> float:

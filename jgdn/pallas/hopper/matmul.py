@@ -39,7 +39,7 @@ class Tiling:
     tokens_left: bool = False  # the two warpgroups share the tile by tokens, not by weight rows
     whole: int = 0  # so many leading tiles of rows are not split
     computed_weights: bool = False  # the same program makes or chooses them, so they are awaited too
-    halves: bool = False  # an expert's tile that is at most half full is multiplied at half its size
+    halves: bool = False  # an expert's tile that is at most half full is multiplied at half its size; not if gated
 
     @property
     def warpgroups(self) -> int:
@@ -161,6 +161,7 @@ class Pipeline:
         use(self)
 
     def tile_count(self) -> Any:
+        """A plain integer, unless only the running kernel knows it."""
         return tile_count(self.tiling, self.source.x.shape[0], self.part_rows)
 
     def place(self, tile: jax.Array) -> Place:

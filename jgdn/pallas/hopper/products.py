@@ -77,7 +77,7 @@ def _write_staged(tiling: Tiling, out: Ref, totals: list[jax.Array], at: Place, 
         token, row = at.token + warpgroup * ROWS, at.row
     else:
         token, row = at.token, at.row + warpgroup * len(totals) * ROWS
-        staging = staging.at[: totals[0].shape[1]]
+        staging = staging.at[: totals[0].shape[1]]  # an expert's tile may be half the size
     for i, total in enumerate(totals):
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)
         if tiling.tokens_left:
@@ -180,8 +180,7 @@ def gated_product(source: Operands, tiling: Tiling, fp8: bool) -> Activation:
 
         meet()
         for i, piece in enumerate(gated(totals)):
-            target = staging.at[: piece.shape[1], pl.ds((warpgroup + i) * ROWS, ROWS)]
-            target.transpose((1, 0))[...] = piece.astype(staging.dtype)
+            staging.at[:, pl.ds((warpgroup + i) * ROWS, ROWS)].transpose((1, 0))[...] = piece.astype(staging.dtype)
         meet()
 
         def store(i: jax.Array) -> None:

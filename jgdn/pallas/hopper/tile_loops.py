@@ -51,7 +51,7 @@ def _run_specialized(line: Pipeline, block: jax.Array, finish: Finish) -> None:
     """One warpgroup copies, tile after tile. Of the other two, one scales while the other has the tensor cores."""
     t, warpgroup = line.tiling, lax.axis_index("warpgroup")
     turns = lax.div(line.tile_count() - block + t.blocks - 1, t.blocks)
-    fills_ring = line.first_stages == t.stages
+    fills_ring = line.first_stages == t.stages  # or else the ring holds several tiles
 
     def await_empty(stage: jax.Array) -> None:
         plgpu.barrier_wait(line.empty.at[stage])

@@ -13,6 +13,8 @@ KIB = 1024
 FEW = 72  # up to this many tokens, a block of one warpgroup keeps up with memory
 STREAMED = 2 * FEW  # and in FP8 two such blocks, which read the same weights, still do
 SIDE_BLOCKS = 4  # with fewer, a side product would end after the main one
+EXPERT_TILES = {8: 3, 16: 6, 32: 16, 64: 36, 80: 72}  # tokens of a tile: the highest mean load that it serves
+CROWDED_TILE = 96  # at higher loads experts need several tiles, since the registers hold no larger one
 
 
 def _even_tile(tokens: int, most: int) -> int:
@@ -157,8 +159,8 @@ def for_side(source: Operands, main: Tiling) -> Tiling | None:
 
 
 def expert_tile(load: float) -> int:
-    """Tokens of a tile, when an expert gets `load` on average: if the registers allow, most experts need only one."""
-    return next((tokens for tokens, most in ((8, 3), (16, 6), (32, 16), (64, 36), (80, 72)) if load <= most), 96)
+    """Tokens of a tile, when an expert gets `load` on average."""
+    return next((tokens for tokens, most in EXPERT_TILES.items() if load <= most), CROWDED_TILE)
 
 
 def for_experts(source: Operands, load: float, parts: int = 1) -> Tiling:
@@ -167,7 +169,7 @@ def for_experts(source: Operands, load: float, parts: int = 1) -> Tiling:
     With more, the limit is copying from the L2 cache, and tiles of many rows copy the tokens least often.
     """
     tokens = expert_tile(load)
-    if crowded := tokens == 96:
+    if crowded := tokens == CROWDED_TILE:
         rows, depth = math.gcd(2 * GROUP, len(source.w)) // parts, 1
     else:
         rows, depth = GROUP, math.gcd(_groups(source), 4 if parts == 1 and tokens <= ROWS else 2)
