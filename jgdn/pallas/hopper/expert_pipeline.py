@@ -14,8 +14,11 @@ from jgdn.pallas.hopper.matmul import TOKEN_RUN, Pipeline, Place, load_scales
 class ExpertPipeline(Pipeline):
     @property
     def reads_weights_once(self) -> bool:
-        """With larger tiles, marking the weights to leave the cache first makes the products slower."""
-        return self.tiling.tokens == TOKEN_RUN
+        """With small tiles, marking the weights to leave the cache first takes up to 4% off a step.
+
+        Timed alone, the products do not show that. With large tiles it makes them slower.
+        """
+        return self.tiling.tokens <= 32
 
     @property
     def row_tiles(self) -> int:
