@@ -8,7 +8,19 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jgdn.pallas.hopper.groups import Ref
 from jgdn.pallas.hopper.matmul import TOKEN_RUN, Pipeline, Place, load_scales
+
+
+def with_matrix(routed: Ref, shared: Ref, expert: jax.Array, use: Callable[[Ref], None]) -> None:
+    """Hands `use` this expert's weights. The shared expert's number follows the routed ones'."""
+    lax.cond(expert < routed.shape[0], lambda: use(routed.at[expert]), lambda: use(shared))
+
+
+def expert_scales(routed: Ref, shared: Ref, expert: jax.Array, block_row: jax.Array) -> jax.Array:
+    """Of each block along one row of this expert's weights."""
+    own = load_scales(routed.at[lax.min(expert, routed.shape[0] - 1), block_row])
+    return jnp.where(expert < routed.shape[0], own, load_scales(shared.at[block_row]))
 
 
 class ExpertPipeline(Pipeline):
@@ -39,17 +51,10 @@ class ExpertPipeline(Pipeline):
         lax.cond(at.runs * TOKEN_RUN > half.tiling.tokens, lambda: use(self), lambda: use(half))
 
     def weight_scales(self, at: Place, block_row: jax.Array) -> jax.Array:
-        scales = self.source.routed.scale
-        routed = load_scales(scales.at[lax.min(at.expert, scales.shape[0] - 1), block_row])
-        return jnp.where(at.expert < scales.shape[0], routed, super().weight_scales(at, block_row))
+        return expert_scales(self.source.routed.scale, self.source.w_scale, at.expert, block_row)
 
     def fetch_weights(self, at: Place, step: Any, stage: Any) -> None:
-        routed = self.source.routed.w
-        lax.cond(
-            at.expert < routed.shape[0],
-            lambda: self.fetch_from(routed.at[at.expert], at, step, stage),
-            lambda: self.fetch_from(self.source.w, at, step, stage),
-        )
+        with_matrix(self.source.routed.w, self.source.w, at.expert, lambda w: self.fetch_from(w, at, step, stage))
 
     def fetch_tokens(self, at: Place, step: Any, stage: Any) -> None:
         self.fitted(at, lambda line: Pipeline.fetch_tokens(line, at, step, stage))

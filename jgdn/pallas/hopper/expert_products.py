@@ -68,7 +68,7 @@ def few_tokens(x: Tokens, gate_up: Weights, down: Weights, routes: Routes, choic
             place, rows, block = locate(index, firsts)
 
             def serve(expert: jax.Array, _: Any) -> None:
-                gated_hidden(gate_up, expert, block, x, pl.ds(0, tokens), hidden, rows)
+                gated_hidden(gate_up, expert, block, x, hidden, rows)
                 signal(signals, place)
 
             _serve_expert(table, place, serve)

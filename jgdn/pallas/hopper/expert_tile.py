@@ -9,8 +9,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from jgdn.pallas.hopper.cache_hint import read_once
+from jgdn.pallas.hopper.expert_pipeline import expert_scales, with_matrix
 from jgdn.pallas.hopper.expert_routing import Tokens
-from jgdn.pallas.hopper.matmul import load_scales
 from jgdn.pallas.hopper.mosaic import pl, plgpu
 from jgdn.pallas.hopper.registers import (
     TILE,
@@ -25,20 +25,6 @@ from jgdn.pallas.weights import FP8
 
 Weights = tuple[Any, Any]  # the routed experts' Weight, with a leading E, and the shared one's
 RING_BYTES = 74 * 1024  # of shared memory: three blocks to a multiprocessor
-
-
-def _with_matrix(weights: Weights, expert: jax.Array, use: Callable[[Any], None]) -> None:
-    routed, shared = (weight.w for weight in weights)
-    lax.cond(expert < routed.shape[0], lambda: use(routed.at[expert]), lambda: use(shared))
-
-
-def _fetch_weight_scales(weights: Weights, expert: jax.Array, row: jax.Array, target: Any) -> None:
-    """Of each block along one weight row."""
-    routed, shared = (weight.scale for weight in weights)
-    block, last = lax.div(row, GROUP), routed.shape[0] - 1
-    own = load_scales(routed.at[lax.min(expert, last), block])
-    scales = jnp.where(expert <= last, own, load_scales(shared.at[block]))
-    target[... if scales.ndim else 0] = scales
 
 
 def _fetch_token_scales(source: Any, target: Any, arrived: Any) -> None:
@@ -65,6 +51,7 @@ def multiply(
 
     The first weights are asked for before `wait` is called, and the tokens after.
     """
+    routed, shared = weights
     dtype, inner, layout = x.values.dtype, x.values.shape[1], plgpu.Layout.WGMMA
     group = TILE if x.scale is None else inner // x.scale.shape[0]  # inner columns that are scaled together
     span = math.gcd(inner, GROUP // dtype.itemsize)
@@ -80,7 +67,7 @@ def multiply(
                     plgpu.copy_gmem_to_smem(matrix.at[pl.ds(row, TILE), columns], w_ring.at[stage, i], full.at[stage])
                     read_once()
 
-            _with_matrix(weights, expert, fetch_from)
+            with_matrix(routed.w, shared.w, expert, fetch_from)
 
         def fetch_tokens(step: jax.Array) -> None:
             stage, columns = lax.rem(step, stages), pl.ds(step * span, span)
@@ -121,7 +108,8 @@ def multiply(
         pl.loop(0, stages)(fetch_weights if wait else fetch)
         if x.scale is not None:
             for i, row in enumerate(rows):
-                _fetch_weight_scales(weights, expert, row, w_scales.at[i])
+                loaded = expert_scales(routed.scale, shared.scale, expert, lax.div(row, GROUP))
+                w_scales[i, ... if loaded.ndim else 0] = loaded
         if wait:
             wait()
             pl.loop(0, stages)(fetch_tokens)
@@ -168,8 +156,8 @@ def hidden_type_of(rows: int, down: Weights) -> Tokens:
     return Tokens(jax.ShapeDtypeStruct((rows, w.shape[1]), w.dtype), scale)
 
 
-def gated_hidden(weights: Weights, expert: Any, block: Any, x: Tokens, tokens: Any, out: Tokens, out_rows: Any) -> None:
-    layout = _token_layout()
+def gated_hidden(weights: Weights, expert: Any, block: Any, x: Tokens, out: Tokens, out_rows: Any) -> None:
+    layout, tokens = _token_layout(), pl.ds(0, x.values.shape[0])
     gate, up = multiply(weights, expert, (block * TILE, block * TILE + out.values.shape[1]), x, tokens)
 
     def store(buffer: Any) -> None:

@@ -27,10 +27,13 @@ def _groups(source: Operands) -> int:
     return source.w.shape[1] * source.w.dtype.itemsize // SWIZZLE
 
 
+def _stages_in(room: int, tiling: Tiling, parts: int) -> int:
+    return min(room // ((parts * tiling.rows + tiling.tokens + 4) * tiling.depth * SWIZZLE), 8)
+
+
 def _with_stages(tiling: Tiling, source: Operands, room: int, parts: int = 1) -> Tiling:
-    stage = (parts * tiling.rows + tiling.tokens + 4) * tiling.depth * SWIZZLE
     steps = _groups(source) // (tiling.depth * tiling.split)
-    return replace(tiling, stages=min(room // stage, steps, 8))
+    return replace(tiling, stages=min(_stages_in(room, tiling, parts), steps))
 
 
 def _streaming(source: Operands, rows: int, split: int = 1, most_tokens: int = FEW) -> Tiling:
@@ -174,9 +177,9 @@ def for_experts(source: Operands, load: float, parts: int = 1) -> Tiling:
     else:
         rows, depth = GROUP, math.gcd(_groups(source), 4 if parts == 1 and tokens <= ROWS else 2)
     batch = 4 if tokens <= 16 else 2 if tokens <= ROWS or parts == 1 else 1
-    stages = (218 * KIB - tokens * 2 * GROUP) // ((parts * rows + tokens + 4) * depth * SWIZZLE)
-    tiling = Tiling(rows, tokens, min(stages, 8), depth, batch=batch, blocks=PROCESSORS, computed_weights=True)
-    return replace(tiling, halves=crowded and parts == 1)
+    tiling = Tiling(rows, tokens, 0, depth, batch=batch, blocks=PROCESSORS, computed_weights=True)
+    stages = _stages_in(218 * KIB - tokens * 2 * GROUP, tiling, parts)  # they may be more than a tile's steps
+    return replace(tiling, stages=stages, halves=crowded and parts == 1)
 
 
 def _grouped_cost(tiling: Tiling, source: Operands, parts: int = 1) -> float:
