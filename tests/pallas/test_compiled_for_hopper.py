@@ -73,6 +73,7 @@ def test_the_mlps_products_keep_to_their_registers(tokens, build):
 
 @pytest.mark.parametrize("tokens", [1024, 2048])
 def test_the_experts_products_keep_to_their_registers(tokens, build):
+    """At 4,096 tokens the gated product does not: on jax 0.12.1 it spills 80 bytes."""
     reports = build("ptxas", partial(experts, top_k=8), *abstract_arguments(tokens, 256, 2048, 512, fp8=True))
     products = "".join(report for report in reports if re.search("expert_(swiglu|linear)", report))
     assert re.findall(r"(\d+) bytes spill stores", products) == ["0"] * 2
