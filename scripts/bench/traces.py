@@ -25,7 +25,7 @@ class Arrival:
 class _Line(msgspec.Struct):
     at: Annotated[float, msgspec.Meta(ge=0, le=sys.float_info.max)]
     max_tokens: Count
-    prompt: list[int] | str = ""
+    prompt: list[int] | str | None = None
     prompt_tokens: Count | None = None
     conversation: str | int | None = None
 
@@ -67,7 +67,7 @@ def read_trace(path: Path, seed: int = 0, vocab_size: int = VOCAB_SIZE) -> list[
         if not text.strip():
             continue
         try:
-            line = msgspec.json.decode(text, type=_Line)
+            line = msgspec.json.decode(text, type=_Line, strict=False)  # pandas writes 12.0 in a column with gaps
         except msgspec.DecodeError as error:
             raise ValueError(f"{path}, line {number}: {error}") from None
         size = line.prompt_tokens or 0

@@ -109,11 +109,28 @@ LINES = '{"at": 0, "prompt": "a\u2028b\x85é", "max_tokens": 3}\n{"at": 1, "prom
 
 
 @pytest.mark.parametrize(
-    "saved", ["\ufeff" + LINES, LINES.replace("\n", "\r\n"), LINES.replace("\n", "\r"), LINES.strip()]
+    "saved",
+    [
+        "\ufeff" + LINES,
+        LINES.replace("\n", "\r\n"),
+        LINES.replace("\n", "\r"),
+        LINES.strip(),
+        LINES.replace('"at": 1', '"at": "1"'),
+    ],
 )
 def test_a_trace_reads_the_same_however_it_was_saved(tmp_path, saved):
     (path := tmp_path / "trace.jsonl").write_bytes(saved.encode())
     assert bench_serve.read_trace(path) == [Arrival(0, "a\u2028b\x85é", 3), Arrival(1, [5], 4)]
+
+
+def test_a_trace_saved_from_a_table_may_have_nulls_and_whole_floats(tmp_path):
+    (path := tmp_path / "trace.jsonl").write_text(
+        '{"at":0.0,"prompt":"12","max_tokens":4,"conversation":1.0,"prompt_tokens":null}\n'
+        '{"at":0.5,"prompt":null,"max_tokens":8,"conversation":null,"prompt_tokens":12.0}\n'
+    )
+    first, second = bench_serve.read_trace(path)
+    assert first == Arrival(0, "12", 4, 1)
+    assert (second.at, len(second.prompt), second.max_tokens, second.conversation) == (0.5, 12, 8, None)
 
 
 @pytest.mark.parametrize(
@@ -121,7 +138,12 @@ def test_a_trace_reads_the_same_however_it_was_saved(tmp_path, saved):
     [
         (LINES.encode("utf-16"), "not UTF-8"),
         (b"", "no requests"),
-        *((LINES.replace('"at": 1', f'"at": {at}').encode(), "line 2") for at in ("NaN", "1e999", "-1", '"1"')),
+        *(
+            (LINES.replace('"at": 1', f'"at": {at}').encode(), "line 2")
+            for at in ("NaN", "1e999", "-1", "null", '"nan"', '"inf"', '"soon"')
+        ),
+        (b'{"at": 0, "prompt": "a", "max_tokens": 1.5}', "max_tokens"),
+        (b'{"at": 0, "prompt": null, "prompt_tokens": null, "max_tokens": 1}', "needs a prompt"),
         (b'{"at": 0, "prompt": "a", "max_tokens": 0}', "max_tokens"),
         (b'{"at": 0, "max_tokens": 1}', "needs a prompt"),
         (b'{"at": 0, "max_tokens": 1, "prompt": [1], "conversation": 1}', "must be text"),
