@@ -29,7 +29,7 @@ def refusal(name: str, expected: str, value: object) -> RequestError:
     return RequestError(f"{name} must be {expected}, not {reprlib.repr(value)}.", name)
 
 
-def declared(value: Any, kind: Any, name: str = "") -> Any:
+def validate(value: Any, kind: Any, name: str = "") -> Any:
     """`value` as the declared type `kind`, or a refusal that names the field at fault. `name` is the value's own."""
     try:
         return msgspec.convert(value, kind)

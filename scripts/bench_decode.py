@@ -15,9 +15,9 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # so that it also runs as a file
 
+from jgdn.common.sizes import pages_for
 from jgdn.engine.engine import Engine
 from jgdn.model.config import SHAPES
-from jgdn.pallas.sizes import pages_for
 from scripts.bench import floors, measure
 from scripts.bench.peer import transformers_seconds
 from scripts.bench.profile import profile

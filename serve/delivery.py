@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from jgdn.engine.results import Update
 from serve.api.errors import CONTEXT_FULL, HttpError
-from serve.api.exchange import Exchange
+from serve.api.handler import ApiHandler
 from serve.api.long_answers import MANY_TOKENS, writes_of
 from serve.gate import Response, in_turn
 from serve.worker import Batch, Job
@@ -18,59 +18,59 @@ Part = TypeVar("Part")
 KEEP_ALIVE_SECONDS = 10.0
 
 
-async def whole_response(exchange: Exchange, job: Job) -> Response:
+async def whole_response(handler: ApiHandler, job: Job) -> Response:
     async for batch in job.batches(KEEP_ALIVE_SECONDS):
-        await _consume(list, exchange.events, exchange, batch)
-    return await asyncio.to_thread(lambda: Response.json(exchange.whole()))
+        await _consume(list, handler.events, handler, batch)
+    return await asyncio.to_thread(lambda: Response.json(handler.whole()))
 
 
-async def event_stream(exchange: Exchange, job: Job, failed: Callable[[HttpError], None]) -> AsyncGenerator[bytes]:
+async def event_stream(handler: ApiHandler, job: Job, failed: Callable[[HttpError], None]) -> AsyncGenerator[bytes]:
     """One write for all that a step gave, unless it is long."""
     try:
-        if data := exchange.frame(exchange.opening()):
+        if data := handler.frame(handler.opening()):
             yield data
         if job.done:  # it had no choices
-            yield exchange.closing()
+            yield handler.closing()
         written = time.monotonic()
         async for batch in job.batches(KEEP_ALIVE_SECONDS):
-            writes = await _consume(writes_of, exchange.framed, exchange, batch)
+            writes = await _consume(writes_of, handler.framed, handler, batch)
             if job.done:
-                writes[-1] += exchange.closing()
+                writes[-1] += handler.closing()
             elif not any(writes) and time.monotonic() - written >= KEEP_ALIVE_SECONDS:
-                writes = [exchange.frame(exchange.waiting())]
+                writes = [handler.frame(handler.waiting())]
             async for data in in_turn(writes):
                 yield data
                 written = time.monotonic()
     except Exception as error:  # the status has been sent, so the error is an event
         failed(failure := HttpError.of(error))
-        yield exchange.failure(failure)
+        yield handler.failure(failure)
 
 
-def summary(exchange: Exchange) -> str:
+def summary(handler: ApiHandler) -> str:
     """For the log."""
-    usages = [choice.usage for choice in exchange.choices]
-    reasons = ", ".join(dict.fromkeys(choice.finish_reason or "abort" for choice in exchange.choices))
+    usages = [choice.usage for choice in handler.choices]
+    reasons = ", ".join(dict.fromkeys(choice.finish_reason or "abort" for choice in handler.choices))
     counts = (
         f"{sum(usage.prompt_tokens for usage in usages)} prompt tokens, "
         f"{sum(usage.cached_tokens for usage in usages)} cached, "
         f"{sum(usage.completion_tokens for usage in usages)} generated, {reasons}"
     )
-    return ". ".join([counts if usages else CONTEXT_FULL, *exchange.warnings])
+    return ". ".join([counts if usages else CONTEXT_FULL, *handler.warnings])
 
 
 async def _consume(
     consumer: Callable[[Iterator[Part]], T],
     translate: Callable[[int, Update], Iterable[Part]],
-    exchange: Exchange,
+    handler: ApiHandler,
     batch: Batch,
 ) -> T:
     """Off the event loop, if the batch is large."""
 
     def parts() -> Iterator[Part]:
         for index, update in batch:
-            choice = exchange.choices[index]
+            choice = handler.choices[index]
             choice.usage, choice.finish_reason = update.usage, update.finish_reason
             yield from translate(index, update)
 
-    tokens = sum(exchange.tokens_in(index, update) for index, update in batch)
+    tokens = sum(handler.tokens_in(index, update) for index, update in batch)
     return await asyncio.to_thread(consumer, parts()) if tokens > MANY_TOKENS else consumer(parts())

@@ -9,7 +9,7 @@ from urllib.request import url2pathname
 import aiohttp
 from yarl import URL
 
-from jgdn.errors import RequestError, declared
+from jgdn.errors import RequestError, validate
 from jgdn.text.image_files import check_bytes, read_file, refused
 from jgdn.text.messages import IMAGE_TYPES, Part, source_of
 from serve.api.protocol import Json
@@ -49,7 +49,7 @@ class Fetcher:
 
     async def fill_in(self, parts: Sequence[Found]) -> None:
         """Gives each part that has a URL, other than a data URL, that file's bytes as its `image`."""
-        named = [(name, part, source_of(declared(part, Part, name), name).value) for name, part in parts]
+        named = [(name, part, source_of(validate(part, Part, name), name).value) for name, part in parts]
         named = [(name, part, url) for name, part, url in named if isinstance(url, str) and url[:5].lower() != "data:"]
         if not named:
             return

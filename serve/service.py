@@ -17,7 +17,7 @@ from jgdn.text.grammar import Grammar, GrammarCompiler
 from jgdn.text.lark import Format
 from serve import delivery
 from serve.api.errors import HttpError
-from serve.api.exchange import Exchange
+from serve.api.handler import ApiHandler
 from serve.api.model import ServedModel
 from serve.api.protocol import Json, parse_body
 from serve.api.routes import COMPUTING, GENERATING
@@ -123,8 +123,8 @@ class Service:
         return await off_loop(self._images, work, result.body)
 
     @contextlib.contextmanager
-    def _holding_images(self, exchange: Exchange) -> Iterator[None]:
-        size = sum(image.patches.nbytes for choice in exchange.choices[:1] for _, image in choice.images.placed)
+    def _holding_images(self, handler: ApiHandler) -> Iterator[None]:
+        size = sum(image.patches.nbytes for choice in handler.choices[:1] for _, image in choice.images.placed)
         if size and self._image_bytes and self._image_bytes + size > MAX_IMAGE_BYTES:
             raise HttpError(429, "The server holds as many images as it can.", code="rate_limit_exceeded")
         self._image_bytes += size
@@ -135,24 +135,24 @@ class Service:
 
     async def _generate(self, request: Incoming, held: contextlib.AsyncExitStack) -> Response:
         arrived, translate = time.monotonic(), GENERATING[request.path]
-        exchange = await self._prepare(lambda body: translate(self.model, body, request.id), request, held)
-        if len(exchange.choices) > self.settings.max_concurrent_requests:
+        handler = await self._prepare(lambda body: translate(self.model, body, request.id), request, held)
+        if len(handler.choices) > self.settings.max_concurrent_requests:
             raise RequestError(f"This server takes {self.settings.max_concurrent_requests} choices at most.", "n")
-        held.enter_context(self.gate.places(max(0, len(exchange.choices) - 1)))
-        held.enter_context(self._holding_images(exchange))
-        grammar = await self._compile(exchange.format, held) if exchange.format else None
-        job = held.enter_context(self._worker.run(exchange.choices, grammar, arrived))
+        held.enter_context(self.gate.places(max(0, len(handler.choices) - 1)))
+        held.enter_context(self._holding_images(handler))
+        grammar = await self._compile(handler.format, held) if handler.format else None
+        job = held.enter_context(self._worker.run(handler.choices, grammar, arrived))
 
         def report(failure: HttpError | None = None) -> None:
-            request.outcome = request.outcome or (failure.summary if failure else delivery.summary(exchange))
+            request.outcome = request.outcome or (failure.summary if failure else delivery.summary(handler))
 
         held.callback(report)
-        headers = {"X-Jgdn-Warning": " ".join(exchange.warnings)} if exchange.warnings else {}
-        if not exchange.stream:
-            response = await delivery.whole_response(exchange, job)
+        headers = {"X-Jgdn-Warning": " ".join(handler.warnings)} if handler.warnings else {}
+        if not handler.stream:
+            response = await delivery.whole_response(handler, job)
             response.headers |= headers
             return response
-        events = await held.enter_async_context(contextlib.aclosing(delivery.event_stream(exchange, job, report)))
+        events = await held.enter_async_context(contextlib.aclosing(delivery.event_stream(handler, job, report)))
         headers |= {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
         return Response(events, "text/event-stream", headers=headers)
 

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 from jgdn.engine.results import Update
 from jgdn.text.grammar import Grammar, GrammarConstraint
 from serve.api.errors import HttpError
-from serve.api.exchange import Choice
+from serve.api.handler import Choice
 from serve.metrics import Metrics
 
 if TYPE_CHECKING:

@@ -9,7 +9,8 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 TOP_DOWN = ["scripts", "serve"] + [
-    f"jgdn.{name}" for name in ("engine", "text", "schedule", "device", "checkpoint", "model", "pallas", "errors")
+    f"jgdn.{name}"
+    for name in ("engine", "text", "schedule", "device", "checkpoint", "model", "pallas", "common", "errors")
 ]
 
 
@@ -45,7 +46,9 @@ def test_no_import_points_upwards(package):
 
 
 def test_text_and_scheduling_need_no_jax():
-    modules = [module_of(file) for name in ("text", "schedule") for file in (ROOT / "jgdn" / name).glob("[a-z]*.py")]
+    modules = [
+        module_of(file) for name in ("text", "schedule", "common") for file in (ROOT / "jgdn" / name).glob("[a-z]*.py")
+    ]
     subprocess.run(
         [sys.executable, "-c", f"import sys, {', '.join(modules)}; assert 'jax' not in sys.modules"], check=True
     )

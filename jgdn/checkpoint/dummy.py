@@ -17,11 +17,11 @@ from jax.sharding import Mesh
 
 from jgdn.checkpoint.layout import FLOAT32, FP8, Kind, Parameter, Tree, nest, scale_shape
 from jgdn.checkpoint.stream import THREADS, Dtypes
+from jgdn.common.sizes import FP8_MAX
 from jgdn.model import sharding
 from jgdn.model.config import FP8_BLOCK, ModelConfig
 from jgdn.pallas.grouped import Scheme
 from jgdn.pallas.noise import mix, signed_unit
-from jgdn.pallas.sizes import FP8_MAX
 from jgdn.pallas.weights import BlockFP8
 
 

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jgdn.checkpoint.layout import FLOAT32, FP8
+from jgdn.common.sizes import FP8_MAX
 from jgdn.model.config import FP8_BLOCK
-from jgdn.pallas.sizes import FP8_MAX
 
 
 def block_scales(weights: np.ndarray) -> np.ndarray:

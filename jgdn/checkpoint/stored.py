@@ -14,9 +14,9 @@ import numpy as np
 from jgdn.checkpoint.layout import FLOAT32, FP8
 from jgdn.checkpoint.packed import Packed
 from jgdn.checkpoint.tensor import Tensor
+from jgdn.common.sizes import GROUP
 from jgdn.model.config import FP8_BLOCK
 from jgdn.pallas.grouped import SMALLEST_GROUP, Scheme
-from jgdn.pallas.sizes import GROUP
 
 
 class Run(NamedTuple):

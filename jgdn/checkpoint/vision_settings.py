@@ -10,7 +10,7 @@ from msgspec import Meta, Struct
 
 from jgdn.checkpoint.errors import CheckpointError
 from jgdn.checkpoint.settings import Fields, read_json, scopes
-from jgdn.errors import declared
+from jgdn.errors import validate
 from jgdn.model.config import ModelConfig
 from jgdn.model.vision_config import VisionConfig
 
@@ -46,7 +46,7 @@ def read_vision_config(folder: Path, config: ModelConfig, overrides: Mapping[str
     vision = VisionConfig(
         **sizes,
         image_token_id=top.size("image_token_id", VisionConfig.image_token_id),
-        mrope_section=declared(
+        mrope_section=validate(
             rope.get("mrope_section", VisionConfig.mrope_section), tuple[int, int, int], "mrope_section"
         ),
     )
@@ -62,8 +62,8 @@ def read_vision_config(folder: Path, config: ModelConfig, overrides: Mapping[str
 def _with_processor(vision: VisionConfig, folder: Path) -> VisionConfig:
     newer, older = (read_json(folder / name) if (folder / name).exists() else {} for name in (PROCESSOR, PREPROCESSOR))
     name, values = (PROCESSOR, newer["image_processor"]) if "image_processor" in newer else (PREPROCESSOR, older)
-    values = {key: value for key, value in declared(values, dict, name).items() if value is not None}
-    given: _Processor = declared(values, _Processor, name)
+    values = {key: value for key, value in validate(values, dict, name).items() if value is not None}
+    given: _Processor = validate(values, _Processor, name)
     if not given.do_resize:
         raise CheckpointError(f"{name}: do_resize is false; jgdn supports only true")
     return replace(

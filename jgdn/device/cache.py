@@ -7,11 +7,11 @@ import jax.numpy as jnp
 from flax import struct
 from jax.sharding import PartitionSpec as P
 
+from jgdn.common.sizes import BLOCK
 from jgdn.model.config import ATTENTION, DELTA, ModelConfig
 from jgdn.model.sharding import AXIS
 from jgdn.pallas.delta_state import HISTORY, DeltaState, OpenBlockState, State, open_capacity, pending_capacity
 from jgdn.pallas.pages import Pages
-from jgdn.pallas.sizes import BLOCK
 
 
 class Progress(struct.PyTreeNode):

@@ -16,7 +16,7 @@ from jgdn.device.store import Store
 from jgdn.errors import EngineError
 from jgdn.pallas import reuse
 from jgdn.pallas.cards import Card
-from jgdn.pallas.kernels import Choice, Kernels
+from jgdn.pallas.kernels import KernelCall, Kernels
 from jgdn.pallas.op import Candidate
 
 log = logging.getLogger("jgdn")
@@ -141,13 +141,13 @@ class Compiler:
                 raise CancelledError
             return program.trace(kernels).lower()
 
-    def _check_once(self, key: Hashable, choice: Choice) -> Future[None]:
+    def _check_once(self, key: Hashable, choice: KernelCall) -> Future[None]:
         with self._lock:
             if key not in self._checks:
                 self._checks[key] = self._checkers.submit(self._check, choice)
             return self._checks[key]
 
-    def _check(self, choice: Choice) -> None:
+    def _check(self, choice: KernelCall) -> None:
         try:
             if not (error := self._measure(choice)) < choice.op.tolerance:
                 raise ArithmeticError(f"its result is off by {error:.2g} of the reference's")
@@ -156,7 +156,7 @@ class Compiler:
         except Exception as cause:
             self._failed.setdefault(choice.candidate, f"{choice.candidate.name} failed its check: {cause}")
 
-    def _measure(self, choice: Choice) -> float:
+    def _measure(self, choice: KernelCall) -> float:
         whole = NamedSharding(self._mesh, P())
         shared = jax.shard_map(choice.error, mesh=self._mesh, in_specs=P(), out_specs=P(), check_vma=False)
         seed = jax.ShapeDtypeStruct((), np.uint32, sharding=whole)  # an argument, or XLA would fold the noise

@@ -10,9 +10,9 @@ import numpy as np
 from flax import struct
 from jax.sharding import PartitionSpec as P
 
+from jgdn.common.sizes import round_up
 from jgdn.model.sharding import AXIS
 from jgdn.pallas.grouped import Grouped
-from jgdn.pallas.sizes import round_up
 from jgdn.pallas.weights import TwoBit, typed
 
 STRIPES = 128

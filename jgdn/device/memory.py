@@ -9,13 +9,13 @@ import jax
 import jax.numpy as jnp
 import psutil
 
+from jgdn.common.sizes import BLOCK, pages_for
+from jgdn.common.table import Bucket
 from jgdn.device.cache import empty_cache
 from jgdn.device.paging import pages_for_state
-from jgdn.device.table import Bucket
 from jgdn.errors import EngineError
 from jgdn.model.config import ModelConfig
 from jgdn.pallas.rows import OPEN_SPAN
-from jgdn.pallas.sizes import BLOCK, pages_for
 
 GIB = 2**30
 STAGING_SLOTS = 4  # a state that a prompt leaves for the prefix cache waits in a free slot until its step ends

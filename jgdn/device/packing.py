@@ -8,13 +8,13 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jgdn.common.sizes import BLOCK, round_up
+from jgdn.common.table import DECODE, PREFILL, ROW, Bucket, Table
 from jgdn.device.cache import Cache, Progress
-from jgdn.device.table import DECODE, PREFILL, ROW, Bucket, Table
-from jgdn.model.batch import Batch
+from jgdn.model.batch import ForwardBatch
 from jgdn.model.config import ModelConfig
 from jgdn.pallas.delta_state import OpenBlockState, State
 from jgdn.pallas.rows import DecodeRows, PrefillRows
-from jgdn.pallas.sizes import BLOCK, round_up
 
 Rows = Any  # the fields of `table.ROW`, each an array over R
 
@@ -63,7 +63,7 @@ class Packed:
     still_pending: jax.Array  # i32[R]  after the step, not counting a decode row's new tokens
     prompt: jax.Array  # i32[T]  prompt tokens, at their places in the buffer
     following: jax.Array  # i32[T]  the token after each, where the prompt has one
-    batch: Batch
+    batch: ForwardBatch
 
     @classmethod
     def of(cls, config: ModelConfig, bucket: Bucket, cache: Cache, table: jax.Array, tables: jax.Array) -> "Packed":
@@ -75,7 +75,7 @@ class Packed:
         decode = DecodeRows(slot, before.position, before.count, before.pending, fold.astype(jnp.int32), bucket.width)
         prefill = PrefillRows(rows.start, rows.length, rows.position, rows.source, rows.slot, owner, snapshot)
         shifts = (rows.shift, shift.reshape(-1, 3)) if config.vision else ()
-        batch = Batch.of(config, bucket.tokens, decode, prefill if bucket.prefill else None, tables, *shifts)
+        batch = ForwardBatch.of(config, bucket.tokens, decode, prefill if bucket.prefill else None, tables, *shifts)
         batch = batch.replace(image_rows=cache.image_rows if bucket.prefill else None)
         return cls(config, bucket, words, rows, before, still_pending, prompt, following, batch)
 
@@ -101,12 +101,12 @@ class Packed:
             following = following.at[place].set(drawn[:, 0], mode="drop")
         return self._over(following, drawn)
 
-    def one_each(self, position: jax.Array, wanted: jax.Array) -> Batch:
+    def one_each(self, position: jax.Array, wanted: jax.Array) -> ForwardBatch:
         """A batch of one token for each row that wants one."""
         slot, count = jnp.where(wanted, self.rows.slot, -1), wanted.astype(jnp.int32)
         rows = DecodeRows(slot, position, count, 0 * count, 0 * count, 1)
         shift = self.rows.shift if self.config.vision else None
-        return Batch.of(self.config, round_up(len(slot), 8), rows, None, self.batch.tables, shift)
+        return ForwardBatch.of(self.config, round_up(len(slot), 8), rows, None, self.batch.tables, shift)
 
     def _over(self, prompt: jax.Array, decoded: jax.Array) -> jax.Array:
         """Lays decode rows' tokens i32[R, W] over prompt tokens that are already in their places."""

@@ -11,14 +11,14 @@ import jax.numpy as jnp
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
+from jgdn.common.table import ROW, Bucket
+from jgdn.common.transfers import HOST_RUN
 from jgdn.device import draft_head, paging, sampling, tower
 from jgdn.device.cache import SPECS, Cache, Penalties, Progress, empty_cache, load_penalties, state_specs
 from jgdn.device.compiler import Program
 from jgdn.device.draft_head import DraftHead, build_draft_head
 from jgdn.device.packing import draw_positions, progress_of, read_rows
 from jgdn.device.step import Params, Step, Verified
-from jgdn.device.table import ROW, Bucket
-from jgdn.device.transfers import HOST_RUN
 from jgdn.model.config import ModelConfig
 from jgdn.model.sharding import AXIS
 from jgdn.model.transformer import Transformer

@@ -18,14 +18,8 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 from tqdm.auto import tqdm
 
-from jgdn.device.cache import Cache
-from jgdn.device.compiler import Compiler
-from jgdn.device.draft_head import DraftHead
-from jgdn.device.programs import Shapes, only_layers, output_head, programs
-from jgdn.device.sampling import Filters, is_short
-from jgdn.device.step import Params, Verified
-from jgdn.device.table import Bucket, Table
-from jgdn.device.transfers import (
+from jgdn.common.table import Bucket, Table
+from jgdn.common.transfers import (
     HOST_RUN,
     CopyPage,
     EncodeImage,
@@ -36,6 +30,12 @@ from jgdn.device.transfers import (
     ToHost,
     Transfer,
 )
+from jgdn.device.cache import Cache
+from jgdn.device.compiler import Compiler
+from jgdn.device.draft_head import DraftHead
+from jgdn.device.programs import Shapes, only_layers, output_head, programs
+from jgdn.device.sampling import Filters, is_short
+from jgdn.device.step import Params, Verified
 
 
 @dataclass
@@ -61,7 +61,7 @@ class Runner:
     cache: Cache
     tower: Params | None = None
     encoded: jax.Array | None = None  # the tower's latest output
-    unfit: str | None = None  # why no step can be taken for now
+    unavailable_reason: str | None = None  # why no step can be taken for now
 
     def __init__(self, shapes: Shapes, compiler: Compiler) -> None:
         self.shapes, self.compiler, self.vocab_size = shapes, compiler, shapes.config.vocab_size

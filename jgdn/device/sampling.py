@@ -14,9 +14,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jgdn.common.table import MAX_LOGPROBS
 from jgdn.device.cache import Penalties
 from jgdn.device.packing import Rows
-from jgdn.device.table import MAX_LOGPROBS
 from jgdn.pallas.float_order import flip_negative
 from jgdn.pallas.noise import mix
 

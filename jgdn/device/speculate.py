@@ -11,11 +11,11 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jgdn.common.table import DECODE
 from jgdn.device import sampling
 from jgdn.device.cache import Progress
 from jgdn.device.packing import Packed, Rows, draw_positions, in_eights
-from jgdn.device.table import DECODE
-from jgdn.model.batch import Batch
+from jgdn.model.batch import ForwardBatch
 from jgdn.pallas.pages import Pages
 
 
@@ -28,7 +28,7 @@ class Drafter(Protocol):
         """bool[R, γ]: which drafts the model drew too."""
 
     def read(
-        self, following: jax.Array, hidden: jax.Array, pages: Pages, batch: Batch, keep: jax.Array | None
+        self, following: jax.Array, hidden: jax.Array, pages: Pages, batch: ForwardBatch, keep: jax.Array | None
     ) -> tuple[jax.Array, Pages]:
         """The MTP head."""
 

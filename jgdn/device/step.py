@@ -18,20 +18,20 @@ from jax import lax
 from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 
+from jgdn.common.table import DEAD, Bucket, Table
 from jgdn.device import draft_head, sampling
 from jgdn.device.cache import SPECS, Cache, state_specs
 from jgdn.device.draft_head import DraftHead, finalists
 from jgdn.device.packing import Packed, Rows, in_eights, read_rows
 from jgdn.device.speculate import speculate
-from jgdn.device.table import DEAD, Bucket, Table
-from jgdn.model.batch import Batch
+from jgdn.model.batch import ForwardBatch
 from jgdn.model.sharding import AXIS, parameter_specs
 from jgdn.model.transformer import Transformer
 from jgdn.pallas.draft_head import rough_logits
 from jgdn.pallas.pages import Pages
 
 Params = dict[str, Any]
-MAX_BURST = 8
+MAX_MULTI_STEP = 8
 
 
 class Verified(NamedTuple):
@@ -97,7 +97,7 @@ class Step:
     def burst(
         self, bucket: Bucket, cache: Cache, table: jax.Array, tables: jax.Array, steps: jax.Array
     ) -> tuple[Cache, jax.Array]:
-        """So many whole steps of a decode bucket, with `finish`'s result for each: i32[MAX_BURST, R, 2W]."""
+        """So many whole steps of a decode bucket, with `finish`'s result for each: i32[MAX_MULTI_STEP, R, 2W]."""
 
         def one(index: jax.Array, carry: tuple[Cache, jax.Array]) -> tuple[Cache, jax.Array]:
             cache, (hidden, logits, words) = self.forward(bucket, carry[0], table, tables)
@@ -105,7 +105,9 @@ class Step:
             cache, result = self.finish(bucket, cache, table, tables, hidden, logits, filters)
             return cache, carry[1].at[index].set(result)
 
-        return lax.fori_loop(0, steps, one, (cache, jnp.zeros((MAX_BURST, bucket.rows, 2 * bucket.width), jnp.int32)))
+        return lax.fori_loop(
+            0, steps, one, (cache, jnp.zeros((MAX_MULTI_STEP, bucket.rows, 2 * bucket.width), jnp.int32))
+        )
 
     def score(self, bucket: Bucket, hidden: jax.Array, table: jax.Array) -> tuple[jax.Array, jax.Array]:
         """`sampling.logprobs` of the token after each prompt token, in pieces: all logits at once are gigabytes."""
@@ -131,7 +133,7 @@ class Step:
         return drawn[:, :-1] == drafts
 
     def read(
-        self, following: jax.Array, hidden: jax.Array, pages: Pages, batch: Batch, keep: jax.Array | None
+        self, following: jax.Array, hidden: jax.Array, pages: Pages, batch: ForwardBatch, keep: jax.Array | None
     ) -> tuple[jax.Array, Pages]:
         draft = self._on_shares(Transformer.draft, (P(), P(), SPECS.pages, P(), P()), (P(), SPECS.pages))
         return draft(following, hidden, pages, batch, keep)

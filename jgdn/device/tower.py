@@ -10,15 +10,15 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jgdn.device.table import rungs
+from jgdn.common.sizes import BLOCK, round_up
+from jgdn.common.table import geometric_sizes
 from jgdn.model.config import ModelConfig
 from jgdn.model.vision import VisionTower, normalised
-from jgdn.pallas.sizes import BLOCK, round_up
 from jgdn.pallas.vision_attention import SCORES
 
 
-def image_ladder(most_tokens: int, cpu: bool) -> tuple[int, ...]:
-    return tuple(rungs(BLOCK if cpu else 4 * BLOCK, round_up(most_tokens, BLOCK), 4 if cpu else 2))
+def image_buckets(most_tokens: int, cpu: bool) -> tuple[int, ...]:
+    return tuple(geometric_sizes(BLOCK if cpu else 4 * BLOCK, round_up(most_tokens, BLOCK), 4 if cpu else 2))
 
 
 def encode(tower: VisionTower, params: Any, encoded: jax.Array, pixels: jax.Array, grid: jax.Array) -> jax.Array:

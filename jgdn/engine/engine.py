@@ -14,8 +14,8 @@ import numpy as np
 from tqdm.auto import tqdm
 
 from jgdn.checkpoint import Checkpoint, CheckpointError, open_checkpoint, settings
+from jgdn.common.table import MAX_END_TOKENS
 from jgdn.device.step import Step
-from jgdn.device.table import MAX_END_TOKENS
 from jgdn.engine.batch import Batch, completion
 from jgdn.engine.options import Options
 from jgdn.engine.output import Constraint, Output, Sink

@@ -9,10 +9,10 @@ import jax
 from jax.sharding import Mesh
 
 from jgdn.checkpoint import Checkpoint
+from jgdn.common.table import Bucket, make_buckets
 from jgdn.device import memory
 from jgdn.device.draft_head import DraftHead, draftable
 from jgdn.device.programs import abstract_head
-from jgdn.device.table import Bucket, ladder
 from jgdn.engine.options import MOST_REQUESTS, Options
 from jgdn.errors import EngineError
 from jgdn.model.config import ModelConfig
@@ -54,7 +54,7 @@ class Layout(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Room:
+class MemoryPlanner:
     """What is to fit where."""
 
     checkpoint: Checkpoint
@@ -81,7 +81,7 @@ class Room:
         head = abstract_head(self.mesh, params, rows) if drafts else None
         weights, found = memory.bytes_on_device((params, head)), []
         if config.num_experts and not self.cpu and not options.max_num_batched_tokens:
-            buckets = ladder(row_widths(config, options, options.max_num_seqs or MOST_REQUESTS), EXPERT_STEP, 2)
+            buckets = make_buckets(row_widths(config, options, options.max_num_seqs or MOST_REQUESTS), EXPERT_STEP, 2)
             with contextlib.suppress(memory.DoesNotFit):
                 sizes = self._divide(buckets, weights, drafts)
                 if sizes.max_model_len == (options.max_model_len or config.max_position_embeddings):
@@ -89,7 +89,7 @@ class Room:
         for requests, tokens in SIZES:
             widths = row_widths(config, options, options.max_num_seqs or requests)
             tokens = options.max_num_batched_tokens or min(tokens, 512 if self.cpu else tokens)
-            buckets = ladder(widths, tokens, 4 if self.cpu else 2)
+            buckets = make_buckets(widths, tokens, 4 if self.cpu else 2)
             try:
                 found.append(Layout(params, head, buckets, self._divide(buckets, weights, drafts)))
             except memory.DoesNotFit:

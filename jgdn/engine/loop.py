@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 import jax
 
 from jgdn.device.runner import Runner
+from jgdn.engine.multi_step import StepCounter
 from jgdn.engine.output import Output
-from jgdn.engine.pace import Pace
 from jgdn.engine.results import Update
 from jgdn.engine.stepper import Stepper
 from jgdn.errors import FORKED, EngineError
@@ -35,7 +35,7 @@ class _Chore(NamedTuple):
 class Loop:
     """Its methods are for any thread."""
 
-    def __init__(self, runner: Runner, scheduler: Scheduler, pace: Pace, step_timeout: float) -> None:
+    def __init__(self, runner: Runner, scheduler: Scheduler, pace: StepCounter, step_timeout: float) -> None:
         self.runner, self.scheduler, self.stats = runner, scheduler, scheduler.stats
         self.step_timeout = step_timeout
         self._error: EngineError | None = None

@@ -9,19 +9,19 @@ import jax.numpy as jnp
 import numpy as np
 
 from jgdn.checkpoint import Checkpoint
+from jgdn.common.sizes import pages_for
 from jgdn.device import memory
 from jgdn.device.draft_head import draftable
 from jgdn.device.platform import start_jax
 from jgdn.device.programs import Shapes
-from jgdn.device.step import MAX_BURST, Step
-from jgdn.engine.fit import Room, row_widths
+from jgdn.device.step import MAX_MULTI_STEP, Step
+from jgdn.engine.fit import MemoryPlanner, row_widths
 from jgdn.engine.options import MOST_REQUESTS, Options
 from jgdn.errors import EngineError
 from jgdn.model.config import ModelConfig
 from jgdn.model.sharding import make_mesh
 from jgdn.pallas.cards import Card
 from jgdn.pallas.kernels import obstacle
-from jgdn.pallas.sizes import pages_for
 
 log = logging.getLogger("jgdn")
 SLOW_STEP_BYTES = 20e9  # a step that reads more weights than this outlasts the host's work for it
@@ -46,14 +46,14 @@ def kernel_card(choice: str, device: Any, dtype: Any) -> Card | None:
 
 def _most_steps(options: Options, config: ModelConfig, params: Any, on_kernels: bool) -> int:
     """In one call to the device."""
-    if (asked := options.num_scheduler_steps) and asked > MAX_BURST:
-        raise EngineError(f"num_scheduler_steps must be at most {MAX_BURST}, not {asked}.")
+    if (asked := options.num_scheduler_steps) and asked > MAX_MULTI_STEP:
+        raise EngineError(f"num_scheduler_steps must be at most {MAX_MULTI_STEP}, not {asked}.")
     routed = config.num_experts_per_tok / (config.num_experts or 1)
     read = sum(memory.bytes_on_device(leaf) * (routed if leaf.ndim == 3 else 1) for leaf in jax.tree.leaves(params))
-    return asked or (MAX_BURST if on_kernels and read < SLOW_STEP_BYTES else 1)
+    return asked or (MAX_MULTI_STEP if on_kernels and read < SLOW_STEP_BYTES else 1)
 
 
-class Plan(NamedTuple):
+class StartupPlan(NamedTuple):
     shapes: Shapes
     sizes: memory.Memory
     card: Card | None  # whose kernels are to run, or None for XLA alone
@@ -62,7 +62,7 @@ class Plan(NamedTuple):
     most_steps: int
 
 
-def plan(checkpoint: Checkpoint, options: Options, step_type: type[Step], for_images: int = 0) -> Plan:
+def plan(checkpoint: Checkpoint, options: Options, step_type: type[Step], for_images: int = 0) -> StartupPlan:
     """`for_images` is the bytes on each device that are kept for the vision tower."""
     config, devices, caching = checkpoint.config, options.tensor_parallel_size, options.enable_prefix_caching
     row_widths(config, options, 1)  # these two refuse what is wrong whatever the device
@@ -75,7 +75,7 @@ def plan(checkpoint: Checkpoint, options: Options, step_type: type[Step], for_im
     card = kernel_card(options.kernels, device, dtype)
 
     total = memory.available(device, options.gpu_memory_utilization, platform.fraction) // (devices if cpu else 1)
-    params, head, buckets, sizes = Room(checkpoint, options, mesh, dtype, total, for_images, cpu).fit()
+    params, head, buckets, sizes = MemoryPlanner(checkpoint, options, mesh, dtype, total, for_images, cpu).fit()
     host_pages = math.floor(options.kv_offloading_size * memory.GIB / (sizes.page_size * devices)) * caching
     most_steps = _most_steps(options, config, params, card is not None)
     shapes = Shapes(
@@ -88,12 +88,12 @@ def plan(checkpoint: Checkpoint, options: Options, step_type: type[Step], for_im
         deterministic=options.deterministic,
         step_type=step_type,
     )
-    return Plan(
+    return StartupPlan(
         shapes, sizes, card, draftable(config.vocab_size, options.draft_vocab_size, devices), host_pages, most_steps
     )
 
 
-def announce(planned: Plan, checkpoint: Checkpoint, options: Options) -> None:
+def announce(planned: StartupPlan, checkpoint: Checkpoint, options: Options) -> None:
     shapes, sizes, card = planned[:3]
     buckets, dtype, device = shapes.buckets, shapes.dtype, shapes.mesh.devices.flat[0]
     if device.platform == "gpu" and card is None and options.kernels == "auto":

@@ -7,7 +7,7 @@ import jax
 import msgspec
 import numpy as np
 
-from jgdn.errors import RequestError, declared
+from jgdn.errors import RequestError, validate
 from jgdn.schedule.images import NO_IMAGES, PromptImages
 from jgdn.schedule.sampling_params import SamplingParams
 from jgdn.text.formats import ToolFields, asked_format, grammar_format
@@ -61,7 +61,7 @@ class Orders(NamedTuple):
             raise RequestError(message, "sampling_params")
         each, counts = [], []
         for prompt, sampling in zip(listed, ({**common, **own} for own in options), strict=True):
-            count = declared(sampling.get("n"), _Copies, "n")
+            count = validate(sampling.get("n"), _Copies, "n")
             first = order(engine, prompt, sampling)
             each += [first._replace(params=params) for params in first.params.copies(count or 1)]
             counts.append(count)
@@ -88,7 +88,7 @@ def order(engine: "Engine", prompt: Any, sampling: Sampling) -> Order:
     asked = asked_format(body, _schema)
     if isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], Mapping):
         tools = {"tools": body["tools"]} if body.get("tools") else {}
-        use, variables = declared(body, ToolFields).use, tools | body.get("chat_template_kwargs", {})
+        use, variables = validate(body, ToolFields).use, tools | body.get("chat_template_kwargs", {})
         chat = engine.image_reader.chat(engine.tokenizer, prompt, variables, body.get(BOUNDS), paths=True)
         rules = ReplyRules(engine.tokenizer, chat.ids, body, use, asked)
         engine.check(chat.ids, params)

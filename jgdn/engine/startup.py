@@ -18,8 +18,8 @@ from jgdn.device.runner import Runner
 from jgdn.device.step import Step
 from jgdn.device.store import Store, default_folder
 from jgdn.engine.loop import Loop
+from jgdn.engine.multi_step import StepCounter
 from jgdn.engine.options import Options
-from jgdn.engine.pace import Pace
 from jgdn.engine.plan import announce, plan
 from jgdn.engine.vision import plan_with_tower
 from jgdn.pallas.cards import Card
@@ -108,5 +108,5 @@ def start(
         message_start=message_start,
         whole_blocks=shapes.deterministic,
     )
-    pace = Pace(most_steps, fixed=options.num_scheduler_steps is not None)
+    pace = StepCounter(most_steps, fixed=options.num_scheduler_steps is not None)
     return Loop(runner, scheduler, pace, options.step_timeout or (600 if device.platform == "cpu" else 60)), sizes

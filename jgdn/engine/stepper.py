@@ -10,15 +10,15 @@ from typing import Any
 import jax
 import numpy as np
 
+from jgdn.common.table import DECODE
+from jgdn.common.transfers import EncodeImage
 from jgdn.device.runner import Flight, Runner
-from jgdn.device.table import DECODE
-from jgdn.device.transfers import EncodeImage
+from jgdn.engine.multi_step import StepCounter
 from jgdn.engine.output import Output
-from jgdn.engine.pace import Pace
 from jgdn.engine.results import Logprobs, Update
 from jgdn.errors import EngineError, RequestError
 from jgdn.schedule.request import Request
-from jgdn.schedule.scheduler import Plan, Scheduler
+from jgdn.schedule.scheduler import ScheduledStep, Scheduler
 
 log = logging.getLogger("jgdn")
 
@@ -29,11 +29,16 @@ class Stepper:
     """It belongs to the engine's thread. `wake` has that thread take another turn, and may be called from any."""
 
     def __init__(
-        self, runner: Runner, scheduler: Scheduler, pace: Pace, outputs: dict[Request, Output], wake: Callable[[], None]
+        self,
+        runner: Runner,
+        scheduler: Scheduler,
+        pace: StepCounter,
+        outputs: dict[Request, Output],
+        wake: Callable[[], None],
     ) -> None:
         self.runner, self.scheduler, self.stats = runner, scheduler, scheduler.stats
         self._pace, self._outputs, self._wake = pace, outputs, wake
-        self._launched: tuple[Plan, Flight] | None = None
+        self._launched: tuple[ScheduledStep, Flight] | None = None
         self._image_patches = deque([0, 0], maxlen=2)  # that the tower reads for the step in flight, and for the next
 
     @property
@@ -46,8 +51,8 @@ class Stepper:
         return not (self._launched or self.scheduler.running or self.scheduler.waiting)
 
     def add(self, output: Output) -> None:
-        if self.runner.unfit:
-            self._fail(output, EngineError(self.runner.unfit))
+        if self.runner.unavailable_reason:
+            self._fail(output, EngineError(self.runner.unavailable_reason))
             return
         self.scheduler.add(output.request)
         self._ask_grammar(output, [])
@@ -88,7 +93,7 @@ class Stepper:
         self._launched = None
         self.runner.close()
 
-    def _prepare(self, plan: Plan) -> None:
+    def _prepare(self, plan: ScheduledStep) -> None:
         self._image_patches.append(sum(len(o.patches) for o in plan.transfers if isinstance(o, EncodeImage)))
         for order in plan.transfers:
             self.runner.transfer(order)
@@ -105,7 +110,7 @@ class Stepper:
         except Exception as error:
             self._fail(output, error)
 
-    def _gather_masks(self, plan: Plan) -> np.ndarray:
+    def _gather_masks(self, plan: ScheduledStep) -> np.ndarray:
         """A row whose masks are late is allowed no token, so the device leaves it where it stands."""
         asked = [(row, request, request.masks) for row, request in plan.live() if request.masks and plan.yields(row)]
         wait([future for *_, future in asked], MASK_SECONDS)
@@ -123,7 +128,7 @@ class Stepper:
                 self._fail(self._outputs[request], error)
         return masks
 
-    def _read(self, plan: Plan, flight: Flight) -> None:
+    def _read(self, plan: ScheduledStep, flight: Flight) -> None:
         steps, width = flight.results(), plan.table.bucket.width
         self._pace.read(plan.table.bucket, flight.steps, time.monotonic())
         drawn, prompt = jax.device_get((flight.logprobs, flight.prompt_logprobs))

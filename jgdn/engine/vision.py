@@ -10,10 +10,10 @@ from jgdn.checkpoint.vision import Tower, open_tower
 from jgdn.device import memory
 from jgdn.device.platform import start_jax
 from jgdn.device.step import Step
-from jgdn.device.tower import image_ladder, working_bytes
+from jgdn.device.tower import image_buckets, working_bytes
 from jgdn.engine.fit import EXPERT_STEP, SIZES, is_long_enough
 from jgdn.engine.options import Options
-from jgdn.engine.plan import Plan, activation_type, plan
+from jgdn.engine.plan import StartupPlan, activation_type, plan
 from jgdn.text.image_options import BOUNDS, bounded, most_images, unread
 from jgdn.text.messages import TEXT_ONLY
 
@@ -36,7 +36,7 @@ def chosen_tower(checkpoint: Checkpoint, options: Options) -> Tower | str:
     return replace(tower, config=replace(tower.config, vision=bounded(tower.vision, settings)))
 
 
-def plan_with_tower(checkpoint: Checkpoint, tower: Tower, options: Options, step_type: type[Step]) -> Plan:
+def plan_with_tower(checkpoint: Checkpoint, tower: Tower, options: Options, step_type: type[Step]) -> StartupPlan:
     """Unless the largest image has been chosen, it is made smaller where that buys a long context."""
     plans, chosen, each = [], options.mm_processor_kwargs, tower.vision.token_side**2
     smaller = [
@@ -61,7 +61,7 @@ def plan_with_tower(checkpoint: Checkpoint, tower: Tower, options: Options, step
     return plans[-1]
 
 
-def _plan(checkpoint: Checkpoint, tower: Tower, options: Options, step_type: type[Step]) -> Plan:
+def _plan(checkpoint: Checkpoint, tower: Tower, options: Options, step_type: type[Step]) -> StartupPlan:
     start_jax(options.gpu_memory_utilization, options.kv_offloading_size)
     cpu = jax.local_devices()[0].platform == "cpu"
     dtype = activation_type(options, cpu)
@@ -70,7 +70,7 @@ def _plan(checkpoint: Checkpoint, tower: Tower, options: Options, step_type: typ
     step = options.max_num_batched_tokens or (EXPERT_STEP if tower.config.num_experts else SIZES[0][1])
     space = working_bytes(tower.config, dtype, most, step)
     planned = plan(checkpoint, options, step_type, for_images=memory.bytes_on_device(params) + space)
-    shapes, sizes = planned.shapes, image_ladder(min(most, planned.sizes.max_model_len), cpu)
+    shapes, sizes = planned.shapes, image_buckets(min(most, planned.sizes.max_model_len), cpu)
     params = jax.tree.map(lambda leaf: shapes.array(leaf.dtype, *leaf.shape), params)
     config = replace(shapes.config, vision=tower.vision)
     return planned._replace(shapes=replace(shapes, config=config, tower=params, image_sizes=sizes))

@@ -46,13 +46,13 @@ class Weights:
             self._runner.transfer(order)
 
     def sleep(self) -> None:
-        if self._runner.unfit == HALF_UPDATED:
+        if self._runner.unavailable_reason == HALF_UPDATED:
             raise EngineError(HALF_UPDATED)
         if self._on_host is None:
             self.forget()
             held = self._runner.params, self._runner.tower
             on_host = jax.tree.map(lambda x: jax.device_put(x, x.sharding.with_memory_kind("pinned_host")), held)
-            self._on_host, self._runner.unfit = jax.block_until_ready(on_host), ASLEEP
+            self._on_host, self._runner.unavailable_reason = jax.block_until_ready(on_host), ASLEEP
             self._runner.empty()
 
     def wake_up(self) -> None:
@@ -67,7 +67,7 @@ class Weights:
         except jax.errors.JaxRuntimeError as error:
             runner.empty()
             raise EngineError(f"The engine could not take the device back, and is still asleep: {error}") from error
-        self._on_host = runner.unfit = None
+        self._on_host = runner.unavailable_reason = None
 
     def _replace(self, new: Replacement) -> None:
         """Each old array goes before the new one is made, so no memory is needed beyond the engine's own."""
@@ -80,7 +80,7 @@ class Weights:
         if not self._unfinished <= paths:
             raise EngineError(f"{HALF_UPDATED} The source must have the MTP head and the tower if that one had them.")
         self.forget()
-        self._unfinished, runner.unfit = paths, HALF_UPDATED
+        self._unfinished, runner.unavailable_reason = paths, HALF_UPDATED
         for parameter in new.dtypes:
             *parents, name = parameter.path
             node = reduce(getitem, parents, runner.params)
@@ -92,7 +92,7 @@ class Weights:
             runner.tower = _placed(dict(tower), self._shapes.tower)
         runner.renew_head(self._draft_ids)
         jax.block_until_ready((runner.params, runner.tower, runner.head))
-        self._unfinished, runner.unfit = set(), None
+        self._unfinished, runner.unavailable_reason = set(), None
 
 
 def _placed(arrays: Any, like: Any) -> Any:

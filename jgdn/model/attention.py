@@ -5,7 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jgdn.model.batch import Batch, Sequences
+from jgdn.model.batch import ForwardBatch, Sequences
 from jgdn.model.part import Part
 from jgdn.pallas.activation import Activation
 from jgdn.pallas.attention import attention_decode, attention_prefill
@@ -30,13 +30,13 @@ class GatedAttention(Part):
     def first(self) -> Weight:
         return self.qkv
 
-    def __call__(self, x: Activation, cache: Any, batch: Batch | Sequences) -> tuple[jax.Array, Any]:
+    def __call__(self, x: Activation, cache: Any, batch: ForwardBatch | Sequences) -> tuple[jax.Array, Any]:
         qkv = self.kernels(linear, x, self.qkv)
         o, cache = self._whole(qkv, cache, batch) if isinstance(batch, Sequences) else self._step(qkv, cache, batch)
         gated = self.kernels(gated_output, o, qkv, head_dim=self.config.head_dim, fp8=self.out.takes_fp8)
         return self.kernels(output_projection, gated, self.out), cache
 
-    def _step(self, qkv: jax.Array, pages: Pages, batch: Batch) -> tuple[jax.Array, Pages]:
+    def _step(self, qkv: jax.Array, pages: Pages, batch: ForwardBatch) -> tuple[jax.Array, Pages]:
         run, eps = self.kernels, self.config.rms_norm_eps
         q, pages = run(kv_write, qkv, *self.norms, batch.cos, batch.sin, batch.destination, pages, eps=eps)
         o = run(attention_decode, q, pages, batch.tables, batch.decode)

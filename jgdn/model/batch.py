@@ -4,10 +4,10 @@ import jax
 import jax.numpy as jnp
 from flax import struct
 
+from jgdn.common.sizes import BLOCK
 from jgdn.model.config import ModelConfig
 from jgdn.model.image_positions import rotary_parts
 from jgdn.pallas.rows import DecodeRows, PrefillRows
-from jgdn.pallas.sizes import BLOCK
 
 
 def _rotation(config: ModelConfig, position: jax.Array, shift: jax.Array | None) -> tuple[jax.Array, jax.Array]:
@@ -38,7 +38,7 @@ class Sequences(struct.PyTreeNode):
         return x.reshape(self.count, -1, *x.shape[1:])
 
 
-class Batch(struct.PyTreeNode):
+class ForwardBatch(struct.PyTreeNode):
     """One step of the engine."""
 
     decode: DecodeRows
@@ -62,7 +62,7 @@ class Batch(struct.PyTreeNode):
         tables: jax.Array,
         row_shift: jax.Array | None = None,  # i32[R]  of each decode row's rotary positions
         prompt_shift: jax.Array | None = None,  # i32[T, 3]  and of each prompt token's
-    ) -> "Batch":
+    ) -> "ForwardBatch":
         index = jnp.arange(tokens)
         row = jnp.minimum(index // decode.width, len(tables) - 1)
         offset = index - row * decode.width

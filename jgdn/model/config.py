@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from jgdn.common.sizes import GROUP
 from jgdn.model.vision_config import VisionConfig
-from jgdn.pallas.sizes import GROUP
 
 DELTA = "linear_attention"
 ATTENTION = "full_attention"

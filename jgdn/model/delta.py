@@ -6,8 +6,9 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
+from jgdn.common.sizes import BLOCK
 from jgdn.model import replay
-from jgdn.model.batch import Batch, Sequences
+from jgdn.model.batch import ForwardBatch, Sequences
 from jgdn.model.part import Part
 from jgdn.pallas.activation import Activation
 from jgdn.pallas.conv_prefill import conv_prefill, convolve
@@ -16,7 +17,6 @@ from jgdn.pallas.delta_decode import delta_decode
 from jgdn.pallas.delta_state import HISTORY, DeltaState, DeltaWeights
 from jgdn.pallas.linear import delta_projection, output_projection
 from jgdn.pallas.norm import gate_heads, gated_heads, gated_norm
-from jgdn.pallas.sizes import BLOCK
 from jgdn.pallas.weights import Dense, Weight
 
 
@@ -43,7 +43,7 @@ class GatedDeltaNet(Part):
     def first(self) -> Weight:
         return self.qkvz
 
-    def __call__(self, x: Activation, state: Any, batch: Batch | Sequences) -> tuple[jax.Array, Any]:
+    def __call__(self, x: Activation, state: Any, batch: ForwardBatch | Sequences) -> tuple[jax.Array, Any]:
         qkvz, ba = self.kernels(delta_projection, x, self.qkvz, Dense(self.ba))
         if isinstance(batch, Sequences):
             o = jax.vmap(self._whole)(batch.apart(qkvz), batch.apart(ba)).reshape(len(qkvz), -1)
@@ -56,7 +56,9 @@ class GatedDeltaNet(Part):
             gated, state = self._step(qkvz, ba, state, batch)
         return self.kernels(output_projection, gated, self.out), state
 
-    def _step(self, qkvz: jax.Array, ba: jax.Array, state: DeltaState, batch: Batch) -> tuple[Activation, DeltaState]:
+    def _step(
+        self, qkvz: jax.Array, ba: jax.Array, state: DeltaState, batch: ForwardBatch
+    ) -> tuple[Activation, DeltaState]:
         run, small, eps = self.kernels, self.small, self.config.rms_norm_eps
         gated, state = run(delta_decode, qkvz, ba, small, state, batch.decode, eps=eps, fp8=self.out.takes_fp8)
         if batch.prefill is not None:

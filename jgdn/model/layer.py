@@ -7,7 +7,7 @@ import flax.linen as nn
 import jax
 
 from jgdn.model.attention import GatedAttention
-from jgdn.model.batch import Batch, Sequences
+from jgdn.model.batch import ForwardBatch, Sequences
 from jgdn.model.config import ATTENTION, DELTA
 from jgdn.model.delta import GatedDeltaNet
 from jgdn.model.mlp import MLP, MoE
@@ -25,7 +25,12 @@ class Layer(Part):
 
     @nn.compact
     def __call__(
-        self, x: jax.Array, residual: jax.Array, cache: Any, batch: Batch | Sequences, keep: jax.Array | None = None
+        self,
+        x: jax.Array,
+        residual: jax.Array,
+        cache: Any,
+        batch: ForwardBatch | Sequences,
+        keep: jax.Array | None = None,
     ) -> tuple[jax.Array, jax.Array, Any]:
         """With `keep`, only those tokens go on past the mixer."""
         c = self.config
@@ -45,7 +50,7 @@ class Layer(Part):
 
         normed, residual = norm(x, residual, "input_norm", mixer.first, self.kind == ATTENTION)
         x, cache = mixer(normed, cache, batch)
-        live = batch.live if isinstance(batch, Batch) else None
+        live = batch.live if isinstance(batch, ForwardBatch) else None
         if keep is not None and live is not None:
             x, residual, live = x[:, keep], residual[keep], live[keep]
         x = self.sum_shares(x)

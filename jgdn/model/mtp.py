@@ -5,7 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jgdn.model.batch import Batch, Sequences
+from jgdn.model.batch import ForwardBatch, Sequences
 from jgdn.model.layer import Layer
 from jgdn.model.part import Part
 from jgdn.pallas.activation import Activation
@@ -23,7 +23,12 @@ class MTPHead(Part):
         self.norm = self.vector("norm", width)
 
     def __call__(
-        self, following: jax.Array, hidden: jax.Array, cache: Any, batch: Batch | Sequences, keep: jax.Array | None
+        self,
+        following: jax.Array,
+        hidden: jax.Array,
+        cache: Any,
+        batch: ForwardBatch | Sequences,
+        keep: jax.Array | None,
     ) -> tuple[jax.Array, Any]:
         """From the hidden state at t and the embedding of token t + 1, the hidden state that predicts token t + 2."""
         eps = self.config.rms_norm_eps

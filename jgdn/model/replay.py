@@ -11,17 +11,22 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jgdn.model.batch import Batch
+from jgdn.common.sizes import BLOCK
+from jgdn.model.batch import ForwardBatch
 from jgdn.pallas.conv_open import conv_open
 from jgdn.pallas.conv_prefill import conv_prefill
 from jgdn.pallas.delta_chunk import delta_chunk, delta_open
 from jgdn.pallas.delta_state import DeltaWeights, OpenBlockState
 from jgdn.pallas.rows import OPEN_SPAN, OpenRows, PrefillRows
-from jgdn.pallas.sizes import BLOCK
 
 
 def delta_rule(
-    run: Callable[..., Any], qkvz: jax.Array, ba: jax.Array, weights: DeltaWeights, state: OpenBlockState, batch: Batch
+    run: Callable[..., Any],
+    qkvz: jax.Array,
+    ba: jax.Array,
+    weights: DeltaWeights,
+    state: OpenBlockState,
+    batch: ForwardBatch,
 ) -> tuple[jax.Array, OpenBlockState]:
     """The prompts' whole blocks go into the memory, and then every row's open block is read. `run` runs an op."""
     whole: Any = 0
@@ -43,7 +48,7 @@ def _whole_blocks(rows: PrefillRows) -> PrefillRows:
     return rows.replace(length=length, owner=jnp.where(is_whole, rows.owner, -1))
 
 
-def _open_blocks(batch: Batch) -> OpenRows:
+def _open_blocks(batch: ForwardBatch) -> OpenRows:
     decode, prefill, decodes = batch.decode, batch.prefill, batch.decode.slot >= 0
     length, start = jnp.where(decodes, decode.pending + decode.count, 0), jnp.arange(len(decodes)) * decode.width
     rows = OpenRows(decode.slot, decode.position - decode.pending, decode.pending, length, start, decode.fold)

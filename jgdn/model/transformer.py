@@ -6,7 +6,8 @@ import jax
 import jax.numpy as jnp
 from numpy.typing import ArrayLike
 
-from jgdn.model.batch import Batch, Sequences
+from jgdn.common.sizes import BLOCK
+from jgdn.model.batch import ForwardBatch, Sequences
 from jgdn.model.config import ATTENTION, DELTA
 from jgdn.model.image_inputs import Seen, image_grids, place_images
 from jgdn.model.layer import Layer
@@ -18,7 +19,6 @@ from jgdn.pallas.deterministic import Deterministic
 from jgdn.pallas.linear import head_logits
 from jgdn.pallas.norm import add_norm
 from jgdn.pallas.pages import Pages
-from jgdn.pallas.sizes import BLOCK
 from jgdn.pallas.weights import Weight
 
 
@@ -90,7 +90,7 @@ class Transformer(Part):
         return [sequences.apart(x)[:, :length] for x in hidden]
 
     def step(
-        self, x: jax.Array, state: State, pages: Pages, batch: Batch, layers: range
+        self, x: jax.Array, state: State, pages: Pages, batch: ForwardBatch, layers: range
     ) -> tuple[jax.Array, State, Pages]:
         """One step of the engine, from its buffer i32[T] to hidden states [T, D].
 
@@ -101,7 +101,7 @@ class Transformer(Part):
         return hidden, caches[DELTA], caches[ATTENTION]
 
     def draft(
-        self, following: jax.Array, hidden: jax.Array, pages: Pages, batch: Batch, keep: jax.Array | None
+        self, following: jax.Array, hidden: jax.Array, pages: Pages, batch: ForwardBatch, keep: jax.Array | None
     ) -> tuple[jax.Array, Pages]:
         """The MTP head's part of a step. Its pages come after those of the model's own layers."""
         pages = _at_layer(pages, self.config.layer_types.count(ATTENTION))
@@ -138,7 +138,7 @@ class Transformer(Part):
         return matrix.rows(ids - first, missing)
 
     def _through_layers(
-        self, stream: jax.Array, caches: Any, batch: Batch | Sequences, layers: range
+        self, stream: jax.Array, caches: Any, batch: ForwardBatch | Sequences, layers: range
     ) -> tuple[jax.Array, Any]:
         x, residual, types = stream[None], jnp.zeros_like(stream), self.config.layer_types
         for index in layers:

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Self
 
 from msgspec import Meta, Struct
 
-from jgdn.errors import RequestError, declared
+from jgdn.errors import RequestError, validate
 
 MAX_ASPECT_RATIO = 200  # that transformers' processor takes
 
@@ -68,7 +68,7 @@ class VisionConfig:
 
     def with_bounds(self, settings: Mapping[str, Any], name: str) -> Self:
         """With the areas that a processor's `settings` give. A bound that is given moves the other out of its way."""
-        given: _Bounds = declared(settings, _Bounds, name)
+        given: _Bounds = validate(settings, _Bounds, name)
         size = given.size or _Size()
         least, most = given.min_pixels or size.shortest_edge, given.max_pixels or size.longest_edge
         if least and most and least > most:

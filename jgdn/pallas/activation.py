@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 from flax import struct
 
+from jgdn.common.sizes import FP8_MAX, GROUP
 from jgdn.pallas.noise import Noise
-from jgdn.pallas.sizes import FP8_MAX, GROUP
 from jgdn.pallas.weights import FP8
 
 SCALE_RUN = 32  # scales are copied in runs of this many tokens, so their array is longer by one run

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jgdn.common.sizes import BLOCK
 from jgdn.pallas import portable
 from jgdn.pallas.hopper import CARDS, flash
 from jgdn.pallas.hopper import attention_decode as hopper_decode
@@ -16,7 +17,6 @@ from jgdn.pallas.op import Candidate, Example, Op
 from jgdn.pallas.pages import Pages
 from jgdn.pallas.portable import attention as any_card
 from jgdn.pallas.rows import DecodeRows, PrefillRows, example_prefill
-from jgdn.pallas.sizes import BLOCK
 
 _EXACT = jax.lax.Precision.HIGHEST
 

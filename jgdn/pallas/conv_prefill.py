@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jgdn.common.sizes import BLOCK
 from jgdn.pallas import portable
 from jgdn.pallas.delta_state import HISTORY, DeltaState, State
 from jgdn.pallas.hopper import CARDS
@@ -19,7 +20,6 @@ from jgdn.pallas.noise import Noise
 from jgdn.pallas.op import Candidate, Example, Op
 from jgdn.pallas.portable import elementwise
 from jgdn.pallas.rows import PrefillRows, example_prefill
-from jgdn.pallas.sizes import BLOCK
 
 
 def convolve(x: Array, weight: Array) -> Array:

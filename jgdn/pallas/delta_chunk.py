@@ -22,6 +22,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jgdn.common.sizes import BLOCK
 from jgdn.pallas import portable
 from jgdn.pallas.delta_state import L2_EPSILON, DeltaState, DeltaWeights
 from jgdn.pallas.hopper import CARDS
@@ -30,7 +31,6 @@ from jgdn.pallas.noise import Noise
 from jgdn.pallas.op import Candidate, Example, Op
 from jgdn.pallas.portable.delta_chunk import delta_chunk as portable_kernel
 from jgdn.pallas.rows import PrefillRows, example_prefill
-from jgdn.pallas.sizes import BLOCK
 
 _einsum = functools.partial(jnp.einsum, precision=lax.Precision.HIGHEST)
 _product = functools.partial(jnp.matmul, precision=lax.Precision.HIGHEST)

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from flax import struct
 
+from jgdn.common.sizes import BLOCK, round_up
 from jgdn.pallas.noise import Noise
-from jgdn.pallas.sizes import BLOCK, round_up
 
 HISTORY = 3  # the inputs before a token that its convolution reads
 L2_EPSILON = 1e-6

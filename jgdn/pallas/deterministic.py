@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jgdn.common.sizes import BLOCK, round_up
 from jgdn.pallas import attention, experts, kv_write, linear, norm, portable
 from jgdn.pallas.activation import Activation
 from jgdn.pallas.cards import Card
@@ -26,7 +27,6 @@ from jgdn.pallas.portable import deterministic as any_card
 from jgdn.pallas.portable import linear as portable_linear
 from jgdn.pallas.portable.experts import experts_needs as portable_experts_needs
 from jgdn.pallas.rows import DecodeRows, PrefillRows
-from jgdn.pallas.sizes import BLOCK, round_up
 from jgdn.pallas.weights import Dense, Experts, Weight
 
 TILE = 16  # tokens

@@ -14,8 +14,8 @@ import jax.numpy as jnp
 import numpy as np
 from flax import struct
 
+from jgdn.common.sizes import GROUP
 from jgdn.pallas.noise import Noise
-from jgdn.pallas.sizes import GROUP
 
 SMALLEST_GROUP = 16  # the depth of one product on the tensor cores
 

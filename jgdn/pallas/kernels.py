@@ -12,7 +12,7 @@ from jgdn.pallas.op import Candidate, Op
 from jgdn.pallas.reuse import lowered_once
 
 
-class Choice(NamedTuple):
+class KernelCall(NamedTuple):
     """A kernel that was chosen for a call, and is to be checked before it is trusted."""
 
     op: Op
@@ -31,7 +31,7 @@ class Kernels:
     def __init__(self, card: Card | None = None, failed: Mapping[Candidate, str] | None = None) -> None:
         self.card = card  # with none, every op runs its reference
         self.failed = dict(failed or {})  # candidates that are not to be used, and why
-        self.choices: dict[Hashable, Choice] = {}
+        self.choices: dict[Hashable, KernelCall] = {}
         self.fallbacks: dict[str, str] = {}  # ops that ran their reference for want of a kernel, and why
 
     def __call__(self, op: Op, *arguments: Any, **constants: Any) -> Any:
@@ -62,7 +62,7 @@ class Kernels:
         abstract = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), arguments)
         variant = op.variant(*abstract) if op.variant else repr(abstract)
         self.choices.setdefault(
-            (candidate, variant, *constants.items()), Choice(op, candidate, kernel, abstract, constants)
+            (candidate, variant, *constants.items()), KernelCall(op, candidate, kernel, abstract, constants)
         )
         return outputs
 

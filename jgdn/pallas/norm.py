@@ -5,6 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jgdn.common.sizes import BLOCK
 from jgdn.pallas import portable
 from jgdn.pallas.activation import Activation
 from jgdn.pallas.hopper import CARDS
@@ -12,7 +13,6 @@ from jgdn.pallas.hopper import norm as hopper
 from jgdn.pallas.noise import Noise
 from jgdn.pallas.op import ROUNDED, Candidate, Example, Op, random_like
 from jgdn.pallas.portable import elementwise
-from jgdn.pallas.sizes import BLOCK
 
 
 def normalize(x: jax.Array, eps: float) -> jax.Array:

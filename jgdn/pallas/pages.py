@@ -9,8 +9,8 @@ from flax import struct
 from jax import lax
 from jax.experimental.layout import Layout, with_layout_constraint
 
+from jgdn.common.sizes import FP8_MAX
 from jgdn.pallas.noise import Noise
-from jgdn.pallas.sizes import FP8_MAX
 from jgdn.pallas.weights import FP8
 
 

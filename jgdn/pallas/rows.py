@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import struct
 
-from jgdn.pallas.sizes import BLOCK
+from jgdn.common.sizes import BLOCK
 
 OPEN_SPAN = 2 * BLOCK  # a row's drafts may cross into the block after its open one
 

@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 from flax import struct
 
+from jgdn.common.sizes import FP8_MAX, GROUP
 from jgdn.pallas.grouped import Grouped
 from jgdn.pallas.noise import Noise
-from jgdn.pallas.sizes import FP8_MAX, GROUP
 
 FP8 = jnp.float8_e4m3fn
 

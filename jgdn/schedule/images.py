@@ -8,10 +8,10 @@ from functools import cached_property
 
 import numpy as np
 
-from jgdn.device.table import Table
-from jgdn.device.transfers import EncodeImage, PlaceImage, Transfer
+from jgdn.common.sizes import BLOCK
+from jgdn.common.table import Table
+from jgdn.common.transfers import EncodeImage, PlaceImage, Transfer
 from jgdn.model.image_positions import shift_after, shifts_within
-from jgdn.pallas.sizes import BLOCK
 from jgdn.schedule.stats import Stats
 
 # A prefix may end after an image's first few keys. With this, nobody can search for another image that shares them.

@@ -6,7 +6,7 @@ while a step in flight still uses it.
 
 import numpy as np
 
-from jgdn.device.transfers import Transfer
+from jgdn.common.transfers import Transfer
 
 
 class Pool:

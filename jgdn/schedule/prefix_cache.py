@@ -12,8 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from jgdn.device.transfers import HOST_RUN, FromHost, SaveState, ToHost
-from jgdn.pallas.sizes import BLOCK, pages_for, round_up
+from jgdn.common.sizes import BLOCK, pages_for, round_up
+from jgdn.common.transfers import HOST_RUN, FromHost, SaveState, ToHost
 from jgdn.schedule.pool import Pool
 from jgdn.schedule.prefix_tree import PrefixTree
 

@@ -6,7 +6,7 @@ from typing import Generic, TypeVar
 
 import numpy as np
 
-from jgdn.pallas.sizes import BLOCK
+from jgdn.common.sizes import BLOCK
 
 T = TypeVar("T")
 _TOKEN = np.dtype(np.int32).itemsize

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jgdn.device.table import ROW, STOP_TOKENS
+from jgdn.common.table import ROW, STOP_TOKENS
 from jgdn.schedule.images import NO_IMAGES, PromptImages
 from jgdn.schedule.prefix_cache import Use
 from jgdn.schedule.sampling_params import SamplingParams

@@ -9,8 +9,8 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import Meta
 
-from jgdn.device.table import MAX_LOGPROBS, MAX_STOP_TOKENS
-from jgdn.errors import declared, refusal
+from jgdn.common.table import MAX_LOGPROBS, MAX_STOP_TOKENS
+from jgdn.errors import refusal, validate
 
 MAX_STOP_STRINGS = 64
 MAX_STOP_LENGTH = 1024  # characters
@@ -55,7 +55,7 @@ class SamplingParams:
         for each in fields(self):
             if values[each.name] is not each.default:
                 plain = msgspec.to_builtins(values[each.name], enc_hook=_builtin)
-                values[each.name] = declared(plain, each.type, each.name)
+                values[each.name] = validate(plain, each.type, each.name)
         if self.seed is not None and not -(2**63) <= self.seed < 2**64:
             raise refusal("seed", "a 64-bit integer", self.seed)
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:

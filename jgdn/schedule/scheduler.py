@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jgdn.device.table import DECODE, PREFILL, Bucket, Table
-from jgdn.device.transfers import CopyPage, LoadState, Transfer
-from jgdn.pallas.sizes import BLOCK, pages_for, round_up
+from jgdn.common.sizes import BLOCK, pages_for, round_up
+from jgdn.common.table import DECODE, PREFILL, Bucket, Table
+from jgdn.common.transfers import CopyPage, LoadState, Transfer
 from jgdn.schedule.images import ImageFeed
 from jgdn.schedule.pool import Pool
 from jgdn.schedule.prefix_cache import PrefixCache, Use
@@ -26,7 +26,7 @@ class Chunk(NamedTuple):
 
 
 @dataclass
-class Plan:
+class ScheduledStep:
     table: Table
     requests: list[Request]  # by row
     admitted: list[Request]
@@ -117,7 +117,7 @@ class Scheduler:
         ending = (r.in_flight and r.limit - r.length <= reach and not r.keeps_replies for r in self.running)
         return bool(self.waiting) and len(self.running) == self.buckets[-1].rows and all(ending)
 
-    def plan(self) -> Plan | None:
+    def plan(self) -> ScheduledStep | None:
         self._admitted = []
         self._grow()
         decoding = [r for r in self.running if r.can_decode]
@@ -140,7 +140,7 @@ class Scheduler:
             self._write_chunk(table, row, chunk)
         for request, samples in zip(requests, table.rows["samples"].tolist(), strict=False):
             request.in_flight += samples
-        plan = Plan(table, requests, self._admitted, self.pool.take_transfers())
+        plan = ScheduledStep(table, requests, self._admitted, self.pool.take_transfers())
         self._snapshots(table, chunks)
         for request, *_ in chunks:
             request.unread = request.prefilled < request.prefill_end

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 
 from msgspec import Meta, Struct, field
 
-from jgdn.errors import RequestError, declared, refusal
+from jgdn.errors import RequestError, refusal, validate
 from jgdn.text.lark import Format, Kind
 from jgdn.text.template import ToolFormat
 from jgdn.text.tools import NAME, Tool, ToolUse
@@ -59,7 +59,7 @@ class _FormatFields(Struct):
 
 def asked_format(body: Json, parse: Callable[[bytes], Any], *others: Asked | None) -> Asked | None:
     """The one format that a request asks for. `parse` reads a schema sent as text. `others` are its dialect's own."""
-    fields = declared(body, _FormatFields)
+    fields = validate(body, _FormatFields)
     structured = fields.structured_outputs or _StructuredOutputs()
     for name, value in body.get("structured_outputs", {}).items():
         if value and name not in structured.__struct_fields__:
@@ -154,4 +154,4 @@ class ToolFields(Struct):
 
 def _functions(tools: Sequence[_Tool], path: str) -> Iterator[_Function]:
     for index, tool in enumerate(tools):
-        yield tool.function or declared({}, _Function, f"{path}[{index}].function")
+        yield tool.function or validate({}, _Function, f"{path}[{index}].function")

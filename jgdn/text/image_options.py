@@ -5,7 +5,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from jgdn.errors import RequestError, declared
+from jgdn.errors import RequestError, validate
 from jgdn.model.vision_config import VisionConfig
 from jgdn.schedule.sampling_params import Count
 
@@ -25,7 +25,7 @@ class _Limits(Struct):
 
 
 def most_images(limit_mm_per_prompt: Mapping[str, Any] | None) -> int:
-    limit = declared(limit_mm_per_prompt or {}, _Limits, "limit_mm_per_prompt").image
+    limit = validate(limit_mm_per_prompt or {}, _Limits, "limit_mm_per_prompt").image
     return limit if isinstance(limit, int) else limit.count
 
 
@@ -45,6 +45,6 @@ def requested(config: VisionConfig, settings: Any) -> VisionConfig:
 
 
 def _flat(settings: Any) -> dict[str, Any]:
-    flat = dict(declared(settings, dict[str, Any], BOUNDS))
-    inner = declared(flat.pop("images_kwargs", {}), dict[str, Any], f"{BOUNDS}.images_kwargs")
+    flat = dict(validate(settings, dict[str, Any], BOUNDS))
+    inner = validate(flat.pop("images_kwargs", {}), dict[str, Any], f"{BOUNDS}.images_kwargs")
     return flat | inner

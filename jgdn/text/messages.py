@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta, Struct
 
-from jgdn.errors import RequestError, declared, refusal
+from jgdn.errors import RequestError, refusal, validate
 
 MAX_MESSAGES = 16_384
 IMAGE_TYPES = ("image", "image_url", "input_image", "image_pil")
@@ -71,7 +71,7 @@ class Message(Struct):
 def normalise(messages: Sequence[Mapping[str, Any]]) -> list[Turn]:
     """Content is as `content_of` gives it, a system message is first or nowhere, there is a question, and results
     follow their calls."""
-    checked = declared(messages, Annotated[list[Message], Meta(min_length=1, max_length=MAX_MESSAGES)], "messages")
+    checked = validate(messages, Annotated[list[Message], Meta(min_length=1, max_length=MAX_MESSAGES)], "messages")
     turns: list[Turn] = []
     for role, group in groupby((_turn(m, f"messages[{i}]") for i, m in enumerate(checked)), lambda turn: turn["role"]):
         run = list(group)

@@ -3,8 +3,8 @@
 from collections.abc import Iterable
 from typing import Any
 
+from jgdn.common.table import Bucket
 from jgdn.device.runner import Runner
-from jgdn.device.table import Bucket
 from jgdn.engine.engine import Engine
 
 

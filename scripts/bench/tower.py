@@ -15,7 +15,7 @@ import tokenizers
 from PIL import Image
 
 from jgdn.checkpoint.locate import DEMO
-from jgdn.device.transfers import EncodeImage
+from jgdn.common.transfers import EncodeImage
 from jgdn.engine.engine import Engine
 from jgdn.model.config import ModelConfig
 from jgdn.model.vision_config import VisionConfig

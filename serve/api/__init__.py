@@ -1,1 +1,1 @@
-"""The HTTP dialects. Each only translates: a request in, and the events of a reply out. Start with exchange.py."""
+"""The HTTP dialects. Each only translates: a request in, and the events of a reply out. Start with handler.py."""

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 from msgspec import Meta
 
 from jgdn.engine.results import Token, Update
-from jgdn.errors import RequestError, declared
+from jgdn.errors import RequestError, validate
 from jgdn.schedule.sampling_params import Alternatives
 from jgdn.text.events import Arguments, CallOpened, End, Event, Text, Thinking
 from jgdn.text.formats import ToolFields, asked_format
@@ -27,7 +27,7 @@ class _Body(ChoicesBody):
 
 
 def conversation(model: ServedModel, fields: Json) -> Conversation:
-    options, use = ChatOptions.of(fields, model.template_defaults), declared(fields, ToolFields).use
+    options, use = ChatOptions.of(fields, model.template_defaults), validate(fields, ToolFields).use
     return Conversation(
         fields.get("messages", ()), options, fields.get("tools", ()), use, asked_format(fields, parse_body)
     )
@@ -38,7 +38,7 @@ class ChatExchange(ChoicesExchange):
 
     def __init__(self, model: ServedModel, fields: Json, id: str) -> None:
         refuse_unsupported(fields, UNSUPPORTED | {"echo": (False,)})
-        body: _Body = declared(fields, _Body)
+        body: _Body = validate(fields, _Body)
         if body.top_logprobs and not body.logprobs:
             raise RequestError("top_logprobs needs logprobs to be true.", "top_logprobs")
         chat = conversation(model, fields)

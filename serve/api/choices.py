@@ -10,7 +10,7 @@ from msgspec import Meta, Raw, Struct, field
 from jgdn.engine.results import Logprobs, Token, Update
 from jgdn.schedule.sampling_params import Alternatives
 from serve.api.errors import HttpError
-from serve.api.exchange import Choice, Exchange
+from serve.api.handler import ApiHandler, Choice
 from serve.api.long_answers import MANY_TOKENS, frame_parts
 from serve.api.model import ServedModel
 from serve.api.protocol import Json, frame, openai_error, to_json
@@ -51,7 +51,7 @@ def stream_failure(error: HttpError) -> bytes:
     return frame([openai_error(error)]) + DONE
 
 
-class ChoicesExchange(Exchange):
+class ChoicesExchange(ApiHandler):
     id_prefix: ClassVar[str]
     whole_object: ClassVar[str]
     event_object: ClassVar[str]

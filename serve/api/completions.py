@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from jgdn.engine.results import Logprobs, Token, Update
-from jgdn.errors import RequestError, declared, refusal
+from jgdn.errors import RequestError, refusal, validate
 from jgdn.schedule.sampling_params import Alternatives, Count, SamplingParams
 from jgdn.text.detokenizer import Detokenizer
 from jgdn.text.formats import asked_format, grammar_format
@@ -43,7 +43,7 @@ class CompletionExchange(ChoicesExchange):
 
     def __init__(self, model: ServedModel, fields: Json, id: str) -> None:
         refuse_unsupported(fields, UNSUPPORTED)
-        body: _Body = declared(fields, _Body)
+        body: _Body = validate(fields, _Body)
         self._alternatives = None if body.logprobs is False else body.logprobs
         scored = [
             count for count in (body.prompt_logprobs, self._alternatives if body.echo else None) if count is not None

@@ -15,7 +15,7 @@ from jgdn.text.reply import ReplyParser
 from jgdn.text.rules import ReplyRules
 from jgdn.text.tags import THINK
 from jgdn.text.tools import ToolUse
-from serve.api.exchange import Choice, Exchange
+from serve.api.handler import ApiHandler, Choice
 from serve.api.model import ServedModel
 from serve.api.protocol import Json, frame
 from serve.api.thinking import ChatOptions
@@ -81,7 +81,7 @@ class Reply:
         return events
 
 
-class PartsExchange(Exchange):
+class PartsExchange(ApiHandler):
     """One reply as a list of parts, each opened, written and closed by named events: Messages and Responses."""
 
     def __init__(self, prompt: ChatPrompt, choices: Sequence[Choice], stream: bool) -> None:

@@ -10,7 +10,7 @@ from typing import Any, Literal
 from msgspec import Struct, field
 
 from jgdn.engine.results import Update
-from jgdn.errors import RequestError, declared
+from jgdn.errors import RequestError, validate
 from jgdn.text.events import Arguments, CallClosed, CallCutOff, CallOpened, End, Event, Text, Thinking
 from jgdn.text.formats import ResponseFormat, ToolName, asked_format, function_entry, tool_use
 from jgdn.text.messages import Part, Source, content_of, joined, parts_of, source_of, unsupported
@@ -97,7 +97,7 @@ def stream_failure(error: HttpError) -> bytes:
 
 
 def count_tokens(model: ServedModel, fields: Json) -> Json:
-    chat = _conversation(model, declared(fields, _Body), fields)
+    chat = _conversation(model, validate(fields, _Body), fields)
     return {"input_tokens": len(chat.encode(model, fields, whole=True).ids)}
 
 
@@ -117,7 +117,7 @@ def _conversation(model: ServedModel, body: _Body, fields: Json) -> Conversation
 
     tools, entries = [], []
     for index, tool in enumerate(body.tools):
-        name = declared(tool.name, ToolName, f"tools[{index}].name")
+        name = validate(tool.name, ToolName, f"tools[{index}].name")
         tools.append(Tool(name, tool.input_schema or {}, bool(tool.strict)))
         entries.append(function_entry(name, tool.description, tool.input_schema))
     choice, named = body.tool_choice, body.tool_choice.type == "tool"
@@ -155,7 +155,7 @@ def _turns(message: _Message, path: str) -> list[Json]:
 
 
 def _result(content: Any, path: str) -> str | list[Any]:
-    parts = declared(content, str | list[_ResultPart] | None, path)
+    parts = validate(content, str | list[_ResultPart] | None, path)
     if isinstance(parts, list):
         parts = [part.tool_name or "" if part.type == "tool_reference" else part for part in parts]
     return content_of(parts, path, "\n")
@@ -172,7 +172,7 @@ class MessagesExchange(PartsExchange):
     """A call is sent once it is whole, since clients complete half an input and run it. One that is cut off is text."""
 
     def __init__(self, model: ServedModel, fields: Json, id: str) -> None:
-        body: _Body = declared(fields, _Body)
+        body: _Body = validate(fields, _Body)
         chat = _conversation(model, body, fields)
         prompt = ChatPrompt(model, chat, fields)
         if len(prompt.ids) >= model.context:  # Claude Code shortens its history on these words

@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from jgdn.errors import RequestError, declared, refusal
+from jgdn.errors import RequestError, refusal, validate
 from jgdn.schedule.sampling_params import SamplingParams
 from jgdn.text.images import Chat
 from serve.api.errors import CONTEXT_FULL, HttpError, too_large
-from serve.api.exchange import Choice
+from serve.api.handler import Choice
 from serve.api.protocol import Json
 
 if TYPE_CHECKING:
@@ -49,7 +49,7 @@ class ServedModel:
         self._seeds = None if seed is None else random.Random(seed)
 
     def check_name(self, name: Any) -> None:
-        if declared(name, str, "model") and not self._any_name and name not in self.names:
+        if validate(name, str, "model") and not self._any_name and name not in self.names:
             message = f"The model {name[:200]!r} does not exist. This server has {', '.join(self.names)}."
             raise HttpError(404, message, "model", "model_not_found")
 
@@ -58,7 +58,7 @@ class ServedModel:
         sampling = {"stop_in_thinking": self._stop_in_thinking} | {
             name: body[name] for name in _SAMPLING if name in body
         }
-        biases = declared(body.get("logit_bias", {}), dict, "logit_bias")
+        biases = validate(body.get("logit_bias", {}), dict, "logit_bias")
         try:
             sampling["logit_bias"] = {int(token): bias for token, bias in biases.items()}  # type: ignore[assignment]
         except ValueError:

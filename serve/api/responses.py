@@ -7,12 +7,12 @@ from collections.abc import Iterator
 from typing import Any
 
 from jgdn.engine.results import Update
-from jgdn.errors import RequestError, declared
+from jgdn.errors import RequestError, validate
 from jgdn.text.events import Arguments, CallClosed, CallCutOff, CallOpened, End, Event, Text, Thinking
 from jgdn.text.tools import to_json
 from serve.api.conversation import ChatPrompt, PartsExchange
 from serve.api.errors import CONTEXT_FULL, HttpError
-from serve.api.exchange import Choice
+from serve.api.handler import Choice
 from serve.api.model import ServedModel
 from serve.api.protocol import Json, frame, new_id
 from serve.api.responses_input import Body, Callee, conversation
@@ -37,7 +37,7 @@ class ResponsesExchange(PartsExchange):
     """A custom tool's call is sent once it is whole, since half of its free text would look no different."""
 
     def __init__(self, model: ServedModel, fields: Json, id: str) -> None:
-        body: Body = declared(fields, Body)
+        body: Body = validate(fields, Body)
         chat, self._callees = conversation(model, body, fields)
         prompt = ChatPrompt(model, chat, fields)
         self._outcome: Json = {"status": "in_progress"}

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from msgspec import Struct, field
 
-from jgdn.errors import RequestError, declared, refusal
+from jgdn.errors import RequestError, refusal, validate
 from jgdn.text.formats import ResponseFormat, ToolName, asked_format, function_entry, tool_use
 from jgdn.text.messages import Content, content_of, text_of
 from jgdn.text.tools import Tool, ToolUse
@@ -118,7 +118,7 @@ def _callable(tools: Sequence[_Tool], path: str, namespace: str | None = None) -
     """Built-in tools, such as web search, are left out: Codex sends them unasked."""
     for index, tool in enumerate(tools):
         if tool.type in ("function", "custom", "namespace"):
-            name = declared(tool.name, ToolName, f"{path}[{index}].name")
+            name = validate(tool.name, ToolName, f"{path}[{index}].name")
             if tool.type == "namespace":
                 yield from _callable(tool.tools or (), f"{path}[{index}].tools", name)
             else:
@@ -161,7 +161,7 @@ def _messages(items: Sequence[_Item]) -> list[Json]:
             call = {"id": item.call_id, "name": shown(item.namespace, item.name), "arguments": arguments}
             turn()["tool_calls"].append(call)
         elif kind in ("function_call_output", "custom_tool_call_output"):
-            output = content_of(declared(item.output, Content, f"{path}.output"), f"{path}.output", "\n")
+            output = content_of(validate(item.output, Content, f"{path}.output"), f"{path}.output", "\n")
             messages.append({"role": "tool", "tool_call_id": item.call_id, "content": output})
         elif kind == "message":
             raise refusal(f"{path}.role", "user, assistant, system or developer", None)

@@ -7,12 +7,12 @@ from serve.api import choices, messages, responses, tokens
 from serve.api.chat import ChatExchange
 from serve.api.completions import CompletionExchange
 from serve.api.errors import HttpError
-from serve.api.exchange import Exchange
+from serve.api.handler import ApiHandler
 from serve.api.model import ServedModel
 from serve.api.protocol import Json, openai_error
 
 # Each takes the body's fields, and those that generate take the request's id too.
-GENERATING: dict[str, Callable[[ServedModel, Json, str], Exchange]] = {
+GENERATING: dict[str, Callable[[ServedModel, Json, str], ApiHandler]] = {
     "/v1/completions": CompletionExchange,
     "/v1/chat/completions": ChatExchange,
     "/v1/messages": messages.MessagesExchange,

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct, field
 
-from jgdn.errors import declared
+from jgdn.errors import validate
 from serve.api.protocol import Json
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
@@ -93,9 +93,9 @@ class ChatOptions:
     @classmethod
     def of(cls, body: Json, defaults: Mapping[str, Any]) -> "ChatOptions":
         """A request's chat_template_kwargs come before its other fields, and those before the defaults."""
-        fields = declared(body, _TemplateFields)
+        fields = validate(body, _TemplateFields)
         kwargs = fields.chat_template_kwargs
-        asked = _settled(declared(body, _Switches), declared(kwargs, _Switches, "chat_template_kwargs"))
+        asked = _settled(validate(body, _Switches), validate(kwargs, _Switches, "chat_template_kwargs"))
         settings = default_settings(defaults) | asked
         budget, shown = settings.pop("budget", -1), settings.pop("shown", True)
         top = {name: body[name] for name in fields.__struct_fields__ if name in body and name != "chat_template_kwargs"}
@@ -114,7 +114,7 @@ class ChatOptions:
 
 
 def default_settings(defaults: Mapping[str, Any]) -> Json:
-    return _settled(declared(defaults, _Switches))
+    return _settled(validate(defaults, _Switches))
 
 
 def _settled(*layers: _Switches) -> Json:

@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from jgdn.errors import declared, refusal
+from jgdn.errors import refusal, validate
 from jgdn.schedule.sampling_params import Count
 from serve.api.chat import conversation
 from serve.api.long_answers import MANY_TOKENS
@@ -26,14 +26,14 @@ def tokenize(model: ServedModel, fields: Json) -> Json:
     else:
         raise refusal("prompt", "text, unless there are messages", text)
     spelt = None
-    if declared(fields, _Tokenize).return_token_strs:
+    if validate(fields, _Tokenize).return_token_strs:
         spellings = {token: model.tokenizer.decode([token]) for token in set(tokens)}
         spelt = [spellings[token] for token in tokens]
     return {"count": len(tokens), "max_model_len": model.context, "tokens": tokens, "token_strs": spelt}
 
 
 def detokenize(model: ServedModel, fields: Json) -> Json:
-    tokens = declared(fields, _Detokenize).tokens
+    tokens = validate(fields, _Detokenize).tokens
     at_most("tokens", "The number of tokens", len(tokens), model.most_tokens)
     runs = (tokens[start : start + MANY_TOKENS] for start in range(0, len(tokens), MANY_TOKENS))
     return {"prompt": model.tokenizer.decode_runs(runs)}

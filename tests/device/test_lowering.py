@@ -5,7 +5,7 @@ from dataclasses import replace
 import jax
 import pytest
 
-from jgdn.device.table import Bucket
+from jgdn.common.table import Bucket
 from jgdn.model import config as published
 from jgdn.pallas.cards import H100
 from jgdn.pallas.deterministic import TWINS

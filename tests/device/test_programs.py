@@ -1,6 +1,6 @@
 from dataclasses import replace
 
-from jgdn.device.table import Bucket
+from jgdn.common.table import Bucket
 from jgdn.model.config import SHAPES
 from tests.device.shapes import abstract_programs
 

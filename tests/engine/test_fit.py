@@ -13,7 +13,7 @@ from jgdn.checkpoint.vision import Tower
 from jgdn.device import memory
 from jgdn.device.step import Step
 from jgdn.engine import plan
-from jgdn.engine.fit import Room
+from jgdn.engine.fit import MemoryPlanner
 from jgdn.engine.options import Options
 from jgdn.engine.vision import plan_with_tower
 from jgdn.model.config import SHAPES
@@ -24,12 +24,12 @@ from jgdn.model.vision_config import VisionConfig
 def fit(shape, gib, stored=None, **options):
     chosen = Options(**options)
     total, mesh = int(gib * chosen.gpu_memory_utilization * 2**30), make_mesh(chosen.tensor_parallel_size)
-    return Room(Checkpoint(SHAPES[shape], quantized=stored), chosen, mesh, jnp.bfloat16, total).fit()
+    return MemoryPlanner(Checkpoint(SHAPES[shape], quantized=stored), chosen, mesh, jnp.bfloat16, total).fit()
 
 
 def plan_int4_with_images(monkeypatch, shape, gib, **options):
     monkeypatch.setattr(memory, "available", lambda *_: int(0.9 * gib * 2**30))
-    monkeypatch.setattr(plan, "Room", lambda *arguments: replace(Room(*arguments), cpu=False))
+    monkeypatch.setattr(plan, "MemoryPlanner", lambda *arguments: replace(MemoryPlanner(*arguments), cpu=False))
     checkpoint, tower = Checkpoint(SHAPES[shape]), Tower(replace(SHAPES[shape], vision=VisionConfig()))
     chosen = Options(load_format="dummy", quantization="int4", dtype="bfloat16", **options)
     return plan_with_tower(checkpoint, tower, chosen, Step)

@@ -18,8 +18,8 @@ import numpy as np
 from jax.experimental import topologies
 from jax.experimental.mosaic.gpu import core
 
+from jgdn.common.table import Bucket
 from jgdn.device.compiler import GPU_OPTIONS
-from jgdn.device.table import Bucket
 from jgdn.model.config import SHAPES, interleave_layers
 from jgdn.pallas import linear, reuse
 from jgdn.pallas.activation import Activation

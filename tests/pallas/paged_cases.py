@@ -8,10 +8,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jgdn.common.sizes import BLOCK
 from jgdn.pallas.hopper.mosaic import pl, plgpu
 from jgdn.pallas.pages import Pages
 from jgdn.pallas.rows import DecodeRows, PrefillRows
-from jgdn.pallas.sizes import BLOCK
 from jgdn.pallas.weights import FP8
 from tests.pallas.conftest import SECOND, as_second, run_kernel
 

@@ -5,11 +5,11 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from jgdn.common.sizes import BLOCK
 from jgdn.pallas.attention import attention_prefill, attention_prefill_reference
 from jgdn.pallas.hopper.attention_prefill import attention_prefill as attention_prefill_kernel
 from jgdn.pallas.portable import attention as any_card
 from jgdn.pallas.rows import PrefillRows
-from jgdn.pallas.sizes import BLOCK
 from tests.pallas.conftest import lower_for_cuda, needs_mosaic, portable, start_up_error, unmet
 from tests.pallas.paged_cases import SMALL, abstract_pages, prefill_case, run_attention
 

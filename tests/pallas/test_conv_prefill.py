@@ -7,11 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from jgdn.common.sizes import BLOCK
 from jgdn.pallas.conv_prefill import conv_prefill, conv_prefill_reference
 from jgdn.pallas.delta_state import DeltaState
 from jgdn.pallas.hopper.conv_prefill import conv_prefill as conv_prefill_kernel
 from jgdn.pallas.rows import Row, example_prefill, prefill_rows
-from jgdn.pallas.sizes import BLOCK
 from tests.pallas.conftest import (
     SECOND,
     as_second,

@@ -8,12 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from jgdn.common.sizes import BLOCK
 from jgdn.pallas.delta_chunk import delta_chunk, delta_chunk_reference
 from jgdn.pallas.delta_state import DeltaState, DeltaWeights
 from jgdn.pallas.hopper import delta_scan
 from jgdn.pallas.portable.delta_chunk import delta_chunk as portable_kernel
 from jgdn.pallas.rows import Row, example_prefill, prefill_rows
-from jgdn.pallas.sizes import BLOCK
 from tests.pallas.conftest import (
     SECOND,
     as_second,

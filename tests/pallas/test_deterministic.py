@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from jgdn.model import replay
-from jgdn.model.batch import Batch
+from jgdn.model.batch import ForwardBatch
 from jgdn.model.config import SHAPES
 from jgdn.pallas.activation import Activation
 from jgdn.pallas.conv_open import conv_open
@@ -103,7 +103,7 @@ def test_a_step_that_crosses_a_block_gets_the_bits_of_a_prompt(hopper):
         decodes, one = pending is not None, partial(jnp.full, 1)
         rows = DecodeRows(*map(one, (decodes - 1, position, count, pending or 0, int((pending or 0) >= 64))), 8)
         chunk = None if decodes else prefill_rows(2, [Row(0, count, -1, 0)])[0]
-        batch = Batch.of(SHAPES["0.8B"], 8 if decodes else 128, rows, chunk, jnp.zeros((1, 2), int))
+        batch = ForwardBatch.of(SHAPES["0.8B"], 8 if decodes else 128, rows, chunk, jnp.zeros((1, 2), int))
         own = (x[position:][: len(batch.live)] for x in (qkvz, ba))
         out, state = run_layer(*own, state, batch)
         return out[:count].astype(np.float32), state

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import pytest
 from jax.extend import core
 
-from jgdn.device.table import Bucket
+from jgdn.common.table import Bucket
 from jgdn.model.config import SHAPES, interleave_layers
 from jgdn.pallas import kernels
 from jgdn.pallas.cards import H100, lowering

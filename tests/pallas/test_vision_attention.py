@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from jgdn.checkpoint.vision import Tower
-from jgdn.device.table import Bucket
-from jgdn.device.tower import image_ladder, working_bytes
+from jgdn.common.table import Bucket
+from jgdn.device.tower import image_buckets, working_bytes
 from jgdn.model.config import SHAPES
 from jgdn.model.sharding import make_mesh
 from jgdn.model.vision_config import VisionConfig
@@ -70,7 +70,7 @@ def largest_program(devices=1):
     )
     whole = jax.NamedSharding(mesh, jax.P())
     params = jax.tree.map(lambda leaf: leaf.update(sharding=whole), tower.abstract(jnp.bfloat16))
-    sizes = image_ladder(tower.vision.most_tokens, cpu=False)
+    sizes = image_buckets(tower.vision.most_tokens, cpu=False)
     programs = abstract_programs(tower.config, [Bucket(128, 1, True, 1)], mesh=mesh, tower=params, image_sizes=sizes)
     assert sizes == (256, 512, 1024, 2048, 4096, 8192, 16_384)
     return tower.config, programs["encode_image", sizes[-1]]

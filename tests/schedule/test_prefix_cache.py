@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from jgdn.device.table import ladder
+from jgdn.common.table import make_buckets
 from jgdn.schedule.pool import Pool
 from jgdn.schedule.prefix_cache import PrefixCache
 from jgdn.schedule.request import Limits, Request
@@ -16,7 +16,7 @@ class Host:
     def __init__(self, pages, host_pages=0):
         self.pool, self.rng = Pool(SLOTS + 2, pages), np.random.default_rng(0)
         self.cache = PrefixCache(self.pool, STATE_PAGES, host_pages, patience=SLOTS)
-        buckets = ladder([1] * SLOTS, 2048, 2)
+        buckets = make_buckets([1] * SLOTS, 2048, 2)
         self.scheduler = Scheduler(self.pool, self.cache, buckets, max_prompt_tokens=2048, message_start=START)
 
     def message(self, length):

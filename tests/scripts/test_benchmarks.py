@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from jgdn.checkpoint.settings import read_config
-from jgdn.device.table import ladder
+from jgdn.common.table import make_buckets
 from jgdn.model.config import SHAPES, interleave_layers
 from scripts import bench_decode, bench_engine, bench_table, bench_weights
 from scripts.bench import forced
@@ -41,7 +41,7 @@ def test_bench_decode_fills_the_table(shape):
 
 
 def test_timed_work_keeps_the_steps_that_a_whole_engine_would_take():
-    kept = timed_buckets(ladder([9] * 32, 2048, 2), [5], [512, 2048 + 129])
+    kept = timed_buckets(make_buckets([9] * 32, 2048, 2), [5], [512, 2048 + 129])
     assert [bucket.rows for bucket in kept if not bucket.prefill] == [1, 8, 32]
     assert [bucket.tokens for bucket in kept if bucket.prefill] == [128, 256, 512, 2048]
 

@@ -6,13 +6,13 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jgdn.common.sizes import BLOCK
 from jgdn.pallas.hopper import flash, overlapping
 from jgdn.pallas.hopper.flash import HEAD, PAGE, TILE
 from jgdn.pallas.hopper.mosaic import pl, plgpu
 from jgdn.pallas.hopper.registers import scale_rows
 from jgdn.pallas.pages import Pages
 from jgdn.pallas.rows import PrefillRows
-from jgdn.pallas.sizes import BLOCK
 
 
 def _attend_in_turn(ring: flash.Ring, steps: jax.Array, q: Any, first: jax.Array) -> flash.Softmax:

@@ -7,12 +7,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jgdn.common.sizes import BLOCK
 from jgdn.pallas.delta_state import DeltaState
 from jgdn.pallas.hopper import overlapping
 from jgdn.pallas.hopper.mosaic import pl, plgpu
 from jgdn.pallas.hopper.registers import THREADS
 from jgdn.pallas.rows import PrefillRows
-from jgdn.pallas.sizes import BLOCK
 
 SPAN, STRIDE = 32, 8  # the tokens that a thread walks down, and how many of them it loads at once
 

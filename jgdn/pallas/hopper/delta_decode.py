@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jgdn.common.sizes import FP8_MAX, round_up
 from jgdn.pallas.activation import Activation
 from jgdn.pallas.delta_state import HISTORY, L2_EPSILON, DeltaState, DeltaWeights
 from jgdn.pallas.hopper import PROCESSORS, overlapping
@@ -31,7 +32,6 @@ from jgdn.pallas.hopper.registers import (
     times_transposed,
 )
 from jgdn.pallas.rows import DecodeRows
-from jgdn.pallas.sizes import FP8_MAX, round_up
 
 HEAD = 128  # K and V; also the threads of a block
 HALF = 64  # the rows of M that are on the chip at a time: with so few, three blocks share a multiprocessor

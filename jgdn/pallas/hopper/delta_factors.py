@@ -20,12 +20,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jgdn.common.sizes import BLOCK
 from jgdn.pallas.delta_state import L2_EPSILON
 from jgdn.pallas.hopper import PROCESSORS, overlapping
 from jgdn.pallas.hopper.mosaic import pl, plgpu
 from jgdn.pallas.hopper.registers import swizzled, times
 from jgdn.pallas.rows import PrefillRows
-from jgdn.pallas.sizes import BLOCK
 
 HEAD = 128  # K and V
 SQUARE = (BLOCK, BLOCK)

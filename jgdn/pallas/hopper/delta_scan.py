@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jgdn.common.sizes import BLOCK
 from jgdn.pallas.delta_state import DeltaState, DeltaWeights
 from jgdn.pallas.hopper import PROCESSORS, overlapping
 from jgdn.pallas.hopper.delta_factors import (
@@ -33,7 +34,6 @@ from jgdn.pallas.hopper.delta_factors import (
 from jgdn.pallas.hopper.mosaic import pl, plgpu
 from jgdn.pallas.hopper.registers import load
 from jgdn.pallas.rows import PrefillRows
-from jgdn.pallas.sizes import BLOCK
 
 PART = 64  # value channels on one SM: the height of a wgmma
 STAGES = 3

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jgdn.common.sizes import GROUP
 from jgdn.pallas.activation import Activation
 from jgdn.pallas.hopper import PROCESSORS, expert_routing, tilings
 from jgdn.pallas.hopper import attention_decode as usual
@@ -16,7 +17,6 @@ from jgdn.pallas.hopper.linear import operands
 from jgdn.pallas.hopper.products import float32_product, gated_product, product
 from jgdn.pallas.pages import Pages
 from jgdn.pallas.rows import DecodeRows
-from jgdn.pallas.sizes import GROUP
 from jgdn.pallas.weights import BlockFP8, Dense, Experts, Weight
 
 

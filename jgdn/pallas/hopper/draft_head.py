@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jgdn.common.sizes import FP8_MAX, GROUP
 from jgdn.pallas.hopper import PROCESSORS, overlapping
 from jgdn.pallas.hopper.mosaic import pl, plgpu
 from jgdn.pallas.hopper.registers import (
@@ -26,7 +27,6 @@ from jgdn.pallas.hopper.registers import (
     swizzled,
     warp_rows,
 )
-from jgdn.pallas.sizes import FP8_MAX, GROUP
 from jgdn.pallas.weights import FP8, TwoBit
 
 WARPGROUPS = 4  # of a block. Each has its own ring, so that one unpacks while another multiplies

@@ -8,12 +8,12 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jgdn.common.sizes import GROUP
 from jgdn.pallas.hopper.expert_routing import CHOICES, Routes, Tokens
 from jgdn.pallas.hopper.expert_tile import Weights, by_token, gated_hidden, hidden_type_of, multiply
 from jgdn.pallas.hopper.mosaic import pl
 from jgdn.pallas.hopper.registers import TILE, column_layout, iota, lane_layout, launch, load
 from jgdn.pallas.hopper.signals import signal, wait_for
-from jgdn.pallas.sizes import GROUP
 
 NextUser = Callable[[Any], jax.Array]  # from a place in the routing table on, the first that names the same expert
 

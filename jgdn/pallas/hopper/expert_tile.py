@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jgdn.common.sizes import FP8_MAX, GROUP
 from jgdn.pallas.hopper.cache_hint import read_once
 from jgdn.pallas.hopper.expert_pipeline import expert_scales, with_matrix
 from jgdn.pallas.hopper.expert_routing import Tokens
@@ -20,7 +21,6 @@ from jgdn.pallas.hopper.registers import (
     store_transposed,
     swizzled,
 )
-from jgdn.pallas.sizes import FP8_MAX, GROUP
 from jgdn.pallas.weights import FP8
 
 Weights = tuple[Any, Any]  # the routed experts' Weight, with a leading E, and the shared one's

@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jgdn.common.sizes import GROUP
 from jgdn.pallas.activation import Activation
 from jgdn.pallas.hopper import expert_order, expert_products, expert_routing, tilings
 from jgdn.pallas.hopper.groups import activation_needs, with_fp8
@@ -13,7 +14,6 @@ from jgdn.pallas.hopper.matmul import TOKEN_RUN, Operands
 from jgdn.pallas.hopper.products import gated_product, product
 from jgdn.pallas.hopper.read_ahead import Ahead, from_the_start
 from jgdn.pallas.hopper.registers import TILE, f32
-from jgdn.pallas.sizes import GROUP
 from jgdn.pallas.weights import BlockFP8, Dense, Experts
 
 FEW = 32  # tokens that one tile holds without being sorted

@@ -12,12 +12,12 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jgdn.common.sizes import BLOCK
 from jgdn.pallas.hopper.cache_hint import read_once
 from jgdn.pallas.hopper.mosaic import pl, plgpu
 from jgdn.pallas.hopper.registers import swizzled, times_transposed
 from jgdn.pallas.pages import Pages
 from jgdn.pallas.portable.fp8_pages import LINES, widen_lines
-from jgdn.pallas.sizes import BLOCK
 
 PAGE = BLOCK
 TILE = 64  # queries

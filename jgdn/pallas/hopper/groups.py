@@ -7,11 +7,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jgdn.common.sizes import BLOCK, FP8_MAX, GROUP
 from jgdn.pallas.activation import SCALE_RUN, Activation
 from jgdn.pallas.hopper import overlapping
 from jgdn.pallas.hopper.mosaic import pl, plgpu
 from jgdn.pallas.hopper.registers import spread
-from jgdn.pallas.sizes import BLOCK, FP8_MAX, GROUP
 from jgdn.pallas.weights import FP8
 
 Ref = Any

@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jgdn.common.sizes import FP8_MAX
 from jgdn.pallas.hopper import flash, overlapping
 from jgdn.pallas.hopper.mosaic import pl, plgpu
 from jgdn.pallas.pages import Pages
-from jgdn.pallas.sizes import FP8_MAX
 
 _TOKENS = 8  # a block of the grid takes one head of this many tokens
 

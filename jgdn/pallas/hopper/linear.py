@@ -4,6 +4,7 @@ from typing import Any
 
 import jax
 
+from jgdn.common.sizes import GROUP
 from jgdn.pallas.activation import Activation
 from jgdn.pallas.grouped import Grouped
 from jgdn.pallas.hopper import tilings
@@ -11,7 +12,6 @@ from jgdn.pallas.hopper.groups import activation_needs, with_fp8
 from jgdn.pallas.hopper.matmul import ROWS, Operands
 from jgdn.pallas.hopper.products import float32_product, gate, gated_product, product
 from jgdn.pallas.portable import matmul as portable
-from jgdn.pallas.sizes import GROUP
 from jgdn.pallas.weights import BlockFP8, Dense, Weight
 
 

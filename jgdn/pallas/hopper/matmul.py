@@ -15,12 +15,12 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jgdn.common.sizes import GROUP
 from jgdn.pallas.activation import SCALE_RUN
 from jgdn.pallas.hopper.cache_hint import read_once
 from jgdn.pallas.hopper.groups import Ref
 from jgdn.pallas.hopper.mosaic import pl, plgpu
 from jgdn.pallas.hopper.registers import lane_layout, load, spread, swizzled
-from jgdn.pallas.sizes import GROUP
 
 ROWS = 64  # of one wgmma's left operand
 SWIZZLE = 128  # bytes in a row of a shared-memory tile

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jgdn.common.sizes import GROUP
 from jgdn.pallas.activation import Activation
 from jgdn.pallas.hopper import overlapping
 from jgdn.pallas.hopper.groups import (
@@ -23,7 +24,6 @@ from jgdn.pallas.hopper.groups import (
 )
 from jgdn.pallas.hopper.mosaic import pl, plgpu
 from jgdn.pallas.hopper.registers import lane_layout, spread
-from jgdn.pallas.sizes import GROUP
 from jgdn.pallas.weights import FP8
 
 

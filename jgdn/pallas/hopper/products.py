@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jgdn.common.sizes import FP8_MAX, GROUP
 from jgdn.pallas.activation import Activation
 from jgdn.pallas.grouped import Grouped
 from jgdn.pallas.hopper import overlapping
@@ -28,7 +29,6 @@ from jgdn.pallas.hopper.mosaic import pl, plgpu
 from jgdn.pallas.hopper.registers import load, spread, store_transposed, swizzled
 from jgdn.pallas.hopper.tile_loops import multiply_tiles
 from jgdn.pallas.hopper.widening import WideningPipeline
-from jgdn.pallas.sizes import FP8_MAX, GROUP
 from jgdn.pallas.weights import FP8
 
 

@@ -3,11 +3,11 @@
 import math
 from dataclasses import replace
 
+from jgdn.common.sizes import GROUP
 from jgdn.pallas.grouped import Grouped
 from jgdn.pallas.hopper import PROCESSORS
 from jgdn.pallas.hopper.matmul import ROWS, SWIZZLE, Operands, Tiling, tile_count
 from jgdn.pallas.portable.formats import lines_of
-from jgdn.pallas.sizes import GROUP
 
 KIB = 1024
 FEW = 72  # up to this many tokens, a block of one warpgroup keeps up with memory

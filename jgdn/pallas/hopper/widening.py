@@ -12,13 +12,13 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jgdn.common.sizes import GROUP
 from jgdn.pallas.hopper.groups import Ref
 from jgdn.pallas.hopper.matmul import ROWS, SWIZZLE, Operands, Pipeline, Place, Tiling
 from jgdn.pallas.hopper.mosaic import pl, plgpu
 from jgdn.pallas.hopper.registers import swizzled
 from jgdn.pallas.portable import mma
 from jgdn.pallas.portable.formats import grouped_format, lines_of, scaled
-from jgdn.pallas.sizes import GROUP
 
 
 @dataclasses.dataclass

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jgdn.common.sizes import BLOCK
 from jgdn.pallas.cards import processors
 from jgdn.pallas.hopper import flash
 from jgdn.pallas.hopper.attention_decode import Division, divide, merge, tiling
@@ -20,7 +21,6 @@ from jgdn.pallas.portable import mma
 from jgdn.pallas.portable.fp8_pages import widen_lines
 from jgdn.pallas.portable.pipeline import Copy, compiler_params, pipeline, start, tiles
 from jgdn.pallas.rows import DecodeRows, PrefillRows
-from jgdn.pallas.sizes import BLOCK
 
 KEYS = PAGE // 2
 

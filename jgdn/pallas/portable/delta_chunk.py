@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jgdn.common.sizes import BLOCK
 from jgdn.pallas.cards import processors
 from jgdn.pallas.delta_state import DeltaState, DeltaWeights
 from jgdn.pallas.hopper import delta_factors as hopper
@@ -28,7 +29,6 @@ from jgdn.pallas.hopper.registers import load, store_transposed
 from jgdn.pallas.portable import mma
 from jgdn.pallas.portable.pipeline import compiler_params, start, tiles, wait
 from jgdn.pallas.rows import PrefillRows
-from jgdn.pallas.sizes import BLOCK
 
 
 class _Instructions(hopper.Instructions):

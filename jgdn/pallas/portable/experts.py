@@ -3,13 +3,13 @@
 import jax
 import jax.numpy as jnp
 
+from jgdn.common.sizes import GROUP
 from jgdn.pallas.activation import Activation
 from jgdn.pallas.grouped import Grouped
 from jgdn.pallas.hopper import expert_order, expert_routing
 from jgdn.pallas.hopper.groups import activation_needs
 from jgdn.pallas.portable import linear
 from jgdn.pallas.portable.matmul import MOST, product
-from jgdn.pallas.sizes import GROUP
 from jgdn.pallas.weights import Experts, Weight
 
 

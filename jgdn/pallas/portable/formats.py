@@ -7,12 +7,12 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jgdn.common.sizes import GROUP
 from jgdn.pallas.grouped import E4M3, INT4, INT8, Code, Grouped
 from jgdn.pallas.hopper.mosaic import plgpu
 from jgdn.pallas.hopper.registers import f32, load, spread
 from jgdn.pallas.portable import widen
 from jgdn.pallas.portable.mma import columns, left, left_layout, side_by_side
-from jgdn.pallas.sizes import GROUP
 from jgdn.pallas.weights import FP8, BlockFP8, Dense, TwoBit
 
 

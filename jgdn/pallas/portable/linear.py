@@ -5,12 +5,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jgdn.common.sizes import GROUP
 from jgdn.pallas.activation import Activation
 from jgdn.pallas.grouped import Grouped
 from jgdn.pallas.hopper.groups import activation_needs
 from jgdn.pallas.hopper.registers import TILE
 from jgdn.pallas.portable.matmul import FEW, product, product_pair
-from jgdn.pallas.sizes import GROUP
 from jgdn.pallas.weights import Dense, TwoBit, Weight
 
 

@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jgdn.common.sizes import GROUP, round_up
 from jgdn.pallas.cards import processors
 from jgdn.pallas.hopper.groups import sigmoid
 from jgdn.pallas.hopper.mosaic import pl, plgpu
@@ -18,7 +19,6 @@ from jgdn.pallas.hopper.registers import TILE, launch, store_transposed, take
 from jgdn.pallas.portable import SHARED_BYTES, mma
 from jgdn.pallas.portable.formats import Format, Stream, scaled, stream_of
 from jgdn.pallas.portable.pipeline import Copy, pipeline, start_small, tiles
-from jgdn.pallas.sizes import GROUP, round_up
 from jgdn.pallas.weights import Dense
 
 FEW = 32  # tokens with which a product waits for memory, and is better off in more and smaller blocks

@@ -9,11 +9,11 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jgdn.common.sizes import round_up
 from jgdn.pallas.hopper.mosaic import pl, plgpu
 from jgdn.pallas.hopper.registers import iota, launch, load, spread
 from jgdn.pallas.portable import mma
 from jgdn.pallas.portable.pipeline import Copy, pipeline, tiles
-from jgdn.pallas.sizes import round_up
 
 QUERIES, KEYS, STAGES = 128, 64, 3
 

@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jgdn.common.sizes import BLOCK
 from jgdn.model.config import SHAPES, ModelConfig
 from jgdn.pallas.attention import attention_decode_reference, attention_prefill_reference
 from jgdn.pallas.hopper.attention_decode import attention_decode
@@ -21,7 +22,6 @@ from jgdn.pallas.hopper.kv_write import kv_write
 from jgdn.pallas.kv_write import kv_write_reference
 from jgdn.pallas.pages import Pages
 from jgdn.pallas.rows import DecodeRows, PrefillRows
-from jgdn.pallas.sizes import BLOCK
 from jgdn.pallas.weights import FP8
 from scripts.bench.timing import Row, Timer, ceilings, checked, torch_seconds
 

@@ -11,12 +11,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jgdn.common.sizes import BLOCK
 from jgdn.pallas import rows as prefill
 from jgdn.pallas.conv_prefill import conv_prefill_reference
 from jgdn.pallas.delta_chunk import delta_chunk_reference
 from jgdn.pallas.hopper.conv_prefill import conv_prefill
 from jgdn.pallas.hopper.delta_scan import delta_chunk
-from jgdn.pallas.sizes import BLOCK
 from scripts.bench.kernels.delta_decode import DIM, HEADS, KEY_HEADS, inputs
 from scripts.bench.timing import Row, Timer, ceilings, checked, torch_seconds
 

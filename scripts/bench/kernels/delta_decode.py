@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jgdn.common.sizes import round_up
 from jgdn.device.cache import empty_cache
 from jgdn.model.config import SHAPES
 from jgdn.pallas.delta_decode import delta_decode_reference
@@ -15,7 +16,6 @@ from jgdn.pallas.delta_state import DeltaWeights
 from jgdn.pallas.hopper.delta_decode import delta_decode
 from jgdn.pallas.noise import Noise
 from jgdn.pallas.rows import DecodeRows
-from jgdn.pallas.sizes import round_up
 from scripts.bench.timing import Row, Timer, ceilings, checked, torch_seconds
 
 CONFIG = SHAPES["27B"]

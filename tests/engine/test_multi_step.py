@@ -6,9 +6,9 @@ from unittest import mock
 
 import pytest
 
-from jgdn.device.table import Bucket
+from jgdn.common.table import Bucket
 from jgdn.engine import startup
-from jgdn.engine.pace import ADDED_WAIT, Pace
+from jgdn.engine.multi_step import ADDED_WAIT, StepCounter
 from tests.engine.conftest import HOT, start
 from tests.engine.driver import assert_all_memory_is_back, before_each_plan, on_its_thread, prompt_of, submit
 
@@ -65,7 +65,7 @@ def test_a_cancellation_ends_a_stream_in_the_middle_of_its_bursts(bursting):
 
 @pytest.mark.parametrize(("seconds", "steps"), [(0.0005, 8), (0.003, 4), (0.006, 2), (0.011, 1)])
 def test_the_two_calls_in_flight_add_at_most_the_stated_wait(seconds, steps):
-    pace, bucket, now = Pace(8), Bucket(8, 1, False, 1), 0.0
+    pace, bucket, now = StepCounter(8), Bucket(8, 1, False, 1), 0.0
     assert pace.steps(bucket) == 1
     for _ in range(9):
         taken = pace.steps(bucket)

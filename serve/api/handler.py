@@ -28,7 +28,7 @@ class Choice:
         self.usage = Usage(len(self.prompt), 0, 0, 0, 0, 0, 0.0)
 
 
-class Exchange(ABC):
+class ApiHandler(ABC):
     """A stream is `opening`, `events` for each update, and `closing`. A whole response adds up the same events."""
 
     def __init__(

@@ -4,12 +4,12 @@ Each call costs the host a few milliseconds, which is more than a small model's 
 at a time, and a new request or a cancellation waits for both.
 """
 
-from jgdn.device.table import Bucket
+from jgdn.common.table import Bucket
 
 ADDED_WAIT = 0.020  # seconds, at most, for both together
 
 
-class Pace:
+class StepCounter:
     def __init__(self, most: int, *, fixed: bool = False) -> None:
         self._most, self._fixed = most, fixed
         self._seconds: dict[Bucket, float] = {}  # a step's, as last seen

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jgdn.pallas.sizes import BLOCK, round_up
+from jgdn.common.sizes import BLOCK, round_up
 
 MAX_LOGPROBS = 20
 MAX_STOP_TOKENS, MAX_END_TOKENS = 32, 8  # a request's own, and the checkpoint's
@@ -73,21 +73,24 @@ class Bucket(NamedTuple):
         return self.tokens + self.tokens // BLOCK
 
 
-def rungs(first: int, last: int, growth: int) -> list[int]:
+def geometric_sizes(first: int, last: int, growth: int) -> list[int]:
     return [first * growth**i for i in range(last.bit_length()) if first * growth**i < last] + [last]
 
 
-def ladder(widths: Sequence[int], max_tokens: int, growth: int) -> list[Bucket]:
+def make_buckets(widths: Sequence[int], max_tokens: int, growth: int) -> list[Bucket]:
     """Decode buckets, then buckets with prompt chunks, each `growth` times the last. The last holds any step.
 
     `widths[n - 1]` is the width of a decode row among n, so its length is the most rows in a step.
     """
     changes = [count for count in range(1, len(widths)) if widths[count - 1] != widths[count]]
-    rows = sorted({*rungs(1, len(widths), growth), *changes})
+    rows = sorted({*geometric_sizes(1, len(widths), growth), *changes})
     decode = [Bucket(round_up(count * widths[count - 1], 8), count, False, widths[count - 1]) for count in rows]
     width = widths[-1]
     largest = max(round_up(max_tokens, BLOCK), round_up(len(widths) * width, BLOCK) + BLOCK)
-    mixed = [Bucket(n, max(r for r in rows if r * width <= n), True, width) for n in rungs(2 * BLOCK, largest, growth)]
+    mixed = [
+        Bucket(n, max(r for r in rows if r * width <= n), True, width)
+        for n in geometric_sizes(2 * BLOCK, largest, growth)
+    ]
     if mixed[0].rows > 2 * FEW_ROWS:  # a short prompt that comes alone would pay for all those rows
         mixed.insert(0, mixed[0]._replace(rows=max(r for r in rows if r <= FEW_ROWS)))
     return decode + mixed
