@@ -12,6 +12,7 @@ TOP_DOWN = ["scripts", "serve"] + [
     f"jgdn.{name}"
     for name in ("engine", "text", "schedule", "device", "checkpoint", "model", "pallas", "common", "errors")
 ]
+TOP_DOWN.append("jgdn.jax_internals")
 
 
 def level(module):

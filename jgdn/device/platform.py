@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import jax
 
 from jgdn.errors import FORKED, EngineError
+from jgdn.jax_internals import backends_are_initialized
 
 _FRACTION = ("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION")
 
@@ -29,7 +30,7 @@ def start_jax(share: float, host_gib: float = 0) -> Platform:
             "PJRT_GPU_ENABLE_ASYNC_DISPATCH": "1",
             "XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB": f"{math.ceil(host_gib) + 64}",
         }
-        if not jax._src.xla_bridge.backends_are_initialized() and not any(name in os.environ for name in _FRACTION):
+        if not backends_are_initialized() and not any(name in os.environ for name in _FRACTION):
             settings[_FRACTION[1]] = str(share)
         added = {name: value for name, value in settings.items() if name not in os.environ}
         os.environ.update(added)

@@ -13,7 +13,6 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax._src.interpreters import pxla
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 from tqdm.auto import tqdm
@@ -251,9 +250,7 @@ class Runner:
         return self._constants[key]
 
     def _put(self, array: np.ndarray) -> jax.Array:
-        """What `jax.device_put` ends in. The way there takes twice as long, and a first token waits for it."""
-        kind, devices = jax.core.ShapedArray(array.shape, array.dtype), list(self.shapes.mesh.devices.flat)
-        return pxla.batched_device_put(kind, self._whole, [array] * len(devices), devices)
+        return put_replicated(array, self._whole, list(self.shapes.mesh.devices.flat))
 
     def _upload(self, table: Table) -> tuple[jax.Array, jax.Array]:
         """The table and the page tables. While all rows decode, most steps find both as the last one left them."""

@@ -26,7 +26,7 @@ MAX_BYTES = 4 << 30
 _PACKAGES = re.compile(
     r"jax|flax|numpy|ml.dtypes|nvidia", re.IGNORECASE
 )  # with jaxlib, its plugins and CUDA's libraries
-_TRACED = ("common", "device", "model", "pallas")
+_TRACED = ("common/**/*.py", "device/**/*.py", "model/**/*.py", "pallas/**/*.py", "jax_internals.py")
 _SETTINGS = ("XLA_FLAGS", "MOSAIC_GPU_", "NVIDIA_TF32_OVERRIDE")
 _DIGEST = hashlib.sha256().digest_size
 
@@ -45,7 +45,7 @@ def default_folder(device: Any) -> Path | None:
 @cache
 def _installation() -> str:
     """The source that programs are traced from, the libraries that compile it, and the processor that runs it."""
-    files = [file for name in _TRACED for file in sorted((Path(__file__).parents[1] / name).rglob("*.py"))]
+    files = [file for pattern in _TRACED for file in sorted(Path(__file__).parents[1].glob(pattern))]
     source = b"".join(file.read_bytes() for file in files)
     names = {
         (found.name, found.version) for found in importlib.metadata.distributions() if _PACKAGES.match(found.name or "")

@@ -6,19 +6,19 @@ cold start, and threads cannot share it. So with cores to spare it is done in ot
 
 import dataclasses
 import functools
-import os
 import threading
 from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
 import jax
+import loky
 
 from jgdn.pallas.cards import lowering
 from jgdn.pallas.workers import Workers
 
 PLATFORM = "cuda"
-WORKERS = Workers(min((os.cpu_count() or 1) // 4 * 3, 12))
+WORKERS = Workers(min(loky.cpu_count() // 4 * 3, 12))  # of the cores that the container may use
 
 
 @functools.cache
