@@ -35,6 +35,7 @@ from jgdn.device.draft_head import DraftHead
 from jgdn.device.programs import Shapes, only_layers, output_head, programs
 from jgdn.device.sampling import Filters, is_short
 from jgdn.device.step import Params, Verified
+from jgdn.jax_internals import put_replicated
 
 
 @dataclass
