@@ -5,13 +5,10 @@ python -m scripts.train_demo corpus.npz jgdn/demo
 """
 
 import argparse
-import sys
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-
-sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # so that it also runs as a file
 
 import jax
 import numpy as np

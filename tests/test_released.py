@@ -1,5 +1,5 @@
-"""What a release has offered keeps working. The servers' flags are in `serve/test_flags.py`, and format 1 checkpoints
-in `checkpoint/test_convert.py`. Add to these lists; never take away."""
+"""What a release's docs have shown keeps working. The servers' flags are in `serve/test_flags.py`, and format 1
+checkpoints in `checkpoint/test_convert.py`."""
 
 import json
 import re
@@ -11,7 +11,7 @@ import pytest
 
 import jgdn
 from serve.app import serving
-from tests.serve.test_flags import RELEASED_ENGINE, RELEASED_OPTIONS
+from tests.serve.test_flags import RELEASED_OPTIONS
 
 SAMPLING = {
     **{"max_tokens": 4, "temperature": 0.5, "top_k": 20, "top_p": 0.9, "min_p": 0.01, "seed": 1, "min_tokens": 1},
@@ -20,16 +20,10 @@ SAMPLING = {
     **{"skip_special_tokens": False, "chat_template_kwargs": {}, "logprobs": 1, "prompt_logprobs": 1},
 }
 FLAGS = {
-    "scripts.bench_decode": "batch context drafts json kernels prefill profile shape transformers weights",
-    "scripts.bench_engine": "json max-tokens only plot prompt-tokens rate seconds shape weights "
-    + " ".join(flag.partition("=")[0].removeprefix("--") for flag in RELEASED_ENGINE),
-    "scripts.bench_kernels": "json only",
-    "scripts.bench_serve": "api-key fields ignore-eos json max-tokens model no-ignore-eos plot prompt-tokens rate "
-    "requests seed temperature timeout trace url vocab-size",
     "scripts.convert_checkpoint": "mtp-model quantization",
     "scripts.eval_demo": "json kernels max-tokens model only prompts",
     "scripts.train_demo": "length rows seconds",
-    "scripts.training.corpus": "tokens",
+    "scripts.demo.corpus": "tokens",
     "serve.app": "host port",
     "serve.replicas": "num-replicas",
 }

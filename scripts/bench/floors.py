@@ -1,4 +1,4 @@
-"""The least work that a step can do, counted from the shapes of the weights."""
+"""Roofline floors: the least work that a step can do, counted from the shapes of the weights."""
 
 import math
 from dataclasses import astuple, dataclass
@@ -7,6 +7,7 @@ from typing import Any
 import jax
 
 from jgdn.device.memory import bytes_on_device
+from jgdn.engine.engine import Engine
 from jgdn.model.config import ATTENTION, DELTA, ModelConfig
 from jgdn.pallas.weights import BlockFP8, Weight
 from scripts.bench.timing import Ceilings
@@ -22,18 +23,18 @@ class Work:
         return Work(*(a + b for a, b in zip(astuple(self), astuple(other), strict=True)))
 
     def floor(self, card: Ceilings) -> float:
-        """Seconds. Each operation is charged at the rate of the type that it runs in."""
+        """The least time, in seconds. Each operation is charged at the rate of the type that it runs in."""
         computing = self.bf16_operations / card.flops + self.fp8_operations / card.fp8_flops
         return max(self.bytes_moved / card.bandwidth, computing)
 
 
-def _read(config: ModelConfig, weights: Any, tokens: int) -> Work:
-    """One pass of `tokens` tokens. Only the experts that uniform routing would choose count."""
-    share, work = config.num_experts_per_tok / max(config.num_experts, 1), Work()
+def _matmuls(config: ModelConfig, weights: Any, tokens: int) -> Work:
+    """The matmuls of one pass over `tokens` tokens. Only the experts that uniform routing would choose count."""
+    chosen, work = config.num_experts_per_tok / max(config.num_experts, 1), Work()
     for weight in jax.tree.leaves(weights, is_leaf=lambda node: isinstance(node, Weight)):
         routed = len(weight.shape) == 3
-        operations = 2 * tokens * math.prod(weight.shape) * (share if routed else 1)
-        moved = bytes_on_device(weight) * (1 - (1 - share) ** tokens if routed else 1)
+        operations = 2 * tokens * math.prod(weight.shape) * (chosen if routed else 1)
+        moved = bytes_on_device(weight) * (1 - (1 - chosen) ** tokens if routed else 1)
         work += Work(moved, 0, operations) if isinstance(weight, BlockFP8) else Work(moved, operations)
     return work
 
@@ -50,27 +51,28 @@ def _layers(params: Any) -> Any:
 
 def state_bytes(config: ModelConfig) -> int:
     """One request's recurrent state and convolution history, as plain decoding needs them."""
-    memory = 4 * config.linear_num_value_heads * config.linear_value_head_dim * config.linear_key_head_dim
+    state = 4 * config.linear_num_value_heads * config.linear_value_head_dim * config.linear_key_head_dim
     history = 2 * (config.linear_conv_kernel_dim - 1) * config.conv_channels
-    return config.layer_types.count(DELTA) * (memory + history)
+    return config.layer_types.count(DELTA) * (state + history)
 
 
-def decode_work(
-    config: ModelConfig, params: Any, head: Any, rows: int, drafts: int, context: int, kv_bytes: int = 2
-) -> Work:
-    """The weights once, each state read once, the KV cache, and each draft."""
-    work = _read(config, (_layers(params), params.get("head", params["embed"])), rows * (drafts + 1))
-    each = Work(state_bytes(config)) + _attend(
-        config, config.layer_types.count(ATTENTION), drafts + 1, context, kv_bytes
+def decode_work(engine: Engine, rows: int, context: int) -> Work:
+    """A decode step: the weights once, each recurrent state read once, the KV cache, and each draft."""
+    config, runner, drafts = engine.config, engine._loop.runner, engine.num_speculative_tokens
+    params, kv_bytes, layers = (
+        runner.params,
+        runner.cache.pages.data.dtype.itemsize,
+        config.layer_types.count(ATTENTION),
     )
+    work = _matmuls(config, (_layers(params), params.get("head", params["embed"])), rows * (drafts + 1))
+    each = Work(state_bytes(config)) + _attend(config, layers, drafts + 1, context, kv_bytes)
     for _ in range(drafts):
-        work += _read(config, (params["mtp"], head), rows)
+        work += _matmuls(config, (params["mtp"], runner.head), rows)
         each += _attend(config, 1, 1, context, kv_bytes)
     return sum([each] * rows, work)
 
 
-def prefill_work(config: ModelConfig, params: Any, tokens: int) -> Work:
-    """The layers' products, and causal attention."""
-    return _read(config, _layers(params), tokens) + _attend(
-        config, config.layer_types.count(ATTENTION), tokens, tokens / 2
-    )
+def prefill_work(engine: Engine, tokens: int) -> Work:
+    """A prefill: the layers' matmuls, and causal attention."""
+    config, layers = engine.config, _layers(engine._loop.runner.params)
+    return _matmuls(config, layers, tokens) + _attend(config, config.layer_types.count(ATTENTION), tokens, tokens / 2)

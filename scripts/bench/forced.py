@@ -38,6 +38,6 @@ class ForcedEngine(Engine):
     _step_type = ForcedStep
 
     def __init__(self, shape: str, **options: Any) -> None:
-        super().__init__(shape, load_format="dummy", **options)
+        super().__init__(shape, **options | {"load_format": "dummy"})
         self.tokenizer = Numerals(self.tokenizer.file.parent if self.tokenizer.file else DEMO)  # for its chat template
         self._loop.scheduler.message_start = self.tokenizer.message_start

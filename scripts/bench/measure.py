@@ -1,82 +1,110 @@
-"""Wall-clock times of a running engine, as a client of its Python interface sees them."""
+"""Starts an engine on random weights, and times it by the wall clock, as a Python client sees it."""
 
+import argparse
 import contextlib
 import itertools
+import logging
 import queue
 import statistics
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 
+from jgdn.engine import options
 from jgdn.engine.engine import Engine
 from jgdn.engine.results import Update
+from jgdn.model.config import SHAPES
+from scripts.bench.timing import card
+
+log = logging.getLogger(__name__)
 
 SAMPLING: dict[str, Any] = {"temperature": 1.0, "top_k": 20, "top_p": 0.95, "ignore_eos": True}  # Qwen's defaults
-SETTLING = 32  # steps in which XLA records its graphs, and the engine finds how many steps to take in a call
+WARMUP_STEPS = 32  # in which XLA records its CUDA graphs, and multi-step decode settles on its step count
 SECONDS = 0.3  # quick steps are timed for this long
+Updates = queue.SimpleQueue[tuple[float, Update]]  # each with its time of arrival
 _seeds = itertools.count()
+
+
+def add_engine_arguments(parser: argparse.ArgumentParser, **defaults: Any) -> None:
+    parser.add_argument("--shape", default="27B", help=f"one of {', '.join(SHAPES)}, or a folder with a config.json")
+    options.add_arguments(parser)
+    parser.set_defaults(load_format="dummy", kernels="pallas", **defaults)
+
+
+def start(args: argparse.Namespace, kind: type[Engine] = Engine, **overrides: Any) -> Engine:
+    engine = kind(args.shape, **options.from_arguments(args) | overrides)
+    log.info("%s, jax %s, random weights, kernels: %s", card(), jax.__version__, engine.backend)
+    return engine
 
 
 def random_prompt(engine: Engine, length: int) -> list[int]:
     return np.random.default_rng(next(_seeds)).integers(engine.config.vocab_size, size=length).tolist()
 
 
-def check_answer(engine: Engine) -> float:
-    """Decode some tokens, then read them as a prompt: two sets of kernels must give them the same log-probabilities.
+def check_answer(engine: Engine) -> None:
+    """Decodes some tokens and then prefills them: the two sets of kernels must give the same log-probabilities.
 
     With random weights a broken path is off by about 4 nats, and rounding by a few hundredths.
     """
     prompt = random_prompt(engine, 100)
     decoded = engine.generate(prompt, max_tokens=24, temperature=0, ignore_eos=True, logprobs=0)
     read = engine.generate(prompt + decoded.token_ids, max_tokens=0, prompt_logprobs=0).prompt_logprobs[len(prompt) :]
-    error = float(np.mean([abs(a.logprob - b.logprob) for a, b in zip(decoded.logprobs, read, strict=True)]))
-    if not error < 0.25:
-        raise AssertionError(f"decode and prefill differ by {error:.3g} nats a token")
-    return error
+    error = np.mean([abs(a.logprob - b.logprob) for a, b in zip(decoded.logprobs, read, strict=True)])
+    log.info("Decode and prefill differ by %.3f nats a token", error)
+    assert error < 0.25, "a wrong answer is not worth timing"
 
 
-def _settle(engine: Engine) -> None:
+def _wait_until_idle(engine: Engine) -> None:
     steps = -1
     while steps != (steps := engine.stats().steps) or engine.stats().running:
         time.sleep(0.05)
 
 
 @contextlib.contextmanager
-def decoding(engine: Engine, rows: int, context: int) -> Iterator[queue.SimpleQueue[tuple[float, Update]]]:
-    """Keeps `rows` requests decoding. Gives the last one's updates, each with its time of arrival."""
-    updates: queue.SimpleQueue[tuple[float, Update]] = queue.SimpleQueue()
-    sinks: list[Any] = [lambda _: None] * (rows - 1) + [lambda update: updates.put((time.perf_counter(), update))]
-    requests = [engine.submit(random_prompt(engine, context), engine.params(**SAMPLING), sink) for sink in sinks]
+def submitted(engine: Engine, context: int, max_tokens: Sequence[int | None]) -> Iterator[Updates]:
+    """Runs a request for each of `max_tokens` during the block, which gets the last one's updates."""
+    updates = Updates()
+    sinks: list[Any] = [lambda _: None] * (len(max_tokens) - 1) + [lambda new: updates.put((time.perf_counter(), new))]
+    requests = [
+        engine.submit(random_prompt(engine, context), engine.params(max_tokens=limit, **SAMPLING), sink)
+        for limit, sink in zip(max_tokens, sinks, strict=True)
+    ]
     try:
         yield updates
     finally:
         for request in requests:
             engine.cancel(request)
-        _settle(engine)
+        _wait_until_idle(engine)
 
 
-def step_seconds(engine: Engine, updates: queue.SimpleQueue[tuple[float, Update]], rows: int, steps: int = 30) -> float:
-    """Over at least so many steps. Updates may come in bursts, so it is the slope of a line through their times."""
+def update_interval(updates: Updates, steps: int = 30) -> float:
+    """Seconds a step. Multi-step decode delivers several updates at once, so it is the slope of their times."""
     times: list[float] = []
-    while len(times) < SETTLING + steps or (times[-1] - times[SETTLING] < SECONDS and len(times) < 10 * steps):
+    while len(times) < WARMUP_STEPS + steps or (times[-1] - times[WARMUP_STEPS] < SECONDS and len(times) < 10 * steps):
         arrival, update = updates.get()
         if update.error or update.finish_reason:
             raise RuntimeError("a request ended while it was being timed") from update.error
         times.append(arrival)
-    if engine.stats().running != rows:
-        raise RuntimeError(f"only {engine.stats().running} of {rows} requests fit")
-    return statistics.linear_regression(range(SETTLING, len(times)), times[SETTLING:]).slope
+    return statistics.linear_regression(range(WARMUP_STEPS, len(times)), times[WARMUP_STEPS:]).slope
 
 
-def prefill_seconds(engine: Engine, length: int, repeats: int = 3) -> float:
-    """From submitting a prompt to an idle engine until its first token."""
+def step_seconds(engine: Engine, rows: int, context: int) -> float:
+    with submitted(engine, context, [None] * rows) as updates:
+        seconds = update_interval(updates)
+        assert engine.stats().running == rows, f"fewer than {rows} requests fit"
+    return seconds
+
+
+def prefill_seconds(engine: Engine, length: int) -> float:
+    """The time to first token on an idle engine: the median of three after a warm-up, or one run of a long prompt."""
     times = []
-    for _ in range(repeats + (length <= 8192)):
+    for _ in range(4 if length <= 8192 else 1):
         prompt = random_prompt(engine, length)
         start = time.perf_counter()
         engine.generate(prompt, max_tokens=1, **SAMPLING)
         times.append(time.perf_counter() - start)
-        _settle(engine)
-    return statistics.median(times[-repeats:])
+        _wait_until_idle(engine)
+    return statistics.median(times[-3:])

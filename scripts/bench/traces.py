@@ -1,4 +1,4 @@
-"""The requests that `bench_serve` sends: made up, or read from a file."""
+"""The requests that the `serve` benchmark sends: made up, or read from a file."""
 
 import string
 import sys

@@ -1,9 +1,4 @@
-"""vLLM on the work that `measure` times, through its offline engine.
-
-    python -m scripts.bench.vllm_peer JOB.json REPORT.json
-
-`bench_table` writes the job. This module imports nothing of jgdn's, so vLLM may have an environment to itself.
-"""
+"""Times vLLM's offline engine for `decode --vllm`. It imports nothing of jgdn's, so vLLM may have its own Python."""
 
 import itertools
 import json
@@ -24,13 +19,13 @@ from vllm.sampling_params import RequestOutputKind
 
 STEP_TOKENS = 8192  # as `vllm serve` has on an H100
 GRAPH_TOKENS = 512  # likewise: with `max_num_seqs` lowered, vLLM would capture no graph for a short prompt
-SETTLING, TIMED = 32, 60  # steps
+WARMUP, TIMED = 32, 60  # steps
 _names = map(str, itertools.count())
 
 
 @dataclass(frozen=True)
 class Job:
-    folder: str  # has a config.json
+    folder: str  # has a config.json, and gets report.json
     drafts: int
     batch: list[int]
     prefill: list[int]
@@ -39,18 +34,17 @@ class Job:
     options: dict[str, Any]  # for `vllm.LLM`, over those chosen here
 
     def steps(self, rows: int) -> int:
-        """That a batch takes, its prompts included."""
-        return math.ceil(rows * self.context / STEP_TOKENS) + SETTLING + TIMED
+        """The steps that a batch takes, prefill included."""
+        return math.ceil(rows * self.context / STEP_TOKENS) + WARMUP + TIMED
 
     def tokens(self, rows: int) -> int:
-        """Enough that no request ends in those steps, even if every draft stands."""
+        """A `max_tokens` that no request reaches in those steps, even if every draft is accepted."""
         return (self.steps(rows) + 1) * (self.drafts + 1)
 
 
 @register_model_loader("random")
 class RandomWeights(DummyModelLoader):
-    """At the scales of `jgdn.checkpoint.dummy`. vLLM's own are so small that FP8 holds them as zeros, which a card
-    multiplies faster."""
+    """Random weights at jgdn's scales. vLLM's are so small that FP8 holds them as zeros, which multiply faster."""
 
     @torch.no_grad()
     def load_weights(self, model: torch.nn.Module, model_config: Any) -> None:
@@ -127,7 +121,7 @@ def step_seconds(engine: Any, job: Job, rows: int) -> float | None:
 
 
 def prefill_seconds(engine: Any, job: Job, length: int) -> float:
-    """From submitting a prompt to an idle engine until its first token: the best of four."""
+    """The time to first token on an idle engine: the best of four."""
     times = []
     for _ in range(4):
         time.sleep(0.2)  # for steps that were under way
@@ -139,15 +133,9 @@ def prefill_seconds(engine: Any, job: Job, length: int) -> float:
     return min(times)
 
 
-def main(job_file: str, report_file: str) -> None:
-    job = Job(**json.loads(Path(job_file).read_text()))
-    engine = start(job)
-    report = {
-        "decode": [step_seconds(engine, job, rows) for rows in job.batch],
-        "prefill": [prefill_seconds(engine, job, length) for length in job.prefill],
-    }
-    Path(report_file).write_text(json.dumps(report))
-
-
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    job = Job(**json.loads(sys.argv[1]))
+    engine = start(job)
+    decode = [step_seconds(engine, job, rows) for rows in job.batch]
+    prefill = [prefill_seconds(engine, job, length) for length in job.prefill]
+    Path(job.folder, "report.json").write_text(json.dumps({"decode": decode, "prefill": prefill}))

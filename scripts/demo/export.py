@@ -11,7 +11,7 @@ from tokenizers import Tokenizer
 
 from jgdn.checkpoint.huggingface import named_tensors
 from jgdn.checkpoint.layout import Tree
-from scripts.bench.text_config import text_config
+from scripts.bench.configs import text_config
 from scripts.demo.conversations import TEMPLATE
 from scripts.demo.corpus import END_OF_TEXT, END_OF_TURN
 from scripts.demo.shape import CONFIG

@@ -10,7 +10,7 @@ import jgdn
 from jgdn.engine.options import Options
 from jgdn.model.config import SHAPES
 from jgdn.model.vision_config import VisionConfig
-from scripts.bench import tower
+from scripts.bench import images
 from tests.engine.driver import prompt_of
 
 CARD = 24 * 1024  # MiB
@@ -25,7 +25,7 @@ def serve_a_long_prompt_and_an_image(folder):
     share = Options().gpu_memory_utilization * CARD / ask_the_driver("--query-gpu=memory.total")[0][0]
     with jgdn.Engine(folder, load_format="dummy", quantization="int4", gpu_memory_utilization=share) as engine:
         reply = engine.generate(prompt_of(32_768), max_tokens=50, ignore_eos=True)
-        content = [{"type": "image", "image": tower.screenshot(1920, 1080, seed=0)}]
+        content = [{"type": "image", "image": images.screenshot(1920, 1080, seed=0)}]
         engine.generate([{"role": "user", "content": content}], max_tokens=1)
         held = dict(ask_the_driver("--query-compute-apps=pid,used_memory"))[os.getpid()]
         print(f"{engine.max_num_seqs} requests, {engine.max_model_len} tokens, {held} MiB in all")
@@ -35,7 +35,7 @@ def serve_a_long_prompt_and_an_image(folder):
 
 @pytest.mark.parametrize("shape", ["27B", "35B-A3B"])
 def test_int4_serves_32768_tokens_on_the_defaults(gpu, shape, tmp_path):
-    folder = tower.write_shape(tmp_path, SHAPES[shape], VisionConfig())
+    folder = images.write_shape(tmp_path, SHAPES[shape], VisionConfig())
     environment = os.environ | {"XLA_PYTHON_CLIENT_PREALLOCATE": "true"}
     subprocess.run([sys.executable, "-m", __name__, folder], env=environment, check=True)
 

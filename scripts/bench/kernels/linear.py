@@ -1,4 +1,4 @@
-"""The FP8 products of a 27B layer, beside cuBLAS."""
+"""The FP8 matmuls of a 27B layer, beside cuBLAS."""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -15,8 +15,9 @@ from jgdn.pallas.kernels import REFERENCES, Kernels
 from jgdn.pallas.linear import linear, output_projection, swiglu
 from jgdn.pallas.noise import Noise
 from jgdn.pallas.weights import Weight
-from scripts.bench.cublas import COPIES, cublas_seconds
-from scripts.bench.timing import Row, Timer, abstract_weight, ceilings, checked
+from scripts.bench import Row
+from scripts.bench.kernels import COPIES, abstract_weight, cublas_seconds, result
+from scripts.bench.timing import ceilings, chain_seconds, checked
 
 KERNELS = Kernels(H100)
 CONFIG = SHAPES["27B"]
@@ -36,23 +37,19 @@ def _weight(seed: int, rows: int, width: int) -> Weight:
     return abstract_weight(rows, width, fp8=True).random(Noise(seed))
 
 
-def _floor(tokens: int, weights: int) -> float:
-    return ceilings().floor(bytes_moved=weights, operations=2 * tokens * weights, fp8=True)
-
-
 def _op(kernels: Kernels, name: str) -> Callable[[Activation, Weight], Any]:
     if name == "gate_up":
         return functools.partial(kernels, swiglu, fp8=True)
     return functools.partial(kernels, linear if name == "qkvz" else output_projection)
 
 
-def _plain(result: Any) -> jax.Array:
-    if isinstance(result, Activation):
-        return result.rounded()
-    return result.reshape(-1, *result.shape[-2:]).sum(0, dtype=jnp.float32)
+def _plain(out: Any) -> jax.Array:
+    if isinstance(out, Activation):
+        return out.rounded()
+    return out.reshape(-1, *out.shape[-2:]).sum(0, dtype=jnp.float32)
 
 
-def _product(name: str, tokens: int, weights: list[Weight]) -> Row:
+def _matmul(name: str, tokens: int, weights: list[Weight]) -> Row:
     rows, width = MATRICES[name]
     kernel, reference = _op(KERNELS, name), _op(REFERENCES, name)
     a = with_fp8(Activation(Noise()((tokens, width))))
@@ -64,22 +61,16 @@ def _product(name: str, tokens: int, weights: list[Weight]) -> Row:
     def chain(_: Any, a: Activation, weights: list[Weight]) -> list[Any]:
         return [kernel(a, w) for w in weights]
 
-    got, want = both(a, weights[0])
-    error = checked(got, want, TOLERANCE)
+    error = checked(*both(a, weights[0]), TOLERANCE)
+    weights = weights * (8 if tokens < 512 else 1)
     # Scales of their own keep XLA from merging the calls that share a matrix.
-    weights = [
-        jax.tree.map(lambda x: x.copy() if x.dtype == jnp.float32 else x, w)
-        for w in weights * (8 if tokens < 512 else 1)
-    ]
-    seconds = Timer(chain, chain(None, a, weights), a, weights, calls=len(weights)).seconds()
+    weights = jax.tree.map(lambda x: x.copy() if x.dtype == jnp.float32 else x, weights)
+    seconds = chain_seconds(chain, chain(None, a, weights), a, weights) / len(weights)
+    floor = ceilings().floor(rows * width, 2 * tokens * rows * width, fp8=True)
     case = f"{name} {rows} × {width}, {tokens} tokens"
-    return Row("fp8 product", case, seconds, _floor(tokens, rows * width), error, cublas_seconds(tokens, rows, width))
+    return result("FP8 matmul", case, seconds, floor, error, cublas_seconds(tokens, rows, width))
 
 
 def run() -> Iterator[Row]:
-    layers: list[dict[str, Any]] = [
-        {name: _weight(seed, *shape) for name, shape in MATRICES.items()} for seed in range(COPIES)
-    ]
-    for tokens in (16, 72, 128, 288, 2048):
-        for name in MATRICES:
-            yield _product(name, tokens, [layer[name] for layer in layers])
+    weights = {name: [_weight(seed, *shape) for seed in range(COPIES)] for name, shape in MATRICES.items()}
+    yield from (_matmul(name, tokens, weights[name]) for tokens in (16, 72, 128, 288, 2048) for name in MATRICES)

@@ -1,1 +1,0 @@
-"""Holds one command. The training code is in scripts/demo."""
