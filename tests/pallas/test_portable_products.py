@@ -15,7 +15,7 @@ from jgdn.pallas.hopper import tilings
 from jgdn.pallas.hopper.matmul import Operands
 from jgdn.pallas.noise import Noise
 from jgdn.pallas.op import random_like
-from jgdn.pallas.portable import experts
+from jgdn.pallas.portable import SHARED_BYTES, experts
 from jgdn.pallas.portable import linear as any_card
 from jgdn.pallas.weights import FP8, BlockFP8, Dense, Experts, Mlp, TwoBit
 from tests.pallas.conftest import lower_for_cuda, needs_mosaic, portable, relative_error, run_kernel, start_up_error
@@ -54,6 +54,33 @@ def test_every_small_float_is_widened_exactly(name):
     w = w.replace(q=w.code.pack(every % np.uint16(1 << w.code.bits)), scales=jnp.asarray(scales), factor=None)
     got = run_kernel(portable(any_card.head_logits), jnp.eye(128, dtype=jnp.bfloat16), w)
     np.testing.assert_array_equal(got.T, w.dense(jnp.float32))
+
+
+def lowered_within_the_least_shared_memory(scheme, count):
+    from jax.experimental.mosaic.gpu.core import artificial_shared_memory_limit
+
+    with artificial_shared_memory_limit(SHARED_BYTES):
+        lower_for_cuda(portable(any_card.swiglu, fp8=False), tokens(count, 256), scheme.abstract((256, 256)))
+
+
+@pytest.mark.parametrize("group", [16, 32])
+def test_8_bits_in_small_groups_lower_with_many_tokens(group):
+    lowered_within_the_least_shared_memory(Scheme(INT8, group, F16), 512)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("count", [32, 384, 512], ids=lambda count: f"{count} tokens")  # the largest of each tiling
+@pytest.mark.parametrize("group", [16, 32, 64, 128])
+@pytest.mark.parametrize(
+    ("code", "scales", "zeros"),
+    [(INT4, F32, True), (INT8, F32, True), (INT8, F16, True), (E4M3, F32, False), (E2M1, np.dtype(FP8), False)],
+    ids=["int4", "int8", "int8 with float16 scales", "e4m3", "e2m1"],
+)
+def test_every_grouped_format_lowers_at_every_size(code, scales, zeros, group, count):
+    scheme = Scheme(code, group, scales, zeros)
+    lowered_within_the_least_shared_memory(scheme, count)
+    if count == 512:
+        lower_for_cuda(hopper.linear, tokens(count, 1024), scheme.abstract((16_384, 1024)))
 
 
 def test_shares_of_an_uneven_inner_dimension():

@@ -36,11 +36,14 @@ class Tiling(NamedTuple):
 def _tiling(
     stream: Stream, form: Format, rows: int, tokens: int, tile: int | None, gated: bool, most_split: int
 ) -> Tiling:
-    most = FEW if form.least_span > GROUP else GROUP if tokens > 4 * MOST else MOST
+    depth, value_bytes = stream.values.shape[1] * form.density, stream.values.dtype.itemsize / form.density
+    weight_bytes = value_bytes + sum(line.dtype.itemsize for line in stream.lines) / form.group
+    # A grouped weight's step cannot be halved, so with 8 bits and many scales two stages leave room for fewer tokens.
+    lines_bytes = sum(round_up(2 * GROUP * GROUP // form.group * line.dtype.itemsize, 1024) for line in stream.lines)
+    has_room = not stream.lines or 2 * GROUP * GROUP * (value_bytes + 2) + lines_bytes <= SHARED_BYTES
+    most = FEW if form.least_span > GROUP else GROUP if tokens > 4 * MOST and has_room else MOST
     tile = tile or round_up(pl.cdiv(tokens, pl.cdiv(tokens, most)), 8)
     halves = 2 if gated or (tile > FEW and rows % (2 * TILE) == 0) else 1
-    depth, weight_bytes = stream.values.shape[1] * form.density, stream.values.dtype.itemsize / form.density
-    weight_bytes += sum(line.dtype.itemsize for line in stream.lines) / form.group
     span = 2 * GROUP if tile <= FEW and weight_bytes < 1 and depth % (2 * GROUP) == 0 else form.least_span
     stage = int(span * (halves * TILE * weight_bytes + 2 * tile))
     if 2 * stage > SHARED_BYTES:  # only dense weights are so large
