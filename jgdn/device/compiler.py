@@ -148,13 +148,14 @@ class Compiler:
             return self._checks[key]
 
     def _check(self, choice: KernelCall) -> None:
+        """A kernel fails by a wrong result, or by a refusal of the compiler or the device. Other errors are bugs."""
         try:
-            if not (error := self._measure(choice)) < choice.op.tolerance:
-                raise ArithmeticError(f"its result is off by {error:.2g} of the reference's")
-        except CancelledError:
-            raise
-        except Exception as cause:
-            self._failed.setdefault(choice.candidate, f"{choice.candidate.name} failed its check: {cause}")
+            if (error := self._measure(choice)) < choice.op.tolerance:
+                return
+            cause = f"its result is off by {error:.2g} of the reference's"
+        except (reuse.Refused, jax.errors.JaxRuntimeError) as refusal:
+            cause = str(refusal)
+        self._failed.setdefault(choice.candidate, f"{choice.candidate.name} failed its check: {cause}")
 
     def _measure(self, choice: KernelCall) -> float:
         whole = NamedSharding(self._mesh, P())

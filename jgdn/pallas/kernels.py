@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jgdn.pallas import portable
 from jgdn.pallas.cards import Card
 from jgdn.pallas.op import Candidate, Op
-from jgdn.pallas.reuse import lowered_once
+from jgdn.pallas.reuse import Refused, lowered_once
 
 
 class KernelCall(NamedTuple):
@@ -49,7 +49,7 @@ class Kernels:
             if candidate not in self.failed:
                 try:
                     return self._run(op, candidate, arguments, constants)
-                except Exception as error:
+                except Refused as error:
                     self.failed[candidate] = f"{candidate.name} cannot be lowered: {error}"
             reasons.append(self.failed[candidate])
         self.fallbacks.setdefault(op.name, "; ".join(reasons) or "no kernel is written for this card")
@@ -76,6 +76,6 @@ def obstacle(device: Any, dtype: Any) -> str | None:
         return f"the device is a {device.platform.upper()}"
     if getattr(device, "compute_capability", None) not in portable.CARDS:
         return f"they need an NVIDIA GPU from Ampere to Blackwell, and this is {device.device_kind}"
-    if jax.__version_info__ < (0, 11, 2):
-        return f"they need jax 0.11.2 or later, on Python 3.12 or later, and this is jax {jax.__version__}"
+    if jax.__version_info__ < (0, 12, 1):
+        return f"they need jax 0.12.1 or later, on Python 3.12 or later, and this is jax {jax.__version__}"
     return None if dtype == jnp.bfloat16 else f"they compute in bfloat16, not {jnp.dtype(dtype).name}"

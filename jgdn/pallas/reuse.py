@@ -4,9 +4,9 @@ JAX lowers every program from scratch, in Python, and a kernel takes a third of 
 cold start, and threads cannot share it. So with cores to spare it is done in other processes.
 """
 
-import dataclasses
 import functools
 import threading
+import traceback
 from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
@@ -14,6 +14,7 @@ from typing import Any
 import jax
 import loky
 
+from jgdn.jax_internals import ask_ptxas_once, export_for_this_installation
 from jgdn.pallas.cards import lowering
 from jgdn.pallas.workers import Workers
 
@@ -21,31 +22,32 @@ PLATFORM = "cuda"
 WORKERS = Workers(min(loky.cpu_count() // 4 * 3, 12))  # of the cores that the container may use
 
 
-@functools.cache
-def ask_ptxas_once() -> None:
-    """Mosaic GPU starts ptxas to ask its version at every cast to or from 8 bits, which is a fifth of lowering."""
-    from jax.experimental.mosaic.gpu.fragmented_array import mgpu_lib
-
-    if mgpu_lib:  # it comes with the CUDA plugin
-        extension = mgpu_lib._mosaic_gpu_ext
-        extension._get_ptxas_isa_version = functools.cache(extension._get_ptxas_isa_version)
+class Refused(Exception):
+    """The compiler cannot lower a kernel for these shapes and this card."""
 
 
 def export(
     kernel: Callable[..., Any], arguments: Any, constants: dict[str, Any], platform: str, processors: int | None
-) -> Any:
+) -> jax.export.Exported | str:
+    """The lowered kernel, or why the compiler refuses it. An error in the kernel's own Python is raised: any while it
+    is traced, and any in its inline code, which runs while it is lowered."""
     ask_ptxas_once()
-    unversioned = [jax.export.DisabledSafetyCheck.custom_call("mosaic_gpu_v2")]  # it never leaves this installation
-    with lowering(processors), jax._src.config.export_ignore_forward_compatibility(True):
+    with lowering(processors):
         function = jax.jit(functools.partial(kernel, **constants))
-        exported = jax.export.export(function, platforms=[platform], disabled_checks=unversioned)(*arguments)
-    return dataclasses.replace(exported, _get_vjp=None)  # the one part that cannot be pickled
+        function.trace(*arguments)  # the export finds it cached
+        try:
+            return export_for_this_installation(function, arguments, platform)
+        except Exception as error:
+            modules = {frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__)}
+            if any(name.startswith("jgdn.pallas.") for name in modules - {__name__}):
+                raise
+            return f"{type(error).__name__}: {error}"
 
 
 @functools.cache
 def lowered_once(kernel: Callable[..., Any], processors: int | None = None) -> Callable[..., Any]:
     """For a function of trees of arrays, whose keywords are constants. A portable one needs `processors`."""
-    exported: dict[Any, jax.export.Exported] = {}
+    exported: dict[Any, jax.export.Exported | str] = {}
     turns: dict[Any, threading.Lock] = defaultdict(threading.Lock)
 
     def call(*arguments: Any, **constants: Any) -> Any:
@@ -54,6 +56,8 @@ def lowered_once(kernel: Callable[..., Any], processors: int | None = None) -> C
             if key not in exported:
                 task = kernel, abstract, constants, PLATFORM, processors
                 exported[key] = WORKERS.call(export, *task) if WORKERS.most else export(*task)
-        return exported[key].call(*arguments)
+        if isinstance(found := exported[key], str):
+            raise Refused(found)
+        return found.call(*arguments)
 
     return call

@@ -9,6 +9,7 @@ import pickle
 import subprocess
 import sys
 import threading
+import traceback
 from collections.abc import Callable
 from typing import Any
 
@@ -69,8 +70,8 @@ def serve() -> None:
             function, arguments = pickle.load(sys.stdin.buffer)
             try:
                 answer = pickle.dumps((function(*arguments), None))
-            except Exception as error:
-                answer = pickle.dumps((None, f"{type(error).__name__}: {error}"))
+            except Exception:
+                answer = pickle.dumps((None, traceback.format_exc()))
             answers.write(answer)
             answers.flush()
     except (EOFError, BrokenPipeError):

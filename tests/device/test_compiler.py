@@ -1,9 +1,11 @@
 """Choosing and checking kernels, with small stand-ins for them that run anywhere."""
 
 import logging
+from dataclasses import replace
 from types import SimpleNamespace
 
 import jax
+import jax.extend
 import jax.numpy as jnp
 import pytest
 from jax.sharding import NamedSharding
@@ -18,6 +20,7 @@ from jgdn.pallas import reuse
 from jgdn.pallas.cards import H100, Card
 from jgdn.pallas.kernels import obstacle
 from jgdn.pallas.op import Candidate, Op
+from jgdn.pallas.workers import Workers
 
 traced = []
 
@@ -43,8 +46,39 @@ def not_a_number(x):
     return jnp.nan * x
 
 
+def without_lowering(x):
+    """A primitive that traces, and that no compiler knows."""
+    primitive = jax.extend.core.Primitive("unknown")
+    primitive.def_abstract_eval(lambda x: x)
+    return primitive.bind(x)
+
+
 def unlowerable(x):
-    raise NotImplementedError("no such layout")
+    return 2 * without_lowering(x)
+
+
+def misspelt(x):
+    return 2 * y  # noqa: F821
+
+
+def with_a_missing_attribute(x):
+    return 2 * x.values
+
+
+def with_a_wrong_call(x):
+    return reference(x, 2)
+
+
+def with_a_slip_of_shape(x):
+    return x + x[1:]
+
+
+def with_a_wrong_result_shape(x):
+    return 2 * x[1:]
+
+
+def unfinished(x):
+    raise NotImplementedError
 
 
 @pytest.fixture(autouse=True)
@@ -84,6 +118,48 @@ def test_a_kernel_that_fails_gives_way_with_one_warning_unless_it_was_asked_for(
         factor(compiler(strict=True), op)
 
 
+@pytest.mark.parametrize(
+    ("kernel", "error"),
+    [
+        (misspelt, NameError),
+        (with_a_missing_attribute, AttributeError),
+        (with_a_wrong_call, TypeError),
+        (with_a_slip_of_shape, TypeError),
+        (with_a_wrong_result_shape, TypeError),
+        (unfinished, NotImplementedError),
+    ],
+)
+def test_a_bug_in_a_kernel_is_raised_and_does_not_give_way(kernel, error):
+    with pytest.raises(error):
+        factor(compiler(), double(kernel, nearly))
+
+
+def test_so_is_one_in_a_worker_process_which_a_refusal_is_not(monkeypatch):
+    monkeypatch.setattr(reuse, "WORKERS", Workers(1))
+    reuse.lowered_once.cache_clear()
+    with pytest.raises(RuntimeError, match=r"(?s)in misspelt.*NameError"):
+        reuse.lowered_once(misspelt)(jnp.ones(8))
+    with pytest.raises(reuse.Refused, match="unknown"):
+        reuse.lowered_once(unlowerable)(jnp.ones(8))
+    reuse.WORKERS.dismiss()
+
+
+def test_so_is_a_bug_in_the_example_that_checks_it():
+    with pytest.raises(AttributeError):
+        factor(compiler(), replace(double(nearly), example=lambda noise, x: noise.like(x).values))
+
+
+def test_a_kernel_that_the_device_refuses_gives_way(monkeypatch, caplog):
+    def measure(self, choice):
+        if choice.candidate.run is wrong:
+            raise jax.errors.JaxRuntimeError("INTERNAL: too many resources requested for launch")
+        return usual(self, choice)
+
+    usual = Compiler._measure
+    monkeypatch.setattr(Compiler, "_measure", measure)
+    assert factor(compiler(), double(wrong, nearly)) == 2.001 and "too many resources" in caplog.text
+
+
 def test_the_first_candidate_that_serves_a_call_and_passes_runs_it(caplog):
     strict = compiler(strict=True)
     assert factor(strict, double(wrong, nearly)) == 2.001 and strict.backend == "pallas"
@@ -114,7 +190,7 @@ def test_only_a_program_whose_kernels_passed_is_stored_and_it_is_not_checked_aga
 
 
 def test_older_cards_and_float32_run_on_xla_and_say_why(monkeypatch):
-    monkeypatch.setattr(jax, "__version_info__", (0, 11, 2))
+    monkeypatch.setattr(jax, "__version_info__", (0, 12, 1))
     hopper, ada, turing = (
         SimpleNamespace(platform="gpu", compute_capability=c, device_kind=k, core_count=n)
         for c, k, n in (("9.0", "H100", 132), ("8.9", "RTX 4090", 128), ("7.5", "T4", 40))
@@ -124,3 +200,5 @@ def test_older_cards_and_float32_run_on_xla_and_say_why(monkeypatch):
     assert kernel_card("portable", hopper, jnp.bfloat16).only_portable
     assert kernel_card("auto", turing, jnp.bfloat16) is kernel_card("auto", hopper, jnp.float32) is None
     assert "this is T4" in obstacle(turing, jnp.bfloat16) and "not float32" in obstacle(hopper, jnp.float32)
+    monkeypatch.setattr(jax, "__version_info__", (0, 11, 2))
+    assert kernel_card("auto", hopper, jnp.bfloat16) is None and "need jax 0.12.1" in obstacle(hopper, jnp.bfloat16)

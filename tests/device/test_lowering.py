@@ -39,7 +39,7 @@ def test_it_lowers(shape, quantization, devices, bucket):
     for kernel in mixers + ["conv_prefill", "delta_scan", "attention_prefill"] * bucket.prefill:
         assert kernel in forward
     assert "rough_logits" in finish and "mosaic_gpu" in finish
-    assert ("griddepcontrol" in forward) == (jax.__version_info__ >= (0, 12))
+    assert "griddepcontrol" in forward
     assert ("all_reduce" in forward) == (devices > 1)
 
 

@@ -19,25 +19,7 @@ from jgdn.pallas.hopper.mosaic import plgpu
 def _teach_interpreter() -> list[Any]:
     """Patches for what jax's interpreter lacks."""
     from jax._src.pallas.mosaic_gpu import primitives
-    from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks, jaxpr_interpret, race_detection_state, shared_memory
-
-    interpreter = jaxpr_interpret.JaxprInterpreter
-    wgmma_from_memory = interpreter._interpret_wgmma_ref_p
-
-    def wgmma(self, eqn, token, operands):
-        if jax.__version_info__ >= (0, 12) or not isinstance(eqn.invars[1].aval, jax.core.ShapedArray):
-            return wgmma_from_memory(self, eqn, token, operands)
-        acc, a, *rest = operands()  # `a` is in registers: lend it a buffer
-        space = shared_memory.get_memory_space_idx(plgpu.MemorySpace.REGS)
-        token, request = gpu_callbacks.call_make_allocation_request_array(
-            token=token, compute_unit=self.thread, memory_space_id=space, initial_ref_count=1
-        )
-        where = {"mesh_location": self.mesh_location, "thread": self.thread, "source_info": eqn.source_info}
-        token, key = gpu_callbacks.call_allocate_buffer(
-            token=token, allocation_request_as_array=request, value=a, **where
-        )
-        token, out = wgmma_from_memory(self, eqn, token, lambda: (acc, key, *rest))
-        return gpu_callbacks.call_deallocate_buffer(token=token, allocation_key_as_array=key, **where), out
+    from jax._src.pallas.mosaic_gpu.interpret import race_detection_state, shared_memory
 
     detector = race_detection_state.GPURaceDetectionState
     registers = shared_memory.get_memory_space_idx(plgpu.MemorySpace.REGS)
@@ -71,7 +53,6 @@ def _teach_interpreter() -> list[Any]:
     }
     assert all(hasattr(primitives, name) for name in stand_ins)
     return [
-        mock.patch.object(interpreter, "_interpret_wgmma_ref_p", wgmma),
         *(mock.patch.object(detector, n, unless_exempt(getattr(detector, n))) for n in ("check_read", "check_write")),
         # To the interpreter an accumulator is an ordinary buffer.
         mock.patch.object(primitives, "wgmma_accumulator_store", lambda acc, value: jax.ref.set(acc, ..., value)),
@@ -168,8 +149,7 @@ def relative_error(got: Any, want: Any) -> float:
     return float(np.linalg.norm(got - want) / max(np.linalg.norm(want), 1e-30))
 
 
-needs_mosaic = pytest.mark.skipif(jax.__version_info__ < (0, 11, 2), reason="the kernels need jax 0.11.2")
-needs_overlap = pytest.mark.skipif(jax.__version_info__ < (0, 12), reason="kernels overlap from jax 0.12")
+needs_mosaic = pytest.mark.skipif(jax.__version_info__ < (0, 12, 1), reason="the kernels need jax 0.12.1")
 
 SECOND = np.ones(1, np.int32)  # tests use the second layer of a pool, and leave NaN in the first
 

@@ -14,7 +14,7 @@ from jgdn.pallas.hopper.experts import experts
 from jgdn.pallas.hopper.norm import add_norm, gated_norm
 from jgdn.pallas.hopper.products import gated_product, product
 from jgdn.pallas.rows import DecodeRows
-from tests.pallas.conftest import delta_shapes, needs_mosaic, needs_overlap
+from tests.pallas.conftest import delta_shapes, needs_mosaic
 from tests.pallas.other_cards import absent_device, compiled_for
 from tests.pallas.test_experts import abstract_arguments
 from tests.pallas.test_linear import abstract
@@ -87,7 +87,6 @@ def test_three_blocks_of_the_decode_delta_rule_fit_a_multiprocessor(build):
     assert int(re.search(r"Used (\d+) registers", report)[1]) <= 168
 
 
-@needs_overlap
 def test_a_slot_that_was_read_early_is_read_again(build):
     """Pallas's wait does not declare that memory changes, so a compiler might keep the early value."""
     (ptx,) = build("ptx", *delta_call(1))
@@ -101,7 +100,6 @@ def test_a_slot_that_was_read_early_is_read_again(build):
     assert "ld.global.nc" not in ptx  # ptxas moves such loads as it likes
 
 
-@needs_overlap
 def test_a_norm_loads_only_its_weight_early(build):
     shapes = ((1, 16, 5120), (16, 5120), (5120,)), (jnp.float32, jnp.bfloat16, jnp.float32)
     (ptx,) = build("ptx", partial(add_norm, eps=1e-6, fp8=True), *map(jax.ShapeDtypeStruct, *shapes))
@@ -109,7 +107,6 @@ def test_a_norm_loads_only_its_weight_early(build):
     assert (len(early), len(late)) == (1, 2) and "ld.global.nc" not in ptx
 
 
-@needs_overlap
 def test_a_product_copies_only_weights_early_and_marks_only_them_to_leave_the_cache(build):
     def run(down):
         return product(down, tilings.for_product(down, may_split=True))

@@ -132,7 +132,7 @@ def test_kernel_follows_the_definition(shape, fp8, tokens, live, tolerance):
 @needs_mosaic
 @pytest.mark.skipif(jax.default_backend() != "gpu", reason="too large to interpret")
 @pytest.mark.parametrize(("inner", "fp8"), [(512, True), (128, True), (512, False), (64, False)])
-@pytest.mark.parametrize("tokens", [8, 64, 288, 1024, 4096])
+@pytest.mark.parametrize("tokens", [8, 32, 64, 288, 1024, 4096])
 def test_start_up_check(tokens, inner, fp8):
     assert start_up_error(experts, *abstract_arguments(tokens, 256, 2048, inner, fp8=fp8), top_k=8) < 6e-2
 

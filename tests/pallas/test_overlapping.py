@@ -20,10 +20,10 @@ from jgdn.pallas.hopper.norm import add_norm
 from jgdn.pallas.hopper.products import product
 from jgdn.pallas.portable import elementwise
 from tests.device.shapes import abstract_programs
-from tests.pallas.conftest import needs_overlap
+from tests.pallas.conftest import needs_mosaic
 from tests.pallas.test_linear import abstract
 
-pytestmark = needs_overlap
+pytestmark = needs_mosaic
 
 
 def follow(jaxpr, weights, touched, kernel=None):

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from jgdn.pallas.hopper import read_ahead
-from jgdn.pallas.hopper.mosaic import only_read, plgpu
+from jgdn.pallas.hopper.mosaic import plgpu
 from jgdn.pallas.hopper.registers import launch
 from tests.pallas.conftest import needs_mosaic, run_kernel
 
@@ -30,7 +30,7 @@ def test_each_wanted_piece_is_asked_for_once(small, monkeypatch, grid, turn, wan
             """Lowered for a GPU, it is nothing."""
 
         report.meaning = lambda piece: jax.debug.callback(lambda number: asked.append(int(number)), piece[0, 0])
-        plgpu.inline_mgpu(arg_types=(only_read(),))(report)(piece)
+        plgpu.inline_mgpu(arg_types=(plgpu.RefType(write=False),))(report)(piece)
 
     def kernel(weight):
         ahead, out_type = read_ahead.from_the_start(weight, turn), jax.ShapeDtypeStruct((1,), jnp.int32)

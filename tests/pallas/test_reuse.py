@@ -3,11 +3,15 @@ import re
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from jax.sharding import PartitionSpec as P
 
 from jgdn.model.sharding import AXIS, make_mesh
 from jgdn.pallas import reuse
+from jgdn.pallas.hopper.cache_hint import read_once
+from jgdn.pallas.hopper.mosaic import plgpu
 from jgdn.pallas.hopper.norm import add_norm
+from jgdn.pallas.hopper.registers import launch
 from jgdn.pallas.workers import Workers
 from tests.pallas.conftest import lower_for_cuda, needs_mosaic
 
@@ -42,3 +46,20 @@ def test_another_process_lowers_a_kernel_to_the_same_call(monkeypatch):
     there, here = lowered(workers), lowered(Workers(0))
     assert workers._idle and there and there == here
     workers.dismiss()
+
+
+@needs_mosaic
+def test_what_mosaic_refuses_is_a_refusal_and_a_bug_in_inline_code_is_raised():
+    def exported(body, scratch=()):
+        def kernel(x):
+            return launch("probe", body, {"block": 1}, x, scratch)(x)
+
+        return reuse.export(kernel, (jax.ShapeDtypeStruct((128,), jnp.float32),), {}, "cuda", None)
+
+    def too_large(x, out, scratch):
+        scratch[0] = x[0]
+        out[0] = scratch[0]
+
+    assert "exceeds available shared memory" in exported(too_large, [plgpu.SMEM((1 << 20,), jnp.float32)])
+    with pytest.raises(IndexError):
+        exported(lambda *_: read_once())  # it marks a TMA load, and there is none

@@ -13,8 +13,9 @@ import numpy as np
 from jax import lax
 
 from jgdn.common.sizes import FP8_MAX, GROUP
+from jgdn.jax_internals import from_registers
 from jgdn.pallas.hopper import PROCESSORS, overlapping
-from jgdn.pallas.hopper.mosaic import pl, plgpu
+from jgdn.pallas.hopper.mosaic import arith, inline, ir, mgpu, pl, plgpu
 from jgdn.pallas.hopper.registers import (
     TILE,
     WARPS,
@@ -45,21 +46,16 @@ def _unpack(packed: jax.Array, shift: int, mask: int) -> jax.Array:
     """Pallas would shift each byte by itself, so this works on whole registers."""
 
     def unpack(_: Any, packed: Any) -> Any:
-        from jax.experimental.mosaic import gpu as mgpu
-        from jax.extend.mlir import ir
-        from jaxlib.mlir.dialects import arith
-
         word, four = ir.IntegerType.get_signless(32), ir.VectorType.get((4,), ir.Float8E4M3FNType.get())
         registers = np.empty_like(packed.registers)
         for index, register in np.ndenumerate(packed.registers):
             shifted = arith.shrui(mgpu.utils.bitcast(register, word), mgpu.c(shift, word))
             registers[index] = mgpu.utils.bitcast(arith.andi(shifted, mgpu.c(mask * 0x01010101, word)), four)
-        return mgpu.FragmentedArray(_registers=registers, _layout=packed.layout, _is_signed=None)
+        return from_registers(registers, packed.layout)
 
-    unpack.meaning = lambda packed: lax.bitcast_convert_type((packed >> shift) & mask, FP8)  # type: ignore[attr-defined]
     layout = plgpu.Layout.WGMMA_8BIT
     result = plgpu.ShapeDtypeStruct(packed.shape, FP8, layout=layout)
-    return plgpu.inline_mgpu(arg_types=(layout,), return_type=result)(unpack)(packed)
+    return inline(unpack, lambda x: lax.bitcast_convert_type((x >> shift) & mask, FP8), layout, result=result)(packed)
 
 
 def _rounded(hidden: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:

@@ -11,18 +11,17 @@ from jax import lax
 from jgdn.common.sizes import GROUP
 from jgdn.pallas.hopper.expert_routing import CHOICES, Routes, Tokens
 from jgdn.pallas.hopper.expert_tile import Weights, by_token, gated_hidden, hidden_type_of, multiply
-from jgdn.pallas.hopper.mosaic import pl
+from jgdn.pallas.hopper.mosaic import pl, plgpu
 from jgdn.pallas.hopper.registers import TILE, column_layout, iota, lane_layout, launch, load
-from jgdn.pallas.hopper.signals import signal, wait_for
+from jgdn.pallas.hopper.signals import signal, take_ticket, wait_for
 
 NextUser = Callable[[Any], jax.Array]  # from a place in the routing table on, the first that names the same expert
 
 
-def _serve_expert(table: Any, place: jax.Array, serve: Callable[[jax.Array, NextUser], None]) -> None:
+def _serve_expert(experts: jax.Array, place: jax.Array, serve: Callable[[jax.Array, NextUser], None]) -> None:
     """Calls `serve(expert, next_user)` if this place in the routing table is its expert's first."""
-    layout, end = lane_layout(CHOICES), table.shape[0]
     # Places are negated, because only a maximum over a warp is lowered to one instruction.
-    experts, places = load(table, layout), -iota(table.shape, 0, layout)
+    places, end = -iota(experts.shape, 0, lane_layout(CHOICES)), len(experts)
     expert = jnp.where(places == -place, experts, -1).max()
 
     def next_user(start: Any) -> jax.Array:
@@ -61,8 +60,10 @@ def few_tokens(x: Tokens, gate_up: Weights, down: Weights, routes: Routes, choic
         place = lax.div(job, choices) * CHOICES + lax.rem(job, choices)
         return place, pl.ds(job * tokens, tokens), lax.rem(index, blocks)
 
-    def body(tables: tuple[Any, Any], x: Tokens, weights: Any, signals: Any, outputs: tuple[Any, Tokens]) -> None:
-        (table, share), (gate_up, down), (out, hidden), index = tables, weights, outputs, lax.axis_index("block")
+    def body(tables: tuple[Any, Any], x: Tokens, weights: Any, signals: Any, outputs: Any, ticket: Any) -> None:
+        (table, share), (gate_up, down), (out, hidden) = tables, weights, outputs
+        experts = load(table, lane_layout(CHOICES))  # in flight while the ticket is taken
+        index = take_ticket(signals, signals.shape[0] - 1, ticket)  # no choice has a token's last column
 
         def first() -> None:
             place, rows, block = locate(index, firsts)
@@ -71,7 +72,7 @@ def few_tokens(x: Tokens, gate_up: Weights, down: Weights, routes: Routes, choic
                 gated_hidden(gate_up, expert, block, x, hidden, rows)
                 signal(signals, place)
 
-            _serve_expert(table, place, serve)
+            _serve_expert(experts, place, serve)
 
         def second() -> None:
             place, rows, block = locate(index - jobs * firsts, seconds)
@@ -82,11 +83,13 @@ def few_tokens(x: Tokens, gate_up: Weights, down: Weights, routes: Routes, choic
                 write = functools.partial(_write_weighted, out, pl.ds(row, GROUP), share, (place, own_share), next_user)
                 by_token(multiply(down, expert, (row, row + TILE), hidden, rows, wait), write)
 
-            _serve_expert(table, place, serve)
+            _serve_expert(experts, place, serve)
 
         lax.cond(index < jobs * firsts, first, second)
 
     table, share, signals = (each.reshape(-1) for each in (routes.expert, routes.share, routes.signals))
     out_type = jax.ShapeDtypeStruct((choices, tokens, width), jnp.bfloat16), hidden_type
-    kernel = launch("expert_products", body, {"block": jobs * (firsts + seconds)}, out_type)
+    kernel = launch(
+        "expert_products", body, {"block": jobs * (firsts + seconds)}, out_type, [plgpu.SMEM((1,), jnp.int32)]
+    )
     return kernel((table, share), x, (gate_up, down), jax.new_ref(signals))[0]

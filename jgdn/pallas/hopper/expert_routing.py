@@ -9,9 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jgdn.jax_internals import from_registers
 from jgdn.pallas.float_order import flip_negative
 from jgdn.pallas.hopper import overlapping
-from jgdn.pallas.hopper.mosaic import pl, plgpu
+from jgdn.pallas.hopper.mosaic import inline, llvm, mgpu, pl, plgpu
 from jgdn.pallas.hopper.read_ahead import Ahead, with_readers
 from jgdn.pallas.hopper.registers import (
     TILE,
@@ -76,9 +77,6 @@ def _take_places(counters: Any, which: jax.Array) -> jax.Array:
     """Adds one to each counter that is named, atomically, and gives what it held. -1 names none."""
 
     def take(_: Any, counters: Any, which: Any) -> Any:
-        from jax.experimental.mosaic import gpu as mgpu
-        from jaxlib.mlir.dialects import llvm
-
         (vector,), word = which.registers.flat, which.mlir_dtype
         code = (
             "{ .reg .pred p; .reg .b64 a; setp.ge.s32 p, $2, 0; mad.wide.s32 a, $2, 4, $1; mov.b32 $0, 0;"
@@ -87,7 +85,7 @@ def _take_places(counters: Any, which: jax.Array) -> jax.Array:
         operands = [mgpu.utils.memref_ptr(counters), mgpu.utils.bitcast(vector, word)]
         held = llvm.inline_asm(word, operands, code, "=&r,l,r", has_side_effects=True)
         registers = np.full(which.registers.shape, mgpu.utils.bitcast(held, vector.type))
-        return mgpu.FragmentedArray(_registers=registers, _layout=which.layout, _is_signed=True)
+        return from_registers(registers, which.layout, is_signed=True)
 
     @jax.named_scope("atomic")
     def meaning(counters: Any, which: jax.Array) -> jax.Array:
@@ -96,9 +94,9 @@ def _take_places(counters: Any, which: jax.Array) -> jax.Array:
         counters[...] += hits.sum(0)
         return held.reshape(which.shape)
 
-    take.meaning, layout = meaning, warp_rows(1)  # type: ignore[attr-defined]
+    layout = warp_rows(1)
     result = plgpu.ShapeDtypeStruct(which.shape, which.dtype, layout=layout)
-    return plgpu.inline_mgpu(arg_types=(plgpu.RefType(), layout), return_type=result)(take)(counters, which)
+    return inline(take, meaning, plgpu.RefType(), layout, result=result)(counters, which)
 
 
 def choose(

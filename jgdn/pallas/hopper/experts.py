@@ -25,7 +25,7 @@ def experts_needs(a: Activation, moe: Experts, live: jax.Array, *, top_k: int) -
     return activation_needs(a) | {
         "all weights dense or all in block FP8": formats in ({Dense}, {BlockFP8}),
         f"a multiple of {TILE} experts": count % TILE == 0,
-        f"fewer than {expert_routing.CHOICES} of them a token": top_k < expert_routing.CHOICES,
+        f"at most {expert_routing.CHOICES - 2} of them a token": top_k <= expert_routing.CHOICES - 2,
         "whole tiles of weights": inner % (GROUP if BlockFP8 in formats else TILE) == 0,
         "a shared expert of the others' size": moe.shared.down.shape == (width, inner),
     }

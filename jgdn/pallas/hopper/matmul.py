@@ -19,7 +19,7 @@ from jgdn.common.sizes import GROUP
 from jgdn.pallas.activation import SCALE_RUN
 from jgdn.pallas.hopper.cache_hint import read_once
 from jgdn.pallas.hopper.groups import Ref
-from jgdn.pallas.hopper.mosaic import pl, plgpu
+from jgdn.pallas.hopper.mosaic import inline, pl, plgpu, statement
 from jgdn.pallas.hopper.registers import lane_layout, load, spread, swizzled
 
 ROWS = 64  # of one wgmma's left operand
@@ -72,16 +72,8 @@ def _fence_code() -> None:
 
     It moves nothing across a branch, so this is one that it cannot see through: no grid here has a third axis.
     """
-
-    def fence(_: Any) -> None:
-        from jax.extend.mlir import ir
-        from jaxlib.mlir.dialects import llvm
-
-        branch = "{ .reg .pred p; .reg .b32 r; mov.u32 r, %nctaid.z; setp.ne.u32 p, r, 7; @p bra.uni ON; trap; ON: }"
-        llvm.inline_asm(ir.Type.parse("!llvm.void"), [], branch, "", has_side_effects=True)
-
-    fence.meaning = lambda: None  # type: ignore[attr-defined]
-    plgpu.inline_mgpu()(fence)()
+    branch = "{ .reg .pred p; .reg .b32 r; mov.u32 r, %nctaid.z; setp.ne.u32 p, r, 7; @p bra.uni ON; trap; ON: }"
+    inline(lambda _: statement(branch, [], ""), lambda: None)()
 
 
 def load_scales(row: Ref) -> jax.Array:

@@ -1,48 +1,37 @@
-"""Pallas and its Mosaic GPU backend, imported on first use so that the XLA path never needs them."""
+"""Pallas, its Mosaic GPU backend and MLIR, imported on first use so that the XLA path never needs them."""
 
-import functools
 import importlib
 from collections.abc import Callable
-from types import ModuleType
 from typing import Any
-
-import jax
 
 
 class _LazyModule:
-    def __init__(self, load: Callable[[], ModuleType]) -> None:
-        self._load = functools.cache(load)
+    def __init__(self, name: str) -> None:
+        self._name = name
 
     def __getattr__(self, attribute: str) -> Any:
-        return getattr(self._load(), attribute)
+        return getattr(importlib.import_module(self._name), attribute)
 
 
-def _allow_narrow_stores() -> None:
-    """From jax 0.12, `ref[...] = x` is refused unless it fills whole sectors or banks, which a scale does not.
+pl: Any = _LazyModule("jax.experimental.pallas")
+plgpu: Any = _LazyModule("jax.experimental.pallas.mosaic_gpu")
+mgpu: Any = _LazyModule("jax.experimental.mosaic.gpu")
+ir: Any = _LazyModule("jax.extend.mlir.ir")
+arith: Any = _LazyModule("jaxlib.mlir.dialects.arith")
+llvm: Any = _LazyModule("jaxlib.mlir.dialects.llvm")
+nvvm: Any = _LazyModule("jaxlib.mlir.dialects.nvvm")
+scf: Any = _LazyModule("jaxlib.mlir.dialects.scf")
 
-    This keeps that demand to tiled memory, as jax 0.11 does. Kernels with Pallas's default semantics are not affected.
+
+def inline(emit: Any, meaning: Callable[..., Any], *argument_types: Any, result: Any = None) -> Callable[..., Any]:
+    """A function for kernels that is lowered by `emit(launch context, *arguments)`, which writes MLIR or PTX.
+
+    The interpreter cannot run that, so `meaning(*arguments)` says the same in plain Pallas.
     """
-    from jax._src.pallas.mosaic_gpu import core, lowering
-    from jax._src.state.primitives import swap_p
-
-    def store(context: Any, ref: Any, value: Any, *indices: Any, tree: Any) -> Any:
-        is_tiled = any(isinstance(each, core.UntilingTransform) for each in tree.unflatten(indices))
-        return lowering._swap_lowering_rule(context, ref, value, *indices, tree=tree, optimized=is_tiled)
-
-    lowering.mosaic_lowering_rules[core.LANExWG_SEMANTICS][swap_p] = store
+    emit.meaning = meaning
+    return plgpu.inline_mgpu(arg_types=argument_types, return_type=result)(emit)
 
 
-def _mosaic_gpu() -> ModuleType:
-    module = importlib.import_module("jax.experimental.pallas.mosaic_gpu")
-    if jax.__version_info__ >= (0, 12):
-        _allow_narrow_stores()
-    return module
-
-
-pl: Any = _LazyModule(lambda: importlib.import_module("jax.experimental.pallas"))
-plgpu: Any = _LazyModule(_mosaic_gpu)
-
-
-def only_read() -> Any:
-    """The type of a reference that inline code does not write to."""
-    return plgpu.RefType(write=False) if jax.__version_info__ >= (0, 12) else plgpu.RefType()
+def statement(ptx: str, operands: list[Any], constraints: str) -> None:
+    """Emits PTX that has side effects and no result."""
+    llvm.inline_asm(ir.Type.parse("!llvm.void"), operands, ptx, constraints, has_side_effects=True)

@@ -2,31 +2,25 @@
 
 Its launch then costs no time, and it can fetch weights while memory would be idle. Until it has awaited its inputs it
 must write nothing, and rely on nothing that its own program computes.
-It takes jax 0.12: an earlier one wraps each kernel in a CUDA graph of its own, so there all are launched as usual.
 """
 
 from collections.abc import Callable
 from typing import Any
 
-import jax
-
+from jgdn.jax_internals import allow_narrow_stores
 from jgdn.pallas.cards import is_portable
-from jgdn.pallas.hopper.mosaic import plgpu
-
-
-def _overlaps() -> bool:
-    return jax.__version_info__ >= (0, 12) and not is_portable()
+from jgdn.pallas.hopper.mosaic import inline, plgpu
 
 
 def await_inputs() -> None:
     """Until all earlier kernels have ended."""
-    if _overlaps():
+    if not is_portable():
         plgpu.griddepcontrol_wait()
 
 
 def let_next_start() -> None:
     """The next kernel starts once every block of this one has said so, or has ended."""
-    if _overlaps():
+    if not is_portable():
         plgpu.griddepcontrol_launch_dependents()
 
 
@@ -40,6 +34,7 @@ def kernel(
     """
 
     def overlapped(*refs: Any, **scratch: Any) -> None:
+        inline(lambda context: allow_narrow_stores(context), lambda: None)()
         if brief:
             let_next_start()
         if not starts_early:

@@ -9,8 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jgdn.jax_internals import from_registers
 from jgdn.pallas.hopper import overlapping
-from jgdn.pallas.hopper.mosaic import pl, plgpu
+from jgdn.pallas.hopper.mosaic import inline, ir, llvm, mgpu, pl, plgpu, scf
 
 THREADS, WARPS = 128, 4  # of a warpgroup
 TILE = 64  # rows of one product on the tensor cores
@@ -79,26 +80,21 @@ def scale_rows(x: jax.Array, factors: jax.Array) -> jax.Array:
     """For a result of the tensor cores. A warp whose factors are all 1 skips the work, which Pallas cannot express."""
 
     def scale(_: Any, x: Any, factors: Any) -> Any:
-        from jax.experimental.mosaic import gpu as mgpu
-        from jax.extend.mlir import ir
-        from jaxlib.mlir.dialects import llvm, scf
-
         zero, old = mgpu.c(0, ir.IntegerType.get_signless(32)), list(x.registers.flat)
         own = [llvm.extractelement(r, zero) if isinstance(r.type, ir.VectorType) else r for r in factors.registers.flat]
         vote = "{ .reg .pred p; setp.neu.f32 p, $1, 1.0; setp.neu.or.f32 p, $2, 1.0, p; vote.sync.any.pred $0, p, -1; }"
         needed = llvm.inline_asm(ir.IntegerType.get_signless(1), own, vote, "=b,f,f", has_side_effects=True)
-        branch = scf.IfOp(needed, [register.type for register in old], has_else=True)  # type: ignore[call-arg]
+        branch = scf.IfOp(needed, [register.type for register in old], has_else=True)
         with ir.InsertionPoint(branch.then_block):
             scf.yield_(list((x * factors.broadcast_in_dim(x.shape, (0,), x.layout)).registers.flat))
         with ir.InsertionPoint(branch.else_block):
             scf.yield_(old)
         new = np.fromiter(branch.results, object).reshape(x.registers.shape)
-        return mgpu.FragmentedArray(_registers=new, _layout=x.layout, _is_signed=None)
+        return from_registers(new, x.layout)
 
-    scale.meaning = lambda x, factors: x * factors[:, None]  # type: ignore[attr-defined]
     layout = plgpu.Layout.WGMMA
     result = plgpu.ShapeDtypeStruct(x.shape, x.dtype, layout)
-    return plgpu.inline_mgpu(arg_types=(layout, layout.reduce(1)), return_type=result)(scale)(x, factors)
+    return inline(scale, lambda x, factors: x * factors[:, None], layout, layout.reduce(1), result=result)(x, factors)
 
 
 def store_transposed(ref: Any, x: jax.Array) -> None:

@@ -1,43 +1,56 @@
-"""Lets a block read what earlier blocks of the same launch have written.
+"""Synchronisation between the blocks of one launch: atomic tickets, and counters with release and acquire.
 
-Blocks start in the order of their numbers, and one that has started keeps its place until it ends. So a block may wait
-for those with lower numbers, if they wait for nothing. NVIDIA's cards keep that order, but CUDA does not promise it.
-A counter must be zero when the launch begins.
+CUDA starts blocks in any order, and only so many at once, so a block that waited for a given block index could wait
+for ever. Here a block's work is chosen by the ticket that it takes once it is running. Every lower ticket is then held
+by a block that is running or has ended, so a block may wait for lower tickets, and never for higher ones.
+
+A block is one warpgroup, and every counter must be zero when the launch begins.
 """
 
 from typing import Any
 
 import jax
 
-from jgdn.pallas.hopper.mosaic import pl, plgpu
+from jgdn.pallas.hopper.mosaic import inline, mgpu, pl, plgpu, statement
+
+_FIRST_THREAD = ".reg .pred p; .reg .b32 t; mov.u32 t, %tid.x; setp.eq.u32 p, t, 0;"
 
 
-def _at_counter(code: str, meaning: Any, counter: Any) -> None:
-    def run(_: Any, counter: Any) -> None:
-        from jax.experimental.mosaic import gpu as mgpu
-        from jax.extend.mlir import ir
-        from jaxlib.mlir.dialects import llvm
+def _at_counter(code: str, meaning: Any, counters: Any, index: Any, *shared: Any) -> None:
+    """In `code`, $0 is the counter's address and $1 that of `shared`, in shared memory."""
 
-        address, constraints = [mgpu.utils.memref_ptr(counter)], "l,~{memory}"
-        llvm.inline_asm(ir.Type.parse("!llvm.void"), address, "{" + code + "}", constraints, has_side_effects=True)
+    def emit(_: Any, *refs: Any) -> None:
+        statement("{" + code + "}", [*map(mgpu.utils.memref_ptr, refs)], "l," + "r," * len(shared) + "~{memory}")
 
-    run.meaning = jax.named_scope("atomic")(meaning)  # type: ignore[attr-defined]
-    plgpu.inline_mgpu(arg_types=(plgpu.RefType(),))(run)(counter)
+    refs = counters.at[pl.ds(index, 1)], *shared
+    inline(emit, jax.named_scope("atomic")(meaning), *(plgpu.RefType() for _ in refs))(*refs)
+
+
+def take_ticket(counters: Any, index: int, shared: Any) -> jax.Array:
+    """How many blocks took one before this one. It reaches all threads through `shared`, i32[1] in shared memory."""
+
+    def meaning(counter: Any, shared: Any) -> None:
+        shared[0] = counter[0]
+        counter[0] += 1
+
+    code = _FIRST_THREAD + " @p atom.relaxed.gpu.add.s32 t, [$0], 1; @p st.shared.b32 [$1], t;"
+    _at_counter(code, meaning, counters, index, shared)
+    plgpu.commit_smem()
+    return shared[0]
 
 
 def signal(counters: Any, index: jax.Array) -> None:
-    """Counts this block, which is one warpgroup, as done with its stores."""
+    """Counts this block as done with its stores."""
 
     def meaning(counter: Any) -> None:
         counter[0] += 1
 
     plgpu.commit_smem()
-    code = ".reg .pred p; .reg .b32 t; mov.u32 t, %tid.x; setp.eq.u32 p, t, 0; @p red.release.gpu.add.s32 [$0], 1;"
-    _at_counter(code, meaning, counters.at[pl.ds(index, 1)])
+    _at_counter(_FIRST_THREAD + " @p red.release.gpu.add.s32 [$0], 1;", meaning, counters, index)
 
 
 def wait_for(counters: Any, index: jax.Array, blocks: int) -> None:
-    """Until so many have signalled. Their stores are then seen by loads and by bulk copies."""
+    """Spins until so many blocks, all with lower tickets, have signalled. Loads and TMA then see their stores."""
 
     def meaning(counter: Any) -> None:
         jax.debug.callback(_check_arrived, counter[0], blocks)
@@ -46,7 +59,7 @@ def wait_for(counters: Any, index: jax.Array, blocks: int) -> None:
         ".reg .pred p; .reg .b32 n; AGAIN: ld.acquire.gpu.s32 n, [$0];"
         f" setp.lt.s32 p, n, {blocks}; @p bra AGAIN; fence.proxy.async.global;"
     )
-    _at_counter(code, meaning, counters.at[pl.ds(index, 1)])
+    _at_counter(code, meaning, counters, index)
 
 
 def _check_arrived(count: int, blocks: int) -> None:

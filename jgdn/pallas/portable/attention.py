@@ -12,10 +12,10 @@ from jax import lax
 
 from jgdn.common.sizes import BLOCK
 from jgdn.pallas.cards import processors
-from jgdn.pallas.hopper import flash
+from jgdn.pallas.hopper import flash, overlapping
 from jgdn.pallas.hopper.attention_decode import Division, divide, merge, tiling
 from jgdn.pallas.hopper.flash import HEAD, PAGE, TILE, Softmax
-from jgdn.pallas.hopper.mosaic import pl, plgpu
+from jgdn.pallas.hopper.mosaic import pl
 from jgdn.pallas.pages import Pages
 from jgdn.pallas.portable import mma
 from jgdn.pallas.portable.fp8_pages import widen_lines
@@ -88,7 +88,7 @@ def attention_prefill(q: jax.Array, pages: Pages, tables: jax.Array, rows: Prefi
             out[mine] = shared.attend(q.at[mine], pool, line_of, (0, end), first).output()
 
     result = jax.new_ref(out)
-    plgpu.kernel(
+    overlapping.kernel(
         body,
         scratch_types=(_Shared.scratch(pages),),
         grid=(blocks, pages.heads * group),
@@ -127,7 +127,7 @@ def attention_decode(
                 mass[share + r, column] = state.peak + jnp.log2(state.total)
 
     shape = (how.shares + row_count - 1, columns, TILE)
-    parts, mass = plgpu.kernel(
+    parts, mass = overlapping.kernel(
         body,
         out_type=(jax.ShapeDtypeStruct((*shape, HEAD), jnp.bfloat16), jax.ShapeDtypeStruct(shape, jnp.float32)),
         scratch_types=(_Shared.scratch(pages),),

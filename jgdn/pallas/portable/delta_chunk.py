@@ -14,6 +14,7 @@ from jgdn.common.sizes import BLOCK
 from jgdn.pallas.cards import processors
 from jgdn.pallas.delta_state import DeltaState, DeltaWeights
 from jgdn.pallas.hopper import delta_factors as hopper
+from jgdn.pallas.hopper import overlapping
 from jgdn.pallas.hopper.delta_factors import (
     DECAY,
     HEAD,
@@ -120,7 +121,7 @@ def delta_chunk(
             pl.when(rows.length[row] > 0)(lambda: walk(row))
 
     memory = jax.new_ref(state.memory)
-    out = plgpu.kernel(
+    out = overlapping.kernel(
         body,
         out_type=jax.ShapeDtypeStruct((len(qkv), heads * HEAD), qkv.dtype),
         scratch_types=[tiles(BLOCK, width) for width in (HEAD, HEAD, PART, BLOCK, HEAD)],

@@ -7,7 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jgdn.pallas.hopper.mosaic import pl, plgpu
+from jgdn.jax_internals import from_registers
+from jgdn.pallas.hopper.mosaic import inline, mgpu, pl, plgpu
 
 DEPTH, WIDTH = 64, 32  # of the piece of a right operand that is in registers at a time, if it is stored transposed
 
@@ -16,27 +17,17 @@ def left_layout() -> Any:
     return plgpu.Layout.MMA_LHS(jnp.bfloat16)
 
 
-def inline(code: Callable[..., Any], meaning: Callable[..., Any], x: jax.Array, dtype: Any, *layouts: Any) -> jax.Array:
-    """Runs `code` on Mosaic GPU's own array for `x`. `meaning` says the same in JAX, for the interpreter."""
-
-    def run(_: Any, x: Any) -> Any:
-        return code(x)
-
-    run.meaning = meaning  # type: ignore[attr-defined]
+def inline_map(
+    emit: Callable[..., Any], meaning: Callable[..., Any], x: jax.Array, dtype: Any, *layouts: Any
+) -> jax.Array:
+    """`inline` code from one array to another of its shape. `layouts` is theirs: one for both, or one each."""
     result = plgpu.ShapeDtypeStruct(x.shape, dtype, layout=layouts[-1])
-    return plgpu.inline_mgpu(arg_types=layouts[:1], return_type=result)(run)(x)
+    return inline(lambda _, x: emit(x), meaning, layouts[0], result=result)(x)
 
 
 def synchronise() -> None:
     """What one thread of the warpgroup has put in shared memory, all may read."""
-
-    def barrier(_: Any) -> None:
-        from jax.experimental.mosaic import gpu as mgpu
-
-        mgpu.warpgroup_barrier()
-
-    barrier.meaning = lambda: None  # type: ignore[attr-defined]
-    plgpu.inline_mgpu()(barrier)()
+    inline(lambda _: mgpu.warpgroup_barrier(), lambda: None)()
 
 
 def _relisted(x: jax.Array, old: Any, new: Any) -> jax.Array:
@@ -44,9 +35,9 @@ def _relisted(x: jax.Array, old: Any, new: Any) -> jax.Array:
 
     def regroup(x: Any) -> Any:
         layout = new.to_mgpu()
-        return type(x)(_registers=x.registers.reshape(layout.registers_shape(x.shape)), _layout=layout, _is_signed=None)
+        return from_registers(x.registers.reshape(layout.registers_shape(x.shape)), layout)
 
-    return inline(regroup, lambda x: x, x, x.dtype, old, new)
+    return inline_map(regroup, lambda x: x, x, x.dtype, old, new)
 
 
 def as_left(x: jax.Array) -> jax.Array:

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jgdn.pallas.hopper.mosaic import only_read, pl, plgpu
+from jgdn.pallas.hopper.mosaic import arith, inline, ir, llvm, mgpu, nvvm, pl, plgpu
 from jgdn.pallas.hopper.registers import THREADS, swizzled
 
 Carry = TypeVar("Carry")
@@ -38,10 +38,6 @@ def start_small(source: Any, target: Any) -> None:
     pieces = lines * width // each
 
     def copy(_: Any, source: Any, target: Any) -> None:
-        from jax.experimental.mosaic import gpu as mgpu
-        from jax.extend.mlir import ir
-        from jaxlib.mlir.dialects import arith, llvm, nvvm
-
         def number(value: int) -> Any:
             return mgpu.c(value, ir.IndexType.get())
 
@@ -58,8 +54,8 @@ def start_small(source: Any, target: Any) -> None:
                 there = llvm.addrspacecast(llvm.PointerType.get(address_space=1), there)
                 nvvm.cp_async_shared_global(here, there, PIECE, nvvm.LoadCacheModifierKind.CG)
 
-    copy.meaning = lambda source, target: jax.ref.set(target, ..., source[...])  # type: ignore[attr-defined]
-    plgpu.inline_mgpu(arg_types=(only_read(), plgpu.RefType()))(copy)(source, target)
+    types = plgpu.RefType(write=False), plgpu.RefType()
+    inline(copy, lambda source, target: jax.ref.set(target, ..., source[...]), *types)(source, target)
 
 
 def wait(newest: int = 0) -> None:

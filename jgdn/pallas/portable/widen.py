@@ -10,8 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jgdn.jax_internals import from_registers
 from jgdn.pallas.grouped import Code
-from jgdn.pallas.portable.mma import inline
+from jgdn.pallas.hopper.mosaic import ir, llvm, mgpu
+from jgdn.pallas.portable.mma import inline_map
 
 OFFSET = 128  # with this exponent, the last bit of a bfloat16 is worth 1
 AND_THEN_OR = 0xEA  # the truth table of a & b | c
@@ -21,10 +23,6 @@ def _moved(words: jax.Array, up: int, mask: int, layout: Any, ones: int = 0) -> 
     """(words << up) & mask | ones, in two instructions for a register that holds two words. Pallas would take six."""
 
     def move(words: Any) -> Any:
-        from jax.experimental.mosaic import gpu as mgpu
-        from jax.extend.mlir import ir
-        from jaxlib.mlir.dialects import llvm
-
         i32, count = ir.IntegerType.get_signless(32), words.layout.vector_length // 2
         shift = f"{'shl' if up > 0 else 'shr'}.b32 $0, $1, {abs(up)};"
         code = f"{shift} lop3.b32 $0, $0, {mask * 0x10001}, {ones * 0x10001}, {AND_THEN_OR};"
@@ -35,13 +33,13 @@ def _moved(words: jax.Array, up: int, mask: int, layout: Any, ones: int = 0) -> 
                 moved = llvm.inline_asm(i32, [llvm.extractelement(pairs, place)], code, "=r,r")
                 pairs = llvm.insertelement(pairs, moved, place)
             registers[index] = mgpu.utils.bitcast(pairs, register.type)
-        return type(words)(_registers=registers, _layout=words.layout, _is_signed=False)
+        return from_registers(registers, words.layout, is_signed=False)
 
     def meaning(words: jax.Array) -> jax.Array:
         return (words << up if up > 0 else words >> -up) & np.uint16(mask) | np.uint16(ones)
 
     assert mask == mask & (0xFFFF << up if up > 0 else 0xFFFF >> -up), "a neighbour's bits would be kept"
-    return inline(move, meaning, words, jnp.uint16, layout)
+    return inline_map(move, meaning, words, jnp.uint16, layout)
 
 
 def offset_integers(words: jax.Array, place: int, bits: int, layout: Any) -> jax.Array:
@@ -56,11 +54,9 @@ def floats(words: jax.Array, place: int, code: Code, layout: Any) -> jax.Array:
     bits, power = magnitude | _moved(words, 16 - code.bits - place, 0x8000, layout), 126 + kind.minexp
 
     def rescale(bits: Any) -> Any:
-        from jax.extend.mlir import ir
-
         return bits.bitcast(ir.BF16Type.get()) * 2.0**power
 
-    return inline(rescale, lambda bits: _rescaled(bits, power), bits, jnp.bfloat16, layout)
+    return inline_map(rescale, lambda bits: _rescaled(bits, power), bits, jnp.bfloat16, layout)
 
 
 def fp8_bytes(stored: jax.Array, layout: Any) -> jax.Array:
@@ -68,10 +64,6 @@ def fp8_bytes(stored: jax.Array, layout: Any) -> jax.Array:
     left, so that one shift and one mask put both its parts in place."""
 
     def spread_out(stored: Any) -> Any:
-        from jax.experimental.mosaic import gpu as mgpu
-        from jax.extend.mlir import ir
-        from jaxlib.mlir.dialects import llvm
-
         i32, length = ir.IntegerType.get_signless(32), stored.layout.vector_length
         registers = np.empty_like(stored.registers)
         for index, register in np.ndenumerate(stored.registers):
@@ -82,13 +74,13 @@ def fp8_bytes(stored: jax.Array, layout: Any) -> jax.Array:
                 pair = llvm.inline_asm(i32, [llvm.extractelement(fours, mgpu.c(i // 2, i32))], code, "=r,r")
                 pairs = llvm.insertelement(pairs, pair, mgpu.c(i, i32))
             registers[index] = mgpu.utils.bitcast(pairs, ir.VectorType.get((length,), ir.BF16Type.get()))
-        return type(stored)(_registers=registers, _layout=stored.layout, _is_signed=None) * 2.0**120
+        return from_registers(registers, stored.layout) * 2.0**120
 
     def meaning(stored: jax.Array) -> jax.Array:
         bits = stored.astype(jnp.uint16)
         return _rescaled((bits & 0x7F) << 4 | (bits & 0x80) << 8, 120)
 
-    return inline(spread_out, meaning, stored, jnp.bfloat16, layout)
+    return inline_map(spread_out, meaning, stored, jnp.bfloat16, layout)
 
 
 def _rescaled(bits: jax.Array, power: int) -> jax.Array:
