@@ -10,6 +10,7 @@ from jax.typing import DTypeLike
 
 from jgdn.checkpoint import dummy, stream
 from jgdn.checkpoint.errors import CheckpointError
+from jgdn.checkpoint.formats.declared import Declared
 from jgdn.checkpoint.layout import FLOAT32, FP8, Kind, Parameter, Place, Tree, nest, parameters
 from jgdn.checkpoint.stored import Matrix
 from jgdn.model import sharding
@@ -24,6 +25,7 @@ class Checkpoint:
     end_tokens: tuple[int, ...] = ()
     sampling_defaults: dict[str, float] = field(default_factory=dict)
     quantized: str | None = None  # "fp8" if it is stored in FP8 blocks. For random weights, how they are to be made
+    declared: Declared = field(default_factory=Declared)
     matrices: dict[Place, Matrix] | None = field(default=None, repr=False)  # None for random weights
     schemes: dict[Place, Scheme] = field(default_factory=dict, repr=False)  # of what is stored in groups, and kept so
 
@@ -48,8 +50,7 @@ class Checkpoint:
 
     def dtypes(self, dtype: DTypeLike | None, quantization: str | None, devices: int, mtp: bool) -> stream.Dtypes:
         """The type that each parameter is loaded in. A `dtype` of None keeps the types on disk."""
-        if quantization not in (None, "fp8", "int4"):
-            raise CheckpointError(f'quantization is {quantization!r}; jgdn supports only "fp8" and "int4"')
+        quantization = self.declared.rounding(quantization)
         if quantization and (reason := sharding.obstacle(self.config, 1, quantized=True)):
             raise CheckpointError(f"This model cannot be quantised to {quantization}: {reason}")
         sharding.check_size(self.config, devices, bool(self.quantized or self.schemes or quantization))

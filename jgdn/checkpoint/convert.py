@@ -5,77 +5,102 @@ TensorStore, its storage layer, a slab at a time. `converted.py` describes the r
 """
 
 import argparse
-import json
+import contextlib
 import logging
-import math
 import os
 import secrets
 import shutil
 import signal
 import sys
+import threading
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import groupby
 from pathlib import Path
 from typing import Any
 
 import jax
+import msgspec
 import numpy as np
 import orbax.checkpoint as ocp
 import tensorstore as ts
 from jax.sharding import Mesh
+from safetensors.numpy import save_file
 
 from jgdn.checkpoint import stream
 from jgdn.checkpoint.checkpoint import Checkpoint
-from jgdn.checkpoint.converted import FORMAT_VERSION, MANIFEST, PARAMS, ZARR_DTYPES, stored_places
+from jgdn.checkpoint.converted import MANIFEST, PARAMS, ZARR_DTYPES, Manifest, stored_places
 from jgdn.checkpoint.errors import CheckpointError
 from jgdn.checkpoint.layout import Parameter, Place, nest
 from jgdn.checkpoint.locate import SMALL_FILES
 from jgdn.checkpoint.opening import Name, open_checkpoint
-from jgdn.checkpoint.vision import Tower, open_tower
+from jgdn.checkpoint.vision import TOWER_FILE, Tower, open_tower
 from jgdn.model import sharding
 from jgdn.pallas.grouped import Grouped, Scheme
 
 _WRITES_IN_FLIGHT = 4
+_FATAL_SIGNALS = ("SIGHUP", "SIGINT", "SIGQUIT", "SIGTERM", "SIGUSR1", "SIGUSR2", "SIGALRM", "SIGXCPU")
 
 
 def convert(source: Name, destination: Name, *, quantization: str | None = None, mtp_model: Name | None = None) -> Path:
-    """Builds the folder under a hidden name beside `destination`, and renames it when it is whole."""
+    """Writes `destination` whole or not at all."""
     target = Path(os.path.expanduser(destination))
     if os.path.lexists(target):
         raise CheckpointError(f"{target} exists already, and is not overwritten. Remove it or choose another name.")
-    checkpoint = open_checkpoint(source, mtp_model=mtp_model)
+    checkpoint = open_checkpoint(source, mtp_model=mtp_model, kv_scales=True)
     dtypes = checkpoint.dtypes(None, quantization, devices=1, mtp=True)
-    tower = open_tower(checkpoint.folder, checkpoint.config)
+    config, folder = checkpoint.config, checkpoint.folder
+    assert folder is not None
+    tower = open_tower(folder, config)
+    vision = tower.read() if isinstance(tower, Tower) else {}
+    schemes = {p: scheme for p, scheme in dtypes.items() if isinstance(scheme, Scheme)}
+    grouped = {".".join(p.path): " ".join([s.code.name, *_fields(s.abstract(p.shape))]) for p, s in schemes.items()}
+    manifest = Manifest(2 if grouped else 1, config.mtp, config.tie_word_embeddings, grouped, config.kv_scales)
 
     target.parent.mkdir(parents=True, exist_ok=True)
-    needed, free = stream.size_in_bytes(dtypes), shutil.disk_usage(target.parent).free
-    if isinstance(tower, Tower) and tower.tensors:
-        needed += sum(math.prod(tensor.shape) * tensor.dtype.itemsize for tensor in tower.tensors.values())
-    if needed > free:
+    needed = stream.size_in_bytes(dtypes) + sum(tensor.nbytes for tensor in vision.values())
+    if needed > (free := shutil.disk_usage(target.parent).free):
         raise CheckpointError(f"{target} needs {needed / 1e9:.1f} GB, and its disk has {free / 1e9:.1f} GB free")
+    with _staging_folder(target) as (staging, stop_if_signalled):
+        _write_params(checkpoint, dtypes, staging / PARAMS, stop_if_signalled)
+        for file in (file for pattern in SMALL_FILES for file in folder.glob(pattern) if file.is_file()):
+            shutil.copyfile(file, staging / file.name)
+        if vision:
+            save_file(vision, staging / TOWER_FILE)
+        (staging / MANIFEST).write_bytes(msgspec.json.format(msgspec.json.encode(manifest)) + b"\n")
+    return target
+
+
+@contextlib.contextmanager
+def _staging_folder(target: Path) -> Iterator[tuple[Path, Callable[[], None]]]:
+    """A hidden folder beside `target`, which becomes `target` if the block finishes and is otherwise removed.
+
+    A signal that would end the process is held back until then, so that no thread is writing while the folder is
+    removed. The block should often call the function that it is given, which raises if there has been one.
+    """
     staging = target.absolute().with_name(f".{target.name}.partial-{secrets.token_hex(4)}")
-    staging.mkdir()
+    received: list[int] = []
+    previous = {}
+
+    def stop_if_signalled() -> None:
+        if received:
+            raise KeyboardInterrupt
+
+    for number in (signal.Signals[name] for name in _FATAL_SIGNALS):
+        is_fatal = signal.getsignal(number) in (signal.SIG_DFL, signal.default_int_handler)  # not so under nohup
+        if is_fatal and threading.current_thread() is threading.main_thread():
+            previous[number] = signal.signal(number, lambda number, _: received.append(number))
     try:
-        _write_params(checkpoint, dtypes, staging / PARAMS)
-        assert checkpoint.folder is not None
-        for pattern in SMALL_FILES:
-            for file in filter(Path.is_file, checkpoint.folder.glob(pattern)):
-                shutil.copyfile(file, staging / file.name)
-        if isinstance(tower, Tower):
-            tower.save(staging)
-        config = checkpoint.config
-        manifest: dict[str, Any] = {"format_version": 1, "mtp": config.mtp, "tied": config.tie_word_embeddings}
-        if schemes := {p: scheme for p, scheme in dtypes.items() if isinstance(scheme, Scheme)}:
-            grouped = {
-                ".".join(p.path): " ".join([s.code.name, *_fields(s.abstract(p.shape))]) for p, s in schemes.items()
-            }
-            manifest |= {"format_version": FORMAT_VERSION, "grouped": grouped}
-        (staging / MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n")
+        staging.mkdir()
+        yield staging, stop_if_signalled
+        stop_if_signalled()
         staging.rename(target)  # fails if something has been put there since
     finally:
         shutil.rmtree(staging, ignore_errors=True)
-    return target
+        for number, handler in previous.items():
+            signal.signal(number, handler)
+        if received:
+            signal.raise_signal(received[0])
 
 
 def _fields(weight: Grouped) -> list[str]:
@@ -112,7 +137,9 @@ class _EmptyArrays(ocp.type_handlers.NumpyHandler):
         return []
 
 
-def _write_params(checkpoint: Checkpoint, dtypes: stream.Dtypes, folder: Path) -> None:
+def _write_params(
+    checkpoint: Checkpoint, dtypes: stream.Dtypes, folder: Path, stop_if_signalled: Callable[[], None]
+) -> None:
     config, matrices = checkpoint.config, checkpoint.matrices
     assert matrices is not None
     mesh = Mesh(np.array(jax.devices("cpu")[:1]), (sharding.AXIS,))
@@ -133,6 +160,7 @@ def _write_params(checkpoint: Checkpoint, dtypes: stream.Dtypes, folder: Path) -
             start = 0
             small_slabs = []
             for _, parts in group:
+                stop_if_signalled()
                 values, *small = map(np.asarray, parts[0])
                 writes.append(weights[start : start + len(values)].write(values))
                 start += len(values)
@@ -158,7 +186,6 @@ def main(argv: Sequence[str] | None = None) -> None:
 
     jax.config.update("jax_platforms", "cpu")  # leaves a GPU to whoever is using it
     logging.getLogger("absl").setLevel(logging.ERROR)  # Orbax warns of features that this format does not use
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that a terminated run clears up too
     try:
         folder = convert(args.source, args.destination, quantization=args.quantization, mtp_model=args.mtp_model)
     except (ValueError, OSError) as error:  # TensorStore reports a full disk as a ValueError

@@ -1,33 +1,33 @@
-"""Opening a converted checkpoint.
+"""Reading a converted checkpoint, which is a folder of:
 
-    jgdn.json   the format version, whether the head is tied and the MTP head is there, and from version 2 on the code
-                and the arrays of each weight that is stored in groups; written last
+    jgdn.json   the `Manifest`, written last
     params/     an Orbax checkpoint of the unsharded parameter tree
     config.json, generation_config.json and the tokenizer's files, as the source had them
 
-Orbax keeps each array as a Zarr folder. Ours are uncompressed and chunked along the first axis only, so a chunk is a
-run of rows like any other, and takes the same road to the devices as a safetensors file does.
+Orbax keeps each array as a Zarr folder. Ours are uncompressed and chunked along the first axis only, so each chunk
+is read as a `Tensor`, just as a tensor in a safetensors file is.
 """
 
 import math
-import re
 from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
+from typing import Annotated, Literal
 
 import jax.numpy as jnp
+import msgspec
 import numpy as np
 
 from jgdn.checkpoint.errors import CheckpointError
 from jgdn.checkpoint.layout import FLOAT32, FP8, Kind, Parameter, Place, scale_shape
 from jgdn.checkpoint.packed import Packed
-from jgdn.checkpoint.settings import Json, read_json, refuse_pointer
+from jgdn.checkpoint.settings import Json, Positive, read_json, refuse_pointer
 from jgdn.checkpoint.stored import Matrix, Run
 from jgdn.checkpoint.tensor import Tensor
 from jgdn.model.config import FP8_BLOCK
-from jgdn.pallas.grouped import CODES, Code, Scheme
+from jgdn.pallas.grouped import CODES, E4M3, Code, Scheme
 
-FORMAT_VERSION = 2  # a checkpoint with no weight in groups is still written as 1
+FORMAT_VERSION = 2  # the newest. A checkpoint with no weight in groups is written as 1
 _GROUPS = (16, 32, 64, 128)
 MANIFEST = "jgdn.json"
 PARAMS = "params"
@@ -38,9 +38,20 @@ ZARR_DTYPES: dict[str, np.dtype] = {
     "float8_e4m3fn": FP8,
 }
 ZARR_DTYPES |= {name: np.dtype(name) for name in ("<u2", "|u1", "<i4")}
+_Arrays = Annotated[str, msgspec.Meta(pattern=f"^({'|'.join(CODES)}) q scales( zeros)?( factor)?( order)?$")]
 
 
-def read_manifest(folder: Path) -> Json | None:
+class Manifest(msgspec.Struct, omit_defaults=True):
+    """The content of jgdn.json."""
+
+    format_version: Literal[1, 2]
+    mtp: bool  # whether the MTP head is there
+    tied: bool  # whether the output head is the embedding
+    grouped: dict[str, _Arrays] = {}  # for each weight that is stored in groups: its code, then its arrays
+    kv_scales: tuple[tuple[Positive, Positive], ...] = ()  # as in `ModelConfig`
+
+
+def read_manifest(folder: Path) -> Manifest | None:
     """None for a folder that is not a converted checkpoint."""
     file = folder / MANIFEST
     if not file.exists():
@@ -54,12 +65,10 @@ def read_manifest(folder: Path) -> Json | None:
             f"{folder} has format version {version}, and this jgdn reads up to {FORMAT_VERSION}. "
             "Upgrade jgdn, or convert the source again."
         )
-    if version not in (1, 2) or not all(type(manifest.get(name)) is bool for name in ("mtp", "tied")):
-        raise CheckpointError(f"{file} is damaged: it needs a format_version, and mtp and tied as true or false")
-    grouped, entry = manifest.setdefault("grouped", {}), f"({'|'.join(CODES)}) q scales( zeros)?( factor)?( order)?"
-    if not isinstance(grouped, dict) or not all(re.fullmatch(entry, str(text)) for text in grouped.values()):
-        raise CheckpointError(f"{file} is damaged: grouped must give each weight's code and then its arrays")
-    return manifest
+    try:
+        return msgspec.convert(manifest, Manifest)
+    except msgspec.ValidationError as error:
+        raise CheckpointError(f"{file} is damaged: {error}") from None
 
 
 def stored_places(parameter: Parameter) -> tuple[Place, Place]:
@@ -67,12 +76,14 @@ def stored_places(parameter: Parameter) -> tuple[Place, Place]:
     return (*parameter.path, "w") if parameter.kind is Kind.LINEAR else parameter.path, (*parameter.path, "scale")
 
 
-def find_matrices(folder: Path, wanted: Iterable[Parameter], manifest: Json, *, exactly: bool) -> dict[Place, Matrix]:
+def find_matrices(
+    folder: Path, wanted: Iterable[Parameter], manifest: Manifest, *, exactly: bool
+) -> dict[Place, Matrix]:
     """With `exactly`, an array that no wanted parameter reads is refused."""
     unread = {file.parent for file in (folder / PARAMS).glob("*/.zarray")} if exactly else set()
     matrices = {}
     for parameter in wanted:
-        if entry := manifest["grouped"].get(name := ".".join(parameter.path)):
+        if entry := manifest.grouped.get(name := ".".join(parameter.path)):
             code, *fields = entry.split()
             arrays = {field: folder / PARAMS / f"{name}.{field}" for field in fields}
             matrices[parameter.path] = Matrix([Run.whole(_grouped(arrays, parameter.shape, CODES[code]))])
@@ -89,21 +100,36 @@ def find_matrices(folder: Path, wanted: Iterable[Parameter], manifest: Json, *, 
     return matrices
 
 
+def refuse_misread_gptq(folder: Path, matrices: dict[Place, Matrix]) -> None:
+    """Some releases converted symmetric GPTQ with every zero point off by one. That cannot be undone, since they also
+    dequantised some weights by those zero points."""
+    for path, matrix in matrices.items():
+        if isinstance(weight := matrix.runs[0].tensor, Packed) and weight.zeros:
+            zeros = weight.zeros(0, weight.shape[-2])
+            if any((zeros == weight.code.zero + error).all() for error in (-1, 1)):
+                raise CheckpointError(
+                    f"{folder} was converted by a release of jgdn that misread GPTQ's zero points, so its weights are "
+                    f"wrong ({'.'.join(path)} is one). Convert the source again."
+                )
+
+
 def _grouped(arrays: dict[str, Path], shape: tuple[int, ...], code: Code) -> Packed:
     """The weights are in chunks of rows, and each other array is one chunk."""
     groups = _header(arrays["scales"]).get("shape")
     if not (isinstance(groups, list) and len(groups) == len(shape) and groups[-2] in [shape[-1] // g for g in _GROUPS]):
         raise CheckpointError(f"{arrays['scales']} is {groups}, which does not fit a weight of {list(shape)}")
     like = Scheme(code, shape[-1] // groups[-2], FLOAT32, True, True, True).abstract(shape)
-    words = Matrix([Run.whole(chunk) for chunk in _chunks(arrays["q"], like.q.shape)])
+    chunks = _chunks(arrays["q"], like.q.shape)
+    words = Matrix([Run.whole(chunk) for chunk in chunks])
     small = {field: _chunks(array, getattr(like, field).shape)[0] for field, array in arrays.items() if field != "q"}
     zeros, factor = (small[field].columns if field in small else None for field in ("zeros", "factor"))
     scales, order = small["scales"], small["order"].whole() if "order" in small else None
 
     def rows(start: int, count: int) -> np.ndarray:
-        return words.read(np.arange(start, start + count), like.q.dtype)
+        read = words.read(np.arange(start, start + count), like.q.dtype)
+        return chunks[0].checked(read.view(FP8)).view(read.dtype) if code == E4M3 else read
 
-    return Packed(shape, code, like.group, rows, scales.columns, scales.dtype, zeros, factor, order, as_held=True)
+    return Packed(shape, code, like.group, rows, scales.columns, scales.dtype, zeros, factor, order, prepacked=True)
 
 
 def _attach_scales(chunks: list[Tensor], scales: list[Tensor]) -> list[Tensor]:
@@ -147,5 +173,5 @@ def _chunks(array: Path, shape: tuple[int, ...]) -> list[Tensor]:
             with file.open("rb") as stream:
                 refuse_pointer(file, stream.read(64))
             raise CheckpointError(f"{file} is cut off or damaged: it has {size:,} bytes, not {needed:,}")
-        chunks.append(Tensor(file, 0, dtype, (min(length, shape[0] - start), *shape[1:])))
+        chunks.append(Tensor(array.name, file, 0, dtype, (min(length, shape[0] - start), *shape[1:])))
     return chunks

@@ -1,6 +1,8 @@
 """Which Hugging Face tensors make up each parameter. Goes by the tensors that are there, not by the config."""
 
+import logging
 import math
+import re
 from collections.abc import Iterable
 from dataclasses import replace
 from functools import reduce
@@ -17,7 +19,9 @@ from jgdn.checkpoint.packed import Packed
 from jgdn.checkpoint.shards import is_mtp, short_name
 from jgdn.checkpoint.stored import Matrix, Run
 from jgdn.checkpoint.tensor import Tensor
-from jgdn.model.config import ModelConfig
+from jgdn.model.config import ATTENTION, ModelConfig
+
+logger = logging.getLogger(__name__)
 
 # What each key of a parameter's path is called in a checkpoint, where that differs.
 _NAMES = {
@@ -66,7 +70,7 @@ class Inventory:
             has=lambda part: f"{module}.{part}" in self,
             peek=lambda part: self._tensors[self._names[f"{module}.{part}"]],
             pop=lambda part: self._tensors[self._names.pop(f"{module}.{part}")],
-            zeros_are_one_low=self._declared.zeros_are_one_low,
+            declared=self._declared,
         )
         quantised = formats.find(own)
         # Some packers give every module a bias, of zeros.
@@ -76,7 +80,7 @@ class Inventory:
 
     def take(self, name: str, *shape: int) -> Tensor:
         """A fault is only noted, so that `close` can report them all."""
-        stand_in = Tensor(self._source, 0, np.dtype(np.float32), shape)
+        stand_in = Tensor(name, self._source, 0, np.dtype(np.float32), shape)
         if name not in self._names:
             self._missing.append(self._full_name(name))
             return stand_in
@@ -94,9 +98,12 @@ class Inventory:
         return tensor
 
     def _full_name(self, name: str) -> str:
-        return name if is_mtp(name) or name.startswith("lm_head") else self._prefix + name
+        return name if is_mtp(name) or name.startswith(("lm_head", "visual.")) else self._prefix + name
 
     def close(self) -> None:
+        """Refuses what was noted. Left-over MTP tensors are another engine's drafter's, and cannot change a reply."""
+        if unused := [self._names.pop(name) for name in list(self._names) if is_mtp(name)]:
+            logger.warning("%s has drafter tensors that jgdn does not use: %s", self._source, some(unused))
         problems = [
             f"{title}: {some(names)}"
             for title, names in (
@@ -123,11 +130,23 @@ def find_matrices(
     return matrices
 
 
+def read_kv_scales(tensors: dict[str, Tensor], config: ModelConfig) -> tuple[tuple[float, float], ...]:
+    """`ModelConfig.kv_scales`. Of a scale for each head, the largest is taken. One that is not positive is unset."""
+    found = {}
+    for name, tensor in tensors.items():
+        if match := re.fullmatch(r"(.*)\.self_attn\.(?:\w+\.)?(k|v|kv)_scale", short_name(name)):
+            scale = float(replace(tensor, shape=(math.prod(tensor.shape),)).whole().max(initial=0))
+            found |= {(match[1], kind): scale for kind in match[2] if scale > 0 and scale != 1}
+    layers = [f"layers.{index}" for index, kind in enumerate(config.layer_types) if kind == ATTENTION]
+    scales = tuple((found.get((at, "k"), 1.0), found.get((at, "v"), 1.0)) for at in (*layers, "mtp.layers.0"))
+    return scales if found else ()
+
+
 class _Wanted(Inventory):
-    """Has every tensor in its plainest form: apart, and not fused. Each one's `file` is its name."""
+    """Has every tensor in its plainest form: apart, and not fused."""
 
     def take(self, name: str, *shape: int) -> Tensor:
-        return Tensor(Path(self._full_name(name)), 0, FLOAT32, shape)
+        return Tensor(self._full_name(name), Path(), 0, FLOAT32, shape)
 
 
 def named_tensors(config: ModelConfig, params: Tree) -> dict[str, np.ndarray]:
@@ -139,7 +158,7 @@ def named_tensors(config: ModelConfig, params: Tree) -> dict[str, np.ndarray]:
         for run in _runs(wanted, config, parameter):
             assert isinstance(run.tensor, Tensor)
             size = math.prod(run.tensor.shape)
-            tensors[str(run.tensor.file)], start = rows[start : start + size].reshape(run.tensor.shape), start + size
+            tensors[run.tensor.name], start = rows[start : start + size].reshape(run.tensor.shape), start + size
     return tensors
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from jgdn.checkpoint.converted import MANIFEST, PARAMS
 from jgdn.checkpoint.errors import CheckpointError
+from jgdn.checkpoint.formats.declared import SETTINGS_FILES
 from jgdn.checkpoint.shards import INDEX, is_mtp, read_index
 
 DEMO = Path(__file__).parent.parent / "demo"
@@ -23,6 +24,7 @@ SMALL_FILES = (
     "merges.txt",
     "chat_template.*",
     "LICENSE*",
+    *SETTINGS_FILES,
 )
 
 

@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,7 @@ from jgdn.checkpoint import converted, huggingface, settings, shards
 from jgdn.checkpoint.checkpoint import Checkpoint
 from jgdn.checkpoint.errors import CheckpointError, some
 from jgdn.checkpoint.formats.declared import Declared, read_declared
-from jgdn.checkpoint.layout import Kind, Place, parameters
+from jgdn.checkpoint.layout import Kind, Parameter, Place, parameters
 from jgdn.checkpoint.locate import download_weights, locate
 from jgdn.checkpoint.stored import Matrix
 from jgdn.model import sharding
@@ -31,12 +31,15 @@ def open_checkpoint(
     load_format: str = "auto",
     revision: str | None = None,
     hf_overrides: Mapping[str, Any] | None = None,
+    quantization: str | None = None,
+    kv_scales: bool = False,
 ) -> Checkpoint:
     """Opens "demo", a Hugging Face folder, a converted folder or a hub id.
 
     `mtp_model` names another checkpoint, or one safetensors file, to take the MTP head from. With
     `load_format="dummy"` the weights are random, and `model` may also be a key of `SHAPES`. `revision` is a hub
-    model's branch, tag or commit, and `hf_overrides` replaces fields of its config.json.
+    model's branch, tag or commit, and `hf_overrides` replaces fields of its config.json. `quantization` is only checked
+    here, so that a wrong one is refused before the download. With `kv_scales`, the config has those for an FP8 cache.
     """
     if load_format not in ("auto", "dummy"):
         raise CheckpointError(f'load_format is {load_format!r}; it must be "auto" or "dummy"')
@@ -50,20 +53,34 @@ def open_checkpoint(
         return Checkpoint(SHAPES[model])
 
     folder, repo = locate(model, revision)
-    converted.read_manifest(folder)  # first, since a newer format may have changed anything else
+    manifest = converted.read_manifest(folder)  # first, since a newer format may have changed anything else
     config = settings.read_config(folder, hf_overrides)
     declared = read_declared(folder)
+    declared.rounding(quantization)
     end_tokens = settings.read_end_tokens(folder, hf_overrides)
-    checkpoint = Checkpoint(config, folder, end_tokens, settings.read_sampling_defaults(folder))
+    checkpoint = Checkpoint(config, folder, end_tokens, settings.read_sampling_defaults(folder), declared=declared)
     in_blocks = sharding.obstacle(config, 1, quantized=True) is None
     if load_format == "dummy":
         with_tokenizer = folder if (folder / "tokenizer.json").exists() else None
-        return replace(checkpoint, folder=with_tokenizer, quantized=declared.like if in_blocks else None)
+        like = {8: "fp8", 4: "int4"}.get(declared.bits) if in_blocks else None
+        return replace(checkpoint, folder=with_tokenizer, quantized=like)
 
     head = {} if mtp_model is None else _borrow_head(mtp_model, config)
     if repo:
         download_weights(folder, repo, revision)
-    matrices = _find_matrices(folder, config, declared, own_head=not head) | head
+    if manifest:
+        stored = replace(config, mtp=manifest.mtp, tie_word_embeddings=manifest.tied)
+        matrices = converted.find_matrices(folder, parameters(stored), manifest, exactly=True) | head
+        if declared.symmetric is not False:
+            converted.refuse_misread_gptq(folder, matrices)
+    else:
+        tensors = {name: x for name, x in shards.read_folder(folder).items() if not (head and shards.is_mtp(name))}
+        matrices = (
+            huggingface.find_matrices(folder, tensors, config, stored_parameters(config, tensors), declared) | head
+        )
+    if kv_scales:
+        scales = manifest.kv_scales if manifest else huggingface.read_kv_scales(tensors, config)
+        config = replace(config, kv_scales=scales)
     if config.tie_word_embeddings and ("head",) in matrices:
         if equal(matrices["embed",], matrices["head",], config.vocab_size):
             del matrices["head",]
@@ -88,16 +105,10 @@ def open_checkpoint(
     return replace(checkpoint, config=config, quantized="fp8" if fp8 else None, matrices=matrices, schemes=schemes)
 
 
-def _find_matrices(folder: Path, config: ModelConfig, declared: Declared, *, own_head: bool) -> dict[Place, Matrix]:
-    if manifest := converted.read_manifest(folder):
-        stored = replace(config, mtp=manifest["mtp"], tie_word_embeddings=manifest["tied"])
-        return converted.find_matrices(folder, parameters(stored), manifest, exactly=True)
-    tensors = {
-        name: tensor for name, tensor in shards.read_folder(folder).items() if own_head or not shards.is_mtp(name)
-    }
-    tied = config.tie_word_embeddings and not any(shards.short_name(name).startswith("lm_head.") for name in tensors)
-    stored = replace(config, mtp=any(map(shards.is_mtp, tensors)), tie_word_embeddings=tied)
-    return huggingface.find_matrices(folder, tensors, config, parameters(stored), declared)
+def stored_parameters(config: ModelConfig, names: Collection[str]) -> Iterator[Parameter]:
+    """The parameters that tensors of these names should make up. The names say which of the two heads are there."""
+    tied = config.tie_word_embeddings and not any(shards.short_name(name).startswith("lm_head.") for name in names)
+    return parameters(replace(config, mtp=shards.has_mtp_head(names), tie_word_embeddings=tied))
 
 
 def _borrow_head(name: Name, config: ModelConfig) -> dict[Place, Matrix]:
@@ -110,13 +121,13 @@ def _borrow_head(name: Name, config: ModelConfig) -> dict[Place, Matrix]:
         if repo:
             download_weights(source, repo, only_mtp=True)
         manifest = converted.read_manifest(source)
-        if manifest and manifest["mtp"]:
+        if manifest and manifest.mtp:
             return converted.find_matrices(source, wanted, manifest, exactly=False)
         tensors = {} if manifest else shards.read_folder(source, only_mtp=True)
-    if not tensors:
+    if not shards.has_mtp_head(tensors):
         raise CheckpointError(f"mtp_model {name} has no MTP tensors")
     folder = source.parent if source.is_file() else source
-    declared = read_declared(folder) if (folder / "config.json").exists() else Declared(zeros_are_one_low=True)
+    declared = read_declared(folder) if (folder / "config.json").exists() else Declared()
     return huggingface.find_matrices(source, tensors, config, wanted, declared)
 
 

@@ -26,7 +26,7 @@ class Packed:
     zeros: Reader | None = None  # u8[rows, groups]
     factor: Reader | None = None  # f32[rows, 1]
     order: np.ndarray | None = None  # i32[matrices, in]
-    as_held: bool = False  # `weights` gives words, sorted and packed as the device holds them
+    prepacked: bool = False  # `weights` gives words, sorted and packed as the device holds them
 
     dtype: ClassVar[np.dtype] = FLOAT32  # holds all of its values
 
@@ -41,7 +41,7 @@ class Packed:
         """q, and then the scheme's scales, zeros and factor, each [rows, ...]. Its group divides this one's."""
         scales, zeros, factor = self._small_parts(start, count)
         finer = [np.repeat(part, self.group // scheme.group, axis=1) for part in (scales, zeros)]
-        words = self.weights(start, count) if self.as_held else self.code.pack(self._sorted(start, count))
+        words = self.weights(start, count) if self.prepacked else self.code.pack(self._sorted(start, count))
         return [words, finer[0].astype(scheme.scale_type), *[finer[1]] * scheme.zeros, *[factor] * scheme.factor]
 
     def read_into(self, out: np.ndarray, start: int) -> None:
@@ -56,7 +56,7 @@ class Packed:
 
     def _sorted(self, start: int, count: int) -> np.ndarray:
         fields = self.weights(start, count)
-        if self.as_held:
+        if self.prepacked:
             return self.code.unpack(fields)
         return fields if self.order is None else fields[:, self.order[0]]  # only a conversion stacks several orders
 

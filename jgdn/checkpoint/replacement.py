@@ -14,9 +14,9 @@ from jax.sharding import Mesh
 from jgdn.checkpoint import huggingface, shards, stream
 from jgdn.checkpoint.errors import CheckpointError, some
 from jgdn.checkpoint.formats.declared import Declared
-from jgdn.checkpoint.held import Held
+from jgdn.checkpoint.in_memory import InMemory
 from jgdn.checkpoint.layout import Parameter, Place, is_fp8, parameters
-from jgdn.checkpoint.opening import equal, open_checkpoint
+from jgdn.checkpoint.opening import equal, open_checkpoint, stored_parameters
 from jgdn.checkpoint.stored import Matrix, Run
 from jgdn.checkpoint.tensor import Tensor
 from jgdn.checkpoint.vision import Tower, open_tower
@@ -81,11 +81,18 @@ def replacement(
     if tower is not None and new_tower is not None:
         given = new_tower.abstract(np.float32) if isinstance(new_tower, Tower) else new_tower
         _compare(*({("visual", *path): x.shape for path, x in flatten_dict(tree).items()} for tree in (given, tower)))
+        if isinstance(new_tower, Tower):
+            new_tower.read()
+        else:
+            for name, leaf in flatten_dict({"visual": new_tower}, sep=".").items():
+                InMemory.of(name, leaf)
+    if isinstance(source, str | os.PathLike):
+        stream.check(config, replaced, matrices)
     return Replacement(config, replaced, matrices, on_device, None if tower is None else new_tower)
 
 
 def _from_checkpoint(source: Any, config: ModelConfig, overrides: Any) -> tuple[Mapping[Place, Matrix], Tower | None]:
-    new = open_checkpoint(source, hf_overrides=overrides)
+    new = open_checkpoint(source, hf_overrides=overrides, kv_scales=bool(config.kv_scales))
     for name in (field.name for field in fields(config) if field.name not in ("mtp", "vision")):
         if (theirs := getattr(new.config, name)) != getattr(config, name):
             raise CheckpointError(f"{source} has {name} {theirs}, and the engine's model {getattr(config, name)}")
@@ -95,7 +102,7 @@ def _from_checkpoint(source: Any, config: ModelConfig, overrides: Any) -> tuple[
 
 
 def _from_tree(leaves: Mapping[Place, Any], config: ModelConfig) -> dict[Place, Matrix]:
-    held = {path: Held.of(".".join(path), leaf) for path, leaf in leaves.items()}
+    held = {path: InMemory.of(".".join(path), leaf) for path, leaf in leaves.items()}
     wanted = parameters(replace(config, mtp=any(path[0] == "mtp" for path in held)))
     _compare({path: tensor.shape for path, tensor in held.items()}, {p.path: p.shape for p in wanted})
     return {path: Matrix([Run.whole(tensor)]) for path, tensor in held.items()}
@@ -104,18 +111,14 @@ def _from_tree(leaves: Mapping[Place, Any], config: ModelConfig) -> dict[Place, 
 def _from_names(
     arrays: Mapping[str, Any], config: ModelConfig, with_tower: bool
 ) -> tuple[Mapping[Place, Matrix], Tower | None]:
-    tensors: dict[str, Tensor] = {name: Held.of(name, values) for name, values in arrays.items()}
+    tensors: dict[str, Tensor] = {name: InMemory.of(name, values) for name, values in arrays.items()}
     text = {name: tensor for name, tensor in tensors.items() if shards.is_wanted(name, tower=False)}
-    tied = config.tie_word_embeddings and "lm_head.weight" not in map(shards.short_name, text)
-    given = replace(config, mtp=any(map(shards.is_mtp, text)), tie_word_embeddings=tied)
-    matrices = huggingface.find_matrices(_SOURCE, text, config, parameters(given), Declared())
-    if config.tie_word_embeddings and not tied and not equal(matrices["embed",], matrices["head",], config.vocab_size):
+    matrices = huggingface.find_matrices(_SOURCE, text, config, stored_parameters(config, text), Declared())
+    embed = matrices["embed",]
+    if config.tie_word_embeddings and ("head",) in matrices and not equal(embed, matrices["head",], config.vocab_size):
         raise CheckpointError("lm_head.weight differs from the embedding, and the engine's model ties the two")
     visual = {shards.short_name(name): tensor for name, tensor in tensors.items() if shards.is_wanted(name, tower=True)}
-    if not (visual and with_tower):
-        return matrices, None
-    (tower := Tower(config, None, visual)).check()
-    return matrices, tower
+    return matrices, Tower.of(config, _SOURCE, visual, Declared()) if visual and with_tower else None
 
 
 def _compare(given: Mapping[Place, tuple[int, ...]], wanted: Mapping[Place, tuple[int, ...]]) -> None:

@@ -2,9 +2,10 @@
 
 import json
 import math
+import sys
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, Literal
 
 import msgspec
 
@@ -12,6 +13,9 @@ from jgdn.checkpoint.errors import CheckpointError
 from jgdn.model.config import ATTENTION, DELTA, ModelConfig, Rope, Yarn, interleave_layers
 
 Json = dict[str, Any]
+Size = Annotated[int, msgspec.Meta(gt=0)]
+Positive = Annotated[float, msgspec.Meta(gt=0, le=sys.float_info.max)]
+Flag = bool | Literal[0, 1]
 
 _MODEL_TYPES = ("qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text", "qwen3_next")
 _SIZES = (
@@ -64,7 +68,7 @@ def read_json(file: Path) -> Json:
 
 
 class Fields:
-    """A JSON object in which null means absent, and whose complaints name the file and the field."""
+    """A JSON object in which null means absent, and whose errors name the file and the field."""
 
     def __init__(self, file: Path | str, *layers: Mapping[str, Any]):
         self.file = file
@@ -74,36 +78,28 @@ class Fields:
         found = json.dumps(self.values[name])[:200] if name in self.values else "missing"
         return CheckpointError(f"{self.file}: {name} is {found}; {expected}")
 
-    def size(self, name: str, default: int | None = None) -> int:
-        value: Any = self.values.get(name, default)
-        if type(value) not in (int, float) or not 0 < value < math.inf or value != int(value):
-            raise self.refuse(name, "it must be a positive integer")
-        return int(value)
-
-    def number(self, name: str, default: float | None = None) -> float:
-        value: Any = self.values.get(name, default)
-        if type(value) not in (int, float) or not 0 < value < math.inf:
-            raise self.refuse(name, "it must be a positive number")
-        return float(value)
-
-    def flag(self, name: str, default: bool) -> bool:
-        if (value := self.values.get(name, default)) not in (True, False):
-            raise self.refuse(name, "it must be true or false")
-        return bool(value)
+    def get(self, name: str, kind: Any, default: Any = None, *, strict: bool = True) -> Any:
+        """The field as the type `kind`. It is required unless `default` is of that type. 20.0 counts as 20."""
+        value = self.values.get(name, default)
+        if isinstance(value, float) and value.is_integer():
+            value = int(value)
+        try:
+            return msgspec.convert(value, kind, strict=strict)
+        except msgspec.ValidationError as error:
+            raise self.refuse(name, str(error) if name in self.values else "it is required") from None
 
     def section(self, name: str) -> Json:
-        if not isinstance(value := self.values.get(name, {}), dict):
-            raise self.refuse(name, "it must be an object")
-        return value
+        return self.get(name, dict, {})
 
     def require(self, allowed: dict[str, tuple[Any, ...]]) -> None:
+        """Refuses a field that is present and has none of its allowed values."""
         for name, values in allowed.items():
             if self.values.get(name, values[0]) not in values:
                 raise self.refuse(name, f"jgdn supports only {' or '.join(map(json.dumps, values))}")
 
 
 def scopes(folder: Path, overrides: Mapping[str, Any] | None = None) -> tuple[Fields, Fields]:
-    """The top of config.json, and its text_config with the top filling in. An override holds at either level."""
+    """The top level of config.json, and its text_config with the top level as defaults. Overrides apply to both."""
     file = folder / "config.json"
     if not file.exists():
         if (folder / "adapter_config.json").exists():
@@ -121,7 +117,7 @@ def scopes(folder: Path, overrides: Mapping[str, Any] | None = None) -> tuple[Fi
 
 
 def _overridden(values: Json, changes: Mapping[str, Any]) -> Json:
-    """An object among the changes is merged with the one that it meets."""
+    """`values` with `changes` applied. Nested objects are merged."""
     merged = dict(values)
     for name, change in changes.items():
         both = isinstance(change, Mapping) and isinstance(values.get(name), dict)
@@ -130,7 +126,7 @@ def _overridden(values: Json, changes: Mapping[str, Any]) -> Json:
 
 
 def read_config(folder: Path, overrides: Mapping[str, Any] | None = None) -> ModelConfig:
-    """`mtp` and `tie_word_embeddings` are what the config says; the tensors have the last word."""
+    """`mtp` and `tie_word_embeddings` are what the config says. `open_checkpoint` corrects them by the tensors."""
     top, text = scopes(folder, overrides)
     model_type = text.values.get("model_type")
     if model_type not in _MODEL_TYPES:
@@ -139,7 +135,7 @@ def read_config(folder: Path, overrides: Mapping[str, Any] | None = None) -> Mod
 
     has_experts = "moe" in model_type or bool(text.values.get("num_experts"))
     sizes: Json = {
-        name: text.size(name) for name in _SIZES + (_EXPERT_SIZES if has_experts else ("intermediate_size",))
+        name: text.get(name, Size) for name in _SIZES + (_EXPERT_SIZES if has_experts else ("intermediate_size",))
     }
     for many, few in (
         ("num_attention_heads", "num_key_value_heads"),
@@ -150,17 +146,17 @@ def read_config(folder: Path, overrides: Mapping[str, Any] | None = None) -> Mod
     if has_experts and sizes["num_experts_per_tok"] > sizes["num_experts"]:
         raise text.refuse("num_experts_per_tok", f"there are only {sizes['num_experts']} experts")
 
-    context = text.size("max_position_embeddings", 32_768)
+    context = text.get("max_position_embeddings", Size, 32_768)
     rope = _read_rope(top, text, context)
     if rope.yarn:  # the model cards switch YaRN on and leave max_position_embeddings as it was
         context = max(context, int(rope.yarn.factor * rope.yarn.original_max_position_embeddings))
     config = ModelConfig(
         **sizes,
         layer_types=_read_layer_types(text),
-        head_dim=text.size("head_dim", 256),
-        rms_norm_eps=text.number("rms_norm_eps", 1e-6),
+        head_dim=text.get("head_dim", Size, 256),
+        rms_norm_eps=text.get("rms_norm_eps", Positive, 1e-6),
         max_position_embeddings=context,
-        tie_word_embeddings=any(scope.flag("tie_word_embeddings", False) for scope in (top, text)),
+        tie_word_embeddings=any(scope.get("tie_word_embeddings", Flag, False) for scope in (top, text)),
         mtp=any(s.values.get(n) for s in (top, text) for n in ("mtp_num_hidden_layers", "num_nextn_predict_layers")),
         rope=rope,
     )
@@ -173,15 +169,12 @@ def read_config(folder: Path, overrides: Mapping[str, Any] | None = None) -> Mod
 
 
 def _read_layer_types(text: Fields) -> tuple[str, ...]:
-    count = text.size("num_hidden_layers")
-    if (types := text.values.get("layer_types")) is None:
-        return interleave_layers(count, text.size("full_attention_interval", 4))
-    if not isinstance(types, list) or len(types) != count:
+    count = text.get("num_hidden_layers", Size)
+    interleaved = interleave_layers(count, text.get("full_attention_interval", Size, 4))
+    types = text.get("layer_types", tuple[Literal[DELTA, ATTENTION], ...], interleaved)
+    if len(types) != count:
         raise text.refuse("layer_types", f"it must list num_hidden_layers ({count}) layers")
-    for kind in types:
-        if kind not in (DELTA, ATTENTION):
-            raise CheckpointError(f"{text.file}: layer_types has {kind!r}; jgdn runs {DELTA} and {ATTENTION}")
-    return tuple(types)
+    return types
 
 
 def _read_rope(top: Fields, text: Fields, context: int) -> Rope:
@@ -196,25 +189,25 @@ def _read_rope(top: Fields, text: Fields, context: int) -> Rope:
     yarn = _read_yarn(rope, context) if rope.values.get("rope_type") == "yarn" else None
     if yarn is None and rope.values.get("factor", 1) != 1:
         raise rope.refuse("factor", 'it has no effect unless rope_type is "yarn"')
-    return Rope(rope.number("rope_theta", 10_000), rope.number("partial_rotary_factor", 0.25), yarn)
+    return Rope(rope.get("rope_theta", Positive, 10_000), rope.get("partial_rotary_factor", Positive, 0.25), yarn)
 
 
 def _read_yarn(rope: Fields, context: int) -> Yarn:
-    original = rope.size("original_max_position_embeddings", context)
-    factor = rope.number("factor", context / original if context > original else None)
+    original = rope.get("original_max_position_embeddings", Size, context)
+    factor = rope.get("factor", Positive, context / original if context > original else None)
 
     def gain(weight: float) -> float:
         return 1 + 0.1 * weight * math.log(max(factor, 1))
 
     weighted = rope.values.get("mscale") and rope.values.get("mscale_all_dim")
-    default = gain(rope.number("mscale")) / gain(rope.number("mscale_all_dim")) if weighted else gain(1)
+    default = gain(rope.get("mscale", Positive)) / gain(rope.get("mscale_all_dim", Positive)) if weighted else gain(1)
     return Yarn(
         factor,
         original,
-        rope.number("attention_factor", default),
-        rope.number("beta_fast", 32),
-        rope.number("beta_slow", 1),
-        rope.flag("truncate", True),
+        rope.get("attention_factor", Positive, default),
+        rope.get("beta_fast", Positive, 32),
+        rope.get("beta_slow", Positive, 1),
+        bool(rope.get("truncate", Flag, True)),
     )
 
 
@@ -226,10 +219,8 @@ def _generation(folder: Path) -> Fields:
 def read_end_tokens(folder: Path, overrides: Mapping[str, Any] | None = None) -> tuple[int, ...]:
     tokens = []
     for scope in (_generation(folder), *scopes(folder, overrides)):
-        value = scope.values.get("eos_token_id", [])
+        value = scope.get("eos_token_id", int | list[int], [])
         tokens += value if isinstance(value, list) else [value]
-        if not all(type(token) is int for token in tokens):
-            raise scope.refuse("eos_token_id", "it must be a token id or a list of them")
     return tuple(dict.fromkeys(tokens))
 
 
@@ -239,10 +230,7 @@ def read_sampling_defaults(folder: Path) -> dict[str, float]:
 
 def sampling_defaults(source: Path | str, values: Mapping[str, Any]) -> dict[str, float]:
     """The numbers in a generation config. The engine checks their ranges, which are those of a request's fields."""
-    generation, defaults = Fields(source, values), {}
-    for name in (name for name in SAMPLING if name in generation.values):
-        try:  # not strict, so 20.0 is 20
-            defaults[name] = msgspec.convert(generation.values[name], int if name == "top_k" else float, strict=False)
-        except msgspec.ValidationError:
-            raise generation.refuse(name, f"it must be {'an integer' if name == 'top_k' else 'a number'}") from None
-    return defaults if generation.flag("do_sample", True) else {**defaults, "temperature": 0.0}
+    generation = Fields(source, values)
+    given = (name for name in SAMPLING if name in generation.values)
+    defaults = {name: generation.get(name, int if name == "top_k" else float, strict=False) for name in given}
+    return defaults if generation.get("do_sample", Flag, True) else {**defaults, "temperature": 0.0}

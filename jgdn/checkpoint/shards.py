@@ -7,14 +7,17 @@ import json
 import logging
 import math
 import re
+from collections.abc import Iterable
 from pathlib import Path, PurePosixPath
+from typing import Annotated
 
 import jax.numpy as jnp
+import msgspec
 import numpy as np
 
 from jgdn.checkpoint.errors import CheckpointError, some
 from jgdn.checkpoint.layout import FLOAT32, FP8
-from jgdn.checkpoint.settings import Json, read_json, refuse_pointer
+from jgdn.checkpoint.settings import Fields, read_json, refuse_pointer
 from jgdn.checkpoint.tensor import Tensor
 
 logger = logging.getLogger(__name__)
@@ -32,7 +35,16 @@ _DTYPES: dict[str, np.dtype] = {
     "I8": np.dtype("i1"),
     "U8": np.dtype("u1"),
 }
+_WeightMap = Annotated[dict[str, str], msgspec.Meta(min_length=1)]
 _MAX_HEADER = 100_000_000  # the format's own limit
+
+
+class _Entry(msgspec.Struct):
+    """A tensor in a safetensors header."""
+
+    dtype: str
+    shape: tuple[Annotated[int, msgspec.Meta(ge=0)], ...]
+    data_offsets: tuple[int, int]
 
 
 def short_name(name: str) -> str:
@@ -44,6 +56,11 @@ def is_mtp(name: str) -> bool:
     return short_name(name).startswith("mtp.")
 
 
+def has_mtp_head(names: Iterable[str]) -> bool:
+    """Other tensors under `mtp.` are for another engine's drafter, and may be there without the head."""
+    return any(short_name(name).startswith(("mtp.fc.", "mtp.layers.0.")) for name in names)
+
+
 def is_wanted(name: str, tower: bool) -> bool:
     """A tensor of the vision tower or of the text model, but not a buffer that is computed from the config."""
     return short_name(name).startswith(("visual.", "vision_tower.")) == tower and not name.endswith("_emb.inv_freq")
@@ -53,9 +70,7 @@ def read_index(folder: Path) -> dict[str, str]:
     """The file that holds each tensor; empty without an index."""
     if not (folder / INDEX).exists():
         return {}
-    files = read_json(folder / INDEX).get("weight_map")
-    if not files or not isinstance(files, dict) or not all(isinstance(file, str) for file in files.values()):
-        raise CheckpointError(f"{folder / INDEX} has no weight_map from tensor names to file names")
+    files: dict[str, str] = Fields(folder / INDEX, read_json(folder / INDEX)).get("weight_map", _WeightMap)
     for file in set(files.values()):
         if PurePosixPath(file).is_absolute() or ".." in PurePosixPath(file).parts:
             raise CheckpointError(f"{folder / INDEX} names {file}, which is outside the checkpoint's folder")
@@ -89,7 +104,7 @@ def read_folder(folder: Path, *, only_mtp: bool = False) -> dict[str, Tensor]:
 
     # A head that was added later sits in a file that the index does not know.
     for file in sorted(set(present) - set(files) - set(index.values())):
-        head = {} if any(map(is_mtp, tensors)) else read_header(folder / file)
+        head = {} if has_mtp_head(tensors) else read_header(folder / file)
         if head and all(map(is_mtp, head)):
             tensors |= head
         else:
@@ -121,11 +136,6 @@ def _no_weights(folder: Path) -> str:
     return f"{folder} has no .safetensors files. To run its shape on random weights, use --load-format dummy."
 
 
-def _entry(fields: Json) -> tuple[str, tuple[int, ...], int, int]:
-    begin, end = fields["data_offsets"]
-    return str(fields["dtype"]), tuple(map(int, fields["shape"])), int(begin), int(end)
-
-
 def read_header(file: Path, *, tower: bool = False) -> dict[str, Tensor]:
     """The text model's tensors, or else the vision tower's."""
     try:
@@ -144,20 +154,21 @@ def read_header(file: Path, *, tower: bool = False) -> dict[str, Tensor]:
         raise CheckpointError(f"{file} cannot be read: {error.strerror}") from error
 
     try:
-        entries = {name: _entry(fields) for name, fields in json.loads(text).items() if name != "__metadata__"}
-    except (ValueError, KeyError, TypeError) as error:
+        entries = msgspec.convert({n: e for n, e in json.loads(text).items() if n != "__metadata__"}, dict[str, _Entry])
+    except (ValueError, msgspec.ValidationError) as error:
         raise CheckpointError(f"{file} has a damaged header: {error}") from error
-    needed = 8 + length + max((end for _, _, _, end in entries.values()), default=0)
+    needed = 8 + length + max((entry.data_offsets[1] for entry in entries.values()), default=0)
     if size < needed:
         raise CheckpointError(f"{file} is cut off: it has {size:,} of {needed:,} bytes. Download it again.")
 
     tensors = {}
-    for name, (dtype, shape, begin, end) in entries.items():
-        if not is_wanted(name, tower):
+    for name, entry in entries.items():
+        dtype, shape, (begin, end) = entry.dtype, entry.shape, entry.data_offsets
+        if not is_wanted(name, tower) or (is_mtp(name) and dtype not in _DTYPES):  # such as another drafter's mask
             continue
         if dtype not in _DTYPES:
             raise CheckpointError(f"{name} in {file} has the type {dtype}; jgdn reads {', '.join(_DTYPES)}")
         if begin < 0 or end - begin != math.prod(shape) * _DTYPES[dtype].itemsize:
             raise CheckpointError(f"{file} has a damaged header: {name} is {dtype}{list(shape)} in {end - begin} bytes")
-        tensors[name] = Tensor(file, 8 + length + begin, _DTYPES[dtype], shape)
+        tensors[name] = Tensor(name, file, 8 + length + begin, _DTYPES[dtype], shape)
     return tensors

@@ -96,6 +96,9 @@ class Matrix:
             tensor.read_into(out[at], start)
         return out
 
+    def whole(self) -> np.ndarray:
+        return self.read(np.arange(self._starts[-1]), self.exact_dtype)
+
     def _stretches(self, rows: np.ndarray) -> Iterator[tuple[slice, Any, int]]:
         """For each stretch that is contiguous on disk: its place among `rows`, its tensor, and its first row there."""
         owners = np.searchsorted(self._starts, rows, side="right") - 1

@@ -142,6 +142,16 @@ def stream(
             yield oldest()
 
 
+def check(config: ModelConfig, dtypes: Dtypes, matrices: Mapping[Place, Matrix]) -> None:
+    """Reads everything and keeps nothing, so that whatever loading would refuse is refused now."""
+
+    def read(slab: Slab) -> None:
+        _read(slab, matrices[slab.parameter.path], dtypes[slab.parameter])
+
+    with ThreadPoolExecutor(THREADS, "jgdn-check") as pool:
+        list(pool.map(read, [slab for parameter in dtypes for slab in _slabs(config, parameter, 1)]))
+
+
 def load(config: ModelConfig, dtypes: Dtypes, matrices: Mapping[Place, Matrix], mesh: Mesh) -> Tree:
     leaves = {}
     for parameter, group in groupby(stream(config, dtypes, matrices, mesh, "Loading"), lambda item: item[0].parameter):

@@ -1,4 +1,4 @@
-"""An array in a file, seen as a matrix: its leading axes are folded into the rows.
+"""A tensor in a file, read as a matrix whose rows are all its leading axes. Every read refuses NaN and infinity.
 
 Files are read, not mapped, since mapped pages would count against the process for as long as the file stayed open.
 """
@@ -7,6 +7,7 @@ import math
 from dataclasses import dataclass
 from pathlib import Path
 
+import jax.numpy as jnp
 import numpy as np
 
 from jgdn.checkpoint.errors import CheckpointError
@@ -14,10 +15,27 @@ from jgdn.checkpoint.layout import FLOAT32
 from jgdn.model.config import FP8_BLOCK
 
 
+def is_finite(values: np.ndarray) -> bool:
+    """Floats of one sign are ordered as their bits are, with NaN and infinity last. So two integer maxima decide,
+    at the speed of memory, where `np.isfinite` is slow on bfloat16 and FP8."""
+    if values.dtype.kind in "iu":
+        return True
+    signed, unsigned = (np.dtype(f"{kind}{values.itemsize}") for kind in "iu")
+    limits = jnp.finfo(values.dtype)
+    highest, lowest = (int(np.array(limit, values.dtype).view(unsigned)) for limit in (limits.max, limits.min))
+    positives, negatives = (int(values.view(kind).max(initial=0)) for kind in (signed, unsigned))
+    return positives <= highest and negatives <= max(highest, lowest)
+
+
+def not_finite(name: str) -> CheckpointError:
+    return CheckpointError(f"{name} has values that are not finite (NaN or infinity)")
+
+
 @dataclass(frozen=True)
 class Tensor:
     """Row-major bytes in a file."""
 
+    name: str
     file: Path
     offset: int
     dtype: np.dtype
@@ -46,13 +64,15 @@ class Tensor:
             return stack.swapaxes(1, 2).reshape(-1, height)[first : first + count]
         offset = self.offset + matrix * height * width * self.dtype.itemsize
         # A strip would take a read for each row, so here the file is mapped for a moment.
-        return np.memmap(self.file, self.dtype, "r", offset, (height, width))[:, first : first + count].T.copy()
+        mapped = np.memmap(self.file, self.dtype, "r", offset, (height, width))
+        return self.checked(mapped[:, first : first + count].T.copy())
 
     def read_into(self, out: np.ndarray, start: int) -> None:
         """Fills `out` with the rows from `start` on. FP8 is multiplied by its scales unless `out` is FP8 too."""
         if out.dtype != self.dtype:
             values = self.read(start, len(out))
             out[:] = values if self.scale is None else values.astype(FLOAT32) * self._multipliers(start, len(out))
+            self.checked(out)
             return
         try:
             with self.file.open("rb") as file:
@@ -62,6 +82,13 @@ class Tensor:
             raise CheckpointError(f"{self.file} cannot be read: {error.strerror}") from error
         if received != out.nbytes:
             raise CheckpointError(f"{self.file} was cut off while it was being read")
+        self.checked(out)
+
+    def checked(self, values: np.ndarray) -> np.ndarray:
+        """Values that were read or computed from this tensor, if they are finite."""
+        if not is_finite(values):
+            raise not_finite(f"{self.name} in {self.file}")
+        return values
 
     def _multipliers(self, start: int, count: int) -> np.ndarray:
         """f32[count, columns]. The last block of a row or column may be partial."""

@@ -4,13 +4,9 @@ import math
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
-from msgspec import Meta, Struct
-
-from jgdn.checkpoint.errors import CheckpointError
-from jgdn.checkpoint.settings import Fields, read_json, scopes
-from jgdn.errors import validate
+from jgdn.checkpoint.settings import Fields, Positive, Size, read_json, scopes
 from jgdn.model.config import ModelConfig
 from jgdn.model.vision_config import VisionConfig
 
@@ -20,17 +16,6 @@ _SIZES = (
     *("depth", "hidden_size", "intermediate_size", "num_heads", "num_position_embeddings"),
     *("patch_size", "temporal_patch_size", "spatial_merge_size"),
 )
-_Positive = Annotated[float, Meta(gt=0)]
-
-
-class _Processor(Struct):
-    resample: Literal[0, 1, 2, 3, 4, 5] = 3
-    do_resize: bool = True
-    do_rescale: bool = True
-    do_normalize: bool = True
-    rescale_factor: _Positive = VisionConfig.rescale_factor
-    image_mean: tuple[float, float, float] = VisionConfig.image_mean
-    image_std: tuple[_Positive, _Positive, _Positive] = VisionConfig.image_std
 
 
 def read_vision_config(folder: Path, config: ModelConfig, overrides: Mapping[str, Any] | None) -> VisionConfig | None:
@@ -41,14 +26,12 @@ def read_vision_config(folder: Path, config: ModelConfig, overrides: Mapping[str
     fields = Fields(top.file, section)
     fixed = {"hidden_act": ("gelu_pytorch_tanh",), "in_channels": (3,), "deepstack_visual_indexes": ([],)}
     fields.require({**fixed, "out_hidden_size": (config.hidden_size,)})
-    rope = {**text.section("rope_parameters"), **text.section("rope_scaling")}
-    sizes: dict[str, Any] = {name: fields.size(name, getattr(VisionConfig, name)) for name in _SIZES}
+    rope = Fields(top.file, text.section("rope_parameters"), text.section("rope_scaling"))
+    sizes: dict[str, Any] = {name: fields.get(name, Size, getattr(VisionConfig, name)) for name in _SIZES}
     vision = VisionConfig(
         **sizes,
-        image_token_id=top.size("image_token_id", VisionConfig.image_token_id),
-        mrope_section=validate(
-            rope.get("mrope_section", VisionConfig.mrope_section), tuple[int, int, int], "mrope_section"
-        ),
+        image_token_id=top.get("image_token_id", Size, VisionConfig.image_token_id),
+        mrope_section=rope.get("mrope_section", tuple[int, int, int], VisionConfig.mrope_section),
     )
     if vision.image_token_id >= config.vocab_size:
         raise top.refuse("image_token_id", f"the vocabulary has {config.vocab_size} tokens")
@@ -61,15 +44,18 @@ def read_vision_config(folder: Path, config: ModelConfig, overrides: Mapping[str
 
 def _with_processor(vision: VisionConfig, folder: Path) -> VisionConfig:
     newer, older = (read_json(folder / name) if (folder / name).exists() else {} for name in (PROCESSOR, PREPROCESSOR))
-    name, values = (PROCESSOR, newer["image_processor"]) if "image_processor" in newer else (PREPROCESSOR, older)
-    values = {key: value for key, value in validate(values, dict, name).items() if value is not None}
-    given: _Processor = validate(values, _Processor, name)
-    if not given.do_resize:
-        raise CheckpointError(f"{name}: do_resize is false; jgdn supports only true")
-    return replace(
-        vision.with_bounds(values, name),
-        resample=given.resample,
-        rescale_factor=given.rescale_factor if given.do_rescale else 1.0,
-        image_mean=given.image_mean if given.do_normalize else (0.0, 0.0, 0.0),
-        image_std=given.image_std if given.do_normalize else (1.0, 1.0, 1.0),
+    nested = Fields(PROCESSOR, newer).section("image_processor")
+    given = Fields(PROCESSOR, nested) if nested else Fields(PREPROCESSOR, older)
+    given.require({"do_resize": (True,)})
+    vision = replace(
+        vision.with_bounds(given.values, str(given.file)),
+        resample=given.get("resample", Literal[0, 1, 2, 3, 4, 5], vision.resample),
+        rescale_factor=given.get("rescale_factor", Positive, vision.rescale_factor),
+        image_mean=given.get("image_mean", tuple[float, float, float], vision.image_mean),
+        image_std=given.get("image_std", tuple[Positive, Positive, Positive], vision.image_std),
     )
+    if not given.get("do_rescale", bool, True):
+        vision = replace(vision, rescale_factor=1.0)
+    if not given.get("do_normalize", bool, True):
+        vision = replace(vision, image_mean=(0.0, 0.0, 0.0), image_std=(1.0, 1.0, 1.0))
+    return vision

@@ -52,6 +52,8 @@ class Engine:
             load_format=chosen.load_format,
             revision=chosen.revision,
             hf_overrides=chosen.hf_overrides,
+            quantization=chosen.quantization,
+            kv_scales=chosen.kv_cache_dtype.startswith("fp8"),
         )
         self.config = checkpoint.config
         self.sampling_defaults, self.max_new_tokens = _sampling_defaults(checkpoint, chosen)

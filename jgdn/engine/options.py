@@ -46,7 +46,7 @@ class Options:
     dtype: str = _option(
         "auto", str, "activation type; auto is bfloat16 on a GPU, else float32", choices=("auto", "bfloat16", "float32")
     )
-    quantization: str | None = _option(None, str, "quantise the weights as they load", choices=("fp8", "int4"))
+    quantization: str | None = _option(None, str, "fp8 or int4, to quantise as it loads; or the checkpoint's format")
     kv_cache_dtype: str = _option(
         "auto",
         str,

@@ -57,6 +57,8 @@ class ModelConfig:
     shared_expert_intermediate_size: int = 0
     mtp: bool = True
     rope: Rope = Rope()
+    # The FP8 cache holds keys and values divided by these: a pair for each attention layer, then the MTP head's
+    kv_scales: tuple[tuple[float, float], ...] = ()
     vision: VisionConfig | None = None  # only where the tower is loaded
 
     @property

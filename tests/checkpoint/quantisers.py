@@ -1,6 +1,7 @@
 """Quantises checkpoints with each format's own library. A writer gives a module's tensors, and what they stand for."""
 
 import json
+import re
 
 import compressed_tensors.compressors as compressors
 import compressed_tensors.quantization as ct
@@ -8,8 +9,10 @@ import torch
 from auto_round.export.export_to_awq.utils import WQLinear_GEMM, dequantize_gemm
 from auto_round_extension.torch import qlinear_torch, qlinear_torch_zp
 from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
-from modelopt.torch.quantization.qtensor import NVFP4QTensor
+from modelopt.torch.quantization.qtensor import FP8QTensor, INT8QTensor, MXFP8QTensor, NVFP4QTensor
 from safetensors.torch import load_file, save_file
+
+MATRICES = "proj|lm_head|embed_tokens|attn.qkv|linear_fc"
 
 
 def _linear(w):
@@ -99,13 +102,39 @@ def modelopt_fp8(w):
     return {"weight": values, "weight_scale": scale, "input_scale": torch.tensor(1.0)}, values.float() * scale
 
 
+def modelopt_fp8_blocks(w):
+    blocks = {-1: 128, -2: 128}
+    packed, scale = FP8QTensor.quantize(w, block_sizes=blocks)
+    values = packed.dequantize(dtype=torch.float32, scale=scale, block_sizes=blocks)
+    return {"weight": packed._quantized_data, "weight_scale": scale[:, None, :, None]}, values
+
+
+def modelopt_int8_groups(w):
+    packed, scale = INT8QTensor.quantize(w, block_sizes={-1: 64})
+    values = packed.dequantize(dtype=torch.float32, scale=scale, block_sizes={-1: 64})
+    return {"weight": packed._quantized_data, "weight_scale": scale}, values
+
+
+def modelopt_mxfp8(w):
+    packed, scale = MXFP8QTensor.quantize(w)
+    return {"weight": packed._quantized_data, "weight_scale": scale}, packed.dequantize(torch.float32, scale=scale)
+
+
+def renamed(write, **names):
+    def write_renamed(w):
+        tensors, values = write(w)
+        return {names.get(part, part): tensor for part, tensor in tensors.items()}, values
+
+    return write_renamed
+
+
 def quantise(folder, declared, writer_of):
     """Rewrites a checkpoint in place. `writer_of(name)` is None for a module that is left out. Returns the tensors of
     its dequantised twin."""
     stored, twin = {}, load_file(folder / "model.safetensors")
     for name, tensor in twin.items():
         module = name.removesuffix(".weight")
-        if not (write := any(part in name for part in ("proj", "lm_head", "embed_tokens")) and writer_of(module)):
+        if not (write := (tensor.ndim == 2 and re.search(MATRICES, name)) and writer_of(module)):
             stored[name] = tensor
             continue
         parts, values = write(tensor.clone())

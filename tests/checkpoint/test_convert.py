@@ -18,17 +18,21 @@ import pytest
 from jgdn import Engine
 from jgdn.checkpoint import CheckpointError, open_checkpoint, stream
 from jgdn.checkpoint.convert import convert
+from jgdn.checkpoint.vision import open_tower
 from jgdn.pallas.weights import BlockFP8
 from jgdn.text.tokenizer import Tokenizer
 from tests.checkpoint.conftest import assert_same, edit_config, load, store
 from tests.checkpoint.test_loading import WIDE
-from tests.checkpoints import TEMPLATE, write_checkpoint
+from tests.checkpoints import IM_END, TEMPLATE, write_checkpoint
 
 ROOT = Path(__file__).parents[2]
 
 # Written by the first release. Never write it again: it stands for the folders that users have.
 KEPT = ROOT / "tests" / "data" / "converted_v1"
 KEPT_DIGEST = "ae16c2a4653ec409d4bad1f4ceb780f5b0326f53366a23c6add8df8f7832b9d7"  # of what its source loaded as
+# Likewise, by a release of format 2: GPTQ with activation order, NVFP4, rounded weights and a vision tower.
+KEPT_V2 = KEPT.with_name("converted_v2")
+KEPT_V2_DIGEST = "5f5c9bbb0846a22a299cf82128a05c435dab2778d506d2d6d5012a36b028192c"
 
 
 @pytest.fixture(scope="module")
@@ -96,9 +100,20 @@ def test_it_can_borrow_a_head_and_lend_one(converted, expected, tmp_path):
     assert_same(load(convert(tuned, tmp_path / "whole", mtp_model=converted)), load(tuned) | {"mtp": expected["mtp"]})
 
 
+def digest(params):
+    return hashlib.sha256(b"".join(np.asarray(leaf).tobytes() for leaf in jax.tree.leaves(params))).hexdigest()
+
+
 def test_format_version_1_still_opens():
-    values = b"".join(np.asarray(leaf).tobytes() for leaf in jax.tree.leaves(load(KEPT)))
-    assert hashlib.sha256(values).hexdigest() == KEPT_DIGEST
+    assert digest(load(KEPT)) == KEPT_DIGEST
+
+
+def test_format_version_2_still_opens_whole():
+    params, checkpoint = load(KEPT_V2), open_checkpoint(KEPT_V2)
+    assert digest((params, open_tower(KEPT_V2, checkpoint.config).load("float32"))) == KEPT_V2_DIGEST
+    mlp = params["layers_0"]["mlp"]
+    assert mlp["down"].order is not None and mlp["gate_up"].factor is not None and params["embed"].code.name == "int8"
+    assert checkpoint.config.mtp and IM_END in checkpoint.end_tokens
 
 
 @pytest.mark.parametrize(
@@ -154,6 +169,41 @@ def test_an_interrupted_conversion_leaves_nothing(original, tmp_path, monkeypatc
     with pytest.raises(KeyboardInterrupt):
         convert(original, tmp_path / "out")
     assert not list(tmp_path.iterdir())
+
+
+# Sends itself a signal at its tenth slab, and again while it removes the folder.
+SIGNALLED = """
+import os, shutil, signal, sys
+from jgdn.checkpoint import convert, stream
+
+number, whole, remove = signal.Signals[sys.argv[1]], stream.stream, shutil.rmtree
+signal.signal(number, signal.SIG_IGN if sys.argv[2] == "ignored" else signal.SIG_DFL)
+
+def slabs(*arguments):
+    for index, slab in enumerate(whole(*arguments)):
+        if index == 10:
+            os.kill(os.getpid(), number)
+            shutil.rmtree = lambda *given, **options: (os.kill(os.getpid(), number), remove(*given, **options))
+        yield slab
+
+stream.stream = slabs
+convert.main(sys.argv[3:])
+"""
+
+
+@pytest.mark.parametrize(
+    ("name", "how"),
+    [
+        ("SIGHUP", "fatal"),
+        pytest.param("SIGTERM", "fatal", marks=pytest.mark.slow),
+        pytest.param("SIGHUP", "ignored", marks=pytest.mark.slow),  # as under nohup
+    ],
+)
+def test_a_conversion_ended_by_a_signal_leaves_nothing(original, tmp_path, name, how):
+    command = [sys.executable, "-c", SIGNALLED, name, how, original, tmp_path / "out"]
+    status = subprocess.run(command, cwd=ROOT, timeout=120).returncode
+    left = [path.name for path in tmp_path.iterdir()]
+    assert (status, left) == ((0, ["out"]) if how == "ignored" else (-signal.Signals[name], []))
 
 
 @pytest.mark.slow

@@ -8,12 +8,14 @@ import jax
 import numpy as np
 import pytest
 
+import jgdn
 from jgdn.checkpoint import CheckpointError, open_checkpoint, stream
 from jgdn.checkpoint.convert import convert
 from jgdn.model.transformer import Transformer
 from jgdn.pallas.grouped import Grouped
 from jgdn.pallas.weights import BlockFP8, Weight
 from tests.checkpoint.conftest import assert_same, load
+from tests.checkpoint.test_finite import spoil
 from tests.checkpoints import BLOCK_SHAPE, PREFIX, write_checkpoint
 from tests.engine.conftest import HOT, start
 
@@ -30,6 +32,7 @@ FORMATS = {
     "gptq, asymmetric": (GPTQ, lambda q: q.gptq(group=64, symmetric=False), "int4 64 zeros"),
     "gptq, 8 bits by row": (GPTQ | {"bits": 8}, lambda q: q.gptq(8, group=-1), "int8 128"),
     "gptq, activation order": (GPTQ, lambda q: q.gptq(group=32, symmetric=False, shuffled=True), "int4 32 zeros order"),
+    "gptq, symmetric with true zeros": (GPTQ | {"sym": True}, lambda q: q.gptq(true_zeros=True), "int4 128"),
     "gptq v2": (GPTQ | {"checkpoint_format": "gptq_v2"}, lambda q: q.gptq(true_zeros=True), "int4 128"),
     "auto-round": (
         {"quant_method": "auto-round", "packing_format": "auto_round:auto_gptq"},
@@ -64,6 +67,21 @@ FORMATS = {
     ),
     "modelopt nvfp4": (MODELOPT | {"quant_algo": "NVFP4"}, lambda q: q.modelopt_nvfp4, "e2m1 16 factor"),
     "modelopt fp8": (MODELOPT | {"quant_algo": "FP8"}, lambda q: q.modelopt_fp8, "e4m3 128"),
+    "modelopt w8a16": (MODELOPT | {"quant_algo": "W8A16_FP8"}, lambda q: q.modelopt_fp8, "e4m3 128"),
+    "modelopt, named modelopt_fp4": (
+        {"quant_method": "modelopt_fp4", "quantization": {"quant_algo": "nvfp4"}},
+        lambda q: q.modelopt_nvfp4,
+        "e2m1 16 factor",
+    ),
+    "modelopt fp8 by block": ({"quant_algo": "fp8_pb_wo"}, lambda q: q.modelopt_fp8_blocks, "block"),
+    "modelopt int8": (MODELOPT | {"quant_algo": "INT8_PB_WO"}, lambda q: q.modelopt_int8_groups, "int8 64"),
+    "modelopt mxfp8": (MODELOPT | {"quant_algo": "MXFP8"}, lambda q: q.modelopt_mxfp8, "e4m3 32"),
+    "fp8 by tensor": ({"quant_method": "fp8", "activation_scheme": "static"}, lambda q: q.modelopt_fp8, "e4m3 128"),
+    "fp8 by tensor, as transformers names it": (
+        {"quant_method": "fp8", "activation_scheme": "static", "weight_block_size": None},
+        lambda q: q.renamed(q.modelopt_fp8, weight_scale="weight_scale_inv", input_scale="activation_scale"),
+        "e4m3 128",
+    ),
 }
 
 
@@ -169,6 +187,31 @@ def test_stacked_experts(q, tmp_path, name, fused):
     assert f"{PREFIX}layers.0.mlp.experts.{'gate_up' if fused else 'gate'}_proj.weight_packed" in stacked
     q.save_file(stacked, file)
     assert_same(load(folder), want)
+
+
+@pytest.mark.parametrize("name", ["gptq, asymmetric", "ct fp8 by row", "modelopt nvfp4"])
+def test_a_quantised_vision_tower_loads_and_converts(q, tmp_path, monkeypatch, name):
+    from tests import vision
+
+    declared, writer, _ = FORMATS[name]
+    monkeypatch.setattr(vision, "_VISION", vision._VISION | {"hidden_size": 64, "intermediate_size": 128})
+    twin = vision.save(vision.build(hidden_size=64), tmp_path / "twin")
+    folder = shutil.copytree(twin, tmp_path / "model")
+    tensors = q.quantise(folder, declared, lambda name: writer(q) if "visual" in name else None)
+    q.save_file(tensors, twin / "model.safetensors")
+    assert "model.visual.blocks.1.attn.qkv." + ("scales" if "gptq" in name else "weight_scale") in q.load_file(
+        folder / "model.safetensors"
+    )
+    got, want = jgdn.load(folder)[1], jgdn.load(twin)[1]
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, rtol=1e-6), got["visual"], want["visual"])
+    assert_same(jgdn.load(convert(folder, tmp_path / "converted"))[1], got)
+
+
+def test_a_global_scale_of_zero_is_refused(q, tmp_path):
+    folder, _ = pair(q, tmp_path, CT, large(FORMATS["ct nvfp4"][1](q)))
+    spoil(folder, name := f"{PREFIX}layers.0.mlp.up_proj.weight_global_scale", 0)
+    with pytest.raises(CheckpointError, match=f"{name} in .* not finite"):
+        load(folder)
 
 
 def test_parts_that_cannot_be_fused_are_widened_with_a_warning(q, tmp_path, caplog):

@@ -65,7 +65,7 @@ def test_damaged_json(folder, file, content, words):
         ("num_key_value_heads", 0, "num_key_value_heads is 0"),
         ("num_key_value_heads", 3, "multiple of num_key_value_heads"),
         ("rms_norm_eps", [], "rms_norm_eps"),
-        ("tie_word_embeddings", "false", "true or false"),
+        ("tie_word_embeddings", "false", 'tie_word_embeddings is "false"; Expected `bool'),
         ("eos_token_id", "<|im_end|>", "eos_token_id"),
         ("hidden_act", "gelu", 'hidden_act is "gelu"'),
         ("output_gate_type", "sigmoid", "output_gate_type"),
@@ -81,7 +81,7 @@ def test_damaged_json(folder, file, content, words):
         ("rope_scaling", {"type": "linear", "factor": 2}, 'rope_type is "linear"'),
         ("rope_scaling", {"factor": 4}, 'unless rope_type is "yarn"'),
         ("rope_scaling", {"type": "yarn"}, "factor is missing"),
-        ("rope_scaling", "yarn", "must be an object"),
+        ("rope_scaling", "yarn", "Expected `object`"),
     ],
 )
 def test_config_fields(folder, field, value, words):
@@ -101,10 +101,10 @@ def test_config_fields(folder, field, value, words):
         ({"quantization_config": {"quant_method": "modelopt", "quant_algo": "W4A8_AWQ"}}, "W4A8_AWQ"),
         ({"quantization_config": {"quant_method": "compressed-tensors", "format": "mxfp4-pack-quantized"}}, "mxfp4"),
         ({"quantization_config": {"quant_method": "compressed-tensors", "transform_config": {"a": 1}}}, "transform"),
-        ({"quantization_config": {"quant_method": "fp8"}}, "weight_block_size is missing"),
+        ({"quantization_config": {"quantization": {"quant_algo": "int4_awq"}}}, "int4_awq"),
         ({"quantization_config": {**FP8_CONFIG, "weight_block_size": [64, 64]}}, "[64, 64]"),
         ({"quantization_config": {**FP8_CONFIG, "fmt": "e5m2"}}, "e5m2"),
-        ({"quantization_config": {**FP8_CONFIG, "activation_scheme": "static"}}, "static"),
+        ({"quantization_config": {"quant_method": "gptq", "sym": "yes"}}, 'sym is "yes"'),
         ({"quantization": {"group_size": 64, "bits": 4}}, "group_size"),
     ],
 )
@@ -173,9 +173,7 @@ def test_misshapen_tensor(folder, tensors):
     assert f"{DOWN} is [80, 48] where the config implies [48, 80]" in refusal(folder)
 
 
-@pytest.mark.parametrize(
-    "name", [f"{PREFIX}layers.3.self_attn.q_proj.bias", f"{DOWN}_scale_inv", "mtp.layers.1.mlp.up_proj.weight", "score"]
-)
+@pytest.mark.parametrize("name", [f"{PREFIX}layers.3.self_attn.q_proj.bias", f"{DOWN}_scale_inv", "score"])
 def test_left_over_tensor(folder, tensors, name):
     store(folder, tensors | {name: np.ones(2, np.float32)})
     assert refusal(folder).endswith(f"left-over tensors: {name}")
@@ -211,6 +209,36 @@ def test_a_lender_without_a_head_or_of_another_shape(original, tmp_path):
 def test_quantising_on_load(original, quantization, words):
     with pytest.raises(CheckpointError, match=words):
         open_checkpoint(original).load("float32", quantization, make_mesh(1))
+
+
+@pytest.mark.parametrize(
+    ("declared", "accepted", "refused"),
+    [
+        ({"quant_method": "gptq"}, "gptq gptq_marlin auto_gptq moe_wna16", "awq modelopt"),
+        ({"quant_method": "awq"}, "awq awq_marlin", "gptq_marlin"),
+        ({"quant_method": "auto-round"}, "auto-round inc gptq_marlin", "awq"),
+        ({"quant_method": "compressed-tensors"}, "compressed-tensors", "awq"),
+        ({"quant_method": "modelopt", "quant_algo": "NVFP4"}, "modelopt modelopt_fp4", "compressed-tensors"),
+        ({"quant_method": "modelopt", "quant_algo": "FP8"}, "modelopt fp8", "modelopt_fp4"),
+        (None, "", "gptq_marlin bitsandbytes"),
+    ],
+)
+def test_quantization_may_name_the_checkpoints_own_format_and_no_other(folder, declared, accepted, refused):
+    edit_config(folder, top={"quantization_config": declared})
+    for name in accepted.split():
+        checkpoint = open_checkpoint(folder, quantization=name)
+        assert name == "fp8" or checkpoint.dtypes("float32", name, 1, True) == checkpoint.dtypes(
+            "float32", None, 1, True
+        )
+    for name in refused.split():
+        stored = "is in the format " + declared["quant_method"] if declared else "declares no quantisation"
+        with pytest.raises(CheckpointError, match=f"quantization is '{name}', but the checkpoint {stored}"):
+            jgdn.Engine(folder, quantization=name)
+
+
+def test_a_quantisers_own_file_is_checked_too(folder):
+    (folder / "quantize_config.json").write_text('{"bits": 3}')
+    assert "quantize_config.json: bits is 3" in refusal(folder)
 
 
 @pytest.mark.parametrize(

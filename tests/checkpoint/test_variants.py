@@ -172,6 +172,35 @@ def test_a_head_that_was_not_promised_is_used(folder, expected):
     assert_same(load(folder), expected)
 
 
+@pytest.mark.parametrize("has_head", [False, True])
+def test_tensors_of_another_engines_drafter_are_named_and_left(folder, tensors, expected, caplog, has_head):
+    theirs = {
+        "mtp.draft_lm_head.weight_packed": np.ones((8, 6), np.int32),
+        "mtp.draft_mask": np.ones(512, bool),
+        "mtp.layers.1.mlp.up_proj.weight": np.ones((80, 48), np.float32),
+    }
+    store(folder, {name: x for name, x in tensors.items() if has_head or not name.startswith("mtp.")} | theirs)
+    assert_same(load(folder), {name: x for name, x in expected.items() if has_head or name != "mtp"})
+    assert "drafter tensors that jgdn does not use" in caplog.text and "mtp.draft_lm_head.weight_packed" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("stored", "scales"),
+    [
+        ({"k_scale": [0.5], "v_scale": [0.25]}, (0.5, 0.25)),
+        ({"k_proj.k_scale": 0.5, "v_proj.v_scale": 0.25}, (0.5, 0.25)),
+        ({"attn.k_scale": [[[0.5]], [[2]]], "attn.q_scale": 3}, (2, 1)),
+        ({"kv_scale": 0.5}, (0.5, 0.5)),
+        ({"k_scale": 1, "v_scale": -1}, None),
+    ],
+)
+def test_the_caches_scales_under_each_name(folder, tensors, stored, scales):
+    at = f"{PREFIX}layers.3.self_attn"
+    store(folder, tensors | {f"{at}.{name}": np.array(value, np.float32) for name, value in stored.items()})
+    assert open_checkpoint(folder, kv_scales=True).config.kv_scales == ((scales, (1, 1)) if scales else ())
+    assert open_checkpoint(folder).config.kv_scales == ()
+
+
 def test_the_head_can_be_left_out(original):
     assert "mtp" not in open_checkpoint(original).load("float32", None, make_mesh(1), mtp=False)
 

@@ -13,6 +13,7 @@ from jgdn.checkpoint.huggingface import named_tensors
 from jgdn.checkpoint.replacement import Replacement
 from jgdn.pallas.weights import Weight
 from tests.checkpoint.conftest import load
+from tests.checkpoint.test_finite import spoil
 from tests.checkpoints import BLOCK_SHAPE, write_checkpoint
 from tests.engine.conftest import HOT, start, start_optimised
 from tests.engine.driver import assert_all_memory_is_back, before_each_plan, prompt_of, submit
@@ -50,6 +51,9 @@ def test_replies_are_then_transformers_on_the_new_weights(engine, other, kind):
         "torch": theirs.state_dict(),
     }
     before = answer(engine)
+    if kind == "torch":
+        with pytest.raises(CheckpointError, match=r"model\.norm\.weight has values that are not finite"):
+            engine.update_weights(sources[kind] | {"model.norm.weight": torch.tensor([1] * 47 + [torch.nan])})
     engine.update_weights(sources[kind])
     jax.tree.map(lambda x: x.delete(), params)  # as a trainer's next step does
     after = answer(engine)
@@ -74,6 +78,7 @@ def test_a_refused_source_leaves_the_old_weights_whole(engine, other, tmp_path):
     names, last = named_tensors(model.config, params), "model.layers.3.mlp.down_proj.weight"
     cut = shutil.copytree(other, tmp_path / "cut")
     (cut / "model.safetensors").write_bytes((other / "model.safetensors").read_bytes()[:-9])
+    spoil(spoilt := shutil.copytree(other, tmp_path / "spoilt"), "mtp.norm.weight")
     (gone := params["norm"] + 1).delete()
     for source, words in [
         (params | {"norm": params["norm"][1:]}, r"norm is \[47\], not \[48\]"),
@@ -82,6 +87,9 @@ def test_a_refused_source_leaves_the_old_weights_whole(engine, other, tmp_path):
         (params | {"norm": gone}, "donated"),
         (names | {last: names[last].T}, "misshapen.*layers.3.mlp.down_proj"),
         (names | {last: names[last].astype(int)}, "down_proj.weight is int64"),
+        (params | {"norm": params["norm"].at[3].set(np.nan)}, "norm has values that are not finite"),
+        (names | {last: np.full_like(names[last], -np.inf)}, "down_proj.weight has values that are not finite"),
+        (spoilt, "mtp.norm.weight in .* not finite"),
         ({}, "missing tensors"),
         ([1], "a folder, a tree"),
         (cut, "cut off"),

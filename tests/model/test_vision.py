@@ -15,11 +15,12 @@ pytest.importorskip("torch")
 import torch
 
 import jgdn
-from jgdn.checkpoint import open_checkpoint
+from jgdn.checkpoint import CheckpointError, open_checkpoint
 from jgdn.checkpoint.convert import convert
 from jgdn.checkpoint.vision import Tower, open_tower
 from jgdn.model.transformer import Transformer
 from tests import vision
+from tests.checkpoint.test_finite import spoil
 from tests.pictures import SETTINGS, picture, user
 
 QKV = "model.visual.blocks.1.attn.qkv.weight"
@@ -80,10 +81,10 @@ def test_init_gives_the_same_tree_and_images_that_do_not_match_are_refused(folde
 @pytest.mark.parametrize(
     ("change", "why"),
     [
-        (lambda tensors: tensors.update({QKV: tensors[QKV].astype(np.int32)}), "it is quantised"),
-        (lambda tensors: tensors.pop(QKV), "it lacks visual_blocks_1_attn_qkv_weight"),
+        (lambda tensors: tensors.update({QKV: tensors[QKV].astype(np.int32)}), "has the type int32, and no scale"),
+        (lambda tensors: tensors.pop(QKV), "missing tensors: visual.blocks.1.attn.qkv.weight"),
         (lambda tensors: tensors.update({QKV: tensors[QKV].T.copy()}), "where the config implies [120, 40]"),
-        (lambda tensors: tensors.update({f"{QKV}_scale": tensors[QKV]}), "left over"),
+        (lambda tensors: tensors.update({f"{QKV}_extra": tensors[QKV]}), "left-over"),
     ],
 )
 def test_a_tower_that_cannot_be_used_says_why_and_the_text_model_opens(folder, tmp_path, change, why):
@@ -91,6 +92,13 @@ def test_a_tower_that_cannot_be_used_says_why_and_the_text_model_opens(folder, t
     change(tensors := load_file(file))
     save_file(tensors, file)
     assert why in tower_of(file.parent)
+
+
+def test_a_tower_that_is_not_finite_is_refused(folder, tmp_path):
+    spoil(copy := shutil.copytree(folder, tmp_path / "copy"), QKV.removeprefix("model."))
+    for call in (lambda: jgdn.load(copy), lambda: convert(copy, tmp_path / "converted")):
+        with pytest.raises(CheckpointError, match=f"{QKV} in .* not finite"):
+            call()
 
 
 def test_the_processors_settings_are_read_from_either_file(folder, tmp_path):

@@ -5,9 +5,9 @@ from jgdn.checkpoint.formats.module import Module
 from jgdn.checkpoint.packed import Packed
 from jgdn.checkpoint.tensor import Tensor
 
-# Activations are not rounded as the checkpoint's maker rounded them, and the FP8 cache is not scaled.
-UNUSED = {f"{of}_{what}" for of in ("input", "q", "k", "v") for what in ("scale", "zero_point")}
-UNUSED |= {"input_global_scale", "weight_shape"}
+# Scales of activations, which jgdn does not quantise as the checkpoint's maker did. The KV cache's are read apart.
+_ACTIVATIONS = ("input", "input_global", "output", "activation", "prob", "q", "k", "v", "kv")
+UNUSED = {"weight_shape", *(f"{of}_{what}" for of in _ACTIVATIONS for what in ("scale", "zero_point"))}
 
 
 def find(module: Module) -> Tensor | Packed | None:
@@ -19,4 +19,6 @@ def find(module: Module) -> Tensor | Packed | None:
         return compressed.read_packed(module)
     if "weight_scale_2" in module:
         return modelopt.read_nvfp4(module)
-    return compressed.read_bytes(module) if "weight_scale" in module else None
+    if "weight_scale_inv" in module and module.peek("weight_scale_inv").shape in ((), (1,)):  # one for the tensor
+        return compressed.read_bytes(module, "weight_scale_inv")
+    return compressed.read_bytes(module, "weight_scale") if "weight_scale" in module else None

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import jax.numpy as jnp
 import numpy as np
 
 from jgdn.checkpoint.formats import modelopt
@@ -37,12 +38,16 @@ def read_packed(module: Module) -> Packed:
     )
 
 
-def read_bytes(module: Module) -> Tensor | Packed:
-    """FP8 or int8, scaled by tensor, row, group or block. ModelOpt stores FP8 in the same way."""
-    weights, stored = module.take("weight", "float8_e4m3fn int8", *module.shape), module.take("weight_scale", FLOATS)
+def read_bytes(module: Module, scale: str) -> Tensor | Packed:
+    """FP8 or int8, scaled by tensor, row, group or block. ModelOpt and `quant_method: fp8` store theirs alike."""
+    weights, stored = module.take("weight", "float8_e4m3fn int8", *module.shape), module.take(scale, f"{FLOATS} uint8")
+    if stored.dtype == np.uint8:  # MXFP8's scales are bare exponents
+        stored = replace(stored, dtype=np.dtype(jnp.float8_e8m0fnu))
+    if stored.shape[1::2] == (1, 1):  # ModelOpt's blocks are [rows, 1, columns, 1]
+        stored = replace(stored, shape=stored.shape[::2])
     if weights.dtype == FP8 and stored.shape == scale_shape(module.shape):
         return replace(weights, scale=stored)
-    code, (scales, groups), zeros = E4M3 if weights.dtype == FP8 else INT8, module.by_row("weight_scale", stored), None
+    code, (scales, groups), zeros = E4M3 if weights.dtype == FP8 else INT8, module.by_row(scale, stored), None
 
     def unsigned(values: np.ndarray) -> np.ndarray:
         return values.view(np.uint8) ^ np.uint8(code.zero)
@@ -54,4 +59,5 @@ def read_bytes(module: Module) -> Tensor | Packed:
     def fields(start: int, count: int) -> np.ndarray:
         return unsigned(weights.read(start, count))
 
-    return Packed(module.shape, code, module.group("weight_scale", groups), fields, scales, stored.dtype, zeros)
+    scale_type = stored.dtype if stored.dtype.itemsize > 1 else np.dtype(jnp.bfloat16)
+    return Packed(module.shape, code, module.group(scale, groups), fields, scales, scale_type, zeros)

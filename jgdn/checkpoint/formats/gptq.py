@@ -2,8 +2,27 @@
 
 import numpy as np
 
+from jgdn.checkpoint.formats.declared import Declared
 from jgdn.checkpoint.formats.module import FLOATS, WORDS, Module, split, unless_constant
-from jgdn.checkpoint.packed import Packed
+from jgdn.checkpoint.packed import Packed, Reader
+from jgdn.checkpoint.tensor import Tensor
+from jgdn.pallas.grouped import Code
+
+
+def _zero_points(stored: Tensor, code: Code, rows: int, declared: Declared) -> Reader | None:
+    """None if the weights are symmetric. The zero point is then the middle level, whatever is stored: most quantisers
+    store one less, and Qwen's releases store the level itself, with no mark of the difference."""
+    if declared.symmetric:
+        return None
+
+    def read(offset: int) -> np.ndarray:
+        # GPTQModel subtracted from whole words, so a zero point of 0 borrowed from its neighbour. This undoes that.
+        words = stored.whole().view(np.uint32) + np.uint32(0xFFFFFFFF // ((1 << code.bits) - 1) * offset)
+        return split(words, code.bits).T[:rows]
+
+    if declared.symmetric is None and any((read(offset) == code.zero).all() for offset in (0, 1)):
+        return None
+    return unless_constant(lambda: read(declared.zero_offset), code)
 
 
 def read(module: Module) -> Packed:
@@ -11,9 +30,7 @@ def read(module: Module) -> Packed:
     weights, scales = module.take("qweight", WORDS, None, rows), module.take("scales", FLOATS, None, rows)
     code, group = module.integer_code("qweight", weights.rows, columns), module.group("scales", scales.rows)
     stored = module.take("qzeros", WORDS, scales.rows, -(-rows * code.bits // 32))
-    # GPTQModel takes the ones from whole words, so a zero of 0 borrows from its neighbour. Adding words undoes that.
-    ones = np.uint32(0xFFFFFFFF // ((1 << code.bits) - 1) * module.zeros_are_one_low)
-    zeros = unless_constant(lambda: split(stored.whole().view(np.uint32) + ones, code.bits).T[:rows], code)
+    zeros = _zero_points(stored, code, rows, module.declared)
 
     def fields(start: int, count: int) -> np.ndarray:
         return split(weights.columns(start, count), code.bits)

@@ -13,7 +13,7 @@ def read_nvfp4(module: Module, values: str = "weight", whole: str = "weight_scal
     *rows, columns = module.shape
     weights = module.take(values, "uint8", *rows, columns // 2)
     scales = module.take("weight_scale", "float8_e4m3fn", *rows, None)
-    overall, count = module.by_row(whole, module.take(whole, FLOATS))
+    overall, count = module.by_row(whole, stored := module.take(whole, FLOATS))
     if count > 1:
         raise module.refuse(whole, "has several values for a row")
 
@@ -21,7 +21,8 @@ def read_nvfp4(module: Module, values: str = "weight", whole: str = "weight_scal
         return split(weights.read(start, count), 4)
 
     def factor(start: int, count: int) -> np.ndarray:
-        return overall(start, count).astype(FLOAT32) ** np.float32(-1 if divides else 1)
+        with np.errstate(divide="ignore"):
+            return stored.checked(overall(start, count).astype(FLOAT32) ** np.float32(-1 if divides else 1))
 
     group = module.group("weight_scale", scales.shape[-1])
     return Packed(module.shape, E2M1, group, fields, scales.read, scales.dtype, factor=factor)

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from jgdn.checkpoint.errors import CheckpointError
+from jgdn.checkpoint.formats.declared import Declared
 from jgdn.checkpoint.packed import Reader
 from jgdn.checkpoint.tensor import Tensor
 from jgdn.pallas.grouped import INT4, INT8, Code
@@ -28,7 +29,7 @@ class Module:
     has: Callable[[str], bool]
     peek: Callable[[str], Tensor]
     pop: Callable[[str], Tensor]
-    zeros_are_one_low: bool  # in GPTQ's layout
+    declared: Declared
 
     def __contains__(self, part: str) -> bool:
         return self.has(part)
