@@ -1,4 +1,4 @@
-"""What the host tells the device about one step, and the ladder of shapes that a step may take. No jax here."""
+"""What the host tells the device about one step, and the buckets: the shapes that a step may take. No jax here."""
 
 import math
 from collections.abc import Sequence
@@ -13,6 +13,7 @@ MAX_LOGPROBS = 20
 MAX_STOP_TOKENS, MAX_END_TOKENS = 32, 8  # a request's own, and the checkpoint's
 STOP_TOKENS = MAX_STOP_TOKENS + MAX_END_TOKENS
 DEAD, DECODE, PREFILL = 0, 1, 2
+NOT_FINITE = -1  # in a step's result, in place of the accepted length of a row whose logits were not finite
 FEW_ROWS = 8
 
 # One row of a step. Every field is four bytes wide, so that the table travels as one int32 array.

@@ -1,4 +1,4 @@
-"""Copies that the host orders between two steps. The device does them in the order given. No jax here."""
+"""Transfers: copies that the host asks for between two steps. The device does them in order. No jax here."""
 
 from typing import NamedTuple
 
@@ -11,7 +11,7 @@ class CopyPage(NamedTuple):
 
 
 class SaveState(NamedTuple):
-    """Writes the recurrent state in a slot, which has read `position` tokens, into KV pages."""
+    """Writes the recurrent state in a slot, which is `position` tokens in, into KV pages."""
 
     slot: int
     position: int
@@ -52,4 +52,4 @@ class PlaceImage(NamedTuple):
 
 
 Transfer = CopyPage | SaveState | LoadState | ToHost | FromHost | EncodeImage | PlaceImage
-HOST_RUN = 8  # pages go to the host and back so many at a time
+PAGES_PER_COPY = 8  # pages go to the host and back so many at a time

@@ -1,5 +1,6 @@
 """Everything that the device keeps between steps. It is passed to each program, donated and returned."""
 
+from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -7,19 +8,19 @@ import jax.numpy as jnp
 from flax import struct
 from jax.sharding import PartitionSpec as P
 
-from jgdn.common.sizes import BLOCK
-from jgdn.model.config import ATTENTION, DELTA, ModelConfig
-from jgdn.model.sharding import AXIS
-from jgdn.pallas.delta_state import HISTORY, DeltaState, OpenBlockState, State, open_capacity, pending_capacity
+from jgdn.model.config import ATTENTION, ModelConfig
+from jgdn.model.layer import layer_kinds
+from jgdn.model.mixer import CacheSizes, Mixer
+from jgdn.model.numerics import FAST, Numerics
 from jgdn.pallas.pages import Pages
 
 
 class Progress(struct.PyTreeNode):
-    """Where each slot's request stands. The host learns it a step late."""
+    """How far each slot's request has come. The host learns it a step late."""
 
     position: Any  # i32[S]  tokens cached
-    pending: Any  # i32[S]  those of them that are not in the delta rule's memory yet
-    count: Any  # i32[S]  tokens for the next step to read; 0 once it has ended
+    pending: Any  # i32[S]  those of them that are not folded into the recurrent state yet
+    count: Any  # i32[S]  tokens for the next step to verify; 0 once the request has ended
     tokens: Any  # i32[S, W]  the last token drawn, then the drafts
 
 
@@ -29,68 +30,59 @@ class Penalties(struct.PyTreeNode):
 
 
 class Cache(struct.PyTreeNode):
-    state: State
-    pages: Pages
+    layers: dict[str, Any]  # each layer kind's own cache, by layer type
     progress: Progress
     penalties: Penalties
     image_rows: Any = None  # [N, D]  the embeddings of the next step's image tokens, if there is a tower
 
+    @property
+    def pages(self) -> Pages:
+        return self.layers[ATTENTION]
 
-# States and pages lie with their heads.
-SPECS = Cache(
-    DeltaState(P(None, None, None, AXIS), *[P(None, None, AXIS)] * 3),
-    Pages(P(None, None, None, AXIS)),
-    Progress(P(), P(), P(), P()),
-    Penalties(P(), P()),
-)
+    def with_pages(self, pages: Pages) -> "Cache":
+        return self.replace(layers=self.layers | {ATTENTION: pages})
 
 
-def state_specs(deterministic: bool) -> State:
-    by_channel = SPECS.state.window
-    return OpenBlockState(by_channel, SPECS.state.memory, by_channel) if deterministic else SPECS.state
+@dataclass(frozen=True)
+class CacheLayout:
+    """All that the cache's shapes depend on."""
+
+    config: ModelConfig  # of the whole model
+    sizes: CacheSizes
+    devices: int = 1
+    draft_layers: int = 0  # the drafter's attention layers, whose pages follow the model's
+    numerics: Numerics = FAST
+    image_rows: int = 0
+
+    @property
+    def kinds(self) -> dict[str, type[Mixer]]:
+        return layer_kinds(self.config, self.numerics)
+
+    @property
+    def specs(self) -> Cache:
+        layers = {name: kind.CACHE_SPECS for name, kind in self.kinds.items()}
+        return Cache(layers, Progress(P(), P(), P(), P()), Penalties(P(), P()), P() if self.image_rows else None)
+
+    def empty(self) -> Cache:
+        """One device's shard."""
+        config, sizes = self.config, self.sizes
+        layers = {name: config.layer_types.count(name) for name in self.kinds}
+        layers[ATTENTION] = max(1, layers[ATTENTION] + self.draft_layers)
+
+        def by_slot(*shape: int, dtype: Any = jnp.int32) -> jax.Array:
+            return jnp.zeros((sizes.slots, *shape), dtype)
+
+        return Cache(
+            {
+                name: kind.empty_cache(config.shard(self.devices), layers[name], sizes)
+                for name, kind in self.kinds.items()
+            },
+            Progress(by_slot(), by_slot(), by_slot(), by_slot(sizes.width)),
+            Penalties(by_slot(config.vocab_size), by_slot(config.vocab_size, dtype=jnp.float32)),
+            jnp.zeros((self.image_rows, config.hidden_size), sizes.dtype) if self.image_rows else None,
+        )
 
 
-def _empty_state(config: ModelConfig, slots: int, width: int, dtype: Any, deterministic: bool) -> State:
-    each, heads = (config.layer_types.count(DELTA), slots + deterministic), config.linear_num_value_heads
-    keys, values, capacity = config.linear_key_head_dim, config.linear_value_head_dim, pending_capacity(width)
-    ring = HISTORY + (open_capacity(width) if deterministic else width)
-    window = jnp.zeros((*each, ring, config.conv_channels), dtype)
-    memory = jnp.zeros((*each, heads, values, keys), jnp.float32)
-    if deterministic:
-        return OpenBlockState(window, memory, jnp.zeros((*each, ring, 2 * heads), dtype))
-    update = jnp.zeros((*each, heads, capacity, keys + values), dtype)
-    return DeltaState(window, memory, update, jnp.zeros((*each, heads, capacity), jnp.float32))
-
-
-def empty_cache(
-    config: ModelConfig,
-    vocab: int,
-    slots: int,
-    pages: int,
-    width: int,
-    dtype: Any,
-    *,
-    drafts: bool,
-    fp8: bool = False,
-    deterministic: bool = False,
-) -> Cache:
-    """One device's share, given that device's config and the whole vocabulary."""
-    layers = max(1, config.layer_types.count(ATTENTION) + drafts)  # pages also hold the prefix cache's states
-
-    def integers(*shape: int) -> jax.Array:
-        return jnp.zeros((slots, *shape), jnp.int32)
-
-    return Cache(
-        _empty_state(config, slots, width, dtype, deterministic),
-        Pages(
-            jnp.zeros(
-                (layers, pages, 2, config.num_key_value_heads, BLOCK, config.head_dim), jnp.uint8 if fp8 else dtype
-            )
-        ),
-        Progress(integers(), integers(), integers(), integers(width)),
-        Penalties(integers(vocab), jnp.zeros((slots, vocab), jnp.float32)),
-    )
-
-
-def load_penalties(penalties: Penalties, slot: jax.Array, seen: jax.Array, bias: jax.Array) -> Penalties:
-    return Penalties(penalties.seen.at[slot].set(seen), penalties.bias.at[slot].set(bias))
+def load_penalties(cache: Cache, slot: jax.Array, seen: jax.Array, bias: jax.Array) -> Cache:
+    old = cache.penalties
+    return cache.replace(penalties=Penalties(old.seen.at[slot].set(seen), old.bias.at[slot].set(bias)))

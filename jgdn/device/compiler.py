@@ -1,13 +1,13 @@
 """Compiles programs side by side, and checks every kernel in one against its reference before it is used."""
 
 import logging
-import os
 import threading
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import jax
+import loky
 import numpy as np
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
@@ -22,13 +22,13 @@ from jgdn.pallas.op import Candidate
 log = logging.getLogger("jgdn")
 
 GPU_OPTIONS: dict[str, Any] = {
-    # cuBLAS is as fast at these shapes, and tuning Triton's products takes minutes.
+    # cuBLAS is as fast at these shapes, and tuning Triton's matmuls takes minutes.
     "xla_gpu_enable_triton_gemm": False,
     # What is left to XLA is small. Timing its variants would slow the start and take memory while the weights load.
     "xla_gpu_autotune_level": 0,
     # Capture the whole step as one CUDA graph, however few kernels stand between two library calls.
     "xla_gpu_graph_min_graph_size": 1,
-    # Merged products concatenate their operands, and XLA has miscompiled that for grouped heads.
+    # Merged matmuls concatenate their operands, and XLA has miscompiled that for grouped heads.
     "xla_gpu_dot_merger_threshold_mb": 0,
     # It would hand a kernel a slice of the step's table where it lies, which is not aligned as Mosaic GPU needs.
     "xla_gpu_enable_dynamic_slice_fusion": False,
@@ -65,20 +65,18 @@ class Compiler:
         mesh: Mesh,
         *,
         exact: bool,
-        deterministic: bool = False,
+        xla_options: Mapping[str, Any] | None = None,
         card: Card | None = None,
         strict: bool = False,
         store: Store | None = None,
         identity: str = "",
     ) -> None:
-        """`exact` keeps float32 products from being rounded to TensorFloat-32. With a `card`, ops run on its kernels,
+        """`exact` keeps float32 matmuls from being rounded to TensorFloat-32. With a `card`, ops run on its kernels,
         and with `strict` it is an error if one cannot. `identity` must say all about the programs that the package's
         source, their keys and their arguments do not."""
         self._mesh, self._exact, self._card, self._strict, self._store = mesh, exact, card, strict, store
         self._on_gpu = mesh.devices.flat[0].platform == "gpu"
-        self._options = GPU_OPTIONS if self._on_gpu else {}
-        if deterministic:  # XLA would skip a rounding to bfloat16 in some programs and not in others
-            self._options = self._options | {"xla_allow_excess_precision": False}
+        self._options = {**(GPU_OPTIONS if self._on_gpu else {}), **(xla_options or {})}
         self._identity = repr((identity, exact, card, self._options))
         self.fallbacks: dict[str, str] = {}  # ops that run on XLA for want of a kernel, and why
         self._failed: dict[Candidate, str] = {}
@@ -87,7 +85,7 @@ class Compiler:
         self._started: list[Future[Any]] = []
         self._closed, self._lock, self._running_a_check = False, threading.Lock(), threading.Lock()
         self.name = f"jgdn-{id(self):x}"  # starts the name of each thread that works for its engine
-        self._threads, self._checkers = (ThreadPoolExecutor(os.cpu_count(), self.name) for _ in range(2))
+        self._threads, self._checkers = (ThreadPoolExecutor(loky.cpu_count(), self.name) for _ in range(2))
 
     @property
     def backend(self) -> str:

@@ -1,48 +1,125 @@
-"""The drafter's own output head. It changes acceptance, never the answer.
+"""The drafter's cheap copy of the output head, and how a draft is drawn from it.
 
 Reading the real head once for each draft would cost more than the drafts save. So a copy with two bits a weight ranks
-the whole vocabulary, and the real head scores only the best token of each of `STRIPES` parts of it.
+the whole vocabulary, and the real head scores only the finalists: the best token of each of `STRIPES` parts of it.
+
+Two bits alone lose a trained model's best token up to a fifth of the time, because a few directions dominate both its
+head and its hidden states. Those are scored exactly, as a low-rank term, and only the rest is quantised.
 """
+
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import struct
+from jax import lax
 from jax.sharding import PartitionSpec as P
 
 from jgdn.common.sizes import round_up
+from jgdn.device import sampling
+from jgdn.device.packing import Rows
 from jgdn.model.sharding import AXIS
-from jgdn.pallas.grouped import Grouped
+from jgdn.pallas.draft_head import rough_logits
+from jgdn.pallas.kernels import Kernels
+from jgdn.pallas.linear import matmul
+from jgdn.pallas.noise import Noise
 from jgdn.pallas.weights import TwoBit, typed
 
 STRIPES = 128
 TRAILING_ROWS = 2_048  # the special tokens
+OUTLIERS = 8  # the channels that the final norm amplifies most, where hidden states have their outliers
+COMPONENTS = 8  # the leading principal components of the head's other channels
+SAMPLED_ROWS = 4_096  # from which the head's statistics are estimated
 
 
 class DraftHead(struct.PyTreeNode):
-    rough: TwoBit
-    ids: jax.Array  # i32[N]  the token of each row, stripe after stripe
+    """head[ids] ≈ coefficients @ basis + residual × channel_scale, plus one row that moves every logit alike."""
+
+    basis: Any  # [OUTLIERS + COMPONENTS, D]
+    coefficients: Any  # [N, OUTLIERS + COMPONENTS]
+    residual: TwoBit  # [N, D]
+    channel_scale: Any  # f32[D]  0 for the outliers
+    ids: Any  # i32[N]  the token of each row, stripe after stripe
 
 
-SPECS = DraftHead(TwoBit(P(AXIS), P(AXIS)), P(AXIS))  # type: ignore[arg-type]
+SPECS = DraftHead(P(), P(AXIS), TwoBit(P(AXIS), P(AXIS)), P(), P(AXIS))
 
 
-def draftable(vocab: int, leading: int | None, devices: int) -> np.ndarray:
+def draftable(vocab: int, leading: int | None, devices: int) -> jax.Array:
     """Token ids, some repeated to fill the stripes. Neighbours, which often compete, go to different ones."""
-    ids = np.arange(vocab, dtype=np.int32)
-    ids = ids[(ids < (leading or vocab)) | (ids >= vocab - TRAILING_ROWS)]
-    return np.resize(ids, round_up(len(ids), STRIPES * devices)).reshape(-1, STRIPES).T.ravel()
+    leading = min(leading or vocab, vocab)
+    count = min(leading + TRAILING_ROWS, vocab)
+    index = jnp.arange(round_up(count, STRIPES * devices)) % count
+    return jnp.where(index < leading, index, index + vocab - count).reshape(-1, STRIPES).T.ravel()
 
 
-def build_draft_head(head: jax.Array | Grouped, ids: jax.Array) -> DraftHead:
-    """What all rows have in common moves every logit alike, so no bits are spent on it."""
-    weight, by_stripe = typed(head), ids.reshape(STRIPES, -1)
-    common = jax.lax.map(lambda stripe: weight.rows(stripe, 0).mean(axis=0, dtype=jnp.float32), by_stripe).mean(axis=0)
-    stripes = jax.lax.map(lambda stripe: TwoBit.of(weight.rows(stripe, 0) - common), by_stripe)
-    return DraftHead(jax.tree.map(lambda x: x.reshape(len(ids), *x.shape[2:]), stripes), ids)
+def build(head: Any, norm_gain: jax.Array, ids: jax.Array) -> DraftHead:
+    """`norm_gain` f32[D] is what the norm before the head multiplies each channel by."""
+    weight, channels = typed(head), head.shape[1]
+    sample = weight.rows(ids[:: -(-len(ids) // SAMPLED_ROWS)], 0).astype(jnp.float32)
+    mean = sample.mean(axis=0)
+    outliers = jax.nn.one_hot(lax.top_k(jnp.abs(norm_gain), OUTLIERS)[1], channels)
+    starts = Noise()((COMPONENTS, channels), jnp.float32)
+    rest, components = lax.scan(_remove_leading_component, (sample - mean) * (1 - outliers.sum(axis=0)), starts)
+    basis, scale = jnp.concatenate([outliers, components]).astype(jnp.bfloat16), jnp.sqrt((rest * rest).mean(axis=0))
+
+    def compress(stripe: jax.Array) -> tuple[jax.Array, TwoBit]:
+        rows = weight.rows(stripe, 0) - mean
+        coefficients = (rows @ basis.T).astype(jnp.bfloat16)
+        residual = rows - coefficients.astype(jnp.float32) @ basis
+        return coefficients, TwoBit.of(jnp.where(scale > 0, residual / scale, 0))
+
+    stripes = lax.map(compress, ids.reshape(STRIPES, -1))
+    coefficients, residual = jax.tree.map(lambda x: x.reshape(len(ids), *x.shape[2:]), stripes)
+    return DraftHead(basis, coefficients, residual, scale, ids)
 
 
-def finalists(scores: jax.Array, ids: jax.Array) -> jax.Array:
-    """i32[R, STRIPES], from scores f32[R, N]."""
+def _remove_leading_component(rows: jax.Array, start: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """By power iteration. LAPACK can hang on a CPU that has as many JAX devices as threads."""
+
+    def iterate(_: jax.Array, direction: jax.Array) -> jax.Array:
+        direction = (rows @ direction) @ rows
+        return direction / (jnp.linalg.vector_norm(direction) + 1e-30)
+
+    direction = lax.fori_loop(0, 8, iterate, start)
+    return rows - jnp.outer(rows @ direction, direction), direction
+
+
+def approximate_logits(kernels: Kernels, hidden: jax.Array, head: DraftHead) -> jax.Array:
+    """f32[T, N]"""
+    exact = matmul(matmul(hidden, head.basis), head.coefficients)
+    return kernels(rough_logits, (hidden * head.channel_scale).astype(hidden.dtype), head.residual) + exact
+
+
+def finalists(logits: jax.Array, ids: jax.Array, rows: Rows, position: jax.Array) -> jax.Array:
+    """i32[R, STRIPES]: each stripe's likeliest winner, from approximate logits f32[R, N].
+
+    A row with a short top-k takes them without noise, so that its finalists hold nearly all of that top-k.
+    """
+    noise = sampling.noise(rows, position[:, None], ids, rough=True)[:, 0]
+    scores = logits + jnp.where(sampling.is_short(rows.top_k)[:, None], 0, noise)
     best = scores.reshape(len(scores), STRIPES, -1).argmax(axis=2)
     return ids.reshape(STRIPES, -1)[jnp.arange(STRIPES), best]
+
+
+def draw(logits: jax.Array, ids: jax.Array, rows: Rows, position: jax.Array) -> jax.Array:
+    """i32[R]: the finalist that the row's min-p, top-k, top-p and noise pick, from their exact logits f32[R, STRIPES].
+
+    A finalist that was picked with noise is a sample from its stripe, so the filters count it for the whole stripe. The
+    mean of the noisy scores estimates a stripe's log mass, since each is Gumbel-distributed around that.
+    """
+    temperature = jnp.where(rows.temperature > 0, rows.temperature, 1)[:, None]
+    scores = logits + sampling.noise(rows, position[:, None], ids[:, None])[:, 0]
+    peak = logits.max(axis=1, keepdims=True)
+    odds = jnp.exp((logits - peak) / temperature)
+    stripe_mass = jnp.exp((scores.mean(axis=1, keepdims=True) - peak) / temperature - np.euler_gamma)
+    mass = jnp.maximum(odds, jnp.where(sampling.is_short(rows.top_k)[:, None], 0, stripe_mass))
+
+    def above(values: jax.Array) -> jax.Array:
+        return jnp.where(logits[:, None, :] > logits[:, :, None], values[:, None, :], 0).sum(axis=2)
+
+    top_k, top_p, tokens = rows.top_k[:, None], rows.top_p[:, None], (mass + 1e-30) / (odds + 1e-30)
+    kept = (odds >= rows.min_p[:, None]) & ((top_k == 0) | (above(tokens) < top_k - 0.5))
+    kept &= (top_p >= 1) | (above(mass) < top_p * jnp.where(kept, mass, 0).sum(axis=1, keepdims=True))
+    return jnp.take_along_axis(ids, jnp.where(kept, scores, -jnp.inf).argmax(axis=1, keepdims=True), axis=1)[:, 0]

@@ -2,20 +2,19 @@
 
 import math
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import psutil
 
 from jgdn.common.sizes import BLOCK, pages_for
 from jgdn.common.table import Bucket
-from jgdn.device.cache import empty_cache
+from jgdn.device.cache import CacheLayout
 from jgdn.device.paging import pages_for_state
 from jgdn.errors import EngineError
 from jgdn.model.config import ModelConfig
-from jgdn.pallas.rows import OPEN_SPAN
+from jgdn.model.mixer import CacheSizes
+from jgdn.model.numerics import FAST, Numerics
 
 GIB = 2**30
 STAGING_SLOTS = 4  # a state that a prompt leaves for the prefix cache waits in a free slot until its step ends
@@ -80,20 +79,22 @@ def divide(
     *,
     for_images: int = 0,
     devices: int = 1,
-    drafts: bool = True,
+    draft_layers: int = 1,
     prefix_caching: bool = True,
     fp8_pages: bool = False,
-    deterministic: bool = False,
+    numerics: Numerics = FAST,
     max_model_len: int | None = None,
     pages: int | None = None,
     cpu: bool = False,
 ) -> Memory:
     """Out of `total` bytes on each device. `max_model_len` and `pages` are the most that fit, unless they are given."""
-    vocab, config, rows = config.vocab_size, config.shard(devices), buckets[-1].rows
-    width = max(bucket.width for bucket in buckets)
-    kinds = {"drafts": drafts, "fp8": fp8_pages, "deterministic": deterministic}
-    one, two = (jax.eval_shape(partial(empty_cache, config, vocab, n, 1, width, dtype, **kinds)) for n in (1, 2))
-    page_size, state_pages = bytes_on_device(one.pages), pages_for_state(one.state, one.pages)
+    width, rows = max(bucket.width for bucket in buckets), buckets[-1].rows
+    layouts = [
+        CacheLayout(config, CacheSizes(n, 1, width, dtype, fp8_pages), devices, draft_layers, numerics) for n in (1, 2)
+    ]
+    one, two = (jax.eval_shape(layout.empty) for layout in layouts)
+    vocab, config = config.vocab_size, config.shard(devices)
+    page_size, state_pages = bytes_on_device(one.pages), pages_for_state(layouts[0])
     slot_size = bytes_on_device(two) - bytes_on_device(one)
     slots = rows + min(STAGING_SLOTS, rows + 1) * prefix_caching
 
@@ -106,8 +107,8 @@ def divide(
         + 12 * buckets[-1].tokens * widest
     )
     workspace += 4 * sum(bucket.tokens for bucket in buckets) * config.hidden_size
-    if deterministic:  # the spare slot, and each row's open blocks on their way through the delta rule
-        workspace += slot_size + 4 * rows * OPEN_SPAN * config.conv_channels * jnp.dtype(dtype).itemsize
+    workspace += sum(kind.workspace(config, rows, dtype) for kind in layouts[0].kinds.values())
+    workspace += bytes_on_device(one) - slot_size - page_size  # what the cache holds beside its slots and pages
     workspace += total // 64  # the allocator's gaps, and the libraries' scratch
 
     longest = config.max_position_embeddings

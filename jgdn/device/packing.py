@@ -2,21 +2,29 @@
 
 from dataclasses import dataclass
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jgdn.common.sizes import BLOCK, round_up
+from jgdn.common.sizes import round_up
 from jgdn.common.table import DECODE, PREFILL, ROW, Bucket, Table
-from jgdn.device.cache import Cache, Progress
+from jgdn.device.cache import Cache, CacheLayout, Progress
 from jgdn.model.batch import ForwardBatch
 from jgdn.model.config import ModelConfig
-from jgdn.pallas.delta_state import OpenBlockState, State
 from jgdn.pallas.rows import DecodeRows, PrefillRows
 
 Rows = Any  # the fields of `table.ROW`, each an array over R
+
+
+class Verified(NamedTuple):
+    """What the model's forward pass gives."""
+
+    hidden: Any  # [T, D]
+    logits: Any  # f32[R, W, vocab]
+    finite: Any  # bool[R, W]  whether all of those were finite, before any penalty or grammar
+    words: Any  # i32[R, words in a row]  the table's rows, for the sampler
 
 
 def read_rows(words: jax.Array) -> Rows:
@@ -29,7 +37,7 @@ def read_rows(words: jax.Array) -> Rows:
 
 
 def progress_of(rows: Rows, progress: Progress, width: int) -> Progress:
-    """By row. A prefill row stands as if it had just drawn its chunk's last token."""
+    """By row. A prefill row looks as if it had just drawn its chunk's last token."""
     own, decodes = jax.tree.map(lambda x: x[rows.slot], progress), rows.kind == DECODE
     return Progress(
         position=jnp.where(decodes, own.position, rows.position + rows.length - 1),
@@ -40,21 +48,19 @@ def progress_of(rows: Rows, progress: Progress, width: int) -> Progress:
 
 
 def draw_positions(before: Progress) -> jax.Array:
-    """i32[R, W]: where in its request each token drawn would stand."""
+    """i32[R, W]: the position in its request of each token drawn."""
     return before.position[:, None] + 1 + jnp.arange(before.tokens.shape[1])
 
 
-def _folding(state: State, before: Progress, decodes: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Whether each decode row stores pending tokens in its memory, and how many of any row's tokens stay pending."""
-    if isinstance(state, OpenBlockState):
-        return before.pending >= BLOCK, jnp.where(decodes, before.pending, before.position + 1) % BLOCK
-    # A request that has ended folds too, which leaves its state whole for the prefix cache.
-    fold = (before.pending + before.tokens.shape[1] > state.decay.shape[-1]) | (before.count == 0)
-    return fold, jnp.where(fold, 0, before.pending)
+def last_accepted(values: jax.Array, accepted: jax.Array) -> jax.Array:
+    """Of each row's values [R, W], the last of the first `accepted`."""
+    return jnp.take_along_axis(values, jnp.maximum(accepted - 1, 0)[:, None], axis=1)[:, 0]
 
 
 @dataclass(frozen=True)
 class Packed:
+    """One step's inputs, unpacked on the device."""
+
     config: ModelConfig
     bucket: Bucket
     words: jax.Array  # i32[R, words in a row]
@@ -66,13 +72,16 @@ class Packed:
     batch: ForwardBatch
 
     @classmethod
-    def of(cls, config: ModelConfig, bucket: Bucket, cache: Cache, table: jax.Array, tables: jax.Array) -> "Packed":
+    def of(cls, layout: CacheLayout, bucket: Bucket, cache: Cache, table: jax.Array, tables: jax.Array) -> "Packed":
         words, prompt, following, owner, snapshot, shift = jnp.split(table, Table.cuts(bucket))
-        words = words.reshape(bucket.rows, -1)
+        config, words = layout.config, words.reshape(bucket.rows, -1)
         rows = read_rows(words)
         before, slot = progress_of(rows, cache.progress, bucket.width), jnp.where(rows.kind == DECODE, rows.slot, -1)
-        fold, still_pending = _folding(cache.state, before, rows.kind == DECODE)
-        decode = DecodeRows(slot, before.position, before.count, before.pending, fold.astype(jnp.int32), bucket.width)
+        none = jnp.zeros_like(slot)
+        decode = DecodeRows(slot, before.position, before.count, before.pending, none, bucket.width)
+        folding = (kind.fold(cache.layers[name], decode) for name, kind in layout.kinds.items())
+        fold, still_pending = next(filter(None, folding), (none, none))
+        decode = decode.replace(fold=fold.astype(jnp.int32))
         prefill = PrefillRows(rows.start, rows.length, rows.position, rows.source, rows.slot, owner, snapshot)
         shifts = (rows.shift, shift.reshape(-1, 3)) if config.vision else ()
         batch = ForwardBatch.of(config, bucket.tokens, decode, prefill if bucket.prefill else None, tables, *shifts)

@@ -1,7 +1,7 @@
-"""Moving whole pages, and keeping recurrent states in them, on one device's share of the cache.
+"""Copies whole pages, and keeps snapshots of recurrent states in them, on one device's shard of the cache.
 
-A state that the prefix cache keeps is only bytes. It is laid over as many KV pages as it needs, so states and keys
-come from one pool. The kernels never read a page's unwritten part, so what such a page leaves behind does no harm.
+A snapshot is only bytes. It is laid over as many KV pages as it needs, so that states and keys come from one pool. The
+kernels never read a page's unwritten part, so what a snapshot leaves behind does no harm.
 """
 
 import math
@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jgdn.pallas.delta_state import HISTORY, State
+from jgdn.device.cache import Cache, CacheLayout
 from jgdn.pallas.pages import Pages, movable
 
 
@@ -22,9 +22,52 @@ def read_pages(pages: Pages, ids: jax.Array) -> jax.Array:
     return rows.reshape(layers, len(ids), *page).view(pages.data.dtype)
 
 
-def write_pages(pages: Pages, ids: jax.Array, data: jax.Array) -> Pages:
-    rows = _rows(pages, ids)
-    return pages.with_rows(rows, movable(data).reshape(len(rows), -1))
+def write_pages(cache: Cache, ids: jax.Array, data: jax.Array) -> Cache:
+    rows = _rows(cache.pages, ids)
+    return cache.with_pages(cache.pages.with_rows(rows, movable(data).reshape(len(rows), -1)))
+
+
+def copy_page(cache: Cache, source_and_target: jax.Array) -> Cache:
+    page = read_pages(cache.pages, source_and_target[:1])
+    return write_pages(cache, source_and_target[1:], lax.optimization_barrier(page))  # fused, it would copy the pool
+
+
+def pages_for_state(layout: CacheLayout) -> int:
+    cache = jax.eval_shape(layout.empty)
+    snapshot = jax.tree.leaves(jax.eval_shape(lambda cache: _snapshot(layout, cache, 0, 0), cache))
+    return -(-sum(_size_in(cache.pages, part) for part in snapshot) // _page_size(cache.pages))
+
+
+def save_state(layout: CacheLayout, cache: Cache, transfer: jax.Array) -> Cache:
+    """`transfer` is a slot, its position, and then the pages."""
+    slot, position, ids, dtype = transfer[0], transfer[1], transfer[2:], cache.pages.data.dtype
+    parts = jax.tree.leaves(_snapshot(layout, cache, slot, position))
+    if not parts:
+        return cache
+    flat = jnp.concatenate([movable(lax.bitcast_convert_type(part, dtype)).ravel() for part in parts])
+    return write_pages(cache, ids, jnp.pad(flat, (0, len(ids) * _page_size(cache.pages) - len(flat))))
+
+
+def load_state(layout: CacheLayout, cache: Cache, transfer: jax.Array) -> Cache:
+    slot, position, ids = transfer[0], transfer[1], transfer[2:]
+    flat, start = movable(read_pages(cache.pages, ids)).ravel(), 0
+
+    def take(like: Any) -> jax.Array:
+        nonlocal start
+        size, each = _size_in(cache.pages, like), like.dtype.itemsize // flat.dtype.itemsize
+        part, start = flat[start : start + size], start + size
+        return lax.bitcast_convert_type(part if each == 1 else part.reshape(-1, each), like.dtype).reshape(like.shape)
+
+    saved = jax.tree.map(take, jax.eval_shape(lambda: _snapshot(layout, cache, slot, position)))
+    return cache.replace(
+        layers={
+            name: kind.restore(cache.layers[name], slot, position, saved[name]) for name, kind in layout.kinds.items()
+        }
+    )
+
+
+def _snapshot(layout: CacheLayout, cache: Cache, slot: Any, position: Any) -> dict[str, tuple[jax.Array, ...]]:
+    return {name: kind.snapshot(cache.layers[name], slot, position) for name, kind in layout.kinds.items()}
 
 
 def _rows(pages: Pages, ids: jax.Array) -> jax.Array:
@@ -32,51 +75,10 @@ def _rows(pages: Pages, ids: jax.Array) -> jax.Array:
     return (jnp.arange(layers)[:, None] * count + ids).ravel()
 
 
-def copy_page(pages: Pages, source_and_target: jax.Array) -> Pages:
-    page = lax.optimization_barrier(read_pages(pages, source_and_target[:1]))  # fused, it would copy the whole pool
-    return write_pages(pages, source_and_target[1:], page)
-
-
-def pages_for_state(state: State, pages: Pages) -> int:
-    return -(-sum(_sizes(state, pages)) // _page_size(pages))
-
-
-def _sizes(state: State, pages: Pages) -> tuple[int, int]:
-    """Of one slot's memory and of its convolution's history, in values of the pages' type."""
-    (layers, _, *memory), channels, unit = state.memory.shape, state.window.shape[3], pages.data.dtype.itemsize
-    return layers * math.prod(memory) * 4 // unit, layers * HISTORY * channels * state.window.dtype.itemsize // unit
-
-
-def _read_as(flat: jax.Array, dtype: Any) -> jax.Array:
-    each = jnp.dtype(dtype).itemsize // flat.dtype.itemsize
-    return lax.bitcast_convert_type(flat if each == 1 else flat.reshape(-1, each), dtype)
+def _size_in(pages: Pages, array: Any) -> int:
+    """In values of the pages' type, as is `_page_size`."""
+    return array.size * array.dtype.itemsize // pages.data.dtype.itemsize
 
 
 def _page_size(pages: Pages) -> int:
     return pages.data.shape[0] * math.prod(pages.data.shape[2:])
-
-
-def _history(state: State, position: jax.Array) -> jax.Array:
-    return (position + jnp.arange(-HISTORY, 0)) % state.window.shape[2]
-
-
-def save_state(pages: Pages, state: State, order: jax.Array) -> Pages:
-    """`order` is a slot, the tokens that it has read, and then the pages."""
-    slot, position, ids = order[0], order[1], order[2:]
-    parts = state.memory[:, slot], state.window[:, slot][:, _history(state, position)]
-    flat = jnp.concatenate([movable(lax.bitcast_convert_type(part, pages.data.dtype)).ravel() for part in parts])
-    return write_pages(pages, ids, jnp.pad(flat, (0, len(ids) * _page_size(pages) - len(flat))))
-
-
-def load_state(state: State, pages: Pages, order: jax.Array) -> State:
-    slot, position, ids = order[0], order[1], order[2:]
-    (memory_size, history_size), flat = _sizes(state, pages), movable(read_pages(pages, ids)).ravel()
-    memory = _read_as(flat[:memory_size], jnp.float32).reshape(state.memory[:, 0].shape)
-    history = _read_as(flat[memory_size:][:history_size], state.window.dtype).reshape(
-        len(memory), HISTORY, state.window.shape[3]
-    )
-    window = state.window[:, slot].at[:, _history(state, position)].set(history)
-    return state.replace(
-        window=lax.dynamic_update_index_in_dim(state.window, window, slot, 1),
-        memory=lax.dynamic_update_index_in_dim(state.memory, memory, slot, 1),
-    )

@@ -12,18 +12,20 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from jgdn.common.table import ROW, Bucket
-from jgdn.common.transfers import HOST_RUN
-from jgdn.device import draft_head, paging, sampling, tower
-from jgdn.device.cache import SPECS, Cache, Penalties, Progress, empty_cache, load_penalties, state_specs
+from jgdn.common.transfers import PAGES_PER_COPY
+from jgdn.device import paging, sampling, tower
+from jgdn.device.cache import Cache, CacheLayout, Penalties, Progress, load_penalties
 from jgdn.device.compiler import Program
-from jgdn.device.draft_head import DraftHead, build_draft_head
-from jgdn.device.packing import draw_positions, progress_of, read_rows
-from jgdn.device.step import Params, Step, Verified
+from jgdn.device.drafter import Drafter
+from jgdn.device.packing import Verified, draw_positions, progress_of, read_rows
+from jgdn.device.sharded import Params, ShardedModel, on_shards
+from jgdn.device.step import Step
 from jgdn.model.config import ModelConfig
+from jgdn.model.mixer import CacheSizes
+from jgdn.model.numerics import FAST, Numerics
 from jgdn.model.sharding import AXIS
 from jgdn.model.transformer import Transformer
 from jgdn.model.vision import VisionTower
-from jgdn.pallas.deterministic import Deterministic
 from jgdn.pallas.kernels import Kernels
 
 
@@ -36,18 +38,14 @@ def placed(mesh: Mesh, shapes: Any, specs: Any) -> Any:
 
 
 def only_layers(params: Params, layers: range = range(0)) -> Params:
-    """With all that lies outside the layers. Each array that a program is passed costs the host a few microseconds."""
+    """These layers, and all that lies outside the layers. Each argument of a program costs the host microseconds."""
     kept = {f"layers_{index}" for index in layers}
     return {name: value for name, value in params.items() if name in kept or not name.startswith("layers_")}
 
 
-def output_head(params: Params) -> Any:
-    return params["head" if "head" in params else "embed"]
-
-
-def abstract_head(mesh: Mesh, params: Params, rows: int) -> DraftHead:
-    ids = jax.ShapeDtypeStruct((rows,), jnp.int32)
-    return placed(mesh, jax.eval_shape(build_draft_head, output_head(params), ids), draft_head.SPECS)
+def abstract_draft_weights(drafter: Drafter, mesh: Mesh, params: Params) -> Any:
+    weights = jax.eval_shape(partial(drafter.derive_weights, devices=mesh.size), only_layers(params))
+    return placed(mesh, weights, drafter.weight_specs(weights))
 
 
 @dataclass(frozen=True)
@@ -58,34 +56,37 @@ class Shapes:
     mesh: Mesh
     dtype: Any  # of the activations
     params: Params
-    head: DraftHead | None
+    drafter: Drafter
+    draft_weights: Any
     buckets: list[Bucket]
     slots: int
     pages: int
     max_pages: int  # of one request
-    bursts: bool = False
-    leads: bool = False
+    multi_step: bool = False
+    segmented: bool = False  # whether a prefill is launched in segments
     prefix_caching: bool = False
     offloading: bool = False
     fp8_pages: bool = False
-    deterministic: bool = False
-    step_type: type[Step] = Step
+    numerics: Numerics = FAST
     tower: Params | None = None
-    image_sizes: tuple[int, ...] = ()  # the ladder of the tower's programs, in tokens
+    image_sizes: tuple[int, ...] = ()  # the buckets of the tower's programs, in tokens
 
     @property
     def width(self) -> int:
         return max(bucket.width for bucket in self.buckets)
 
-    def parts(self, bucket: Bucket) -> list[range]:
-        """The layers of each lead, and then those of `forward`. The host launches a layer somewhat sooner than the
-        device runs one, so each part can be a little longer than the last."""
-        count = self.config.num_hidden_layers
-        cuts = {count * share // 16 for share in (1, 3, 6, 10)} if self.leads and bucket.prefill else set()
-        return [range(*ends) for ends in itertools.pairwise(sorted({0, *cuts, count}))]
+    @property
+    def cache_layout(self) -> CacheLayout:
+        sizes = CacheSizes(self.slots, self.pages, self.width, self.dtype, self.fp8_pages)
+        image_rows = self.buckets[-1].image_rows if self.tower else 0
+        return CacheLayout(self.config, sizes, self.mesh.size, self.drafter.ATTENTION_LAYERS, self.numerics, image_rows)
 
-    def on_shares(self, function: Callable[..., Any], inputs: tuple[Any, ...], outputs: Any) -> Callable[..., Any]:
-        return jax.shard_map(function, mesh=self.mesh, in_specs=inputs, out_specs=outputs, check_vma=False)
+    def segments(self, bucket: Bucket) -> list[range]:
+        """The layers of each segment, and then those of `forward`. The host launches a layer somewhat sooner than the
+        device runs one, so each can be a little longer than the last."""
+        count = self.config.num_hidden_layers
+        cuts = {count * sixteenths // 16 for sixteenths in (1, 3, 6, 10) if self.segmented and bucket.prefill}
+        return [range(*ends) for ends in itertools.pairwise(sorted({0, *cuts, count}))]
 
     def array(self, dtype: Any, *shape: int, spec: P | None = None) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct(shape, dtype, sharding=NamedSharding(self.mesh, spec or P()))
@@ -99,43 +100,33 @@ class Shapes:
         return Verified(
             self.array(self.dtype, bucket.tokens, self.config.hidden_size),
             self.array(jnp.float32, bucket.rows, bucket.width, self.config.vocab_size, spec=P(None, None, AXIS)),
+            self.array(jnp.bool_, bucket.rows, bucket.width),
             self.array(jnp.int32, bucket.rows, ROW.itemsize // 4),
         )
 
 
 def programs(shapes: Shapes) -> dict[tuple[Any, ...], Program]:
     """By name, and then the bucket or the rows and their width. They are compiled in this order."""
-    config, mesh = shapes.config, shapes.mesh
-    sizes = config.vocab_size, shapes.slots, shapes.pages, shapes.width, shapes.dtype
-    kinds = {"drafts": shapes.head is not None, "fp8": shapes.fp8_pages, "deterministic": shapes.deterministic}
-    share = partial(empty_cache, config.shard(mesh.size), *sizes, **kinds)
-    specs = SPECS.replace(state=state_specs(shapes.deterministic), image_rows=P() if shapes.tower else None)
+    layout, mesh = shapes.cache_layout, shapes.mesh
+    make = on_shards(mesh, layout.empty, (), layout.specs)
+    cache = placed(mesh, jax.eval_shape(make), layout.specs)
 
-    def with_images() -> Cache:
-        return share().replace(image_rows=jnp.zeros((shapes.buckets[-1].image_rows, config.hidden_size), shapes.dtype))
-
-    make = shapes.on_shares(with_images if shapes.tower else share, (), specs)
-    cache = placed(mesh, jax.eval_shape(make), specs)
-
-    key = "empty_cache", *sizes, *kinds.values(), shapes.tower and cache.image_rows.shape
-    found = [Program(key, lambda _: make(), (), shardings(cache))]
-    if head := shapes.head:
-        inputs = output_head(shapes.params), head.ids
-        found.append(Program(("draft_head",), _without_kernels(build_draft_head), inputs, shardings(head)))
+    found = [Program(("empty_cache", layout), lambda _: make(), (), shardings(cache))]
+    if shapes.draft_weights is not None:
+        derive = _without_kernels(partial(shapes.drafter.derive_weights, devices=mesh.size))
+        found.append(
+            Program(("draft_weights",), derive, (only_layers(shapes.params),), shardings(shapes.draft_weights))
+        )
     for bucket in reversed(shapes.buckets):
         found += _steps(shapes, bucket, cache)
     for bucket in {(bucket.rows, bucket.width): bucket for bucket in shapes.buckets}.values():
         found += _samplers(shapes, bucket, cache)
-    found += _transfers(shapes, cache, paging.pages_for_state(*_kept(jax.eval_shape(share))))
+    found += _transfers(shapes, cache)
     if shapes.tower:
         found += _images(shapes, cache)
-    # A lead has the kernels of its bucket's `forward`. Compiled after it, it finds them ready; beside it, it does not.
-    found.sort(key=lambda program: program.key[0] == "lead")
+    # A segment has the kernels of its bucket's `forward`. Compiled after it, it finds them already lowered.
+    found.sort(key=lambda program: program.key[0] == "segment")
     return {program.key[:1] if not program.arguments else program.key: program for program in found}
-
-
-def _kept(cache: Cache) -> tuple[Any, Any]:
-    return cache.state, cache.pages
 
 
 def _without_kernels(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -145,36 +136,38 @@ def _without_kernels(function: Callable[..., Any]) -> Callable[..., Any]:
 def _steps(shapes: Shapes, bucket: Bucket, cache: Cache) -> Iterator[Program]:
     whole, verified = NamedSharding(shapes.mesh, P()), shapes.verified(bucket)
     table, tables = shapes.array(jnp.int32, bucket.words), shapes.array(jnp.int32, bucket.rows, shapes.max_pages)
-    outside, head, outputs = only_layers(shapes.params), shapes.head, (shardings(cache), whole)
+    outside, outputs = only_layers(shapes.params), (shardings(cache), whole)
 
-    def method(name: str, *constants: Any) -> Callable[..., Any]:
-        def run(kernels: Kernels, params: Params, head: DraftHead | None, *arguments: Any) -> Any:
-            chosen = Deterministic(kernels) if shapes.deterministic else kernels
-            model = Transformer(shapes.config.shard(shapes.mesh.size), shapes.dtype, chosen, AXIS)
-            return getattr(shapes.step_type(model, shapes.mesh, params, head), name)(bucket, *arguments, *constants)
+    def body(method: Callable[..., Any], *constants: Any) -> Callable[..., Any]:
+        def run(kernels: Kernels, params: Params, draft_weights: Any, *arguments: Any) -> Any:
+            module = Transformer(shapes.config.shard(shapes.mesh.size), shapes.dtype, kernels, AXIS, shapes.numerics)
+            model = ShardedModel(module, shapes.mesh, params)
+            return method(
+                Step(bucket, shapes.cache_layout, model, shapes.drafter, draft_weights), *arguments, *constants
+            )
 
         return run
 
-    *leads, rest = shapes.parts(bucket)
-    for layers in leads:
+    *segments, rest = shapes.segments(bucket)
+    for layers in segments:
         inputs: tuple[Any, ...] = only_layers(shapes.params, layers), None, cache, table, tables, verified.hidden
-        yield Program(("lead", bucket, layers), method("lead", layers), inputs, outputs, (2, 5), keep_unused=True)
-
-    def forward(*arguments: Any) -> Any:
-        *others, spent = arguments  # it brings the leads' result, and lends its memory to this one
-        return method("forward", rest.start)(*others, spent.hidden)
-
-    inputs = only_layers(shapes.params, rest), None, cache, table, tables, verified
+        yield Program(
+            ("segment", bucket, layers), body(Step.segment, layers), inputs, outputs, (2, 5), keep_unused=True
+        )
+    inputs, forward = (
+        (only_layers(shapes.params, rest), None, cache, table, tables, verified),
+        body(Step.forward, rest.start),
+    )
     yield Program(("forward", bucket), forward, inputs, shardings((cache, verified)), (2, 5), keep_unused=True)
     none = sampling.Filters.none(bucket.rows, bucket.width, shapes.config.vocab_size)
     filters = jax.tree.map(lambda x: shapes.array(x.dtype, *x.shape), none)
-    inputs = outside, head, cache, table, tables, verified.hidden, verified.logits, filters
-    yield Program(("finish", bucket), method("finish"), inputs, outputs, (2,))
+    inputs = outside, shapes.draft_weights, cache, table, tables, verified, filters
+    yield Program(("finish", bucket), body(Step.finish), inputs, outputs, (2,))
     if bucket.prefill:
-        yield Program(("score", bucket), method("score"), (outside, None, verified.hidden, table), whole)
-    elif shapes.bursts:
-        inputs = shapes.params, head, cache, table, tables, shapes.array(jnp.int32)
-        yield Program(("burst", bucket), method("burst"), inputs, outputs, (2,), is_loop=True)
+        yield Program(("score", bucket), body(Step.score), (outside, None, verified.hidden, table), whole)
+    elif shapes.multi_step:
+        inputs = shapes.params, shapes.draft_weights, cache, table, tables, shapes.array(jnp.int32)
+        yield Program(("multi_step", bucket), body(Step.multi_step), inputs, outputs, (2,), is_loop=True)
 
 
 def _samplers(shapes: Shapes, bucket: Bucket, cache: Cache) -> Iterator[Program]:
@@ -187,16 +180,13 @@ def _samplers(shapes: Shapes, bucket: Bucket, cache: Cache) -> Iterator[Program]
         return sampling.short_floor(logits, read_rows(words))
 
     def wide_floor(logits: Any, words: Any, floor: Any, by_mass: Any) -> jax.Array:
-        return sampling.wide_floor(logits, read_rows(words), floor, by_mass, shapes.deterministic)
+        return sampling.wide_floor(logits, read_rows(words), floor, by_mass, shapes.numerics)
 
     def logprobs(logits: Any, result: Any) -> tuple[jax.Array, jax.Array]:
         return sampling.logprobs(logits, result[:, 1 : 1 + bucket.width])
 
-    size, (_, logits, words), whole = (
-        (bucket.rows, bucket.width),
-        shapes.verified(bucket),
-        NamedSharding(shapes.mesh, P()),
-    )
+    size, whole = (bucket.rows, bucket.width), NamedSharding(shapes.mesh, P())
+    _, logits, _, words = shapes.verified(bucket)
     masks = shapes.array(jnp.int32, *size, -(-shapes.config.vocab_size // 32))
     for function, inputs, outputs in [
         (penalise, (words, cache.progress, cache.penalties, masks), logits.sharding),
@@ -214,7 +204,7 @@ def _images(shapes: Shapes, cache: Cache) -> Iterator[Program]:
 
     def encode(kernels: Kernels, *arguments: Any) -> jax.Array:
         run = partial(tower.encode, VisionTower(config, shapes.dtype, kernels))
-        return shapes.on_shares(run, (P(),) * len(arguments), P())(*arguments)
+        return on_shards(shapes.mesh, run, P(), P())(*arguments)
 
     for tokens in reversed(shapes.image_sizes):
         pixels = shapes.array(jnp.uint8, tokens * config.vision.token_patches, side * side * 3)
@@ -224,20 +214,22 @@ def _images(shapes: Shapes, cache: Cache) -> Iterator[Program]:
     yield Program(("place_image",), _without_kernels(tower.place), inputs, whole, (0,))
 
 
-def _transfers(shapes: Shapes, cache: Cache, state_pages: int) -> Iterator[Program]:
-    def in_place(function: Callable[..., Any], *inputs: Any) -> Program:
-        specs = jax.tree.map(lambda leaf: leaf.sharding.spec, inputs)
-        shared = _without_kernels(shapes.on_shares(function, specs, specs[0]))
-        return Program((function.__name__,), shared, inputs, shardings(inputs[0]), (0,))
+def _transfers(shapes: Shapes, cache: Cache) -> Iterator[Program]:
+    def in_place(name: str, function: Callable[..., Cache], *inputs: Any) -> Program:
+        specs = jax.tree.map(lambda leaf: leaf.sharding.spec, (cache, *inputs))
+        sharded = _without_kernels(on_shards(shapes.mesh, function, specs, specs[0]))
+        return Program((name,), sharded, (cache, *inputs), shardings(cache), (0,))
 
-    integers, vocab, (state, pages) = partial(shapes.array, jnp.int32), shapes.config.vocab_size, _kept(cache)
-    yield in_place(load_penalties, cache.penalties, integers(), integers(vocab), shapes.array(jnp.float32, vocab))
+    integers, vocab, layout = partial(shapes.array, jnp.int32), shapes.config.vocab_size, shapes.cache_layout
+    yield in_place("load_penalties", load_penalties, integers(), integers(vocab), shapes.array(jnp.float32, vocab))
     if shapes.prefix_caching:
-        yield in_place(paging.copy_page, pages, integers(2))
-        yield in_place(paging.save_state, pages, state, integers(2 + state_pages))
-        yield in_place(paging.load_state, state, pages, integers(2 + state_pages))
+        transfer = integers(2 + paging.pages_for_state(layout))
+        yield in_place("copy_page", paging.copy_page, integers(2))
+        yield in_place("save_state", partial(paging.save_state, layout), transfer)
+        yield in_place("load_state", partial(paging.load_state, layout), transfer)
     if shapes.offloading:
-        run = pages.data.update(shape=(pages.data.shape[0], HOST_RUN, *pages.data.shape[2:]))
-        read = _without_kernels(shapes.on_shares(paging.read_pages, (SPECS.pages, P()), SPECS.pages.data))
-        yield Program(("read_pages",), read, (pages, integers(HOST_RUN)), run.sharding)
-        yield in_place(paging.write_pages, pages, integers(HOST_RUN), run)
+        pool, specs, ids = cache.pages.data, layout.specs.pages, integers(PAGES_PER_COPY)
+        copied = pool.update(shape=(pool.shape[0], PAGES_PER_COPY, *pool.shape[2:]))
+        read = _without_kernels(on_shards(shapes.mesh, paging.read_pages, (specs, P()), specs.data))
+        yield Program(("read_pages",), read, (cache.pages, ids), copied.sharding)
+        yield in_place("write_pages", paging.write_pages, ids, copied)

@@ -19,7 +19,7 @@ from tqdm.auto import tqdm
 
 from jgdn.common.table import Bucket, Table
 from jgdn.common.transfers import (
-    HOST_RUN,
+    PAGES_PER_COPY,
     CopyPage,
     EncodeImage,
     FromHost,
@@ -31,21 +31,21 @@ from jgdn.common.transfers import (
 )
 from jgdn.device.cache import Cache
 from jgdn.device.compiler import Compiler
-from jgdn.device.draft_head import DraftHead
-from jgdn.device.programs import Shapes, only_layers, output_head, programs
+from jgdn.device.packing import Verified
+from jgdn.device.programs import Shapes, only_layers, programs
 from jgdn.device.sampling import Filters, is_short
-from jgdn.device.step import Params, Verified
+from jgdn.device.sharded import Params
 from jgdn.jax_internals import put_replicated
 
 
 @dataclass
 class Flight:
-    """A step that has been launched, or a burst of them."""
+    """A call to the device that has been launched: one step, or several."""
 
     table: Table
     steps: int = 1
     verified: Any = None  # until the next `forward` takes its memory
-    result: Any = None  # as `Step.finish` or `Step.burst` gives it
+    result: Any = None  # as `speculate` or `Step.multi_step` gives it
     logprobs: Any = None  # as `sampling.logprobs` gives them, for the tokens drawn
     prompt_logprobs: Any = None  # and for the buffer's prompt tokens
 
@@ -57,7 +57,7 @@ class Flight:
 
 class Runner:
     params: Params
-    head: DraftHead | None
+    draft_weights: Any
     cache: Cache
     tower: Params | None = None
     encoded: jax.Array | None = None  # the tower's latest output
@@ -91,24 +91,25 @@ class Runner:
     def program(self, *key: Any) -> Callable[..., Any]:
         return self.compile(*key).result()
 
-    def fill(self, load: Callable[[], Params], draft_ids: np.ndarray) -> None:
-        """The cache comes first, since its few large arrays need memory in one piece."""
+    def fill(self, load: Callable[[], Params]) -> None:
+        """Allocates everything. The cache comes first, since its few large arrays need memory in one piece."""
         self.cache = self.program("empty_cache")()
         self.params = load()
-        self.renew_head(draft_ids)
+        self.derive_draft_weights()
         # The allocator puts each step's small arrays in these gaps, and not where they would shift its working space.
         sizes = [size for size in (4 << 10, 32 << 10, 512 << 10) for _ in range(16)]
         self._fences = jax.block_until_ready([jax.device_put(np.zeros(n, np.uint8), self._whole) for n in sizes])[1::2]
 
-    def renew_head(self, draft_ids: np.ndarray) -> None:
-        self.head = None
-        self.head = self.shapes.head and self.program("draft_head")(output_head(self.params), draft_ids)
+    def derive_draft_weights(self) -> None:
+        self.draft_weights = None  # so that the old and the new are never held together
+        if self.shapes.draft_weights is not None:
+            self.draft_weights = self.program("draft_weights")(only_layers(self.params))
 
     def empty(self) -> None:
         """Lets go of all that it holds on the device."""
         with contextlib.suppress(Exception):  # the device may be what failed
             jax.block_until_ready((self.cache, self.encoded))  # a step that outlives the interpreter aborts the process
-        self.params = self.head = self.cache = self.tower = self.encoded = None  # type: ignore[assignment]
+        self.params = self.draft_weights = self.cache = self.tower = self.encoded = None  # type: ignore[assignment]
         self._table, self._tables, self._fences = (None, None), (None, None, None), []
         for held in (self._spent, self._constants, self._on_host, self._leaving):
             held.clear()
@@ -135,8 +136,8 @@ class Runner:
             table = Table.empty(bucket)
             self.finish(flight := self.forward(table), None, everything=True)
             jax.block_until_ready((flight.result, flight.logprobs, flight.prompt_logprobs))
-            if self.can_burst(table):
-                self.burst(table, 1).results()
+            if self.can_multi_step(table):
+                self.multi_step(table, 1).results()
         self.load_penalties(0, np.zeros(self.vocab_size, np.int32), np.zeros(self.vocab_size, np.float32))
 
     def forward(self, table: Table) -> Flight:
@@ -144,9 +145,9 @@ class Runner:
         if bucket not in self._spent:
             shapes = self.shapes.verified(bucket)
             self._spent[bucket] = jax.tree.map(lambda x: jax.device_put(np.zeros(x.shape, x.dtype), x.sharding), shapes)
-        (*leads, rest), uploaded, spent = self.shapes.parts(bucket), self._upload(table), self._spent.pop(bucket)
-        for layers in leads:
-            self.cache, stream = self.program("lead", bucket, layers)(
+        (*segments, rest), uploaded, spent = self.shapes.segments(bucket), self._upload(table), self._spent.pop(bucket)
+        for layers in segments:
+            self.cache, stream = self.program("segment", bucket, layers)(
                 only_layers(self.params, layers), None, self.cache, *uploaded, spent.hidden
             )
             spent = spent._replace(hidden=stream)
@@ -157,7 +158,7 @@ class Runner:
 
     def finish(self, flight: Flight, masks: np.ndarray | None, *, everything: bool = False) -> None:
         """Of the optional programs, only those that some row needs are run."""
-        table, (hidden, logits, words), params = flight.table, flight.verified, only_layers(self.params)
+        table, (hidden, logits, _, words), params = flight.table, flight.verified, only_layers(self.params)
         bucket, rows = table.bucket, table.rows[table.rows["samples"] > 0]
         size, uploaded = (bucket.rows, bucket.width), self._upload(table)
 
@@ -173,7 +174,7 @@ class Runner:
                 filters = filters._replace(floor=floor)
 
         self.cache, flight.result = self.program("finish", bucket)(
-            params, self.head, self.cache, *uploaded, hidden, logits, filters
+            params, self.draft_weights, self.cache, *uploaded, flight.verified._replace(logits=logits), filters
         )
         if everything or rows["logprobs"].any():
             flight.logprobs = self.program("logprobs", *size)(flight.verified.logits, flight.result)
@@ -182,43 +183,42 @@ class Runner:
         for array in jax.tree.leaves((flight.result, flight.logprobs, flight.prompt_logprobs)):
             array.copy_to_host_async()
 
-    def can_burst(self, table: Table) -> bool:
+    def can_multi_step(self, table: Table) -> bool:
         """Whether a step needs none of the optional programs but `short_floor`."""
         rows = table.rows[: len(table.pages)]
         optional = _changes_logits(rows), *_wide_filters(rows), rows["logprobs"].any()
-        return ("burst", table.bucket) in self._programs and not any(optional)
+        return ("multi_step", table.bucket) in self._programs and not any(optional)
 
-    def burst(self, table: Table, steps: int) -> Flight:
+    def multi_step(self, table: Table, steps: int) -> Flight:
         count = self._constant(("steps", steps), lambda: np.int32(steps))
-        self.cache, result = self.program("burst", table.bucket)(
-            self.params, self.head, self.cache, *self._upload(table), count
+        self.cache, result = self.program("multi_step", table.bucket)(
+            self.params, self.draft_weights, self.cache, *self._upload(table), count
         )
         result.copy_to_host_async()
         return Flight(table, steps, result=result)
 
-    def transfer(self, order: Transfer) -> None:
-        state, pages, image_rows = self.cache.state, self.cache.pages, self.cache.image_rows
-        match order:
+    def transfer(self, transfer: Transfer) -> None:
+        match transfer:
             case CopyPage():
-                pages = self.program("copy_page")(pages, np.array(order, np.int32))
+                self._update("copy_page", np.array(transfer, np.int32))
             case SaveState(slot, position, ids):
-                pages = self.program("save_state")(pages, state, np.array([slot, position, *ids], np.int32))
+                self._update("save_state", np.array([slot, position, *ids], np.int32))
             case LoadState(slot, position, ids):
-                state = self.program("load_state")(state, pages, np.array([slot, position, *ids], np.int32))
+                self._update("load_state", np.array([slot, position, *ids], np.int32))
             case ToHost(key, ids):
-                self._on_host[key] = [self._to_host(self.program("read_pages")(pages, run)) for run in _runs(ids)]
+                read, pages = self.program("read_pages"), self.cache.pages
+                self._on_host[key] = [self._to_host(read(pages, group)) for group in _in_groups(ids)]
             case FromHost(key, ids):
-                for run, data in zip(_runs(ids), self._on_host.pop(key), strict=False):
-                    pages = self.program("write_pages")(pages, run, self._moved(data, pages.data.sharding))
+                for group, data in zip(_in_groups(ids), self._on_host.pop(key), strict=False):
+                    self._update("write_pages", group, self._moved(data, self.cache.pages.data.sharding))
             case EncodeImage():
-                self._encode(order)
+                self._encode(transfer)
             case PlaceImage():
-                image_rows = self.program("place_image")(image_rows, self.encoded, np.array(order, np.int32))
-        self.cache = self.cache.replace(state=state, pages=pages, image_rows=image_rows)
+                rows = self.program("place_image")(self.cache.image_rows, self.encoded, np.array(transfer, np.int32))
+                self.cache = self.cache.replace(image_rows=rows)
 
     def load_penalties(self, slot: int, seen: np.ndarray, bias: np.ndarray) -> None:
-        penalties = self.program("load_penalties")(self.cache.penalties, np.int32(slot), seen, bias)
-        self.cache = self.cache.replace(penalties=penalties)
+        self._update("load_penalties", np.int32(slot), seen, bias)
 
     def all_allowed(self, bucket: Bucket) -> np.ndarray:
         return np.full((bucket.rows, bucket.width, -(-self.vocab_size // 32)), -1, np.int32)
@@ -227,12 +227,15 @@ class Runner:
         self.compiler.close()
         self.empty()
 
-    def _encode(self, order: EncodeImage) -> None:
+    def _update(self, name: str, *arguments: Any) -> None:
+        self.cache = self.program(name)(self.cache, *arguments)
+
+    def _encode(self, image: EncodeImage) -> None:
         assert self.shapes.config.vision
-        each, patches = self.shapes.config.vision.token_patches, order.patches.reshape(len(order.patches), -1)
+        each, patches = self.shapes.config.vision.token_patches, image.patches.reshape(len(image.patches), -1)
         tokens = next(size for size in self.shapes.image_sizes if size * each >= len(patches))
         padded = np.pad(patches, ((0, tokens * each - len(patches)), (0, 0)))
-        grid = np.array(order.grid, np.int32)
+        grid = np.array(image.grid, np.int32)
         self.encoded = self.program("encode_image", tokens)(self.tower, self.encoded, padded, grid)
 
     def _to_host(self, data: jax.Array) -> jax.Array:
@@ -278,6 +281,6 @@ def _wide_filters(rows: np.ndarray) -> list[bool]:
     return [bool((wanted & ~is_short(rows["top_k"])).any()) for wanted in (rows["top_k"] > 0, rows["top_p"] < 1)]
 
 
-def _runs(ids: np.ndarray) -> np.ndarray:
-    """The last is filled up by repeating its last page."""
-    return np.pad(ids, (0, -len(ids) % HOST_RUN), "edge").reshape(-1, HOST_RUN) if len(ids) else ids
+def _in_groups(ids: np.ndarray) -> np.ndarray:
+    """Of PAGES_PER_COPY. The last is filled up by repeating its last page."""
+    return np.pad(ids, (0, -len(ids) % PAGES_PER_COPY), "edge").reshape(-1, PAGES_PER_COPY) if len(ids) else ids

@@ -17,6 +17,7 @@ from jax import lax
 from jgdn.common.table import MAX_LOGPROBS
 from jgdn.device.cache import Penalties
 from jgdn.device.packing import Rows
+from jgdn.model.numerics import FAST, Numerics, order_free_sum
 from jgdn.pallas.float_order import flip_negative
 from jgdn.pallas.noise import mix
 
@@ -123,14 +124,14 @@ def _top_k(values: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:
 
 def largest(logits: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:
     """The largest values and their ids. They lie in the `count` groups with the largest maxima, so no sort is long."""
-    *lead, size = logits.shape
+    *batch, size = logits.shape
     if size <= count * FAN:
         return _top_k(logits, min(count, size))
-    padded = jnp.pad(logits, [(0, 0)] * len(lead) + [(0, -size % FAN)], constant_values=-jnp.inf)
-    groups = padded.reshape(*lead, -1, FAN)
+    padded = jnp.pad(logits, [(0, 0)] * len(batch) + [(0, -size % FAN)], constant_values=-jnp.inf)
+    groups = padded.reshape(*batch, -1, FAN)
     _, best = largest(groups.max(axis=-1), count)
     candidates = jnp.take_along_axis(groups, best[..., None], axis=-2, mode="fill", fill_value=-jnp.inf)
-    values, index = _top_k(candidates.reshape(*lead, -1), count)
+    values, index = _top_k(candidates.reshape(*batch, -1), count)
     return values, jnp.take_along_axis(best, index // FAN, axis=-1) * FAN + index % FAN
 
 
@@ -155,26 +156,15 @@ def short_floor(logits: jax.Array, rows: Rows) -> Filters:
     return Filters(jnp.where(is_short(rows.top_k)[:, None], short, floor), values, ids)
 
 
-def order_free_sum(odds: jax.Array) -> jax.Array:
-    """Of values from 0 to 1, along the last axis. Each is cut into three integers, whose sums no order can change."""
-    base, sums = 2.0 ** (30 - odds.shape[-1].bit_length()), []
-    for _ in range(3):
-        digit = jnp.floor(odds * base)
-        odds = odds * base - digit
-        sums.append(digit.astype(jnp.int32).sum(axis=-1).astype(jnp.float32))
-    return (sums[0] + (sums[1] + sums[2] / base) / base) / base
-
-
 def wide_floor(
-    logits: jax.Array, rows: Rows, floor: jax.Array, by_mass: jax.Array, deterministic: bool = False
+    logits: jax.Array, rows: Rows, floor: jax.Array, by_mass: jax.Array, numerics: Numerics = FAST
 ) -> jax.Array:
     """Raise the other rows' floor to their top-k, or with `by_mass` their top-p, finding its bits two at a time."""
     peak = logits.max(axis=-1, keepdims=True)
 
     def weight_from(least: jax.Array) -> jax.Array:
         weights = jnp.where(by_mass, _odds(logits, peak, rows), 1.0)
-        kept = jnp.where(logits >= jnp.maximum(least, floor)[..., None], weights, 0)
-        return order_free_sum(kept) if deterministic else kept.sum(axis=-1)
+        return numerics.sum_probabilities(jnp.where(logits >= jnp.maximum(least, floor)[..., None], weights, 0))
 
     def as_float(key: jax.Array) -> jax.Array:  # keys are ordered as the floats are
         value = lax.bitcast_convert_type(jnp.where(key >> 31 == 1, key ^ jnp.uint32(1 << 31), ~key), jnp.float32)
@@ -192,25 +182,28 @@ def wide_floor(
     return jnp.where(applies[:, None], jnp.maximum(found, floor), floor)
 
 
+def apply_penalties(logits: jax.Array, seen: jax.Array, bias: jax.Array, rows: Rows) -> jax.Array:
+    """The logit bias and the three penalties. `seen` and `bias` are each logit's entries in `Penalties`."""
+
+    def each(value: jax.Array) -> jax.Array:
+        return jnp.expand_dims(value, range(1, logits.ndim))
+
+    changed, repetition = logits + bias, each(rows.repetition_penalty)
+    changed = jnp.where(seen > 0, jnp.where(changed > 0, changed / repetition, changed * repetition), changed)
+    changed -= each(rows.frequency_penalty) * (seen // 2) + each(rows.presence_penalty) * (seen > 1)
+    return jnp.where(each(rows.penalised) > 0, changed, logits)
+
+
 def penalise(
     logits: jax.Array, rows: Rows, positions: jax.Array, drafts: jax.Array, penalties: Penalties, masks: jax.Array
 ) -> jax.Array:
-    """All that a request does to its logits, at each position as if the drafts i32[R, W - 1] before it stood."""
+    """All that a request does to its logits, at each position as if its drafts i32[R, W - 1] were accepted."""
     count, width, vocab = logits.shape
     ids = jnp.arange(vocab)
     seen = penalties.seen[rows.slot][:, None]
     for index in range(width - 1):
         seen = seen + 2 * ((ids == drafts[:, index, None, None]) & (jnp.arange(width) > index)[:, None])
-
-    def each(value: jax.Array) -> jax.Array:
-        return value[:, None, None]
-
-    changed = logits + penalties.bias[rows.slot][:, None]
-    repetition = each(rows.repetition_penalty)
-    changed = jnp.where(seen > 0, jnp.where(changed > 0, changed / repetition, changed * repetition), changed)
-    changed -= each(rows.frequency_penalty) * (seen // 2) + each(rows.presence_penalty) * (seen > 1)
-    logits = jnp.where(each(rows.penalised) > 0, changed, logits)
-
+    logits = apply_penalties(logits, seen, penalties.bias[rows.slot][:, None], rows)
     logits = _close_thinking(logits, rows, positions, drafts, penalties)
 
     places = jnp.zeros((count, vocab), bool).at[jnp.arange(count)[:, None], rows.stop]
@@ -238,6 +231,5 @@ def logprobs(logits: jax.Array, chosen: jax.Array) -> tuple[jax.Array, jax.Array
     own = jnp.where(jnp.arange(logits.shape[-1]) == chosen[..., None], logits, 0).sum(axis=-1, keepdims=True)
     values, ids = largest(logits, MAX_LOGPROBS)
     peak = values[..., :1]
-    return jnp.concatenate([own, values], axis=-1) - peak - jnp.log(order_free_sum(jnp.exp(logits - peak)))[
-        ..., None
-    ], ids
+    total = order_free_sum(jnp.exp(logits - peak))[..., None]
+    return jnp.concatenate([own, values], axis=-1) - peak - jnp.log(total), ids

@@ -1,6 +1,6 @@
 """The vision tower's two programs, and the memory that they need.
 
-The tower reads one image at a time, padded to a size from a ladder, and leaves its output in one buffer. Before each
+The tower reads one image at a time, padded to a bucket's size, and leaves its output in one buffer. Before each
 step, the rows that the step reads are copied from there. Neither buffer ever moves or is freed.
 """
 
@@ -28,8 +28,8 @@ def encode(tower: VisionTower, params: Any, encoded: jax.Array, pixels: jax.Arra
     return lax.dynamic_update_slice(encoded, rows, (0, 0))
 
 
-def place(image_rows: jax.Array, encoded: jax.Array, order: jax.Array) -> jax.Array:
-    source, target, count = order
+def place(image_rows: jax.Array, encoded: jax.Array, transfer: jax.Array) -> jax.Array:
+    source, target, count = transfer
     offset = jnp.arange(len(image_rows)) - target
     copied = jnp.take(encoded, source + offset, axis=0, mode="clip")
     return jnp.where(((offset >= 0) & (offset < count))[:, None], copied, image_rows)

@@ -15,7 +15,7 @@ from tqdm.auto import tqdm
 
 from jgdn.checkpoint import Checkpoint, CheckpointError, open_checkpoint, settings
 from jgdn.common.table import MAX_END_TOKENS
-from jgdn.device.step import Step
+from jgdn.device.drafter import Drafter
 from jgdn.engine.batch import Batch, completion
 from jgdn.engine.options import Options
 from jgdn.engine.output import Constraint, Output, Sink
@@ -41,10 +41,11 @@ TokenIds = Sequence[int] | np.ndarray
 class Engine:
     """Loads `model`, which is "demo", a folder or a hub id. The keywords are the fields of `options.Options`."""
 
-    _step_type = Step
     image_reader = ImageReader()
 
-    def __init__(self, model: str | os.PathLike[str] = "demo", **options: Any) -> None:
+    def __init__(
+        self, model: str | os.PathLike[str] = "demo", *, drafter: Drafter | None = None, **options: Any
+    ) -> None:
         chosen = Options(**options)
         checkpoint = open_checkpoint(
             model,
@@ -65,7 +66,7 @@ class Engine:
             raise EngineError(f"The checkpoint has {len(self.end_tokens)} end tokens, over {MAX_END_TOKENS}.")
         found = chosen_tower(checkpoint, chosen)
         tower = None if isinstance(found, str) else found
-        self._loop, self._memory = start(checkpoint, tower, chosen, self._step_type, self.tokenizer.message_start)
+        self._loop, self._memory = start(checkpoint, tower, chosen, drafter, self.tokenizer.message_start)
         self._close = weakref.finalize(self, self._loop.close)
         self._weights = Weights(checkpoint, chosen, self._loop.runner, self._loop.scheduler)
         vision = self._loop.runner.shapes.config.vision or str(found)

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import jax
@@ -11,11 +11,14 @@ from jax.sharding import Mesh
 from jgdn.checkpoint import Checkpoint
 from jgdn.common.table import Bucket, make_buckets
 from jgdn.device import memory
-from jgdn.device.draft_head import DraftHead, draftable
-from jgdn.device.programs import abstract_head
+from jgdn.device.drafter import Drafter
+from jgdn.device.mtp_drafter import MTPDrafter
+from jgdn.device.programs import abstract_draft_weights
 from jgdn.engine.options import MOST_REQUESTS, Options
 from jgdn.errors import EngineError
 from jgdn.model.config import ModelConfig
+from jgdn.model.deterministic import DETERMINISTIC
+from jgdn.model.numerics import FAST, Numerics
 from jgdn.model.sharding import make_mesh
 
 MAX_DRAFTS = 15
@@ -26,15 +29,20 @@ CONTEXTS = (32_768, 16_384, 8_192, 4_096, 1)  # those are given up for the first
 MOST_OF_A_CARD = 0.95  # the driver and the kernels' code need the rest
 
 
-def row_widths(config: ModelConfig, options: Options, rows: int) -> list[int]:
+def numerics_for(options: Options) -> Numerics:
+    return DETERMINISTIC if options.deterministic else FAST
+
+
+def row_widths(config: ModelConfig, options: Options, drafter: Drafter, rows: int) -> list[int]:
     """The tokens in a decode row, among 1, 2, ... `rows` requests."""
     table, asked = options.num_speculative_tokens_per_batch_size or (), options.num_speculative_tokens
     most = max([asked or 0, *(drafts for *_, drafts in table)])
-    if most and not config.mtp:
+    can_draft = config.mtp or not drafter.USES_MTP
+    if most and not can_draft:
         raise EngineError(f"num_speculative_tokens is {most}, but the checkpoint has no MTP head: see mtp_model.")
     if most > MAX_DRAFTS:
         raise EngineError(f"num_speculative_tokens must be at most {MAX_DRAFTS}, not {most}.")
-    drafts = [(8 if config.mtp else 0) if asked is None else asked] * rows
+    drafts = [(8 if can_draft else 0) if asked is None else asked] * rows
     for least, last, count in table:
         for index in range(least - 1, min(last, len(drafts))):
             drafts[index] = count if asked is None else min(count, asked)
@@ -48,14 +56,15 @@ def is_long_enough(sizes: memory.Memory, config: ModelConfig, options: Options) 
 
 class Layout(NamedTuple):
     params: Any
-    head: DraftHead | None
+    drafter: Drafter
+    draft_weights: Any
     buckets: list[Bucket]
     sizes: memory.Memory
 
 
 @dataclass(frozen=True)
 class MemoryPlanner:
-    """What is to fit where."""
+    """Chooses the buckets, slots and pages that fit on each device beside the weights."""
 
     checkpoint: Checkpoint
     options: Options
@@ -64,6 +73,7 @@ class MemoryPlanner:
     total: int  # bytes on each device
     for_images: int = 0  # of those: the vision tower, and room for the largest image
     cpu: bool = False
+    drafter: Drafter = field(default_factory=MTPDrafter)  # unless the options ask for no drafts
 
     def fit(self) -> Layout:
         try:
@@ -75,40 +85,43 @@ class MemoryPlanner:
 
     def _largest(self) -> Layout:
         config, options = self.checkpoint.config, self.options
-        drafts = max(row_widths(config, options, options.max_num_seqs or MOST_REQUESTS)) > 1
-        params = self.checkpoint.abstract(self.dtype, options.quantization, self.mesh, mtp=drafts)
-        rows = len(draftable(config.vocab_size, options.draft_vocab_size, self.mesh.size))
-        head = abstract_head(self.mesh, params, rows) if drafts else None
-        weights, found = memory.bytes_on_device((params, head)), []
+        widths = row_widths(config, options, self.drafter, options.max_num_seqs or MOST_REQUESTS)
+        drafter = self.drafter if max(widths) > 1 else Drafter()
+        params = self.checkpoint.abstract(self.dtype, options.quantization, self.mesh, mtp=drafter.USES_MTP)
+        draft_weights = abstract_draft_weights(drafter, self.mesh, params)
+        weights, found = memory.bytes_on_device((params, draft_weights)), []
+
+        def layout(buckets: list[Bucket]) -> Layout:
+            return Layout(params, drafter, draft_weights, buckets, self._divide(buckets, weights, drafter))
+
         if config.num_experts and not self.cpu and not options.max_num_batched_tokens:
-            buckets = make_buckets(row_widths(config, options, options.max_num_seqs or MOST_REQUESTS), EXPERT_STEP, 2)
             with contextlib.suppress(memory.DoesNotFit):
-                sizes = self._divide(buckets, weights, drafts)
-                if sizes.max_model_len == (options.max_model_len or config.max_position_embeddings):
-                    return Layout(params, head, buckets, sizes)
+                large = layout(make_buckets(widths, EXPERT_STEP, 2))
+                if large.sizes.max_model_len == (options.max_model_len or config.max_position_embeddings):
+                    return large
         for requests, tokens in SIZES:
-            widths = row_widths(config, options, options.max_num_seqs or requests)
             tokens = options.max_num_batched_tokens or min(tokens, 512 if self.cpu else tokens)
-            buckets = make_buckets(widths, tokens, 4 if self.cpu else 2)
             try:
-                found.append(Layout(params, head, buckets, self._divide(buckets, weights, drafts)))
+                found.append(
+                    layout(make_buckets(widths[: options.max_num_seqs or requests], tokens, 4 if self.cpu else 2))
+                )
             except memory.DoesNotFit:
                 if (requests, tokens) == SIZES[-1] and not found:
                     raise
                 continue
             if is_long_enough(found[-1].sizes, config, options):
                 return found[-1]
-        return next(layout for context in CONTEXTS for layout in found if layout.sizes.max_model_len >= context)
+        return next(each for context in CONTEXTS for each in found if each.sizes.max_model_len >= context)
 
-    def _divide(self, buckets: list[Bucket], weights: int, drafts: bool) -> memory.Memory:
+    def _divide(self, buckets: list[Bucket], weights: int, drafter: Drafter) -> memory.Memory:
         return memory.divide(
             *(self.checkpoint.config, buckets, self.dtype, weights, self.total),
             for_images=self.for_images,
             devices=self.mesh.size,
-            drafts=drafts,
+            draft_layers=drafter.ATTENTION_LAYERS,
             prefix_caching=self.options.enable_prefix_caching,
             fp8_pages=self.options.kv_cache_dtype.startswith("fp8"),
-            deterministic=self.options.deterministic,
+            numerics=numerics_for(self.options),
             max_model_len=self.options.max_model_len,
             pages=self.options.num_gpu_blocks_override,
             cpu=self.cpu,

@@ -1,4 +1,4 @@
-"""The thread that owns the device, the door through which other threads reach it, and the watch that is kept on it."""
+"""The thread that owns the device, the queue through which other threads reach it, and its watchdog."""
 
 import logging
 import os
@@ -24,27 +24,29 @@ from jgdn.schedule.scheduler import Scheduler
 
 log = logging.getLogger("jgdn")
 
-_LOOKS = 20  # how often the watchdog looks in one timeout
+_CHECKS = 20  # how often the watchdog checks in one timeout
 
 
-class _Chore(NamedTuple):
+class _IdleTask(NamedTuple):
+    """Work that waits until no request is running, such as replacing the weights."""
+
     action: Callable[[], None]
     done: Future[None]
 
 
 class Loop:
-    """Its methods are for any thread."""
+    """The engine's event loop. Its public methods may be called from any thread."""
 
-    def __init__(self, runner: Runner, scheduler: Scheduler, pace: StepCounter, step_timeout: float) -> None:
+    def __init__(self, runner: Runner, scheduler: Scheduler, counter: StepCounter, step_timeout: float) -> None:
         self.runner, self.scheduler, self.stats = runner, scheduler, scheduler.stats
         self.step_timeout = step_timeout
         self._error: EngineError | None = None
         self._outputs: dict[Request, Output] = {}  # every request that has not had its last update
         self._commands: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
-        self._in_order: deque[Output | _Chore] = deque()  # not begun yet
-        self._door = threading.Lock()  # nothing is submitted after everyone has been told of the end
-        self._stepper = Stepper(runner, scheduler, pace, self._outputs, partial(self.call, lambda: None))
-        self._turn: object | None = None  # stands for the turn that is being taken
+        self._backlog: deque[Output | _IdleTask] = deque()  # not begun yet
+        self._submit_lock = threading.Lock()  # nothing is submitted after everyone has been told of the end
+        self._stepper = Stepper(runner, scheduler, counter, self._outputs, partial(self.call, lambda: None))
+        self._turn: object | None = None  # identifies the turn that is being taken
         self._ended = threading.Event()  # the thread has ended, or has been given up
         self._process = os.getpid()
         self._thread = threading.Thread(target=self._run, name=runner.compiler.name, daemon=True)
@@ -57,7 +59,7 @@ class Loop:
 
     def submit(self, output: Output) -> None:
         self._refuse_if_failed()  # first without the lock, which a fork may have copied while it was held
-        with self._door:
+        with self._submit_lock:
             self._refuse_if_failed()
             self._outputs[output.request] = output
             self.call(partial(self._queue, output))
@@ -69,15 +71,15 @@ class Loop:
         """Have the engine's thread do this once the requests so far have ended, and wait for it."""
         if threading.current_thread() is self._thread:
             raise EngineError("The engine's own thread cannot wait for the engine.")
-        chore = _Chore(action, Future())
+        task = _IdleTask(action, Future())
         self._refuse_if_failed()
-        self.call(partial(self._queue, chore))
+        self.call(partial(self._queue, task))
         try:
-            while not futures.wait([chore.done], 0.1).done:
+            while not futures.wait([task.done], 0.1).done:
                 self._refuse_if_failed()
         finally:
-            chore.done.cancel()  # if it has not begun
-        chore.done.result()
+            task.done.cancel()  # if it has not begun
+        task.done.result()
 
     def call(self, action: Callable[[], None]) -> None:
         """Have the engine's thread do this between two turns."""
@@ -98,10 +100,10 @@ class Loop:
         jax.monitoring.register_event_duration_secs_listener(self._count_compilation)
         error, busy = EngineError("The engine is closed."), False
         try:
-            while self._obey(wait=not busy) and not self._error:
+            while self._run_commands(wait=not busy) and not self._error:
                 self._begin()
                 self._turn = object()
-                busy = self._stepper.turn() or (bool(self._in_order) and self._stepper.is_idle)
+                busy = self._stepper.turn() or (bool(self._backlog) and self._stepper.is_idle)
                 self._turn = None
         except BaseException as cause:
             if not self._error:
@@ -116,17 +118,17 @@ class Loop:
         finally:
             self._ended.set()
 
-    def _queue(self, work: Output | _Chore) -> None:
-        self._in_order.append(work)
+    def _queue(self, work: Output | _IdleTask) -> None:
+        self._backlog.append(work)
         self._begin()
 
     def _begin(self) -> None:
-        """Requests and chores, in the order that they came."""
-        while self._in_order:
-            first = self._in_order[0]
-            if isinstance(first, _Chore) and not first.done.cancelled() and not self._stepper.is_idle:
+        """Starts requests and idle tasks, in the order that they came."""
+        while self._backlog:
+            first = self._backlog[0]
+            if isinstance(first, _IdleTask) and not first.done.cancelled() and not self._stepper.is_idle:
                 return
-            self._in_order.popleft()
+            self._backlog.popleft()
             if isinstance(first, Output):
                 if first.request in self._outputs:  # or it has been cancelled
                     self._stepper.add(first)
@@ -136,7 +138,7 @@ class Loop:
                 except Exception as error:
                     first.done.set_exception(error)
 
-    def _obey(self, *, wait: bool) -> bool:
+    def _run_commands(self, *, wait: bool) -> bool:
         """Carry out what other threads have asked for. False if that is to close."""
         while wait or not self._commands.empty():
             if (command := self._commands.get()) is None:
@@ -146,20 +148,20 @@ class Loop:
         return True
 
     def _watch(self) -> None:
-        """It counts its looks and not the clock, so a process that was suspended is not taken for a stuck one."""
-        watched, looks = None, 0
-        while not self._ended.wait(self.step_timeout / _LOOKS):
+        """The watchdog. It counts its checks, not seconds, so a suspended process is not taken for a stuck one."""
+        watched, checks = None, 0
+        while not self._ended.wait(self.step_timeout / _CHECKS):
             turn = self._turn
-            looks = looks + 1 if turn and turn is watched and not self.runner.compiler.busy else 0
+            checks = checks + 1 if turn and turn is watched and not self.runner.compiler.busy else 0
             watched = turn
-            if looks >= _LOOKS * self._stepper.steps_awaited:
+            if checks >= _CHECKS * self._stepper.steps_awaited:
                 error = EngineError(f"A step did not return within {self.step_timeout:g} seconds (step_timeout).")
                 log.error("%s The engine serves nothing more.", error)
                 self._end_requests(error)
                 self._ended.set()
 
     def _end_requests(self, error: EngineError) -> None:
-        with self._door:
+        with self._submit_lock:
             self._error = self._error or error
             outputs = list(self._outputs.values())
             self._outputs.clear()

@@ -78,9 +78,9 @@ class Options:
     num_speculative_tokens_per_batch_size: tuple[tuple[int, int, int], ...] | None = _option(
         None, json.loads, "fewer drafts under load, as JSON: [[least requests, most requests, drafts], ...]"
     )
-    num_scheduler_steps: int | None = _option(None, int, "steps in a call while no prompt is read; by default as fit")
+    num_scheduler_steps: int | None = _option(None, int, "multi-step decoding: steps in a call; by default as fit")
     draft_vocab_size: int | None = _option(None, int, "draft only from this many leading tokens; by default from all")
-    gpu_memory_utilization: float = _option(0.9, float, "share of each device's memory to use")
+    gpu_memory_utilization: float = _option(0.9, float, "fraction of each device's memory to use")
     num_gpu_blocks_override: int | None = _option(None, int, "KV pages of 64 tokens; by default all that fit")
     enable_prefix_caching: bool = _option(True, bool, "reuse the work on earlier prompts and replies")
     kv_offloading_size: float = _option(0.0, float, "GiB of host memory for prefixes that the device has no room for")

@@ -48,17 +48,17 @@ class Output:
             queue_seconds=self.request.queue_seconds or 0.0,
         )
 
-    def take(self, run: list[int], offered: int, logprobs: Sequence[Logprobs] | None) -> Update:
-        """Append one step's run of tokens, all but the last of them drafts, as far as the first reason to stop."""
+    def take(self, drawn: list[int], offered: int, logprobs: Sequence[Logprobs] | None) -> Update:
+        """Append one step's tokens, all but the last of them accepted drafts, as far as the first reason to stop."""
         tokens: list[Token] = []
         reason = "length" if self.request.length == self.request.limit else None
-        for index, token in enumerate(run):
+        for index, token in enumerate(drawn):
             if reason:
                 break
             self.request.append(token)
             text, reason = self._release(token)
-            tokens.append(Token(token, text, index < len(run) - 1, logprobs[index] if logprobs else None, reason))
-        accepted = min(len(tokens), max(len(run) - 1, 0))
+            tokens.append(Token(token, text, index < len(drawn) - 1, logprobs[index] if logprobs else None, reason))
+        accepted = min(len(tokens), max(len(drawn) - 1, 0))
         self._steps += 1
         self._accepted_drafts += accepted
         self._rejected_drafts += offered - accepted

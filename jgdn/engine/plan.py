@@ -6,16 +6,15 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from jgdn.checkpoint import Checkpoint
 from jgdn.common.sizes import pages_for
 from jgdn.device import memory
-from jgdn.device.draft_head import draftable
+from jgdn.device.drafter import Drafter
 from jgdn.device.platform import start_jax
 from jgdn.device.programs import Shapes
-from jgdn.device.step import MAX_MULTI_STEP, Step
-from jgdn.engine.fit import MemoryPlanner, row_widths
+from jgdn.device.step import MAX_MULTI_STEP
+from jgdn.engine.fit import MemoryPlanner, numerics_for, row_widths
 from jgdn.engine.options import MOST_REQUESTS, Options
 from jgdn.errors import EngineError
 from jgdn.model.config import ModelConfig
@@ -45,7 +44,7 @@ def kernel_card(choice: str, device: Any, dtype: Any) -> Card | None:
 
 
 def _most_steps(options: Options, config: ModelConfig, params: Any, on_kernels: bool) -> int:
-    """In one call to the device."""
+    """The most steps in one multi-step call."""
     if (asked := options.num_scheduler_steps) and asked > MAX_MULTI_STEP:
         raise EngineError(f"num_scheduler_steps must be at most {MAX_MULTI_STEP}, not {asked}.")
     routed = config.num_experts_per_tok / (config.num_experts or 1)
@@ -57,15 +56,14 @@ class StartupPlan(NamedTuple):
     shapes: Shapes
     sizes: memory.Memory
     card: Card | None  # whose kernels are to run, or None for XLA alone
-    draft_ids: np.ndarray
     host_pages: int
     most_steps: int
 
 
-def plan(checkpoint: Checkpoint, options: Options, step_type: type[Step], for_images: int = 0) -> StartupPlan:
+def plan(checkpoint: Checkpoint, options: Options, drafter: Drafter, for_images: int = 0) -> StartupPlan:
     """`for_images` is the bytes on each device that are kept for the vision tower."""
     config, devices, caching = checkpoint.config, options.tensor_parallel_size, options.enable_prefix_caching
-    row_widths(config, options, 1)  # these two refuse what is wrong whatever the device
+    row_widths(config, options, drafter, 1)  # these two refuse what is wrong whatever the device
     checkpoint.dtypes("float32", options.quantization, devices, mtp=True)
     platform = start_jax(options.gpu_memory_utilization, options.kv_offloading_size)
     mesh = make_mesh(devices)
@@ -75,22 +73,21 @@ def plan(checkpoint: Checkpoint, options: Options, step_type: type[Step], for_im
     card = kernel_card(options.kernels, device, dtype)
 
     total = memory.available(device, options.gpu_memory_utilization, platform.fraction) // (devices if cpu else 1)
-    params, head, buckets, sizes = MemoryPlanner(checkpoint, options, mesh, dtype, total, for_images, cpu).fit()
+    planner = MemoryPlanner(checkpoint, options, mesh, dtype, total, for_images, cpu, drafter)
+    params, drafter, draft_weights, buckets, sizes = planner.fit()
     host_pages = math.floor(options.kv_offloading_size * memory.GIB / (sizes.page_size * devices)) * caching
     most_steps = _most_steps(options, config, params, card is not None)
     shapes = Shapes(
-        *(config, mesh, dtype, params, head, buckets, sizes.slots, sizes.pages, pages_for(sizes.max_model_len)),
-        bursts=most_steps > 1,
-        leads=card is not None,
+        *(config, mesh, dtype, params, drafter, draft_weights, buckets, sizes.slots, sizes.pages),
+        max_pages=pages_for(sizes.max_model_len),
+        multi_step=most_steps > 1,
+        segmented=card is not None,
         prefix_caching=caching,
         offloading=host_pages > 0,
         fp8_pages=options.kv_cache_dtype.startswith("fp8"),
-        deterministic=options.deterministic,
-        step_type=step_type,
+        numerics=numerics_for(options),
     )
-    return StartupPlan(
-        shapes, sizes, card, draftable(config.vocab_size, options.draft_vocab_size, devices), host_pages, most_steps
-    )
+    return StartupPlan(shapes, sizes, card, host_pages, most_steps)
 
 
 def announce(planned: StartupPlan, checkpoint: Checkpoint, options: Options) -> None:

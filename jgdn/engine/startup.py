@@ -4,6 +4,7 @@ import contextlib
 import gc
 import inspect
 import logging
+import sys
 from collections.abc import Iterator
 from functools import partial
 
@@ -13,9 +14,10 @@ from jgdn.checkpoint import Checkpoint
 from jgdn.checkpoint.vision import Tower
 from jgdn.device import memory
 from jgdn.device.compiler import Compiler
+from jgdn.device.drafter import Drafter
+from jgdn.device.mtp_drafter import MTPDrafter
 from jgdn.device.programs import Shapes
 from jgdn.device.runner import Runner
-from jgdn.device.step import Step
 from jgdn.device.store import Store, default_folder
 from jgdn.engine.loop import Loop
 from jgdn.engine.multi_step import StepCounter
@@ -34,14 +36,14 @@ SELDOM = 50_000  # new objects between two collections
 def _compiler(shapes: Shapes, card: Card | None, strict: bool) -> Compiler:
     devices = list(shapes.mesh.devices.flat)
     store = Store(folder, devices) if (folder := default_folder(devices[0])) else None
-    # A benchmark's or a test's own step is not part of the package's source.
-    own_step = "" if shapes.step_type is Step else inspect.getsource(inspect.getmodule(shapes.step_type))  # type: ignore[arg-type]
-    identity = repr((shapes.config, shapes.step_type.__qualname__, own_step))
+    # A drafter may be defined outside the package, whose source is all that the store knows.
+    source = inspect.getsource(sys.modules[type(shapes.drafter).__module__])
+    identity = repr((shapes.config, shapes.numerics, shapes.drafter, source))
     exact = shapes.dtype == jnp.float32
     return Compiler(
         shapes.mesh,
         exact=exact,
-        deterministic=shapes.deterministic,
+        xla_options=shapes.numerics.xla_options,
         card=card,
         strict=strict,
         store=store,
@@ -63,23 +65,24 @@ def _collecting_seldom() -> Iterator[None]:
 
 @_collecting_seldom()
 def start(
-    checkpoint: Checkpoint, tower: Tower | None, options: Options, step_type: type[Step], message_start: int | None
+    checkpoint: Checkpoint, tower: Tower | None, options: Options, drafter: Drafter | None, message_start: int | None
 ) -> tuple[Loop, memory.Memory]:
-    planned = plan_with_tower(checkpoint, tower, options, step_type) if tower else plan(checkpoint, options, step_type)
+    drafter = drafter or MTPDrafter(options.draft_vocab_size)
+    planned = plan_with_tower(checkpoint, tower, options, drafter) if tower else plan(checkpoint, options, drafter)
     announce(planned, checkpoint, options)
-    shapes, sizes, card, draft_ids, host_pages, most_steps = planned
-    mesh, dtype, buckets, drafts = shapes.mesh, shapes.dtype, shapes.buckets, shapes.head is not None
+    shapes, sizes, card, host_pages, most_steps = planned
+    mesh, dtype, buckets = shapes.mesh, shapes.dtype, shapes.buckets
     device = mesh.devices.flat[0]
     compiler = _compiler(shapes, card, strict=options.kernels != "auto")
     try:
         runner = Runner(shapes, compiler)
         # Without a warm-up, the programs of a first short request still show whether the kernels can be used.
         first = buckets[0], next(bucket for bucket in buckets if bucket.prefill)
-        leads = [("lead", first[1], layers) for layers in shapes.parts(first[1])[:-1]]
-        early = [*leads, *((name, bucket) for bucket in first for name in ("forward", "finish"))] if card else []
+        segments = [("segment", first[1], layers) for layers in shapes.segments(first[1])[:-1]]
+        early = [*segments, *((name, bucket) for bucket in first for name in ("forward", "finish"))] if card else []
         runner.compile("empty_cache")
         compiling = runner.compile_all() if options.warmup else [runner.compile(*key) for key in early]
-        runner.fill(lambda: checkpoint.load(dtype, options.quantization, mesh, mtp=drafts), draft_ids)
+        runner.fill(lambda: checkpoint.load(dtype, options.quantization, mesh, mtp=shapes.drafter.USES_MTP))
         if tower:
             runner.fill_tower(partial(tower.load, dtype))
         if options.warmup:
@@ -106,7 +109,7 @@ def start(
         max_prompt_tokens=options.max_num_batched_tokens or buckets[-1].tokens,
         most_steps=most_steps,
         message_start=message_start,
-        whole_blocks=shapes.deterministic,
+        prefill_unit=shapes.numerics.prefill_unit,
     )
-    pace = StepCounter(most_steps, fixed=options.num_scheduler_steps is not None)
-    return Loop(runner, scheduler, pace, options.step_timeout or (600 if device.platform == "cpu" else 60)), sizes
+    counter = StepCounter(most_steps, fixed=options.num_scheduler_steps is not None)
+    return Loop(runner, scheduler, counter, options.step_timeout or (600 if device.platform == "cpu" else 60)), sizes

@@ -1,5 +1,6 @@
 """One turn of the engine: plan a step, launch it, then read the step before it while the device works."""
 
+import itertools
 import logging
 import time
 from collections import deque
@@ -10,7 +11,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jgdn.common.table import DECODE
+from jgdn.common.table import DECODE, NOT_FINITE
 from jgdn.common.transfers import EncodeImage
 from jgdn.device.runner import Flight, Runner
 from jgdn.engine.multi_step import StepCounter
@@ -23,21 +24,22 @@ from jgdn.schedule.scheduler import ScheduledStep, Scheduler
 log = logging.getLogger("jgdn")
 
 MASK_SECONDS = 0.01  # how long a step waits for grammars before it goes on without their rows
+NOT_FINITE_LOGITS = "The model gave logits that are not finite. Its weights or activations overflow on this input."
 
 
 class Stepper:
-    """It belongs to the engine's thread. `wake` has that thread take another turn, and may be called from any."""
+    """Runs steps, on the engine's thread. `wake` has that thread take another turn, and may be called from any."""
 
     def __init__(
         self,
         runner: Runner,
         scheduler: Scheduler,
-        pace: StepCounter,
+        counter: StepCounter,
         outputs: dict[Request, Output],
         wake: Callable[[], None],
     ) -> None:
         self.runner, self.scheduler, self.stats = runner, scheduler, scheduler.stats
-        self._pace, self._outputs, self._wake = pace, outputs, wake
+        self._counter, self._outputs, self._wake = counter, outputs, wake
         self._launched: tuple[ScheduledStep, Flight] | None = None
         self._image_patches = deque([0, 0], maxlen=2)  # that the tower reads for the step in flight, and for the next
 
@@ -70,9 +72,9 @@ class Stepper:
         if plan:
             self._prepare(plan)
             constrained = any(request.masks for request in plan.requests)
-            if not constrained and self.runner.can_burst(plan.table):
+            if not constrained and self.runner.can_multi_step(plan.table):
                 left = max(request.limit - request.length for request in plan.requests)
-                flight = self.runner.burst(plan.table, max(1, min(self._pace.steps(plan.table.bucket), left)))
+                flight = self.runner.multi_step(plan.table, max(1, min(self._counter.steps(plan.table.bucket), left)))
             else:
                 flight = self.runner.forward(plan.table)
                 # A grammar needs the last step's tokens and drafts. The device is busy with `forward` meanwhile.
@@ -82,8 +84,8 @@ class Stepper:
                 self.runner.finish(flight, self._gather_masks(plan) if constrained else None)
             self._launched = plan, flight
             self.stats.steps += flight.steps
-        for order in self.scheduler.pool.take_transfers():
-            self.runner.transfer(order)
+        for transfer in self.scheduler.pool.take_transfers():
+            self.runner.transfer(transfer)
         if last:
             self._read(*last)
         self._publish()
@@ -94,9 +96,9 @@ class Stepper:
         self.runner.close()
 
     def _prepare(self, plan: ScheduledStep) -> None:
-        self._image_patches.append(sum(len(o.patches) for o in plan.transfers if isinstance(o, EncodeImage)))
-        for order in plan.transfers:
-            self.runner.transfer(order)
+        self._image_patches.append(sum(len(t.patches) for t in plan.transfers if isinstance(t, EncodeImage)))
+        for transfer in plan.transfers:
+            self.runner.transfer(transfer)
         for request in plan.admitted:
             if request.row["penalised"]:
                 self.runner.load_penalties(request.slot, *request.penalty_tables(self.runner.vocab_size))
@@ -111,7 +113,7 @@ class Stepper:
             self._fail(output, error)
 
     def _gather_masks(self, plan: ScheduledStep) -> np.ndarray:
-        """A row whose masks are late is allowed no token, so the device leaves it where it stands."""
+        """A row whose masks are late is allowed no token, so the device leaves it unchanged."""
         asked = [(row, request, request.masks) for row, request in plan.live() if request.masks and plan.yields(row)]
         wait([future for *_, future in asked], MASK_SECONDS)
         masks = self.runner.all_allowed(plan.table.bucket)
@@ -130,43 +132,55 @@ class Stepper:
 
     def _read(self, plan: ScheduledStep, flight: Flight) -> None:
         steps, width = flight.results(), plan.table.bucket.width
-        self._pace.read(plan.table.bucket, flight.steps, time.monotonic())
+        self._counter.read(plan.table.bucket, flight.steps, time.monotonic())
         drawn, prompt = jax.device_get((flight.logprobs, flight.prompt_logprobs))
         kinds, yields = plan.table.rows["kind"].tolist(), plan.table.rows["samples"].tolist()
         for row, request in plan.live():
             request.in_flight -= yields[row]
             if kinds[row] != DECODE and request.scores_prompt:
-                _score_prompt(self._outputs[request], plan.table.rows[row], prompt)
+                self._score_prompt(self._outputs[request], plan.table.rows[row], prompt)
         for results in steps:
             for row, request in plan.live():
-                (run, *tokens), output, count = results[row], self._outputs[request], request.params.logprobs
-                if run:
-                    scores = None if count is None else _logprobs(drawn[0][row, :run], drawn[1][row, :run], count)
+                (accepted, *tokens), output, count = results[row], self._outputs[request], request.params.logprobs
+                if accepted == NOT_FINITE:
+                    self._fail(output, EngineError(NOT_FINITE_LOGITS))
+                elif accepted:
+                    scores = None if count is None else _logprobs(*(x[row, :accepted] for x in drawn), count=count)
                     offered = min(len(output.drafts), width - 1) if kinds[row] == DECODE else 0
-                    self._take(output, tokens[:run], offered, tokens[width:], scores)
+                    self._take(output, tokens[:accepted], offered, tokens[width:], scores)
+
+    def _score_prompt(self, output: Output, row: Any, scores: tuple[np.ndarray, np.ndarray]) -> None:
+        count = output.request.params.prompt_logprobs
+        assert output.prompt_logprobs is not None and count is not None
+        values, ids = (x[row["start"] : row["start"] + row["length"] - row["samples"]] for x in scores)
+        if np.isfinite(values).all():  # placed by position, since a prompt that was preempted is prefilled again
+            output.prompt_logprobs[row["position"] + 1 :] = _logprobs(values, ids, count)
+        else:
+            self._fail(output, EngineError(NOT_FINITE_LOGITS))
 
     def _take(
-        self, output: Output, run: list[int], offered: int, drafts: list[int], scores: list[Logprobs] | None
+        self, output: Output, accepted: list[int], offered: int, drafts: list[int], scores: list[Logprobs] | None
     ) -> None:
         request, stats = output.request, self.stats
         try:
-            update = output.take(run, offered, scores)
+            update = output.take(accepted, offered, scores)
         except Exception as error:
             self._fail(output, error)
             return
+        drafts = list(itertools.takewhile(lambda token: token >= 0, drafts))
         output.drafts = drafts[: max(request.limit - request.length - 1, 0)]
 
         stats.generation_tokens += len(update.tokens)
         stats.drafts += offered > 0
         stats.draft_tokens += offered
-        for position in range(min(len(update.tokens), len(run) - 1)):
+        for position in range(min(len(update.tokens), len(accepted) - 1)):
             stats.accepted_tokens += 1
             stats.accepted_by_position[position] += 1
         if update.finish_reason:
             self.remove(request, remember=bool(update.tokens) and not output.stopped_by_text)
         self._send(output, update)
         if request in self._outputs:
-            self._ask_grammar(output, run)
+            self._ask_grammar(output, accepted)
 
     def _fail(self, output: Output, error: Exception) -> None:
         self.remove(output.request)
@@ -190,11 +204,3 @@ def _logprobs(values: np.ndarray, ids: np.ndarray, count: int) -> list[Logprobs]
         Logprobs(row[0], tuple(zip(top, row[1:], strict=False)))
         for row, top in zip(values[:, : 1 + count].tolist(), ids[:, :count].tolist(), strict=True)
     ]
-
-
-def _score_prompt(output: Output, row: Any, scores: tuple[np.ndarray, np.ndarray]) -> None:
-    count = output.request.params.prompt_logprobs
-    assert output.prompt_logprobs is not None and count is not None
-    span = slice(row["start"], row["start"] + row["length"] - row["samples"])
-    # By position, since a prompt that was preempted is read again.
-    output.prompt_logprobs[row["position"] + 1 :] = _logprobs(scores[0][span], scores[1][span], count)

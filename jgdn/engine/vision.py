@@ -8,8 +8,8 @@ import jax
 from jgdn.checkpoint import Checkpoint
 from jgdn.checkpoint.vision import Tower, open_tower
 from jgdn.device import memory
+from jgdn.device.drafter import Drafter
 from jgdn.device.platform import start_jax
-from jgdn.device.step import Step
 from jgdn.device.tower import image_buckets, working_bytes
 from jgdn.engine.fit import EXPERT_STEP, SIZES, is_long_enough
 from jgdn.engine.options import Options
@@ -22,7 +22,7 @@ SMALLER_IMAGES = (4096, 2048)  # tokens. The last still holds a screen of 1920 Ã
 
 
 def chosen_tower(checkpoint: Checkpoint, options: Options) -> Tower | str:
-    """Or a sentence that says why there is none."""
+    """The vision tower to load, or a sentence that says why there is none."""
     if options.language_model_only:
         return "The engine was started with language_model_only."
     if not most_images(options.limit_mm_per_prompt):
@@ -36,7 +36,7 @@ def chosen_tower(checkpoint: Checkpoint, options: Options) -> Tower | str:
     return replace(tower, config=replace(tower.config, vision=bounded(tower.vision, settings)))
 
 
-def plan_with_tower(checkpoint: Checkpoint, tower: Tower, options: Options, step_type: type[Step]) -> StartupPlan:
+def plan_with_tower(checkpoint: Checkpoint, tower: Tower, options: Options, drafter: Drafter) -> StartupPlan:
     """Unless the largest image has been chosen, it is made smaller where that buys a long context."""
     plans, chosen, each = [], options.mm_processor_kwargs, tower.vision.token_side**2
     smaller = [
@@ -46,7 +46,7 @@ def plan_with_tower(checkpoint: Checkpoint, tower: Tower, options: Options, step
     for vision in visions:
         try:
             plans.append(
-                _plan(checkpoint, replace(tower, config=replace(tower.config, vision=vision)), options, step_type)
+                _plan(checkpoint, replace(tower, config=replace(tower.config, vision=vision)), options, drafter)
             )
         except memory.DoesNotFit:
             if vision is visions[-1]:
@@ -61,7 +61,7 @@ def plan_with_tower(checkpoint: Checkpoint, tower: Tower, options: Options, step
     return plans[-1]
 
 
-def _plan(checkpoint: Checkpoint, tower: Tower, options: Options, step_type: type[Step]) -> StartupPlan:
+def _plan(checkpoint: Checkpoint, tower: Tower, options: Options, drafter: Drafter) -> StartupPlan:
     start_jax(options.gpu_memory_utilization, options.kv_offloading_size)
     cpu = jax.local_devices()[0].platform == "cpu"
     dtype = activation_type(options, cpu)
@@ -69,7 +69,7 @@ def _plan(checkpoint: Checkpoint, tower: Tower, options: Options, step_type: typ
     params = tower.abstract(dtype)
     step = options.max_num_batched_tokens or (EXPERT_STEP if tower.config.num_experts else SIZES[0][1])
     space = working_bytes(tower.config, dtype, most, step)
-    planned = plan(checkpoint, options, step_type, for_images=memory.bytes_on_device(params) + space)
+    planned = plan(checkpoint, options, drafter, for_images=memory.bytes_on_device(params) + space)
     shapes, sizes = planned.shapes, image_buckets(min(most, planned.sizes.max_model_len), cpu)
     params = jax.tree.map(lambda leaf: shapes.array(leaf.dtype, *leaf.shape), params)
     config = replace(shapes.config, vision=tower.vision)

@@ -10,7 +10,6 @@ import jax
 from jgdn.checkpoint import Checkpoint
 from jgdn.checkpoint.replacement import Replacement, replacement
 from jgdn.checkpoint.vision import Tower
-from jgdn.device.draft_head import draftable
 from jgdn.device.runner import Runner
 from jgdn.engine.options import Options
 from jgdn.errors import EngineError
@@ -22,15 +21,11 @@ HALF_UPDATED = "An update of the weights failed part way. Call update_weights ag
 
 class Weights:
     def __init__(self, checkpoint: Checkpoint, options: Options, runner: Runner, scheduler: Scheduler) -> None:
-        self._runner, self._scheduler, self._shapes, self._overrides = (
-            runner,
-            scheduler,
-            runner.shapes,
-            options.hf_overrides,
+        self._runner, self._scheduler, self._overrides = runner, scheduler, options.hf_overrides
+        self._shapes = shapes = runner.shapes
+        self._dtypes = checkpoint.dtypes(
+            shapes.dtype, options.quantization, shapes.mesh.size, mtp=shapes.drafter.USES_MTP
         )
-        devices, drafts = self._shapes.mesh.size, self._shapes.head is not None
-        self._dtypes = checkpoint.dtypes(self._shapes.dtype, options.quantization, devices, mtp=drafts)
-        self._draft_ids = draftable(checkpoint.config.vocab_size, options.draft_vocab_size, devices)
         self._on_host: Any = None  # the parameters and the tower's, while it is asleep
         self._unfinished: set[Any] = set()  # what an update that failed had yet to replace
 
@@ -42,8 +37,8 @@ class Weights:
 
     def forget(self) -> None:
         self._scheduler.forget()
-        for order in self._scheduler.pool.take_transfers():
-            self._runner.transfer(order)
+        for transfer in self._scheduler.pool.take_transfers():
+            self._runner.transfer(transfer)
 
     def sleep(self) -> None:
         if self._runner.unavailable_reason == HALF_UPDATED:
@@ -60,10 +55,10 @@ class Weights:
             return
         runner, (params, tower) = self._runner, self._on_host
         try:
-            runner.fill(lambda: _placed(params, self._shapes.params), self._draft_ids)
+            runner.fill(lambda: _placed(params, self._shapes.params))
             if tower:
                 runner.fill_tower(lambda _: _placed(tower, self._shapes.tower))
-            jax.block_until_ready((runner.params, runner.tower, runner.head, runner.cache))
+            jax.block_until_ready((runner.params, runner.tower, runner.draft_weights, runner.cache))
         except jax.errors.JaxRuntimeError as error:
             runner.empty()
             raise EngineError(f"The engine could not take the device back, and is still asleep: {error}") from error
@@ -71,10 +66,8 @@ class Weights:
 
     def _replace(self, new: Replacement) -> None:
         """Each old array goes before the new one is made, so no memory is needed beyond the engine's own."""
-        runner, paths = (
-            self._runner,
-            {parameter.path for parameter in new.dtypes} | ({"visual"} if new.tower else set()),
-        )
+        runner = self._runner
+        paths = {parameter.path for parameter in new.dtypes} | ({"visual"} if new.tower else set())
         if self._on_host is not None:
             raise EngineError(ASLEEP)
         if not self._unfinished <= paths:
@@ -90,8 +83,8 @@ class Weights:
             runner.tower = None
             tower = new.tower.load(self._shapes.dtype) if isinstance(new.tower, Tower) else new.tower
             runner.tower = _placed(dict(tower), self._shapes.tower)
-        runner.renew_head(self._draft_ids)
-        jax.block_until_ready((runner.params, runner.tower, runner.head))
+        runner.derive_draft_weights()
+        jax.block_until_ready((runner.params, runner.tower, runner.draft_weights))
         self._unfinished, runner.unavailable_reason = set(), None
 
 

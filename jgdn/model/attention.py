@@ -1,12 +1,16 @@
-"""The gated attention mixer."""
+"""The gated attention layer kind. Its cache is the KV pages."""
 
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.sharding import PartitionSpec as P
 
+from jgdn.common.sizes import BLOCK
 from jgdn.model.batch import ForwardBatch, Sequences
-from jgdn.model.part import Part
+from jgdn.model.config import ModelConfig
+from jgdn.model.mixer import CacheSizes, Mixer
+from jgdn.model.sharding import AXIS
 from jgdn.pallas.activation import Activation
 from jgdn.pallas.attention import attention_decode, attention_prefill
 from jgdn.pallas.kv_write import kv_write, rotated_heads
@@ -18,7 +22,10 @@ from jgdn.pallas.weights import Weight
 Passes = tuple[tuple[jax.Array, jax.Array], ...]  # keys and values [B, length, H, d] of each pass over the sequences
 
 
-class GatedAttention(Part):
+class GatedAttention(Mixer):
+    NAME = "attention"
+    CACHE_SPECS = Pages(P(None, None, None, AXIS))  # by KV head
+
     def setup(self) -> None:
         c = self.config
         queries, keys = c.num_attention_heads * c.head_dim, c.num_key_value_heads * c.head_dim
@@ -30,14 +37,19 @@ class GatedAttention(Part):
     def first(self) -> Weight:
         return self.qkv
 
+    @staticmethod
+    def empty_cache(config: ModelConfig, layers: int, sizes: CacheSizes) -> Pages:
+        shape = layers, sizes.pages, 2, config.num_key_value_heads, BLOCK, config.head_dim
+        return Pages(jnp.zeros(shape, jnp.uint8 if sizes.fp8_pages else sizes.dtype))
+
     def __call__(self, x: Activation, cache: Any, batch: ForwardBatch | Sequences) -> tuple[jax.Array, Any]:
-        qkv = self.kernels(linear, x, self.qkv)
+        qkv = self.run(linear, x, self.qkv)
         o, cache = self._whole(qkv, cache, batch) if isinstance(batch, Sequences) else self._step(qkv, cache, batch)
-        gated = self.kernels(gated_output, o, qkv, head_dim=self.config.head_dim, fp8=self.out.takes_fp8)
-        return self.kernels(output_projection, gated, self.out), cache
+        gated = self.run(gated_output, o, qkv, head_dim=self.config.head_dim, fp8=self.out.takes_fp8)
+        return self.run(output_projection, gated, self.out), cache
 
     def _step(self, qkv: jax.Array, pages: Pages, batch: ForwardBatch) -> tuple[jax.Array, Pages]:
-        run, eps = self.kernels, self.config.rms_norm_eps
+        run, eps = self.run, self.config.rms_norm_eps
         q, pages = run(kv_write, qkv, *self.norms, batch.cos, batch.sin, batch.destination, pages, eps=eps)
         o = run(attention_decode, q, pages, batch.tables, batch.decode)
         if batch.prefill is not None:
@@ -58,8 +70,8 @@ class GatedAttention(Part):
 
         causal = jnp.where(jnp.tri(length, dtype=bool), einsum("bthgd,bshd->bhgts", q, keys), -jnp.inf)
         chained = [einsum("bthgd,bthd->bhgt", q, key)[..., None] for key, _ in chain]
-        shares = jax.nn.softmax(jnp.concatenate([causal, *chained], axis=-1) * c.head_dim**-0.5).astype(q.dtype)
-        o = einsum("bhgts,bshd->bthgd", shares[..., :length], values)
+        weights = jax.nn.softmax(jnp.concatenate([causal, *chained], axis=-1) * c.head_dim**-0.5).astype(q.dtype)
+        o = einsum("bhgts,bshd->bthgd", weights[..., :length], values)
         for index, (_, value) in enumerate(chain):
-            o += einsum("bhgt,bthd->bthgd", shares[..., length + index], value)
+            o += einsum("bhgt,bthd->bthgd", weights[..., length + index], value)
         return o.reshape(len(qkv), -1).astype(qkv.dtype), passes

@@ -1,31 +1,41 @@
-"""The Gated DeltaNet mixer."""
+"""The Gated DeltaNet layer kind. Its cache is a recurrent state for each slot, and the tokens pending beside it."""
 
 from typing import Any
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+from jax import lax
+from jax.sharding import PartitionSpec as P
 
 from jgdn.common.sizes import BLOCK
-from jgdn.model import replay
 from jgdn.model.batch import ForwardBatch, Sequences
-from jgdn.model.part import Part
+from jgdn.model.config import ModelConfig
+from jgdn.model.mixer import CacheSizes, Mixer
+from jgdn.model.sharding import AXIS
 from jgdn.pallas.activation import Activation
 from jgdn.pallas.conv_prefill import conv_prefill, convolve
 from jgdn.pallas.delta_chunk import advance, delta_chunk, gates
 from jgdn.pallas.delta_decode import delta_decode
-from jgdn.pallas.delta_state import HISTORY, DeltaState, DeltaWeights
+from jgdn.pallas.delta_state import HISTORY, DeltaState, DeltaWeights, pending_capacity
 from jgdn.pallas.linear import delta_projection, output_projection
-from jgdn.pallas.norm import gate_heads, gated_heads, gated_norm
+from jgdn.pallas.norm import gate_heads, gated_norm
+from jgdn.pallas.rows import DecodeRows
 from jgdn.pallas.weights import Dense, Weight
 
+BY_CHANNEL, BY_HEAD = P(None, None, None, AXIS), P(None, None, AXIS)
 
-def _memories(_: jax.Array, shape: tuple[int], dtype: Any) -> jax.Array:
+
+def _initial_dt_bias(_: jax.Array, shape: tuple[int], dtype: Any) -> jax.Array:
     """The heads start by remembering from about 150 tokens down to 12."""
     return jnp.linspace(-5, -2.5, shape[0], dtype=dtype)
 
 
-class GatedDeltaNet(Part):
+class GatedDeltaNet(Mixer):
+    NAME = "delta"
+    CACHE_SPECS = DeltaState(BY_CHANNEL, BY_HEAD, BY_HEAD, BY_HEAD)
+    READS_BFLOAT16 = True  # for the gates
+
     def setup(self) -> None:
         c, heads = self.config, self.config.linear_num_value_heads
         values = heads * c.linear_value_head_dim
@@ -34,7 +44,7 @@ class GatedDeltaNet(Part):
         self.small = DeltaWeights(
             self.vector("conv", HISTORY + 1, c.conv_channels, init=nn.initializers.normal(0.3)),
             self.vector("A_log", heads),
-            self.vector("dt_bias", heads, init=_memories),
+            self.vector("dt_bias", heads, init=_initial_dt_bias),
             self.vector("norm", c.linear_value_head_dim, init=nn.initializers.ones),
         )
         self.out = self.weight("out", c.hidden_size, values, gain=0.1)
@@ -44,22 +54,16 @@ class GatedDeltaNet(Part):
         return self.qkvz
 
     def __call__(self, x: Activation, state: Any, batch: ForwardBatch | Sequences) -> tuple[jax.Array, Any]:
-        qkvz, ba = self.kernels(delta_projection, x, self.qkvz, Dense(self.ba))
+        qkvz, ba = self.run(delta_projection, x, self.qkvz, Dense(self.ba))
         if isinstance(batch, Sequences):
             o = jax.vmap(self._whole)(batch.apart(qkvz), batch.apart(ba)).reshape(len(qkvz), -1)
             gated = Activation(gate_heads(o, qkvz, self.small.norm, self.config.rms_norm_eps))
-        elif self.is_deterministic:
-            o, state = replay.delta_rule(self.kernels, qkvz, ba, self.small, state, batch)
-            eps, fp8 = self.config.rms_norm_eps, self.out.takes_fp8
-            gated = self.kernels(gated_heads, o, qkvz, self.small.norm, eps=eps, fp8=fp8)
         else:
             gated, state = self._step(qkvz, ba, state, batch)
-        return self.kernels(output_projection, gated, self.out), state
+        return self.run(output_projection, gated, self.out), state
 
-    def _step(
-        self, qkvz: jax.Array, ba: jax.Array, state: DeltaState, batch: ForwardBatch
-    ) -> tuple[Activation, DeltaState]:
-        run, small, eps = self.kernels, self.small, self.config.rms_norm_eps
+    def _step(self, qkvz: jax.Array, ba: jax.Array, state: Any, batch: ForwardBatch) -> tuple[Activation, Any]:
+        run, small, eps = self.run, self.small, self.config.rms_norm_eps
         gated, state = run(delta_decode, qkvz, ba, small, state, batch.decode, eps=eps, fp8=self.out.takes_fp8)
         if batch.prefill is not None:
             qkv, state = run(conv_prefill, qkvz, small.conv, state, batch.prefill)
@@ -69,9 +73,44 @@ class GatedDeltaNet(Part):
 
     @nn.nowrap
     def _whole(self, qkvz: jax.Array, ba: jax.Array) -> jax.Array:
-        """One sequence. The gradient computes each block again, and so keeps only the memory between blocks."""
+        """One sequence. The gradient computes each block again, and so keeps only the state between blocks."""
         c = self.config
         qkv = convolve(jnp.pad(qkvz[:, : c.conv_channels], ((HISTORY, 0), (0, 0))), self.small.conv)
         blocks = [x.reshape(-1, BLOCK, x.shape[1]) for x in (qkv, *gates(ba, self.small))]
         empty = jnp.zeros((c.linear_num_value_heads, c.linear_value_head_dim, c.linear_key_head_dim), jnp.float32)
-        return jax.lax.scan(jax.checkpoint(lambda memory, block: advance(memory, *block)), empty, blocks)[1]
+        return lax.scan(jax.checkpoint(lambda state, block: advance(state, *block)), empty, blocks)[1]
+
+    @staticmethod
+    def empty_cache(config: ModelConfig, layers: int, sizes: CacheSizes) -> Any:
+        keys, values = config.linear_key_head_dim, config.linear_value_head_dim
+        heads, pending = (layers, sizes.slots, config.linear_num_value_heads), pending_capacity(sizes.width)
+        return DeltaState(
+            jnp.zeros((layers, sizes.slots, HISTORY + sizes.width, config.conv_channels), sizes.dtype),
+            jnp.zeros((*heads, values, keys), jnp.float32),
+            jnp.zeros((*heads, pending, keys + values), sizes.dtype),
+            jnp.zeros((*heads, pending), jnp.float32),
+        )
+
+    @staticmethod
+    def fold(cache: Any, rows: DecodeRows) -> tuple[jax.Array, jax.Array]:
+        """When the pending list is full. A request that has ended folds too, so that its state can be cached."""
+        folds = (rows.pending + rows.width > cache.decay.shape[-1]) | (rows.count == 0)
+        return folds, jnp.where(folds, 0, rows.pending)
+
+    @staticmethod
+    def snapshot(cache: Any, slot: jax.Array, position: jax.Array) -> tuple[jax.Array, ...]:
+        return cache.memory[:, slot], cache.window[:, slot][:, _history(cache, position)]
+
+    @staticmethod
+    def restore(cache: Any, slot: jax.Array, position: jax.Array, snapshot: tuple[jax.Array, ...]) -> Any:
+        state, history = snapshot
+        window = cache.window[:, slot].at[:, _history(cache, position)].set(history)
+        return cache.replace(
+            window=lax.dynamic_update_index_in_dim(cache.window, window, slot, 1),
+            memory=lax.dynamic_update_index_in_dim(cache.memory, state, slot, 1),
+        )
+
+
+def _history(cache: Any, position: jax.Array) -> jax.Array:
+    """Where the convolution's ring buffer holds the inputs just before `position`."""
+    return (position + jnp.arange(-HISTORY, 0)) % cache.window.shape[2]

@@ -26,7 +26,7 @@ class MLP(Part):
 
     def __call__(self, x: Activation, live: jax.Array | None) -> jax.Array:
         gate_up, down = self.weights
-        return self.kernels(output_projection, self.kernels(swiglu, x, gate_up, fp8=down.takes_fp8), down)
+        return self.run(output_projection, self.run(swiglu, x, gate_up, fp8=down.takes_fp8), down)
 
 
 class MoE(Part):
@@ -46,4 +46,4 @@ class MoE(Part):
         weights = Experts(self.router, self.shared_gate, self.routed, self.shared.weights)
         if live is None:
             return differentiable_experts(x.dense(), weights, self.config.num_experts_per_tok)[None]
-        return self.kernels(experts, x, weights, live, top_k=self.config.num_experts_per_tok)
+        return self.run(experts, x, weights, live, top_k=self.config.num_experts_per_tok)

@@ -33,8 +33,6 @@ class MTPHead(Part):
         """From the hidden state at t and the embedding of token t + 1, the hidden state that predicts token t + 2."""
         eps = self.config.rms_norm_eps
         pair = normalize(jnp.stack([following, hidden], axis=1), eps) * (1 + jnp.stack(self.input_norms))  # [T, 2, D]
-        x = self.kernels(
-            output_projection, Activation(pair.astype(self.dtype).reshape(len(hidden), -1)), Dense(self.fc)
-        )
+        x = self.run(output_projection, Activation(pair.astype(self.dtype).reshape(len(hidden), -1)), Dense(self.fc))
         x, residual, cache = self.layer.traced_once(x, jnp.zeros_like(x[0]), cache, batch, keep)
-        return self.kernels(add_norm, x, residual, self.norm, eps=eps, fp8=False)[0].values, cache
+        return self.run(add_norm, x, residual, self.norm, eps=eps, fp8=False)[0].values, cache

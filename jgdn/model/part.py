@@ -1,6 +1,5 @@
 """What every module shares: its settings, and how it declares weights."""
 
-import functools
 from typing import Any, TypeVar
 
 import flax.linen as nn
@@ -8,22 +7,29 @@ import jax
 import jax.numpy as jnp
 
 from jgdn.model.config import ModelConfig
-from jgdn.pallas.deterministic import Deterministic
+from jgdn.model.numerics import FAST, Numerics
 from jgdn.pallas.kernels import REFERENCES, Kernels
+from jgdn.pallas.op import Op
 from jgdn.pallas.weights import Dense, Weight
 
 Child = TypeVar("Child", bound="Part")
 
 
 class Part(nn.Module):
-    config: ModelConfig  # under tensor parallelism, one device's share
+    config: ModelConfig  # under tensor parallelism, one device's shard
     dtype: Any = jnp.float32  # of the activations, and of the matrices that `init` makes
-    kernels: Kernels | Deterministic = REFERENCES
+    kernels: Kernels = REFERENCES
     axis: str | None = None  # the mesh axis that the weights are split over
+    numerics: Numerics = FAST
 
     @nn.nowrap
     def child(self, module: type[Child], /, **fields: Any) -> Child:
-        return module(self.config, self.dtype, self.kernels, self.axis, **fields)
+        return module(self.config, self.dtype, self.kernels, self.axis, self.numerics, **fields)
+
+    @nn.nowrap
+    def run(self, op: Op, *arguments: Any, **constants: Any) -> Any:
+        """Runs an op on the best kernel for this call, or else on its reference."""
+        return self.kernels(self.numerics.ops.get(op.name, op), *arguments, **constants)
 
     @nn.nowrap
     def vector(self, name: str, *shape: int, init: Any = nn.initializers.zeros) -> jax.Array:
@@ -48,19 +54,7 @@ class Part(nn.Module):
     def is_split(self) -> bool:
         return self.axis is not None and jax.lax.axis_size(self.axis) > 1
 
-    @property
-    def is_deterministic(self) -> bool:
-        return isinstance(self.kernels, Deterministic)
-
     @nn.nowrap
-    def sum_shares(self, x: jax.Array) -> jax.Array:
-        """Adds up the devices' partial sums [shares, T, D]. A lone device leaves its own to the next norm."""
-        if not self.is_split:
-            return x
-        if self.is_deterministic:  # an all-reduce chooses its order by the size of its array
-            return _add_in_order(jax.lax.all_gather(_add_in_order(x), self.axis))[None]
-        return jax.lax.psum(x.sum(axis=0, keepdims=True), self.axis)
-
-
-def _add_in_order(terms: jax.Array) -> jax.Array:
-    return functools.reduce(jnp.add, terms.astype(jnp.float32)).astype(terms.dtype)
+    def all_reduce(self, x: jax.Array) -> jax.Array:
+        """Adds up the devices' split-K partials [splits, T, D]. A lone device leaves its own to the next norm."""
+        return self.numerics.all_reduce(x, self.axis) if self.axis and self.is_split else x

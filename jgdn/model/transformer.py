@@ -8,14 +8,12 @@ from numpy.typing import ArrayLike
 
 from jgdn.common.sizes import BLOCK
 from jgdn.model.batch import ForwardBatch, Sequences
-from jgdn.model.config import ATTENTION, DELTA
+from jgdn.model.config import ATTENTION
 from jgdn.model.image_inputs import Seen, image_grids, place_images
 from jgdn.model.layer import Layer
 from jgdn.model.mtp import MTPHead
 from jgdn.model.part import Part
 from jgdn.model.vision import VisionTower
-from jgdn.pallas.delta_state import State
-from jgdn.pallas.deterministic import Deterministic
 from jgdn.pallas.linear import head_logits
 from jgdn.pallas.norm import add_norm
 from jgdn.pallas.pages import Pages
@@ -30,9 +28,7 @@ class Transformer(Part):
         self.norm = self.vector("norm", c.hidden_size)
         self.head = self.embed if c.tie_word_embeddings else self.weight("head", c.vocab_size, c.hidden_size)
         if c.mtp:
-            # No answer depends on a draft's bits.
-            kernels = self.kernels.usual if isinstance(self.kernels, Deterministic) else self.kernels
-            self.mtp = MTPHead(c, self.dtype, kernels, self.axis)
+            self.mtp = MTPHead(c, self.dtype, self.kernels, self.axis)  # no answer depends on a draft's numerics
         if c.vision:
             self.visual = self.child(VisionTower)
 
@@ -90,15 +86,13 @@ class Transformer(Part):
         return [sequences.apart(x)[:, :length] for x in hidden]
 
     def step(
-        self, x: jax.Array, state: State, pages: Pages, batch: ForwardBatch, layers: range
-    ) -> tuple[jax.Array, State, Pages]:
-        """One step of the engine, from its buffer i32[T] to hidden states [T, D].
+        self, x: jax.Array, caches: dict[str, Any], batch: ForwardBatch, layers: range
+    ) -> tuple[jax.Array, dict[str, Any]]:
+        """One step of the engine, from token ids i32[T] to hidden states [T, D]. `caches` has one for each layer kind.
 
-        `layers` may be a part of the model. What passes from one part to the next is the residual stream [T, D].
+        `layers` may be a segment of the model. What passes from one segment to the next is the residual stream [T, D].
         """
-        stream = x if layers.start else self.embedded(x, batch.image_rows)
-        hidden, caches = self._through_layers(stream, {DELTA: state, ATTENTION: pages}, batch, layers)
-        return hidden, caches[DELTA], caches[ATTENTION]
+        return self._through_layers(x if layers.start else self.embedded(x, batch.image_rows), caches, batch, layers)
 
     def draft(
         self, following: jax.Array, hidden: jax.Array, pages: Pages, batch: ForwardBatch, keep: jax.Array | None
@@ -109,8 +103,8 @@ class Transformer(Part):
         return hidden, pages.replace(layer=None)
 
     def logits(self, hidden: jax.Array) -> jax.Array:
-        """f32[..., vocab], or a device's share of that."""
-        return self.kernels(head_logits, hidden, self.head)
+        """f32[..., vocab], or a device's shard of that."""
+        return self.run(head_logits, hidden, self.head)
 
     def logits_of(self, hidden: jax.Array, ids: jax.Array) -> jax.Array:
         """f32[T, N], for each token's own list of ids i32[T, N]."""
@@ -122,7 +116,7 @@ class Transformer(Part):
         if image_rows is not None:
             of_images = image_rows[jnp.maximum(-1 - ids, 0)]
             return jnp.where(ids[:, None] < 0, of_images, self.embedded(jnp.maximum(ids, 0)))
-        return self.sum_shares(self._rows(self.embed, ids)[None])[0].astype(self.dtype)
+        return self.all_reduce(self._rows(self.embed, ids)[None])[0].astype(self.dtype)
 
     def _see(self, ids: jax.Array, pixel_values: Any, image_grid_thw: Any) -> tuple[jax.Array, Seen]:
         if not (vision := self.config.vision):
@@ -150,7 +144,7 @@ class Transformer(Part):
                 x, residual, _at_layer(caches[kind], types[:index].count(kind)), batch
             )
             caches = caches | {kind: cache.replace(layer=None)}
-        hidden, stream = self.kernels(add_norm, x, residual, self.norm, eps=self.config.rms_norm_eps, fp8=False)
+        hidden, stream = self.run(add_norm, x, residual, self.norm, eps=self.config.rms_norm_eps, fp8=False)
         return hidden.values if layers.stop == len(types) else stream, caches
 
 

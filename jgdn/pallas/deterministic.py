@@ -16,11 +16,9 @@ from jax import lax
 from jgdn.common.sizes import BLOCK, round_up
 from jgdn.pallas import attention, experts, kv_write, linear, norm, portable
 from jgdn.pallas.activation import Activation
-from jgdn.pallas.cards import Card
 from jgdn.pallas.hopper import CARDS, flash
 from jgdn.pallas.hopper import deterministic as hopper
 from jgdn.pallas.hopper.experts import experts_needs as hopper_experts_needs
-from jgdn.pallas.kernels import Kernels
 from jgdn.pallas.op import Candidate, Op
 from jgdn.pallas.pages import Pages
 from jgdn.pallas.portable import deterministic as any_card
@@ -156,17 +154,3 @@ TWINS = {
         _twin(attention.attention_prefill, reference=partial(attention.attention_prefill_reference, one_by_one=True)),
     )
 }
-
-
-@dataclasses.dataclass(frozen=True)
-class Deterministic:
-    """Stands in for `Kernels`, and runs each op's twin."""
-
-    usual: Kernels
-
-    @property
-    def card(self) -> Card | None:
-        return self.usual.card
-
-    def __call__(self, op: Op, *arguments: Any, **constants: Any) -> Any:
-        return self.usual(TWINS.get(op.name, op), *arguments, **constants)

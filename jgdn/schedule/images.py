@@ -80,7 +80,7 @@ NO_IMAGES = PromptImages()
 
 
 class ImageFeed:
-    """The device keeps the tower's last output. Prompts are read in order, so the image that a step leaves half read
+    """The device keeps the tower's last output. Prefill goes in order, so the image that a step leaves half done
     is the last that it encoded. If another has come between, as after a preemption, it is encoded again."""
 
     def __init__(self, stats: Stats) -> None:
@@ -90,18 +90,18 @@ class ImageFeed:
     def write(
         self, table: Table, images: PromptImages, cache_salt: str | None, start: int, position: int, length: int
     ) -> list[Transfer]:
-        """Points a chunk's placeholders at their rows, and gives the orders that fill those."""
+        """Points a chunk's placeholders at their rows, and gives the transfers that fill those."""
         table.shift[start : start + length] = images.shifts(position, position + length)
         # The chunk and the token after it, which the MTP head reads. Each earlier chunk has taken one such row more.
-        first_row, orders = start + start // BLOCK, list[Transfer]()
+        first_row, transfers = start + start // BLOCK, list[Transfer]()
         ids = np.append(table.tokens[start : start + length], table.following[start + length - 1])
         for first, image, low, high in images.overlapping(position, position + length + 1):
             if self._encoded != (image.digest, cache_salt):
                 self._encoded = image.digest, cache_salt
                 self._stats.images_encoded += 1
-                orders.append(EncodeImage(image.patches, (image.rows * image.merge, image.columns * image.merge)))
+                transfers.append(EncodeImage(image.patches, (image.rows * image.merge, image.columns * image.merge)))
             target = first_row + low - position
-            orders.append(PlaceImage(low - first, target, high - low))
+            transfers.append(PlaceImage(low - first, target, high - low))
             ids[low - position : high - position] = -1 - np.arange(target, target + high - low)
         table.tokens[start : start + length], table.following[start : start + length] = ids[:-1], ids[1:]
-        return orders
+        return transfers

@@ -24,15 +24,15 @@ class Pool:
         return transfers
 
     def fresh(self, count: int) -> np.ndarray:
-        """Free pages, to `share` or to `keep`."""
+        """Free pages, to `acquire` or to `keep`."""
         return np.array([self.free_pages.pop() for _ in range(count)], np.int32)
 
     def unused(self, pages: np.ndarray) -> int:
         """How many of them no request holds."""
         return int(np.count_nonzero(self._requests[pages] == 0))
 
-    def share(self, pages: np.ndarray) -> np.ndarray:
-        """For a request."""
+    def acquire(self, pages: np.ndarray) -> np.ndarray:
+        """Counts a request as holding these pages."""
         self.pages_in_use += self.unused(pages)
         self._requests[pages] += 1
         return pages
@@ -43,7 +43,7 @@ class Pool:
         self._free(pages)
 
     def keep(self, pages: np.ndarray) -> np.ndarray:
-        """For the prefix cache."""
+        """Counts a snapshot as holding these pages."""
         self._snapshots[pages] += 1
         return pages
 

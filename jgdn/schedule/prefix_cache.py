@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from jgdn.common.sizes import BLOCK, pages_for, round_up
-from jgdn.common.transfers import HOST_RUN, FromHost, SaveState, ToHost
+from jgdn.common.transfers import PAGES_PER_COPY, FromHost, SaveState, ToHost
 from jgdn.schedule.pool import Pool
 from jgdn.schedule.prefix_tree import PrefixTree
 
@@ -170,4 +170,4 @@ class PrefixCache:
 
 
 def _host_size(snapshot: Snapshot) -> int:
-    return round_up(len(snapshot.pages), HOST_RUN)
+    return round_up(len(snapshot.pages), PAGES_PER_COPY)

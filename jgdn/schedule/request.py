@@ -45,7 +45,7 @@ class Request:
         self.pages = np.zeros(0, np.int32)
         self.prefilled = self.prefill_end = 0  # tokens sent to the device, of those known when it was admitted
         self.marks: list[tuple[int, Use]] = []  # positions worth a snapshot
-        self.unread = True  # its prompt has not all been sent to the device
+        self.needs_prefill = True  # its prompt has not all been sent to the device
         self.leader: Request | None = None  # an earlier request with the same prompt
         self.is_followed = False
         self.keeps_replies = False  # its prompt went on from an earlier reply, so the next is likely to
@@ -85,7 +85,7 @@ class Request:
 
     @property
     def awaits_leader(self) -> bool:
-        return self.leader is not None and self.leader.unread
+        return self.leader is not None and self.leader.needs_prefill
 
     def append(self, token: int) -> None:
         if self.length == len(self._tokens):

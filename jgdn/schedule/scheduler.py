@@ -1,4 +1,4 @@
-"""Chooses each step's rows: every decoding request, then prompt chunks in order of arrival. No jax here."""
+"""Chooses each step's rows: every decoding request, then prefill chunks as the policy orders them. No jax here."""
 
 import time
 from collections import OrderedDict
@@ -11,6 +11,7 @@ from jgdn.common.sizes import BLOCK, pages_for, round_up
 from jgdn.common.table import DECODE, PREFILL, Bucket, Table
 from jgdn.common.transfers import CopyPage, LoadState, Transfer
 from jgdn.schedule.images import ImageFeed
+from jgdn.schedule.policy import Policy
 from jgdn.schedule.pool import Pool
 from jgdn.schedule.prefix_cache import PrefixCache, Use
 from jgdn.schedule.request import Request
@@ -59,10 +60,11 @@ class Scheduler:
         max_prompt_tokens: int,
         most_steps: int = 1,
         message_start: int | None = None,
-        whole_blocks: bool = False,
+        prefill_unit: int = 1,
+        policy: Policy | None = None,
     ) -> None:
-        """With `whole_blocks`, every chunk starts and every snapshot stands at a multiple of BLOCK."""
-        self._unit = BLOCK if whole_blocks else 1
+        """Every chunk starts, and every snapshot is taken, at a multiple of `prefill_unit`."""
+        self._unit, self.policy = prefill_unit, policy or Policy()
         self.pool, self.cache, self.buckets = pool, cache, buckets
         self.width, self.max_prompt_tokens = max(bucket.width for bucket in buckets), max_prompt_tokens
         self.message_start = message_start
@@ -76,9 +78,9 @@ class Scheduler:
         self._look_ahead = (2 * most_steps + 1) * self.width
 
     def add(self, request: Request) -> None:
-        """A request with the same prompt as the one before it waits until that has been read, and resumes from it."""
+        """A request with the same prompt as the one before it waits for that one's prefill, and resumes from it."""
         self.waiting[request], leader = None, self._latest
-        if leader and leader.unread and _can_follow(request, leader):
+        if leader and leader.needs_prefill and _can_follow(request, leader):
             request.leader, leader.is_followed = leader, True
             if leader.slot >= 0 and leader.length - 1 not in dict(leader.marks):
                 leader.marks.append((leader.length - 1, Use.FORK))
@@ -86,7 +88,7 @@ class Scheduler:
             self._latest = request
 
     def forget(self) -> None:
-        """All that was computed for earlier requests."""
+        """Drops all that was cached for earlier requests."""
         self._images = ImageFeed(self.stats)
         if self.cache:
             self.cache.clear()
@@ -94,7 +96,7 @@ class Scheduler:
     def remove(self, request: Request, *, remember: bool = False) -> None:
         """Take a request out, wherever it is. With `remember`, the device stopped on its last token too."""
         self.waiting.pop(request, None)
-        request.unread, self._latest = False, None if request is self._latest else self._latest
+        request.needs_prefill, self._latest = False, None if request is self._latest else self._latest
         if request.slot < 0:
             return
         # The step in flight finds it done, so folds its last accepted tokens into the state and reads no more.
@@ -143,7 +145,7 @@ class Scheduler:
         plan = ScheduledStep(table, requests, self._admitted, self.pool.take_transfers())
         self._snapshots(table, chunks)
         for request, *_ in chunks:
-            request.unread = request.prefilled < request.prefill_end
+            request.needs_prefill = request.prefilled < request.prefill_end
         return plan
 
     def _pages_needed(self, request: Request) -> int:
@@ -151,31 +153,31 @@ class Scheduler:
 
     def _take_pages(self, count: int) -> np.ndarray | None:
         found = self.cache.make_room(count) if self.cache else count <= len(self.pool.free_pages)
-        return self.pool.share(self.pool.fresh(count)) if found else None
+        return self.pool.acquire(self.pool.fresh(count)) if found else None
 
     def _grow(self) -> None:
-        """Give each request the pages that its next step may reach, at the cost of the newest."""
+        """Give each request the pages that its next step may reach, preempting others if need be."""
         for request in list(self.running):
             while request.slot >= 0 and (missing := self._pages_needed(request) - len(request.pages)) > 0:
                 pages = self._take_pages(missing)
                 if pages is not None:
                     request.pages = np.concatenate([request.pages, pages])
                 else:
-                    self._preempt_newest()
+                    self._preempt(self.policy.preempt(self.running))
 
-    def _preempt_newest(self) -> None:
-        newest = self.running[-1]
-        self.remove(newest)
-        self.waiting[newest] = None
-        self.waiting.move_to_end(newest, last=False)
+    def _preempt(self, request: Request) -> None:
+        self.remove(request)
+        self.waiting[request] = None
+        self.waiting.move_to_end(request, last=False)
         self.stats.preemptions += 1
 
     def _chunks(self, start: int) -> list[Chunk]:
         chunks: list[Chunk] = []
-        reading = [(r, r.slot) for r in reversed(self.running) if r.prefilled < r.prefill_end]
+        prefilling = self.policy.prefill_order([r for r in self.running if r.prefilled < r.prefill_end])
+        resumed = ((request, request.slot) for request in prefilling)
         budget = round_up(self.max_prompt_tokens, self._unit)
         while (room := min(budget, self.buckets[-1].tokens - start)) > 0:
-            found = reading.pop() if reading else self._admit()
+            found = next(resumed, None) or self._admit()
             if found is None:
                 break
             request, source = found
@@ -196,8 +198,9 @@ class Scheduler:
         return min([length, *(mark - position for mark in marks if mark > position)])
 
     def _admit(self) -> tuple[Request, int] | None:
-        """Start the first waiting request if there is room for its whole prompt. Gives the slot that it starts from."""
-        request, pool = next((r for r in self.waiting if not r.awaits_masks and not r.awaits_leader), None), self.pool
+        """Starts the policy's choice if its whole prompt fits. Gives it, and the slot that it starts from."""
+        ready = (r for r in self.waiting if not r.awaits_masks and not r.awaits_leader)
+        request, pool = self.policy.admit(ready, self.running), self.pool
         if request is None or len(self.running) == self.buckets[-1].rows:
             return None
         needed, cache = self._pages_needed(request), None if request.scores_prompt else self.cache
@@ -211,7 +214,7 @@ class Scheduler:
         position, kept = (snapshot.position, snapshot.key_pages) if snapshot else (0, request.pages)
         if snapshot:  # before its pages are taken for anything else, which `_take_pages` may do
             pool.transfers.append(LoadState(request.slot, position, snapshot.state_pages))
-        whole, fresh = pool.share(kept[: position // BLOCK]), self._take_pages(needed - position // BLOCK)
+        whole, fresh = pool.acquire(kept[: position // BLOCK]), self._take_pages(needed - position // BLOCK)
         assert fresh is not None
         if position % BLOCK:
             pool.transfers.append(CopyPage(int(kept[-1]), int(fresh[0])))

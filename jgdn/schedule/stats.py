@@ -9,7 +9,7 @@ class Stats:
 
     running: int = 0
     waiting: int = 0
-    kv_cache_usage: float = 0.0  # the share of pages that requests hold
+    kv_cache_usage: float = 0.0  # the fraction of pages that requests hold
     steps: int = 0
     prompt_tokens: int = 0
     generation_tokens: int = 0

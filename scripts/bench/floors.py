@@ -67,7 +67,7 @@ def decode_work(engine: Engine, rows: int, context: int) -> Work:
     work = _matmuls(config, (_layers(params), params.get("head", params["embed"])), rows * (drafts + 1))
     each = Work(state_bytes(config)) + _attend(config, layers, drafts + 1, context, kv_bytes)
     for _ in range(drafts):
-        work += _matmuls(config, (params["mtp"], runner.head), rows)
+        work += _matmuls(config, (params["mtp"], runner.draft_weights), rows)
         each += _attend(config, 1, 1, context, kv_bytes)
     return sum([each] * rows, work)
 

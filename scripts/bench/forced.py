@@ -7,23 +7,23 @@ import jax
 import jax.numpy as jnp
 
 from jgdn.checkpoint.locate import DEMO
+from jgdn.device.mtp_drafter import MTPDrafter
 from jgdn.device.packing import Rows
 from jgdn.device.sampling import MAX_VOCAB, gumbel
-from jgdn.device.step import Step
 from jgdn.engine.engine import Engine
 from jgdn.text.tokenizer import Tokenizer
 
-ACCEPTANCE = 0.8  # the chance that a draft stands, if those before it did
+ACCEPTANCE = 0.8  # the chance that a draft is accepted, if those before it were
 
 
 def tokens_per_step(drafts: int) -> float:
-    return sum(ACCEPTANCE**run for run in range(drafts + 1))
+    return sum(ACCEPTANCE**n for n in range(drafts + 1))
 
 
-class ForcedStep(Step):
-    def agree(self, rows: Rows, positions: jax.Array, drawn: jax.Array, drafts: jax.Array) -> jax.Array:
+class ForcedDrafter(MTPDrafter):
+    def matches(self, rows: Rows, positions: jax.Array, drawn: jax.Array, drafts: jax.Array) -> jax.Array:
         """By a coin that the seed and the position fix, so that a request takes the same steps every time."""
-        coin = gumbel(rows.seed, positions[:, :-1], jnp.array([MAX_VOCAB - 1]))[..., 0]
+        coin = gumbel(rows.seed, positions, jnp.array([MAX_VOCAB - 1]))[..., 0]
         return coin < -math.log(-math.log(ACCEPTANCE))
 
 
@@ -35,9 +35,9 @@ class Numerals(Tokenizer):
 
 
 class ForcedEngine(Engine):
-    _step_type = ForcedStep
-
     def __init__(self, shape: str, **options: Any) -> None:
-        super().__init__(shape, **options | {"load_format": "dummy"})
+        super().__init__(
+            shape, drafter=ForcedDrafter(options.get("draft_vocab_size")), **options | {"load_format": "dummy"}
+        )
         self.tokenizer = Numerals(self.tokenizer.file.parent if self.tokenizer.file else DEMO)  # for its chat template
         self._loop.scheduler.message_start = self.tokenizer.message_start

@@ -7,6 +7,7 @@ import pytest
 
 from jgdn.common.table import Bucket
 from jgdn.model import config as published
+from jgdn.model.deterministic import DETERMINISTIC
 from jgdn.pallas.cards import H100
 from jgdn.pallas.deterministic import TWINS
 from jgdn.pallas.kernels import Kernels
@@ -94,7 +95,7 @@ def test_a_share_too_narrow_for_a_kernel_falls_back_and_says_why():
 @slow
 @pytest.mark.parametrize(("shape", "quantization", "bucket"), [("27B", "fp8", DECODE), ("35B-A3B", None, MIXED)])
 def test_a_deterministic_step_leaves_no_product_to_a_library(shape, quantization, bucket):
-    programs = abstract_programs(SHAPES[shape], [bucket], quantization=quantization, deterministic=True)
+    programs = abstract_programs(SHAPES[shape], [bucket], quantization=quantization, numerics=DETERMINISTIC)
     kernels = Kernels(H100)
     text = programs["forward", bucket].trace(kernels).lower(lowering_platforms=("cuda",)).as_text()
     assert not kernels.fallbacks and not kernels.failed

@@ -1,4 +1,4 @@
-"""Dividing memory, the ladder of buckets, and that no program copies a pool."""
+"""Dividing memory, the buckets, and that no program copies a pool."""
 
 import jax.numpy as jnp
 import pytest
@@ -7,7 +7,7 @@ from jgdn.checkpoint import open_checkpoint
 from jgdn.common.sizes import BLOCK
 from jgdn.common.table import Bucket, make_buckets
 from jgdn.device import memory
-from jgdn.model.config import SHAPES
+from jgdn.model.config import DELTA, SHAPES
 from jgdn.pallas.kernels import Kernels
 from scripts.bench.floors import state_bytes
 from tests.checkpoints import write_checkpoint
@@ -62,7 +62,8 @@ def test_the_cache_is_updated_in_place_and_no_program_copies_a_pool(tmp_path, mo
     sizes = {"slots": 4096 if model == "two" else 2048, "pages": 2048, "prefix_caching": True, "offloading": True}
     programs = abstract_programs(config, [bucket], dtype=jnp.float32, **sizes)
     cache = programs["forward", bucket].arguments[2]
-    least = min(map(memory.bytes_on_device, (cache.pages, cache.state.memory, cache.state.update, cache.state.window)))
+    state = cache.layers[DELTA]
+    least = min(map(memory.bytes_on_device, (cache.pages, state.memory, state.update, state.window)))
     for program in programs.values():
         if program.donated or program.key == ("read_pages",):
             used = program.trace(Kernels()).lower().compile().memory_analysis()

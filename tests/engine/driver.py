@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jgdn.device.cache import Cache
+from jgdn.model.config import ATTENTION, DELTA
 
 
 def on_its_thread(engine, action):
@@ -49,10 +50,10 @@ def _poison(cache, slots, pages):
 
         return jax.tree.map(spoil, tree)
 
-    states = jnp.pad(slots, (0, cache.state.memory.shape[1] - len(slots)), constant_values=True)  # a spare one is free
-    return Cache(
-        each(cache.state, states, 1), each(cache.pages, pages, 1), *each((cache.progress, cache.penalties), slots, 0)
-    )
+    state = cache.layers[DELTA]
+    states = jnp.pad(slots, (0, state.memory.shape[1] - len(slots)), constant_values=True)  # a spare one is free
+    layers = {DELTA: each(state, states, 1), ATTENTION: each(cache.pages, pages, 1)}
+    return Cache(layers, *each((cache.progress, cache.penalties), slots, 0))
 
 
 def poisoner(engine):
@@ -70,8 +71,8 @@ def poisoner(engine):
     compiled = jax.jit(_poison, out_shardings=shardings).lower(cache, *free()).compile()
 
     def poison():
-        for order in pool.take_transfers():  # they may read what has been freed since
-            runner.transfer(order)
+        for transfer in pool.take_transfers():  # they may read what has been freed since
+            runner.transfer(transfer)
         runner.cache = compiled(runner.cache, *free())
 
     return poison

@@ -1,10 +1,13 @@
 """An engine that records the logits of its real steps. For one request at a time, without prefix hits."""
 
+from unittest import mock
+
 import jax
 import numpy as np
 
-from jgdn.device.packing import Packed
-from jgdn.device.step import Step
+from jgdn.device.drafter import Drafter
+from jgdn.device.mtp_drafter import MTPDrafter
+from jgdn.engine import fit
 from jgdn.engine.engine import Engine
 
 TARGET, CHOSEN, DRAFTS = {}, {}, {}
@@ -24,30 +27,28 @@ def record_drafts(position, count):
         DRAFTS[int(position)] = np.array(tokens), np.stack(logits)
 
 
-class Recording(Step):
-    def forward(self, bucket, cache, table, tables, *rest):
-        batch = Packed.of(self.model.config, bucket, cache, table, tables).batch
-        cache, verified = super().forward(bucket, cache, table, tables, *rest)
-        first = (batch.prefill if bucket.prefill else batch.decode).position[0]
-        jax.debug.callback(record_target, self.logits(verified.hidden), batch.live, first)
-        return cache, verified
+class Recording(Drafter):
+    def propose(self, model, weights, outcome, cache):
+        batch, after = outcome.step.batch, outcome.progress
+        first = (batch.prefill or batch.decode).position[0]
+        jax.debug.callback(record_target, model.logits(outcome.hidden), batch.live, first)
+        proposed = super().propose(model, weights, outcome, cache)
+        jax.debug.callback(record_drafts, after.position[0], after.count[0], ordered=True)
+        return proposed
 
-    def choose(self, hidden, rows, position):
-        token = super().choose(hidden, rows, position)
-        jax.debug.callback(record_choice, self.logits(hidden)[0], token[0], position[0], ordered=True)
+
+class RecordingMTP(Recording, MTPDrafter):
+    def sample(self, model, head, hidden, rows, position, *rest):
+        token = super().sample(model, head, hidden, rows, position, *rest)
+        jax.debug.callback(record_choice, model.logits(hidden)[0], token[0], position[0], ordered=True)
         return token
-
-    def finish(self, *arguments):
-        cache, result = super().finish(*arguments)
-        jax.debug.callback(record_drafts, cache.progress.position[0], cache.progress.count[0], ordered=True)
-        return cache, result
 
 
 class Probe(Engine):
-    _step_type = Recording
-
     def __init__(self, model, **options):
-        super().__init__(model, **{"max_num_seqs": 1, "enable_prefix_caching": False, "warmup": False, **options})
+        options = {"max_num_seqs": 1, "enable_prefix_caching": False, "warmup": False, **options}
+        with mock.patch.object(fit, "Drafter", Recording):  # what an engine takes when it makes no drafts
+            super().__init__(model, drafter=RecordingMTP(), **options)
 
     def run(self, prompt, **sampling):
         """The completion; logits [prompt + output - 1, vocab]; and, by the index of the last token known, the drafts

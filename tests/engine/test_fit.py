@@ -11,7 +11,7 @@ from jgdn import EngineError
 from jgdn.checkpoint import Checkpoint
 from jgdn.checkpoint.vision import Tower
 from jgdn.device import memory
-from jgdn.device.step import Step
+from jgdn.device.mtp_drafter import MTPDrafter
 from jgdn.engine import plan
 from jgdn.engine.fit import MemoryPlanner
 from jgdn.engine.options import Options
@@ -32,7 +32,7 @@ def plan_int4_with_images(monkeypatch, shape, gib, **options):
     monkeypatch.setattr(plan, "MemoryPlanner", lambda *arguments: replace(MemoryPlanner(*arguments), cpu=False))
     checkpoint, tower = Checkpoint(SHAPES[shape]), Tower(replace(SHAPES[shape], vision=VisionConfig()))
     chosen = Options(load_format="dummy", quantization="int4", dtype="bfloat16", **options)
-    return plan_with_tower(checkpoint, tower, chosen, Step)
+    return plan_with_tower(checkpoint, tower, chosen, MTPDrafter())
 
 
 @pytest.mark.parametrize("shape", ["27B", "35B-A3B"])

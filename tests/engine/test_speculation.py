@@ -3,12 +3,14 @@
 from concurrent.futures import Future
 from functools import cache
 
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from jgdn import EngineError
 from tests.checkpoints import END_THINK, THINK, TWO_LAYERS, write_checkpoint
 from tests.engine.conftest import HOT, start, start_optimised
-from tests.engine.driver import on_its_thread, prompt_of, submit
+from tests.engine.driver import assert_all_memory_is_back, on_its_thread, prompt_of, submit
 
 CODE = [
     "class Point:\n    def __init__(self, x, y):\n",
@@ -47,6 +49,49 @@ def test_demo(demo, demo_solo, drafts):
     engine = demo if drafts == 8 else start("demo", num_speculative_tokens=drafts, max_num_seqs=1, max_model_len=512)
     samplings = [{"temperature": 0, "ignore_eos": True}, {"temperature": 0.7, "seed": 1, "ignore_eos": True}]
     compare(engine, demo_solo, [engine.tokenizer.encode(text) for text in CODE], samplings)
+
+
+def tokens_per_step(engine, **sampling):
+    usages = [engine.generate(text, **sampling, max_tokens=100, ignore_eos=True).usage for text in CODE]
+    return 100 * len(CODE) / sum(usage.steps for usage in usages)
+
+
+@pytest.mark.parametrize("only_the_best", [{"top_k": 1}, {"top_p": 1e-6}, {"min_p": 1.0}], ids=str)
+def test_a_filter_that_leaves_the_greedy_reply_accepts_drafts_as_greedy_decoding_does(demo, only_the_best):
+    greedy = tokens_per_step(demo, temperature=0)
+    assert greedy > 3 and tokens_per_step(demo, temperature=1, seed=0, **only_the_best) > 0.95 * greedy
+
+
+@pytest.mark.parametrize("penalty", [{"presence_penalty": 2}, {"frequency_penalty": 2}, {"logit_bias": {}}], ids=str)
+def test_drafts_are_drawn_under_the_rows_penalties(crowded, solo, penalty):
+    """A random model's logits are small beside these penalties. So a drafter that has them, and counts its own earlier
+    drafts, is right as often as without them."""
+    sampling = HOT | {"seed": 3, "max_tokens": 400}
+    if "logit_bias" in penalty:
+        penalty = {"logit_bias": dict.fromkeys(range(0, 512, 2), -100)}
+    free, penalised = crowded.generate([1], **sampling), crowded.generate([1], **sampling, **penalty)
+    print(free.tokens_per_step, penalised.tokens_per_step)
+    assert penalised.token_ids == solo.generate([1], **sampling, **penalty).token_ids != free.token_ids
+    assert penalised.tokens_per_step > 0.8 * free.tokens_per_step
+
+
+def test_logits_that_are_not_finite_end_their_own_request_with_an_error(crowded, solo):
+    sampling, params = HOT | {"seed": 9, "max_tokens": 40}, crowded._loop.runner.params
+    healthy, whole = solo.generate([2], **sampling).token_ids, solo.generate([1], **sampling).token_ids
+    end = next(i for i in range(9, 40) if whole[i] not in [1, 2, *whole[:i], *healthy])
+    bad, embed = whole[end], params["embed"]
+    params["embed"] = embed.at[bad].set(jnp.nan)  # as if that token's activations overflowed
+    try:
+        in_reply, other = submit(crowded, [1], **sampling), submit(crowded, [2], **sampling)
+        assert other.wait().ids == healthy
+        assert in_reply.wait().ids == whole[: end + 1] and "not finite" in str(in_reply.updates[-1].error)
+        for options in ({"max_tokens": 5}, {"max_tokens": 0, "prompt_logprobs": 0}):
+            with pytest.raises(EngineError, match="not finite"):
+                crowded.generate([3, bad, 4], **options)
+    finally:
+        params["embed"] = embed
+    assert crowded.error is None and crowded.generate([1], **sampling).token_ids == whole
+    assert_all_memory_is_back(crowded)
 
 
 def test_a_stop_inside_an_accepted_run_ends_text_logprobs_and_usage(crowded):

@@ -66,7 +66,7 @@ def test_replies_are_then_transformers_on_the_new_weights(engine, other, kind):
 
 def test_the_drafter_is_renewed_too(engine, other):
     def drafter(engine):
-        return jax.tree.map(np.asarray, (engine._loop.runner.head, engine._loop.runner.params["mtp"]))
+        return jax.tree.map(np.asarray, (engine._loop.runner.draft_weights, engine._loop.runner.params["mtp"]))
 
     engine.update_weights(other)
     with start_optimised(other, max_num_seqs=1) as fresh:

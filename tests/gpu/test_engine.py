@@ -16,7 +16,7 @@ OPTIONS = {"kernels": "pallas", "max_num_seqs": 4, "max_num_batched_tokens": 256
 
 
 def traffic(engine):
-    """(prompt, seed, reply) of each request. Those of the last round ask for no log-probabilities, so run in bursts."""
+    """(prompt, seed, reply) of each request. The last round asks for no log-probabilities, so is multi-step."""
     sent = []
 
     def together(prompts, **options):

@@ -7,9 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jgdn.model import replay
 from jgdn.model.batch import ForwardBatch
 from jgdn.model.config import SHAPES
+from jgdn.model.deterministic import delta_rule
 from jgdn.pallas.activation import Activation
 from jgdn.pallas.conv_open import conv_open
 from jgdn.pallas.delta_chunk import delta_open
@@ -95,7 +95,7 @@ def test_a_step_that_crosses_a_block_gets_the_bits_of_a_prompt(hopper):
         return op.candidates[0 if hopper else 1].run(*arguments, **constants)
 
     def layer(qkvz, ba, state, batch):
-        return replay.delta_rule(run, qkvz, ba, weights, state, batch)
+        return delta_rule(run, qkvz, ba, weights, state, batch)
 
     run_layer = kernel_runner(layer if hopper else portable(layer))
 

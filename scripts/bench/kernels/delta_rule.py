@@ -13,8 +13,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jgdn.common.sizes import BLOCK, round_up
-from jgdn.device.cache import empty_cache
 from jgdn.model.config import SHAPES
+from jgdn.model.delta import GatedDeltaNet
+from jgdn.model.mixer import CacheSizes
 from jgdn.pallas import rows as tables
 from jgdn.pallas.conv_prefill import conv_prefill_reference
 from jgdn.pallas.delta_chunk import delta_chunk_reference
@@ -35,10 +36,11 @@ PREFILL_CALLS, DECODE_CALLS = 8, 48
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
 def inputs(tokens: int, slots: int, width: int) -> tuple[Any, ...]:
     """qkvz, ba, the weights, and a pool of recurrent states that points at its second layer."""
-    noise, cache = Noise(), jax.eval_shape(lambda: empty_cache(CONFIG, 1, 1, 1, width, jnp.bfloat16, drafts=False))
+    noise, sizes = Noise(), CacheSizes(1, 1, width, jnp.bfloat16)
+    cache = jax.eval_shape(lambda: GatedDeltaNet.empty_cache(CONFIG, 1, sizes))
     weights = DeltaWeights(jnp.zeros((4, CONFIG.conv_channels)), jnp.zeros(HEADS), jnp.zeros(HEADS), jnp.zeros(DIM))
     qkvz, ba = (noise((tokens, columns)) for columns in (CONFIG.conv_channels + HEADS * DIM, 2 * HEADS))
-    return qkvz, ba, weights.random(noise), cache.state.example(noise, slots)
+    return qkvz, ba, weights.random(noise), cache.example(noise, slots)
 
 
 def prefill_peers(qkv: jax.Array, ba: jax.Array, weights: DeltaWeights, initial: jax.Array, want: Any) -> dict:

@@ -1,0 +1,41 @@
+"""`ShardedModel`: the model bound to its weights, with each method run under `shard_map`."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import jax
+from jax.sharding import Mesh
+from jax.sharding import PartitionSpec as P
+
+from jgdn.device.packing import in_eights
+from jgdn.model.sharding import AXIS, parameter_specs
+from jgdn.model.transformer import Transformer
+
+Params = dict[str, Any]
+
+
+def on_shards(mesh: Mesh, function: Callable[..., Any], inputs: Any, outputs: Any) -> Callable[..., Any]:
+    return jax.shard_map(function, mesh=mesh, in_specs=inputs, out_specs=outputs, check_vma=False)
+
+
+@dataclass(frozen=True)
+class ShardedModel:
+    """Made while a program is traced. `params` need hold only what that program reads."""
+
+    module: Transformer  # with one device's shard of the config
+    mesh: Mesh
+    params: Params
+
+    def method(self, method: Callable[..., Any], inputs: tuple[Any, ...], outputs: Any) -> Callable[..., Any]:
+        """A method of `Transformer`, given the PartitionSpecs of its arguments and results."""
+
+        def apply(params: Params, *arguments: Any) -> Any:
+            return self.module.apply({"params": params}, *arguments, method=method)
+
+        return partial(on_shards(self.mesh, apply, (parameter_specs(self.params), *inputs), outputs), self.params)
+
+    def logits(self, hidden: jax.Array) -> jax.Array:
+        """f32[T, vocab]. One row is padded, or XLA would widen the whole head for a matrix-vector product."""
+        return self.method(Transformer.logits, (P(),), P(None, AXIS))(in_eights(hidden))[: len(hidden)]

@@ -1,0 +1,66 @@
+"""`Mixer`: the base of every layer kind. A kind owns its parameters and its cache."""
+
+from typing import Any, ClassVar, NamedTuple
+
+import jax
+
+from jgdn.model.batch import ForwardBatch, Sequences
+from jgdn.model.config import ModelConfig
+from jgdn.model.part import Part
+from jgdn.pallas.activation import Activation
+from jgdn.pallas.rows import DecodeRows
+from jgdn.pallas.weights import Weight
+
+
+class CacheSizes(NamedTuple):
+    slots: int
+    pages: int
+    width: int  # the most tokens in a decode row
+    dtype: Any
+    fp8_pages: bool = False
+
+
+class Mixer(Part):
+    """The part of a layer that mixes tokens.
+
+    All layers of a kind share one cache: a pytree whose arrays have a leading layer axis, with a `layer` field that the
+    caller sets. The static methods see one device's shard of it. Their defaults suit a cache that is indexed by
+    position, as KV pages are: rejected drafts are simply overwritten, and the prefix cache shares the pages themselves.
+    """
+
+    NAME: ClassVar[str]  # in the parameter tree
+    CACHE_SPECS: ClassVar[Any]  # the cache's PartitionSpecs
+    READS_BFLOAT16: ClassVar[bool] = False  # whether it needs its input unquantised, even if `first` is FP8
+
+    @property
+    def first(self) -> Weight:
+        """The weight of its input projection."""
+        raise NotImplementedError
+
+    def __call__(self, x: Activation, cache: Any, batch: ForwardBatch | Sequences) -> tuple[jax.Array, Any]:
+        """Its output as split-K partials [splits, T, D], and the updated cache."""
+        raise NotImplementedError
+
+    @staticmethod
+    def empty_cache(config: ModelConfig, layers: int, sizes: CacheSizes) -> Any:
+        raise NotImplementedError
+
+    @staticmethod
+    def workspace(config: ModelConfig, rows: int, dtype: Any) -> int:
+        """Bytes that a step of so many rows needs, beyond the usual activations."""
+        return 0
+
+    @staticmethod
+    def fold(cache: Any, rows: DecodeRows) -> tuple[jax.Array, jax.Array] | None:
+        """For a kind that rolls back by keeping recent tokens pending: whether each row folds them into its recurrent
+        state in this step, and how many stay pending. A prefill row has the slot -1, and its last token's position."""
+        return None
+
+    @staticmethod
+    def snapshot(cache: Any, slot: jax.Array, position: jax.Array) -> tuple[jax.Array, ...]:
+        """What the prefix cache must copy out of a slot to resume after `position` tokens."""
+        return ()
+
+    @staticmethod
+    def restore(cache: Any, slot: jax.Array, position: jax.Array, snapshot: tuple[jax.Array, ...]) -> Any:
+        return cache
