@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING
 
 from jgdn.engine.command import interruptible
-from serve.settings import Settings
+from serve.settings import Settings, environment_keys
 
 if TYPE_CHECKING:
     from jgdn.engine.engine import Engine
@@ -17,21 +17,17 @@ if TYPE_CHECKING:
 def serving(
     engine: "Engine", settings: Settings | None = None, *, host: str = "127.0.0.1", port: int = 0
 ) -> AbstractContextManager[str]:
-    """Serve an engine from a background thread during a `with` block, which gets its URL. The engine is left open."""
+    """Serves an engine from a background thread during a `with` block, which gets its URL. The engine stays open."""
     from serve.listener import in_background
 
-    return in_background(engine, settings or Settings(), host, port)
+    return in_background(engine, settings or Settings(api_keys=environment_keys()), host, port)
 
 
 def main(argv: Sequence[str] | None = None, *, replicated: bool = False) -> None:
     with interruptible("Interrupted before the server was ready.") as on_interrupt:
         from serve import command, flags
 
-        launch = flags.parse(argv, replicated=replicated)
-        if replicated or launch.replicas.count > 1:
-            command.serve_replicas(launch, on_interrupt)
-        else:
-            command.serve_alone(launch)
+        command.serve(flags.parse(argv, replicated=replicated), on_interrupt)
 
 
 if __name__ == "__main__":

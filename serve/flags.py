@@ -2,82 +2,91 @@
 
 import argparse
 import json
-import math
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
 
 from jgdn.engine.command import version
 from jgdn.engine.options import Options, add_arguments, from_arguments, json_object
+from jgdn.model.config import SHAPES
 from serve import vllm_flags
 from serve.api.thinking import default_settings
-from serve.settings import Settings
+from serve.settings import Settings, environment_keys
 
-
-@dataclass(frozen=True)
-class Replicas:
-    count: int
-    ray_address: str | None
-    gpus_each: float | None
+_TAKE_PATHS = {"config", "download_dir", "allowed_local_media_path", "allowed_origins", "ray_address"}
+_TAKE_PATHS |= {"mtp_model", "chat_template", "generation_config", "num_speculative_tokens_per_batch_size"}
 
 
 @dataclass(frozen=True)
 class Launch:
-    """All that a command line says."""
+    """A parsed command line."""
 
     model: str
     options: dict[str, Any]  # the engine's keywords
     settings: Settings
     host: str
     port: int
-    replicas: Replicas
+    replicas: int  # on Ray; with 0, the engine runs in the command's own process
+    ray_address: str | None
+    gpus_per_replica: float | None
     environment: dict[str, str]
     notes: list[str]  # one line for each flag that has no effect here
 
 
 def parse(argv: Sequence[str] | None = None, *, replicated: bool = False) -> Launch:
-    """Exits with a message that names the flag at fault."""
+    """Parses a command line, or exits with a message that names the flag at fault."""
     parser = _parser(replicated)
     try:
-        arguments = vllm_flags.respelt(sys.argv[1:] if argv is None else argv)
-        args = parser.parse_args(arguments)
+        arguments = vllm_flags.normalise(sys.argv[1:] if argv is None else argv)
+        args, typed = parser.parse_args(arguments), parser.parse_args(arguments)
         if args.config:  # the command line comes second, and so wins
-            from_file = parser.parse_args(vllm_flags.respelt(_config_arguments(parser, args.config)))
+            from_file = parser.parse_args(vllm_flags.normalise(_config_arguments(parser, args.config)))
             args = parser.parse_args(arguments, from_file)
-        args.model = args.model or args.model_flag or "demo"
+        args.model = next(name for name in (args.model, args.model_flag, "demo") if name is not None)
         notes = vllm_flags.apply(args)
+        if not (typed.model or typed.model_flag):
+            _check_no_model_swallowed(parser, typed, args.model_flag)
         options = from_arguments(args)
         Options(**options)
-        default_settings(args.default_chat_template_kwargs)
+        default_settings(args.template_defaults)
+        names = {"model_names": args.served_model_name or [args.model], "api_keys": args.api_key or environment_keys()}
+        settings = msgspec.convert(vars(args) | names, Settings)
     except ValueError as error:
         parser.error(str(error))
-    key = os.environ.get("JGDN_API_KEY") or os.environ.get("VLLM_API_KEY")
-    settings = Settings(
-        model_names=tuple(args.served_model_name or [args.model]),
-        api_keys=tuple(args.api_key or filter(None, [key])),
-        allowed_origins=tuple(args.allowed_origins),
-        template_defaults=args.default_chat_template_kwargs,
-        max_concurrent_requests=args.max_concurrent_requests,
-        shutdown_timeout=args.shutdown_timeout,
-        stop_in_thinking=args.stop_in_thinking,
-        allowed_media_domains=tuple(args.allowed_media_domains),
-        allowed_local_media_path=args.allowed_local_media_path,
-        seed=args.seed,
-    )
-    replicas = Replicas(args.num_replicas, args.ray_address, args.gpus_per_replica)
+    count = args.num_replicas if replicated or args.num_replicas > 1 else 0
+    ray = count, args.ray_address, args.gpus_per_replica
     hub = {"HF_HUB_CACHE": args.download_dir, "HF_TOKEN": args.hf_token}
     environment = {name: value for name, value in hub.items() if value}
-    return Launch(args.model, options, settings, args.host, args.port, replicas, environment, notes)
+    return Launch(args.model, options, settings, args.host, args.port, *ray, environment, notes)
+
+
+def _check_no_model_swallowed(parser: argparse.ArgumentParser, typed: argparse.Namespace, in_file: str | None) -> None:
+    """For a command line that names no model: refuses a flag whose last value may have been meant as the model.
+
+    That is so in `--api-key a b MODEL`, and in `--api-key $UNSET MODEL`. The value is not shown, as it may be a key.
+    """
+    for action in parser._actions:
+        value = getattr(typed, action.dest, None)
+        if not value or not isinstance(value, str | list) or action.dest in _TAKE_PATHS:
+            continue
+        *others, last = value if isinstance(value, list) else [value]
+        like_a_model = "/" in last or last in ("demo", *SHAPES) or os.path.isdir(last)
+        if (others and like_a_model) if in_file else (others or like_a_model):
+            flag = action.option_strings[0]
+            raise ValueError(
+                f"no model is named, unless {flag} took it as a value. "
+                f"Put the model first, as in: {parser.prog} MODEL {flag} ... (the built-in one is demo)"
+            )
 
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> Any:
-        """One line, which a page of usage would bury."""
+        """Exits with one line, and no page of usage to bury it."""
         self.exit(2, f"{self.prog}: error: {message}\n")
 
 
@@ -91,33 +100,28 @@ def _parser(replicated: bool) -> argparse.ArgumentParser:
 
     add = parser.add_argument_group("server").add_argument
     add("--host", default="127.0.0.1", help="the address to listen on (default: loopback only)")
-    add("--port", type=_port, default=8000, help="0 takes a free one (default: %(default)s)")
+    add("--port", type=_typed(int, 0, 65535), default=8000, help="0 takes a free one (default: %(default)s)")
     add("--served-model-name", nargs="+", metavar="NAME", help="the names that clients use (default: the model's)")
-    add("--api-key", nargs="+", type=_key, metavar="KEY", help="require one of these (default: $JGDN_API_KEY)")
+    add("--api-key", nargs="+", metavar="KEY", help="require one of these (default: $JGDN_API_KEY)")
     add("--allowed-origins", type=_origins, default=[], metavar="JSON", help="a list of web origins that may call")
-    add(
-        "--allowed-media-domains", nargs="+", default=[], metavar="HOST", help="fetch images from these (default: none)"
-    )
+    several: dict[str, Any] = {"nargs": "+", "default": [], "metavar": "HOST"}
+    add("--allowed-hosts", **several, help="names that clients may reach it by, besides local ones; * is a wildcard")
+    add("--allowed-media-domains", **several, help="fetch images from these (default: none)")
     add("--allowed-local-media-path", type=_folder, metavar="FOLDER", help="read file: URLs under this (default: none)")
-    add(
-        "--default-chat-template-kwargs",
-        type=json_object,
-        default={},
-        metavar="JSON",
-        help="a request's own come first",
-    )
+    template: dict[str, Any] = {"dest": "template_defaults", "type": json_object, "default": {}, "metavar": "JSON"}
+    add("--default-chat-template-kwargs", **template, help="the chat template's variables; a request's own win")
     add("--stop-in-thinking", action=argparse.BooleanOptionalAction, default=True, help="where stop strings apply")
     add("--seed", type=int, help="makes the seeds of requests that bring none, in the order in which they come")
     add(
         "--max-concurrent-requests",
-        type=_positive,
+        type=_typed(int, 1),
         default=Settings.max_concurrent_requests,
         metavar="N",
         help="answer 429 when this many are running or waiting (default: %(default)s)",
     )
     add(
         "--shutdown-timeout",
-        type=_seconds,
+        type=_typed(float, 0),
         default=Settings.shutdown_timeout,
         metavar="SECONDS",
         help="how long open requests may go on after SIGTERM (default: %(default)s)",
@@ -126,12 +130,10 @@ def _parser(replicated: bool) -> argparse.ArgumentParser:
     add("--hf-token", nargs="?", metavar="TOKEN", help="for the hub (default: $HF_TOKEN, or the one that is stored)")
 
     add = parser.add_argument_group("replicas, on Ray Serve").add_argument
-    count = 2 if replicated else 1
-    add(
-        "--num-replicas", "--data-parallel-size", type=_positive, default=count, metavar="N", help=f"(default: {count})"
-    )
+    names, count = ("--num-replicas", "--data-parallel-size"), 2 if replicated else 1
+    add(*names, type=_typed(int, 1), default=count, metavar="N", help=f"(default: {count})")
     add("--ray-address", metavar="ADDRESS", help="join this cluster, or `auto` (default: start a local Ray)")
-    add("--gpus-per-replica", type=float, metavar="N", help="(default: the tensor-parallel size, if Ray has GPUs)")
+    add("--gpus-per-replica", type=_typed(float, 0), metavar="N", help="(default: the tensor-parallel size, or 0)")
 
     add_arguments(parser)
     vllm_flags.add_arguments(parser)
@@ -155,9 +157,13 @@ def _config_arguments(parser: argparse.ArgumentParser, file: str) -> list[str]:
         action = parser._option_string_actions.get(flag)
         if action is None or flag == "--config":
             raise ValueError(f"--config {file}: {name} is not a flag that it can set")
-        if value is None:
+        if flag == "--api-key":  # a null, as YAML reads `api-key: #Xy12!`, is an empty key, which stops start-up
+            pairs = zip(text, value, strict=True) if isinstance(value, list) else [(text, value)]
+            keys = ["" if parsed is None else f" {key}" for key, parsed in pairs]  # the space protects a leading -
+            arguments += [flag, *(keys or [""])]
+        elif value is None:
             continue
-        if action.nargs == 0:
+        elif action.nargs == 0:
             on = {"true": True, "false": False}.get(str(value).lower())
             if on is None:
                 raise ValueError(f"--config {file}: {name} must be true or false, not {text!r}")
@@ -170,28 +176,16 @@ def _config_arguments(parser: argparse.ArgumentParser, file: str) -> list[str]:
     return arguments
 
 
-def _port(text: str) -> int:
-    if not text.isdecimal() or int(text) > 65535:
-        raise argparse.ArgumentTypeError("must be from 0 to 65535")
-    return int(text)
+def _typed(kind: type, least: int, most: int | None = None) -> Callable[[str], Any]:
+    """An argparse type for a number in this range."""
 
+    def convert(text: str) -> Any:
+        try:
+            return msgspec.convert(kind(text), Annotated[kind, msgspec.Meta(ge=least, le=most)])
+        except ValueError:
+            raise argparse.ArgumentTypeError(f"must be from {least} {f'to {most}' if most else 'up'}") from None
 
-def _positive(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError("must be a positive integer")
-    return int(text)
-
-
-def _seconds(text: str) -> float:
-    if math.isnan(seconds := float(text)) or seconds < 0:
-        raise argparse.ArgumentTypeError("must be a number of seconds")
-    return seconds
-
-
-def _key(text: str) -> str:
-    if not text.strip():  # most likely an unset shell variable
-        raise argparse.ArgumentTypeError("must not be empty")
-    return text
+    return convert
 
 
 def _folder(text: str) -> str | None:

@@ -1,7 +1,8 @@
-"""What stands around every route, apart from any HTTP library: the key, web origins, limits, and the log's line."""
+"""Middleware for every route, free of any HTTP library: the API key, Host and Origin, limits, and the access log."""
 
 import asyncio
 import contextlib
+import fnmatch
 import hashlib
 import hmac
 import logging
@@ -18,12 +19,13 @@ from serve.api.errors import HttpError, too_large
 from serve.api.long_answers import json_parts, writes_of
 from serve.api.protocol import MAX_BODY_BYTES, Json, to_json
 from serve.api.routes import errors_of
-from serve.settings import Settings
+from serve.settings import Settings, is_loopback
 
 log = logging.getLogger("jgdn.serve")
 
 STALL_SECONDS = 60.0  # for a client to send its body, or to make room for one write
 _OPEN_PATHS = ("/", "/health", "/metrics", "/version")
+_AROUND_HOST = re.compile(r"\A\[|\]?\.?(:\d+)?\Z")  # what is not the name: brackets, a final dot and the port
 _CLIENTS_ID = re.compile(r"[\w.:-]{1,128}", re.ASCII)
 
 
@@ -55,6 +57,8 @@ class Incoming:
                         break
         except TimeoutError:
             raise HttpError(408, f"The body did not arrive within {STALL_SECONDS:g} seconds.") from None
+        except HttpError:
+            raise
         except Exception as error:  # each transport has its own errors for a lost connection
             raise RequestError(f"The body could not be read: {error}") from None
         _check_size(len(data))
@@ -94,7 +98,7 @@ class Response:
 
 
 async def in_turn(writes: list[bytes]) -> AsyncIterator[bytes]:
-    """Other requests go on between these writes, even if the client reads as fast as they come."""
+    """Yields these writes, and lets other requests run between them even if the client reads as fast as they come."""
     for position, data in enumerate(filter(None, writes)):
         if position:
             await asyncio.sleep(0)
@@ -116,7 +120,7 @@ class Gate:
 
     @contextlib.asynccontextmanager
     async def respond(self, request: Incoming) -> AsyncIterator[Response]:
-        """Send the response inside this block. Leaving it, by cancellation too, frees all that the request held."""
+        """Gives the block the response to send. Leaving it, by cancellation too, frees all that the request held."""
         cross_origin, arrived = self._cross_origin(request), time.monotonic()
         status = 499  # what proxies log for a client that left before its answer
         try:
@@ -125,6 +129,7 @@ class Gate:
                     if request.method == "OPTIONS" and cross_origin:  # browsers send no key with a preflight
                         response = Response(b"", "text/plain", 204)
                     else:
+                        self._check_site(request, allowed_origin=bool(cross_origin))
                         self._check_key(request)
                         response = await self._route(request, held)
                 except Exception as error:
@@ -142,7 +147,7 @@ class Gate:
 
     @contextlib.contextmanager
     def places(self, count: int) -> Iterator[None]:
-        """Hold places among the requests that are running or waiting."""
+        """Counts this many requests as running or waiting during the block, or refuses them with a 429."""
         limit = self._settings.max_concurrent_requests
         if self._admitted + count > limit:
             raise HttpError(429, f"The server is at its limit of {limit} requests.", code="rate_limit_exceeded")
@@ -154,6 +159,18 @@ class Gate:
             self._admitted -= count
             if not self._admitted:
                 self.idle.set()
+
+    def _check_site(self, request: Incoming, allowed_origin: bool) -> None:
+        """Keeps other sites' pages from using the server through a browser: by DNS rebinding, or by a form's POST."""
+        host, origin = request.headers.get("host", "").lower(), request.headers.get("origin")
+        name, patterns = _AROUND_HOST.sub("", host), self._settings.allowed_hosts
+        if host and patterns and not (is_loopback(name) or any(fnmatch.fnmatch(name, p.lower()) for p in patterns)):
+            raise HttpError(403, f"The Host {name[:100]!a} is not in --allowed-hosts.", code="host_not_allowed")
+        if self._keys or origin is None or allowed_origin or request.method in ("GET", "HEAD"):
+            return
+        # Only the browser can set Sec-Fetch-Site, which stays true where a proxy has rewritten Host.
+        if origin.lower().partition("://")[2] != host and request.headers.get("sec-fetch-site") != "same-origin":
+            raise HttpError(403, f"The Origin {origin[:100]!a} is not in --allowed-origins.", code="origin_not_allowed")
 
     def _check_key(self, request: Incoming) -> None:
         if self._keys and request.path not in _OPEN_PATHS:
@@ -173,5 +190,5 @@ class Gate:
 
 
 def _digest(key: str) -> bytes:
-    """Digests are compared, and not keys, so that not even a key's length shows in the time taken."""
+    """A key's SHA-256. Comparing digests keeps even a key's length from showing in the time taken."""
     return hashlib.sha256(key.encode(errors="surrogateescape")).digest()

@@ -21,15 +21,15 @@ LOG_SECONDS = 5.0
 _GAUGES = {
     "vllm:num_requests_running": ("running", "Requests that hold a slot."),
     "vllm:num_requests_waiting": ("waiting", "Requests that wait for a slot."),
-    "vllm:kv_cache_usage_perc": ("kv_cache_usage", "The share of KV pages that requests hold, from 0 to 1."),
+    "vllm:kv_cache_usage_perc": ("kv_cache_usage", "The fraction of KV pages that requests hold, from 0 to 1."),
 }
 _COUNTERS = {
     "vllm:prompt_tokens": ("prompt_tokens", "Prompt tokens."),
     "vllm:generation_tokens": ("generation_tokens", "Generated tokens."),
-    "vllm:num_preemptions": ("preemptions", "Requests that gave their pages back."),
+    "vllm:num_preemptions": ("preemptions", "Requests that were preempted."),
     "vllm:prefix_cache_queries": ("prefix_cache_queries", "Tokens looked up in the prefix cache."),
     "vllm:prefix_cache_hits": ("prefix_cache_hits", "Tokens found in the prefix cache."),
-    "vllm:spec_decode_num_drafts": ("drafts", "Runs of drafts that were verified."),
+    "vllm:spec_decode_num_drafts": ("drafts", "Sequences of draft tokens that were verified."),
     "vllm:spec_decode_num_draft_tokens": ("draft_tokens", "Draft tokens that were verified."),
     "vllm:spec_decode_num_accepted_tokens": ("accepted_tokens", "Draft tokens that were accepted."),
     "jgdn:steps": ("steps", "Passes through the model."),
@@ -101,7 +101,7 @@ class Metrics:
         yield by_position
 
     async def log_forever(self) -> None:
-        """One line every few seconds, and none while idle."""
+        """Logs one line every few seconds, and none while idle."""
         before, then = copy.copy(self._stats()), time.monotonic()
         while True:
             await asyncio.sleep(LOG_SECONDS)

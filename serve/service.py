@@ -1,4 +1,4 @@
-"""The routes, apart from any HTTP library: listener.py and deployments.py both hand requests to a `Service`."""
+"""The routes, apart from any HTTP library: listener.py and ray/deployments.py both hand requests to a `Service`."""
 
 import asyncio
 import contextlib

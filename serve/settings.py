@@ -1,8 +1,13 @@
-"""The server's own options."""
+"""The server's own options, as opposed to the engine's."""
 
+import ipaddress
+import os
 from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
+
+# No web page can make a browser take one of these names for its own site. The last two are a container's for its host.
+_LOCAL_NAMES = "localhost", "*.localhost", "0.0.0.0", "::", "host.docker.internal", "host.containers.internal"
 
 
 @dataclass(frozen=True)
@@ -10,6 +15,7 @@ class Settings:
     model_names: tuple[str, ...] = ()  # replies carry the first; with none, any name is accepted
     api_keys: tuple[str, ...] = field(default=(), repr=False)
     allowed_origins: tuple[str, ...] = ()
+    allowed_hosts: tuple[str, ...] = ()  # patterns for the Host header; with none, it is not checked
     template_defaults: Mapping[str, Any] = field(default_factory=dict)
     max_concurrent_requests: int = 4096  # running and waiting, each choice counted
     shutdown_timeout: float = 30.0
@@ -17,3 +23,30 @@ class Settings:
     allowed_media_domains: tuple[str, ...] = ()  # the only hosts that images are fetched from
     allowed_local_media_path: str | None = None  # the only folder that they are read from
     seed: int | None = None  # makes the seeds of requests that bring none
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "api_keys", tuple(key.strip() for key in self.api_keys))
+        if not all(self.api_keys):
+            raise ValueError("an API key is empty. Give one (in YAML, in quotes), or leave the setting out for no key")
+
+    def bound_to(self, host: str, address: str) -> Self:
+        """The settings for a socket at this address. Without a key, one on loopback answers only to local names."""
+        if not self.allowed_hosts and (self.api_keys or not is_loopback(address)):
+            return self
+        return replace(self, allowed_hosts=(*self.allowed_hosts, host, *_LOCAL_NAMES))
+
+
+def environment_keys() -> tuple[str, ...]:
+    """The API key in the first of the two variables that is set."""
+    for name in filter(os.environ.__contains__, ("JGDN_API_KEY", "VLLM_API_KEY")):
+        if not os.environ[name].strip():
+            raise ValueError(f"{name} is empty. Give it a key, or unset it for no key")
+        return (os.environ[name],)
+    return ()
+
+
+def is_loopback(address: str) -> bool:
+    try:
+        return ipaddress.ip_address(address.removeprefix("::ffff:")).is_loopback
+    except ValueError:
+        return False

@@ -22,7 +22,7 @@ _SHORT = {
     "-O": "--optimization-level",
 }
 
-# These tune vLLM's insides, or turn on what jgdn always does.
+# These tune vLLM's internals, or turn on what jgdn always does.
 _SWITCHES = """
     async-scheduling disable-cascade-attn disable-chunked-mm-input disable-custom-all-reduce disable-fastapi-docs
     disable-frontend-multiprocessing disable-hybrid-kv-cache-manager disable-log-requests disable-log-stats
@@ -72,8 +72,8 @@ _REFUSED: dict[str, tuple[str, ...]] = {
 _OTHER_LOADERS = ("safetensors", "fastsafetensors", "instanttensor", "runai_streamer", "hf")
 
 
-def respelt(arguments: Sequence[str]) -> list[str]:
-    """Short flags in full, underscores as hyphens, and --flag.key VALUE gathered into --flag JSON."""
+def normalise(arguments: Sequence[str]) -> list[str]:
+    """Normalises spellings: short flags in full, underscores as hyphens, and --flag.key VALUE as --flag JSON."""
     result: list[str] = []
     dotted: dict[str, dict[str, Any]] = {}
     rest = iter(arguments)
@@ -96,9 +96,14 @@ def respelt(arguments: Sequence[str]) -> list[str]:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """After jgdn's own flags: where one of those has the same name, it stands."""
+    """Adds vLLM's flags. Call it after adding jgdn's own, which win where a name is the same."""
     add = parser.add_argument_group("as in vLLM").add_argument
-    add("--speculative-config", type=json_object, metavar="JSON", help="num_speculative_tokens, and its table by load")
+    add(
+        "--speculative-config",
+        type=json_object,
+        metavar="JSON",
+        help="num_speculative_tokens, and its table by batch size",
+    )
     add("--rope-scaling", type=json_object, help=argparse.SUPPRESS)
     kinds: list[tuple[Sequence[str], dict[str, Any]]] = [
         (_SWITCHES.split(), {"action": argparse.BooleanOptionalAction}),

@@ -1,4 +1,4 @@
-"""What the commands share: their version, and ending at once, since the compiler's threads cannot be interrupted.
+"""Helpers for the commands: the version, and exiting at once, since the compiler's threads cannot be interrupted.
 
 These change the whole process, so they are for a command's `main` alone.
 """
@@ -24,7 +24,7 @@ def version() -> str:
 
 
 def leave(message: str | None = None, status: int = 1) -> NoReturn:
-    """End the process without waiting for any thread. With no message, it has succeeded."""
+    """Exits without waiting for any thread: with this message and status, or with status 0 if there is no message."""
     with contextlib.suppress(OSError):  # nobody reads the output any more
         sys.stdout.flush()
     with contextlib.suppress(OSError):
@@ -36,7 +36,7 @@ def leave(message: str | None = None, status: int = 1) -> NoReturn:
 def interruptible(message: str) -> Iterator[contextlib.ExitStack]:
     """During the block, Ctrl-C or SIGTERM ends the process with this line, whatever the main thread is waiting for.
 
-    Callbacks on the stack that the block gets are called first.
+    The block gets an `ExitStack`, whose callbacks run before that exit.
     """
     on_interrupt = contextlib.ExitStack()
     ours, signalled = socket.socketpair()

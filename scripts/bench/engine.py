@@ -15,6 +15,7 @@ from jgdn.engine.engine import Engine
 from scripts.bench import Row, forced, in_subprocess, measure
 from scripts.bench.profile import profile
 from serve.app import serving
+from serve.settings import Settings
 
 STREAMS = 32
 
@@ -33,7 +34,7 @@ def over_http(engine: Engine, prompt_tokens: int, max_tokens: int, *load: str) -
     """The rows of the `serve` subcommand, which runs in a process of its own, as a client would."""
     sizes = f"--prompt-tokens={prompt_tokens}", f"--max-tokens={max_tokens}", f"--vocab-size={engine.config.vocab_size}"
     fields = json.dumps({"seed": 0, **measure.SAMPLING})
-    with serving(engine) as url:
+    with serving(engine, Settings()) as url:
         return in_subprocess("serve", "--url", url, "--fields", fields, *sizes, *load)
 
 

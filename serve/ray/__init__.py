@@ -1,1 +1,1 @@
-"""All that knows Ray: its cluster, the application's shape, and the routing. serve/deployments.py is what it runs."""
+"""Several engines behind one address, on Ray Serve. Nothing outside this package imports ray."""

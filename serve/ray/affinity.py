@@ -1,4 +1,4 @@
-"""Which requests should share a replica, so that they share its prefix cache."""
+"""Prefix-aware routing: requests that start alike go to one replica, and so share its prefix cache."""
 
 import hashlib
 import json
@@ -10,9 +10,9 @@ _TOKENS = 256
 
 
 def prefix_key(body: Mapping[str, Any]) -> str | None:
-    """A name for how a request starts, or None for one that may go anywhere.
+    """A hash of how a request starts, or None for one that may go anywhere.
 
-    A chat is named by the start of each message up to its first question, which its later turns repeat. The system
+    A chat is hashed by the start of each message up to its first question, which its later turns repeat. The system
     prompt alone would send all of an application's users to one replica, and every replica soon has it anyway.
     """
     start: list[Any] = []
@@ -31,7 +31,7 @@ def prefix_key(body: Mapping[str, Any]) -> str | None:
 
 
 def _sample(part: Any) -> str:
-    """Its text or image alone, since clients move their marks. Image files start alike, so it is the end of one."""
+    """The start of a part's text, or the end of its image. Other fields, such as cache marks, change between turns."""
     if isinstance(part, dict) and (image := part.get("image_url") or part.get("source")):
         return str(image)[-_CHARACTERS:]
     return str(part.get("text") if isinstance(part, dict) else part)[:_CHARACTERS]

@@ -1,4 +1,4 @@
-"""Join a Ray cluster, or start one on this machine. This is what first imports ray."""
+"""Joins a Ray cluster, or starts one on this machine. It must be the first to import ray."""
 
 import contextlib
 import os
@@ -10,8 +10,8 @@ import psutil
 
 
 @contextlib.contextmanager
-def connected(address: str | None) -> Iterator[float]:
-    """The block gets the number of GPUs. A local Ray keeps to loopback, and contacts nothing beyond this machine."""
+def connected(address: str | None) -> Iterator[None]:
+    """Connects to Ray during the block. A local Ray keeps to loopback, and contacts nothing beyond this machine."""
     if address is None:
         os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
         os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # despite its name, this keeps Linux on loopback too
@@ -28,13 +28,13 @@ def connected(address: str | None) -> Iterator[float]:
             else:
                 ray.init(address=address)
         signal.signal(signal.SIGTERM, handler)  # Ray has put in its own
-        yield ray.cluster_resources().get("GPU", 0)
+        yield
     finally:
         ray.shutdown()
 
 
 def kill_local() -> None:
-    """End a local Ray at once. Its processes are this one's descendants, and may be starting more."""
+    """Ends a local Ray at once. Its processes are this one's descendants, and may be starting more."""
     stopped: set[psutil.Process] = set()
     while found := set(psutil.Process().children(recursive=True)) - stopped:
         for process in found:

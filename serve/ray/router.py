@@ -1,4 +1,4 @@
-"""Inside Ray's actors: calling the replicas, and being one."""
+"""The calls into Ray that its actors make: routing to replicas, and a replica's own name and ports."""
 
 import asyncio
 import ipaddress
@@ -21,7 +21,7 @@ class Router:
         self._replicas = replicas
 
     async def stream(self, session: str, method: str, *arguments: Any) -> AsyncGenerator[Any]:
-        """What a method yields on the replica that has this session. Closing the generator cancels the call."""
+        """Streams a method's results from this session's replica. Closing the generator cancels the call."""
         call: Any = self._replicas.options(method_name=method, stream=True, session_id=session).remote(*arguments)
         try:
             async for item in call:
@@ -33,7 +33,7 @@ class Router:
             call.cancel()
 
     async def ask_all(self, method: str) -> list[Any]:
-        """Each replica's answer or exception. These calls do not wait behind requests."""
+        """Calls a method on every replica, for its answer or exception. These calls do not wait behind requests."""
         try:
             async with asyncio.timeout(_PROBE_SECONDS):
                 return await self._replicas.broadcast(method).results_async(return_exceptions=True)
@@ -46,7 +46,7 @@ def replica_name() -> str:
 
 
 def stay_on_loopback() -> None:
-    """Serve opens a gRPC port on every interface in each replica, even on a Ray that is bound to loopback."""
+    """Binds this actor's gRPC port to loopback if Ray itself is. Serve would open it on every interface."""
     if not ipaddress.ip_address(ray.util.get_node_ip_address()).is_loopback:
         return
     from ray.serve._private import replica

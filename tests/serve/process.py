@@ -122,13 +122,18 @@ def _environment(arguments: tuple[str, ...], env: Mapping[str, str] | None = Non
 
 @contextlib.contextmanager
 def running_server(
-    *arguments: str, module: str = "serve.app", env: Mapping[str, str] | None = None
+    *arguments: str, module: str = "serve.app", env: Mapping[str, str] | None = None, files: int | None = None
 ) -> Iterator[Server]:
-    """`python -m MODULE ARGUMENTS` on a free port, from when it is ready until the block ends."""
+    """`python -m MODULE ARGUMENTS` on a free port, from when it is ready until the block ends.
+
+    `files` is its limit on open files.
+    """
     with tempfile.TemporaryDirectory() as folder:
         log = Path(folder) / "log.txt"
         with log.open("wb") as output:
             command = [sys.executable, "-m", module, *arguments, "--port", "0"]
+            if files:
+                command = ["sh", "-c", f'ulimit -n {files} && exec "$@"', "sh", *command]
             env = _environment(arguments, env)
             process = subprocess.Popen(command, cwd=ROOT, env=env, stdout=output, stderr=subprocess.STDOUT)
 

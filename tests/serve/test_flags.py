@@ -6,7 +6,10 @@ import shlex
 import pytest
 
 from jgdn.engine.command import version
+from serve import flags
+from serve.app import serving
 from serve.flags import parse
+from serve.settings import Settings
 from tests.serve.conftest import FLAGS
 from tests.serve.process import run, running_server
 
@@ -51,16 +54,69 @@ def test_every_released_flag_of_the_servers_keeps_its_meaning(replicated):
         {"enable_thinking": False},
     )
     assert (settings.max_concurrent_requests, settings.shutdown_timeout) == (5, 1.5)
-    assert tuple(vars(given.replicas).values()) == ((3, "auto", 0.5) if replicated else (1, None, None))
+    assert (given.replicas, given.ray_address, given.gpus_per_replica) == (
+        (3, "auto", 0.5) if replicated else (0, None, None)
+    )
 
     plain = parse([], replicated=replicated)
-    assert (plain.model, plain.host, plain.port, plain.replicas.count) == ("demo", "127.0.0.1", 8000, 1 + replicated)
+    assert (plain.model, plain.host, plain.port, plain.replicas) == ("demo", "127.0.0.1", 8000, 2 * replicated)
 
 
 @pytest.mark.parametrize("variable", ["JGDN_API_KEY", "VLLM_API_KEY"])
-def test_the_key_may_come_from_the_environment(monkeypatch, variable):
-    monkeypatch.setenv(variable, "k")
+def test_a_key_in_the_environment_is_trimmed_and_must_not_be_empty(monkeypatch, capsys, variable):
+    monkeypatch.setenv(variable, " k\r\n")
     assert launch("").settings.api_keys == ("k",)
+    for empty in ("", " \r"):
+        monkeypatch.setenv(variable, empty)
+        assert f"{variable} is empty" in refusal(capsys, "")
+        with pytest.raises(ValueError, match=f"{variable} is empty"):
+            serving(None)
+
+
+@pytest.mark.parametrize(
+    "value", ["#Xy12!", "", "''", "' '", "null", "~", "[]", "[a, '']", "[a, ~]", "\n  - a\n  - #b"]
+)
+def test_an_empty_key_in_a_config_file_stops_start_up(tmp_path, capsys, value):
+    (tmp_path / "c.yaml").write_text(f"api-key: {value}\n")
+    assert "an API key is empty" in refusal(capsys, f"--config {tmp_path}/c.yaml")
+
+
+def test_other_keys_are_trimmed_and_must_not_be_empty(tmp_path, capsys):
+    (tmp_path / "c.yaml").write_text("""api-key: ['#Xy12!', "-a_b\\r", 0123]""")
+    assert launch(f"--config {tmp_path}/c.yaml").settings.api_keys == ("#Xy12!", "-a_b", "0123")
+    assert launch("demo --api-key 'a\r' ' b'").settings.api_keys == ("a", "b")
+    for line in ("--api-key ''", "--api-key=", "demo --api-key a ' '"):
+        assert "an API key is empty" in refusal(capsys, line)
+    with pytest.raises(ValueError, match="an API key is empty"):
+        Settings(api_keys=("",))
+
+
+TAKING_SEVERAL = [action.option_strings[0] for action in flags._parser(False)._actions if action.nargs == "+"]
+
+
+@pytest.mark.parametrize("flag", TAKING_SEVERAL)
+def test_no_flag_with_several_values_swallows_the_model(capsys, flag):
+    assert {"--api-key", "--served-model-name", "--allowed-media-domains", "--cuda-graph-sizes"} < set(TAKING_SEVERAL)
+    for values in ("a b Qwen/X", "a Qwen/X", "a misspelt-folder", "Qwen/X", "a Qwen/X --port 1"):
+        message = refusal(capsys, f"{flag} {values}")
+        assert f"jgdn serve MODEL {flag}" in message and "Qwen/X" not in message
+    for line in (f"Qwen/X {flag} a b", f"{flag} a b --model Qwen/X", f"{flag} a b -- Qwen/X", f"{flag}=a Qwen/X"):
+        assert launch(line).model == "Qwen/X"
+    assert launch(f"{flag} a").model == "demo"
+
+
+@pytest.mark.parametrize("flag", ["--hf-token", "--revision", "--reasoning-parser", "--host", "--api-key"])
+def test_no_flag_whose_value_is_missing_swallows_the_model(capsys, flag, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "ckpt").mkdir()
+    for model in ("Qwen/X", "ckpt", "27B"):
+        assert f"jgdn serve MODEL {flag}" in refusal(capsys, f"{flag} {model}")
+
+
+def test_a_config_files_model_does_not_hide_a_swallowed_one(tmp_path, capsys):
+    (tmp_path / "c.yaml").write_text("model: a/model")
+    assert "Put the model first" in refusal(capsys, f"--config {tmp_path}/c.yaml --api-key a Qwen/X")
+    assert launch(f"--config {tmp_path}/c.yaml --api-key a b --served-model-name Qwen/X").model == "a/model"
 
 
 def test_the_text_command_takes_every_released_flag():
@@ -154,7 +210,7 @@ def test_image_flags_are_checked_and_allow_no_place_by_default(capsys, tmp_path)
 
 
 def test_data_parallelism_means_replicas():
-    assert launch("-dp 8 --enable-expert-parallel").replicas.count == 8
+    assert launch("-dp 8 --enable-expert-parallel").replicas == 8
 
 
 @pytest.mark.parametrize(
@@ -164,6 +220,8 @@ def test_data_parallelism_means_replicas():
         ("--enable-lora", "--enable-lora is not supported"),
         ("--tokenizer other/model", "--tokenizer other/model is not supported"),
         ("--ssl-keyfile key.pem", "--ssl-keyfile"),
+        ("--shutdown-timeout nan", "--shutdown-timeout: must be from 0 up"),
+        ("--port 65536", "--port: must be from 0 to 65535"),
         ("-pp 2", "--pipeline-parallel-size 2"),
         ("--dtype half", "dtype must be one of"),
         ("--made-up 1", "--made-up"),

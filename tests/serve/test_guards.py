@@ -17,7 +17,9 @@ from hypothesis import strategies as st
 
 from serve import gate, listener, worker
 from serve.api.protocol import MAX_BODY_BYTES
-from tests.serve.process import ROOT, eventually
+from serve.app import serving
+from serve.settings import Settings
+from tests.serve.process import ROOT, Server, eventually
 from tests.serve.scripted import ScriptedEngine, scripted_server
 
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
@@ -62,6 +64,57 @@ def test_only_listed_origins_may_call_from_a_browser(engine):
         reply = server.call(CHAT, headers=asking, method="OPTIONS")
         assert (reply.status, reply.headers["Access-Control-Allow-Origin"]) == (204, "https://app.example")
         assert "Access-Control-Allow-Origin" not in server.call("/health", headers={"Origin": "null"}).headers
+
+
+def status_with(server, **headers):
+    headers = {"Content-Type": "text/plain"} | {name.replace("_", "-"): value for name, value in headers.items()}
+    return server.call(COMPLETIONS, {"prompt": "x"}, headers).status
+
+
+def test_without_a_key_another_sites_page_is_refused(engine):
+    with scripted_server(engine, allowed_origins=("https://app.example",)) as server:
+        for origin in ("https://other.example", "null", "", "http://127.0.0.1:1", f"{server.url}.other.example"):
+            assert (
+                status_with(server, Origin=origin)
+                == status_with(server, Origin=origin, Sec_Fetch_Site="same-site")
+                == 403
+            )
+        for host in ("other.example:8000", "localhost.other.example", "127.0.0.1.other.example", "notlocalhost"):
+            assert status_with(server, Host=host, Origin=f"http://{host}", Sec_Fetch_Site="same-origin") == 403
+            assert "--allowed-hosts" in server.call("/v1/models", headers={"Host": host}).json["error"]["message"]
+        assert not engine.submitted
+        assert status_with(server, Content_Type="application/x-www-form-urlencoded") == 200  # curl -d
+        assert status_with(server, Origin=server.url) == status_with(server, Origin="https://app.example") == 200
+        assert status_with(server, Origin="https://proxy.example", Sec_Fetch_Site="same-origin") == 200
+        for host in (
+            "localhost:9000",
+            "LOCALHOST.",
+            "[::1]:9000",
+            "[::1]",
+            "0.0.0.0:8000",
+            "host.docker.internal:8000",
+        ):
+            assert status_with(server, Host=host, Origin=f"http://{host}") == 200
+
+
+def test_a_key_or_a_flag_lets_a_proxy_pass_on_its_own_host():
+    with scripted_server(ScriptedEngine(), api_keys=("key\r",)) as server:
+        assert status_with(server, Host="llm.example", Origin="https://chat.example", X_Api_Key="key") == 200
+    with scripted_server(ScriptedEngine(), allowed_hosts=("LLM.example", "*.corp.example")) as server:
+        hosts = "llm.example:443", "a.corp.example", "localhost", "other.example"
+        assert [status_with(server, Host=host) for host in hosts] == [200, 200, 200, 403]
+
+
+def test_a_server_on_every_interface_answers_to_any_name():
+    """As in a container, whose clients know it by a service's name or the machine's."""
+    assert not Settings().bound_to("0.0.0.0", "0.0.0.0").allowed_hosts
+    assert "llm" in Settings(allowed_hosts=("llm",)).bound_to("0.0.0.0", "0.0.0.0").allowed_hosts
+
+
+def test_serving_takes_its_key_from_the_environment(engine, monkeypatch):
+    monkeypatch.setenv("JGDN_API_KEY", "key")
+    with engine, serving(engine) as url:
+        assert [status_with(Server(url), X_Api_Key=key) for key in ("", "key")] == [401, 200]
 
 
 IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,"}}

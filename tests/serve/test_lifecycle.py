@@ -31,7 +31,7 @@ def finish(connection):
 def test_sigterm_drains_and_a_second_signal_ends_the_rest():
     carried_over = ("--enable-auto-tool-choice", "--tool-call-parser", "qwen3_coder", "--reasoning-parser", "qwen3")
     flags = (*FLAGS, *carried_over, "--no-warmup", "--shutdown-timeout", "600", "--served-model-name", "a", "b")
-    with running_server(*flags, env=os.environ | {"JGDN_API_KEY": "secret"}) as server:
+    with running_server("demo", *flags, env=os.environ | {"JGDN_API_KEY": "secret"}) as server:
         assert server.url.startswith("http://127.0.0.1:") and server.call("/v1/models").status == 401
         server.key = "secret"
         short = server.open(COMPLETIONS, LONG | {"model": "b", "max_tokens": 400})

@@ -90,6 +90,13 @@ def test_the_key_the_errors_and_the_open_routes_are_intact(cluster):
     assert cluster.call("/v1/models").json["data"][0]["id"] == "demo"
 
 
+def test_without_a_key_another_sites_page_is_refused_through_ray():
+    flags = ("--num-replicas", "1", "--no-warmup", *FLAGS)
+    with running_server("demo", *flags, module="serve.replicas", env=os.environ | SETTINGS) as server:
+        headers = [{}, {"Origin": server.url}, {"Origin": "https://other.example"}, {"Host": "other.example"}]
+        assert [server.call("/tokenize", {"prompt": "x"}, each).status for each in headers] == [200, 200, 403, 403]
+
+
 def test_the_openai_client_streams_through_ray(cluster):
     with cluster.client() as client:
         ask = {"model": "demo", "messages": QUESTION, "max_tokens": 12, "temperature": 0, "reasoning_effort": "none"}

@@ -1,4 +1,4 @@
-"""What runs in Ray's actors: a front that checks the key and names each request's prefix, and the engine replicas.
+"""What runs in Ray's actors: an ingress that checks the key and hashes each request's prefix, and the engine replicas.
 
 Ray routes, restarts and drains. Each replica is a `Service`, as a lone server is.
 """
@@ -18,9 +18,9 @@ from jgdn.errors import EngineError, RequestError
 from serve.api.errors import HttpError
 from serve.api.protocol import parse_body
 from serve.api.routes import errors_of
-from serve.command import configure_logging, tune_interpreter
 from serve.gate import Gate, Incoming, Response
 from serve.metrics import render_replicas
+from serve.process import configure_logging, tune_interpreter
 from serve.ray.affinity import prefix_key
 from serve.ray.router import Router, replica_name, stay_on_loopback
 from serve.service import Service
@@ -40,7 +40,7 @@ class Replica:
     async def respond(
         self, method: str, path: str, headers: Mapping[str, str], data: bytes
     ) -> AsyncIterator[Response | bytes]:
-        """The whole response, or one with an empty body and then the chunks of a stream or a long answer."""
+        """Yields the whole response, or one with an empty body and then the chunks of a stream or a long answer."""
 
         async def body() -> AsyncIterator[bytes]:
             yield data
@@ -62,7 +62,7 @@ class Replica:
         return self._name, self._service.metrics.families()
 
 
-class Front:
+class Ingress:
     def __init__(self, replicas: Any, settings: Settings) -> None:
         stay_on_loopback()
         configure_logging()
@@ -120,7 +120,7 @@ async def _relay(call: AsyncIterator[bytes], path: str) -> AsyncGenerator[bytes]
 
 
 class _Stream(starlette.responses.StreamingResponse):
-    """Frees what its request holds when it has been sent, or its client has left."""
+    """A streamed response that frees what its request holds when it has been sent, or its client has left."""
 
     def __init__(self, held: contextlib.AsyncExitStack, *response: Any) -> None:
         super().__init__(*response)
