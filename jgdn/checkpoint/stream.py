@@ -5,7 +5,6 @@ on the device. The host holds one slab for each thread, whatever the size of the
 """
 
 import math
-import os
 import sys
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
@@ -16,6 +15,7 @@ from itertools import groupby
 from typing import Any
 
 import jax
+import loky
 import numpy as np
 from jax.sharding import Mesh
 from tqdm import tqdm
@@ -28,7 +28,7 @@ from jgdn.model.config import FP8_BLOCK, ModelConfig
 from jgdn.pallas.grouped import Grouped, Scheme
 
 SLAB_VALUES = 16 << 20
-THREADS = min(8, os.cpu_count() or 1)
+THREADS = min(8, loky.cpu_count())
 
 Dtypes = Mapping[Parameter, np.dtype | Scheme]  # the parameters to load, with the type that each is to have
 Parts = dict[int, list[jax.Array]]  # by a device's rank: the leaves of its share

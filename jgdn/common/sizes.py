@@ -3,6 +3,7 @@
 BLOCK = 64  # tokens in one tile of the tensor cores, one chunk of the delta rule, and one KV page
 GROUP = 128  # the side of a block of FP8 weights, and the columns of an FP8 activation that share a scale
 FP8_MAX = 448.0  # e4m3's largest value
+GIB = 2**30
 
 
 def round_up(number: int, multiple: int) -> int:

@@ -5,9 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
-import psutil
 
-from jgdn.common.sizes import BLOCK, pages_for
+from jgdn.common.sizes import BLOCK, GIB, pages_for
 from jgdn.common.table import Bucket
 from jgdn.device.cache import CacheLayout
 from jgdn.device.paging import pages_for_state
@@ -16,21 +15,11 @@ from jgdn.model.config import ModelConfig
 from jgdn.model.mixer import CacheSizes
 from jgdn.model.numerics import FAST, Numerics
 
-GIB = 2**30
 STAGING_SLOTS = 4  # a state that a prompt leaves for the prefix cache waits in a free slot until its step ends
 
 
 class DoesNotFit(EngineError):
     pass
-
-
-def available(device: Any, share: float, taken: float) -> int:
-    """Bytes that the engine may use: `share` of the device, of which JAX has `taken` so much."""
-    if device.platform == "cpu":
-        return int(psutil.virtual_memory().available * share)
-    stats = device.memory_stats()
-    budget = min(stats["bytes_limit"] * share / taken, stats["bytes_limit"] - stats["bytes_in_use"])
-    return int(budget) >> 26 << 26  # rounded, so that each start gets the same shapes and finds its programs cached
 
 
 def bytes_on_device(tree: Any) -> int:

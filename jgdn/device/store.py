@@ -2,6 +2,8 @@
 
 JAX's persistent cache is keyed by the lowered program, and lowering takes most of a start. So each executable is filed
 under what it was made from instead.
+
+Loading one runs code, so nothing is loaded that another user could have written.
 """
 
 import contextlib
@@ -12,6 +14,7 @@ import os
 import pickle
 import platform
 import re
+import stat
 import tempfile
 from functools import cache
 from pathlib import Path
@@ -23,9 +26,7 @@ from jax.experimental import serialize_executable
 log = logging.getLogger("jgdn")
 
 MAX_BYTES = 4 << 30
-_PACKAGES = re.compile(
-    r"jax|flax|numpy|ml.dtypes|nvidia", re.IGNORECASE
-)  # with jaxlib, its plugins and CUDA's libraries
+_PACKAGES = re.compile(r"jax|flax|numpy|ml.dtypes|nvidia", re.IGNORECASE)  # and jaxlib, its plugins, CUDA's libraries
 _TRACED = ("common/**/*.py", "device/**/*.py", "model/**/*.py", "pallas/**/*.py", "jax_internals.py")
 _SETTINGS = ("XLA_FLAGS", "MOSAIC_GPU_", "NVIDIA_TF32_OVERRIDE")
 _DIGEST = hashlib.sha256().digest_size
@@ -62,6 +63,27 @@ def _processor(device: Any) -> str:
     return platform.processor()
 
 
+def _is_private(status: os.stat_result) -> bool:
+    """Whether only this user, or root, can write to a file or folder."""
+    return status.st_uid in (os.geteuid(), 0) and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
+
+
+def _digest(file: Path, content: bytes) -> bytes:
+    """It covers the name, so that one program cannot be renamed to pass for another."""
+    return hashlib.sha256(file.name.encode() + content).digest()
+
+
+def open_store(devices: list[Any]) -> "Store | None":
+    """The store in the default folder, unless there is none or others can write to it."""
+    if not (folder := default_folder(devices[0])):
+        return None
+    with contextlib.suppress(OSError):  # it is made, for this user alone, by the first program that is saved
+        if not _is_private(folder.stat()):
+            log.warning("Not using the compiled programs in %s: another user owns it or can write to it.", folder)
+            return None
+    return Store(folder, devices)
+
+
 class Store:
     """The least recently used entries go when the folder outgrows `max_bytes`. Processes may share it."""
 
@@ -75,8 +97,11 @@ class Store:
         """The executable, and the notes that were saved with it."""
         file = self._file(identity)
         try:
-            content = file.read_bytes()
-            if hashlib.sha256(content[_DIGEST:]).digest() != content[:_DIGEST]:
+            with file.open("rb") as opened:  # the folder may have been swapped since it was checked
+                if not _is_private(os.fstat(opened.fileno())):
+                    raise PermissionError("another user owns it or can write to it")
+                content = opened.read()
+            if _digest(file, content[_DIGEST:]) != content[:_DIGEST]:
                 raise ValueError("it is damaged")
             (code, takes, gives), notes = pickle.loads(content[_DIGEST:])
             compiled = serialize_executable.deserialize_and_load(code, takes, gives, execution_devices=self._devices)
@@ -94,9 +119,10 @@ class Store:
         try:
             content = pickle.dumps((serialize_executable.serialize(compiled), notes))
             self._folder.mkdir(parents=True, exist_ok=True, mode=0o700)
-            with tempfile.NamedTemporaryFile(dir=self._folder, delete=False) as partial:
-                partial.write(hashlib.sha256(content).digest() + content)
-            os.replace(partial.name, file)
+            with contextlib.suppress(FileNotFoundError), tempfile.NamedTemporaryFile(dir=self._folder) as partial:
+                partial.write(_digest(file, content) + content)
+                partial.flush()
+                os.replace(partial.name, file)  # which leaves the temporary file nothing to delete
             self._prune()
         except Exception as error:
             log.warning("The next start will be slower, since %s cannot be written: %s", file, error)

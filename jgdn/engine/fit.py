@@ -13,6 +13,7 @@ from jgdn.common.table import Bucket, make_buckets
 from jgdn.device import memory
 from jgdn.device.drafter import Drafter
 from jgdn.device.mtp_drafter import MTPDrafter
+from jgdn.device.platform import MOST_OF_A_CARD
 from jgdn.device.programs import abstract_draft_weights
 from jgdn.engine.options import MOST_REQUESTS, Options
 from jgdn.errors import EngineError
@@ -26,7 +27,6 @@ MAX_DRAFTS = 15
 SIZES = ((MOST_REQUESTS, 2048), (16, 2048), (8, 2048), (8, 1024), (4, 1024), (4, 512), (2, 512), (1, 512), (1, 256))
 EXPERT_STEP = 4096  # tokens. A step reads nearly every expert, so a long prompt is quicker in fewer of them
 CONTEXTS = (32_768, 16_384, 8_192, 4_096, 1)  # those are given up for the first of these that can be had
-MOST_OF_A_CARD = 0.95  # the driver and the kernels' code need the rest
 
 
 def numerics_for(options: Options) -> Numerics:
@@ -74,6 +74,7 @@ class MemoryPlanner:
     for_images: int = 0  # of those: the vision tower, and room for the largest image
     cpu: bool = False
     drafter: Drafter = field(default_factory=MTPDrafter)  # unless the options ask for no drafts
+    could_use_more: bool = True  # whether a higher gpu_memory_utilization would raise `total`
 
     def fit(self) -> Layout:
         try:
@@ -132,7 +133,7 @@ class MemoryPlanner:
         for name in ("max_model_len", "max_num_seqs", "max_num_batched_tokens", "num_gpu_blocks_override"):
             if getattr(self.options, name):
                 yield {name: None}
-        if self.options.gpu_memory_utilization < MOST_OF_A_CARD:
+        if self.could_use_more and self.options.gpu_memory_utilization < MOST_OF_A_CARD:
             yield {"gpu_memory_utilization": MOST_OF_A_CARD}
         if self.for_images:
             yield {"language_model_only": True}

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from jgdn.checkpoint import Checkpoint
-from jgdn.common.sizes import pages_for
+from jgdn.common.sizes import GIB, pages_for
 from jgdn.device import memory
 from jgdn.device.drafter import Drafter
 from jgdn.device.platform import start_jax
@@ -65,17 +65,17 @@ def plan(checkpoint: Checkpoint, options: Options, drafter: Drafter, for_images:
     config, devices, caching = checkpoint.config, options.tensor_parallel_size, options.enable_prefix_caching
     row_widths(config, options, drafter, 1)  # these two refuse what is wrong whatever the device
     checkpoint.dtypes("float32", options.quantization, devices, mtp=True)
-    platform = start_jax(options.gpu_memory_utilization, options.kv_offloading_size)
+    platform = start_jax(options.gpu_memory_utilization, devices, options.kv_offloading_size)
     mesh = make_mesh(devices)
     device = mesh.devices.flat[0]
     cpu = device.platform == "cpu"
     dtype = activation_type(options, cpu)
     card = kernel_card(options.kernels, device, dtype)
 
-    total = memory.available(device, options.gpu_memory_utilization, platform.fraction) // (devices if cpu else 1)
-    planner = MemoryPlanner(checkpoint, options, mesh, dtype, total, for_images, cpu, drafter)
+    total, could_use_more = platform.available(list(mesh.devices.flat), options.gpu_memory_utilization)
+    planner = MemoryPlanner(checkpoint, options, mesh, dtype, total, for_images, cpu, drafter, could_use_more)
     params, drafter, draft_weights, buckets, sizes = planner.fit()
-    host_pages = math.floor(options.kv_offloading_size * memory.GIB / (sizes.page_size * devices)) * caching
+    host_pages = math.floor(options.kv_offloading_size * GIB / (sizes.page_size * devices)) * caching
     most_steps = _most_steps(options, config, params, card is not None)
     shapes = Shapes(
         *(config, mesh, dtype, params, drafter, draft_weights, buckets, sizes.slots, sizes.pages),

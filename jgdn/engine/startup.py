@@ -18,7 +18,7 @@ from jgdn.device.drafter import Drafter
 from jgdn.device.mtp_drafter import MTPDrafter
 from jgdn.device.programs import Shapes
 from jgdn.device.runner import Runner
-from jgdn.device.store import Store, default_folder
+from jgdn.device.store import open_store
 from jgdn.engine.loop import Loop
 from jgdn.engine.multi_step import StepCounter
 from jgdn.engine.options import Options
@@ -34,8 +34,6 @@ SELDOM = 50_000  # new objects between two collections
 
 
 def _compiler(shapes: Shapes, card: Card | None, strict: bool) -> Compiler:
-    devices = list(shapes.mesh.devices.flat)
-    store = Store(folder, devices) if (folder := default_folder(devices[0])) else None
     # A drafter may be defined outside the package, whose source is all that the store knows.
     source = inspect.getsource(sys.modules[type(shapes.drafter).__module__])
     identity = repr((shapes.config, shapes.numerics, shapes.drafter, source))
@@ -46,7 +44,7 @@ def _compiler(shapes: Shapes, card: Card | None, strict: bool) -> Compiler:
         xla_options=shapes.numerics.xla_options,
         card=card,
         strict=strict,
-        store=store,
+        store=open_store(list(shapes.mesh.devices.flat)),
         identity=identity,
     )
 

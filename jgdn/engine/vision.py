@@ -62,7 +62,7 @@ def plan_with_tower(checkpoint: Checkpoint, tower: Tower, options: Options, draf
 
 
 def _plan(checkpoint: Checkpoint, tower: Tower, options: Options, drafter: Drafter) -> StartupPlan:
-    start_jax(options.gpu_memory_utilization, options.kv_offloading_size)
+    start_jax(options.gpu_memory_utilization, options.tensor_parallel_size, options.kv_offloading_size)
     cpu = jax.local_devices()[0].platform == "cpu"
     dtype = activation_type(options, cpu)
     most = min(tower.vision.most_tokens, options.max_model_len or tower.config.max_position_embeddings)

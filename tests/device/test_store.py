@@ -2,7 +2,9 @@
 
 import importlib.metadata
 import os
+import resource
 from types import SimpleNamespace
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -66,6 +68,48 @@ def test_a_damaged_entry_is_replaced(compiles, tmp_path, caplog, damage):
     file.write_bytes(damage(file.read_bytes()))
     assert [compiles(), compiles()] == [True, False]
     assert caplog.text.count("it is damaged") == 1
+
+
+@pytest.mark.parametrize("fault", [0o777, 0o770, 0o1777, "owner"])
+def test_a_folder_that_another_user_could_write_to_is_not_used(tmp_path, monkeypatch, caplog, fault):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    (folder := tmp_path / "jgdn" / "programs").mkdir(parents=True, mode=0o755)
+    assert store.open_store(jax.devices()[:1]) and not caplog.text
+    if fault != "owner":
+        folder.chmod(fault)
+    elif os.geteuid() == 0:
+        os.chown(folder, 65534, -1)
+    else:
+        monkeypatch.setattr(os, "geteuid", lambda: 65534)
+    assert store.open_store(jax.devices()[:1]) is None and "another user" in caplog.text
+
+
+def test_an_entry_that_others_could_write_to_or_that_was_renamed_is_not_loaded(compiles, tmp_path):
+    compiles("a")
+    (first,) = tmp_path.iterdir()
+    first.chmod(0o666)
+    assert [compiles("a"), compiles("a"), compiles("b")] == [True, False, True]
+    (second,) = set(tmp_path.iterdir()) - {first}
+    first.rename(second)
+    assert compiles("b")
+
+
+def test_a_write_that_fails_leaves_no_file(compiles, tmp_path):
+    usual = resource.getrlimit(resource.RLIMIT_FSIZE)
+    save = store.Store.save
+
+    def on_a_full_disk(*arguments):
+        resource.setrlimit(resource.RLIMIT_FSIZE, (100, usual[1]))
+        try:
+            with mock.patch.object(store.log, "warning") as warning:  # pytest's log is a file too
+                save(*arguments)
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, usual)
+        assert "too large" in str(warning.call_args)
+
+    with mock.patch.object(store.Store, "save", on_a_full_disk):
+        assert compiles()
+    assert not list(tmp_path.iterdir())
 
 
 def test_the_least_recently_used_entries_go_when_the_folder_is_full(compiles, tmp_path):

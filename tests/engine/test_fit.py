@@ -10,8 +10,8 @@ import pytest
 from jgdn import EngineError
 from jgdn.checkpoint import Checkpoint
 from jgdn.checkpoint.vision import Tower
-from jgdn.device import memory
 from jgdn.device.mtp_drafter import MTPDrafter
+from jgdn.device.platform import Platform
 from jgdn.engine import plan
 from jgdn.engine.fit import MemoryPlanner
 from jgdn.engine.options import Options
@@ -28,7 +28,7 @@ def fit(shape, gib, stored=None, **options):
 
 
 def plan_int4_with_images(monkeypatch, shape, gib, **options):
-    monkeypatch.setattr(memory, "available", lambda *_: int(0.9 * gib * 2**30))
+    monkeypatch.setattr(Platform, "available", lambda *_: (int(0.9 * gib * 2**30), True))
     monkeypatch.setattr(plan, "MemoryPlanner", lambda *arguments: replace(MemoryPlanner(*arguments), cpu=False))
     checkpoint, tower = Checkpoint(SHAPES[shape]), Tower(replace(SHAPES[shape], vision=VisionConfig()))
     chosen = Options(load_format="dummy", quantization="int4", dtype="bfloat16", **options)
