@@ -1,4 +1,4 @@
-"""The two ways in which a request fails: it was wrong, or the engine was."""
+"""The errors of a request, which is either invalid or failed by the engine, and helpers that validate its fields."""
 
 import re
 import reprlib
@@ -6,6 +6,7 @@ from typing import Any
 
 import msgspec
 
+CONTEXT_FULL = "context_length_exceeded"
 FORKED = (
     "This process was forked after JAX had started, and JAX's threads do not survive a fork. "
     "Make the engine after forking, or start processes with multiprocessing's 'spawn' method."
@@ -21,8 +22,16 @@ class RequestError(ValueError):
         self.code = code
 
 
+class ContextLengthError(RequestError):
+    """A prompt, with the reply that is asked for, does not fit in the context."""
+
+    def __init__(self, message: str, prompt_tokens: int = 0) -> None:
+        super().__init__(message, "prompt", CONTEXT_FULL)
+        self.prompt_tokens = prompt_tokens
+
+
 class EngineError(RuntimeError):
-    """The engine failed or was closed, and serves nothing more."""
+    """The engine could not start, has failed or is closed, or could not finish one request."""
 
 
 def refusal(name: str, expected: str, value: object) -> RequestError:
@@ -30,7 +39,7 @@ def refusal(name: str, expected: str, value: object) -> RequestError:
 
 
 def validate(value: Any, kind: Any, name: str = "") -> Any:
-    """`value` as the declared type `kind`, or a refusal that names the field at fault. `name` is the value's own."""
+    """Converts `value`, called `name`, to the type `kind`, or raises a RequestError that names the field at fault."""
     try:
         return msgspec.convert(value, kind)
     except msgspec.ValidationError as error:

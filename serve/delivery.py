@@ -1,4 +1,4 @@
-"""A job's updates as one JSON body, or as server-sent events."""
+"""Writes a job's updates as one JSON body, or as server-sent events."""
 
 import asyncio
 import time
@@ -6,11 +6,12 @@ from collections.abc import AsyncGenerator, Callable, Iterable, Iterator
 from typing import TypeVar
 
 from jgdn.engine.results import Update
-from serve.api.errors import CONTEXT_FULL, HttpError
+from jgdn.errors import CONTEXT_FULL
+from serve.api.errors import HttpError
 from serve.api.handler import ApiHandler
 from serve.api.long_answers import MANY_TOKENS, writes_of
 from serve.gate import Response, in_turn
-from serve.worker import Batch, Job
+from serve.worker import Job, Updates
 
 T = TypeVar("T")
 Part = TypeVar("Part")
@@ -25,7 +26,7 @@ async def whole_response(handler: ApiHandler, job: Job) -> Response:
 
 
 async def event_stream(handler: ApiHandler, job: Job, failed: Callable[[HttpError], None]) -> AsyncGenerator[bytes]:
-    """One write for all that a step gave, unless it is long."""
+    """The stream's writes: one for all that a step gave, unless that is long."""
     try:
         if data := handler.frame(handler.opening()):
             yield data
@@ -37,7 +38,7 @@ async def event_stream(handler: ApiHandler, job: Job, failed: Callable[[HttpErro
             if job.done:
                 writes[-1] += handler.closing()
             elif not any(writes) and time.monotonic() - written >= KEEP_ALIVE_SECONDS:
-                writes = [handler.frame(handler.waiting())]
+                writes = [handler.frame(handler.keep_alive())]
             async for data in in_turn(writes):
                 yield data
                 written = time.monotonic()
@@ -47,9 +48,9 @@ async def event_stream(handler: ApiHandler, job: Job, failed: Callable[[HttpErro
 
 
 def summary(handler: ApiHandler) -> str:
-    """For the log."""
-    usages = [choice.usage for choice in handler.choices]
-    reasons = ", ".join(dict.fromkeys(choice.finish_reason or "abort" for choice in handler.choices))
+    """The request's counts, for its line in the log."""
+    usages = handler.usages
+    reasons = ", ".join(dict.fromkeys(reason or "abort" for reason in handler.finish_reasons))
     counts = (
         f"{sum(usage.prompt_tokens for usage in usages)} prompt tokens, "
         f"{sum(usage.cached_tokens for usage in usages)} cached, "
@@ -62,14 +63,13 @@ async def _consume(
     consumer: Callable[[Iterator[Part]], T],
     translate: Callable[[int, Update], Iterable[Part]],
     handler: ApiHandler,
-    batch: Batch,
+    batch: Updates,
 ) -> T:
-    """Off the event loop, if the batch is large."""
+    """Translates a batch of updates for `consumer`, off the event loop if the batch is large."""
 
     def parts() -> Iterator[Part]:
         for index, update in batch:
-            choice = handler.choices[index]
-            choice.usage, choice.finish_reason = update.usage, update.finish_reason
+            handler.usages[index], handler.finish_reasons[index] = update.usage, update.finish_reason
             yield from translate(index, update)
 
     tokens = sum(handler.tokens_in(index, update) for index, update in batch)

@@ -14,8 +14,8 @@ import msgspec
 from jgdn.engine.command import version
 from jgdn.engine.options import Options, add_arguments, from_arguments, json_object
 from jgdn.model.config import SHAPES
+from jgdn.text.thinking import default_settings
 from serve import vllm_flags
-from serve.api.thinking import default_settings
 from serve.settings import Settings, environment_keys
 
 _TAKE_PATHS = {"config", "download_dir", "allowed_local_media_path", "allowed_origins", "ray_address"}
@@ -107,7 +107,7 @@ def _parser(replicated: bool) -> argparse.ArgumentParser:
     several: dict[str, Any] = {"nargs": "+", "default": [], "metavar": "HOST"}
     add("--allowed-hosts", **several, help="names that clients may reach it by, besides local ones; * is a wildcard")
     add("--allowed-media-domains", **several, help="fetch images from these (default: none)")
-    add("--allowed-local-media-path", type=_folder, metavar="FOLDER", help="read file: URLs under this (default: none)")
+    add("--shared-prefix-cache", action="store_true", help="let API keys share the prefix and image caches")
     template: dict[str, Any] = {"dest": "template_defaults", "type": json_object, "default": {}, "metavar": "JSON"}
     add("--default-chat-template-kwargs", **template, help="the chat template's variables; a request's own win")
     add("--stop-in-thinking", action=argparse.BooleanOptionalAction, default=True, help="where stop strings apply")
@@ -186,14 +186,6 @@ def _typed(kind: type, least: int, most: int | None = None) -> Callable[[str], A
             raise argparse.ArgumentTypeError(f"must be from {least} {f'to {most}' if most else 'up'}") from None
 
     return convert
-
-
-def _folder(text: str) -> str | None:
-    if not text:  # vLLM's default, which must not come to mean the working folder
-        return None
-    if not (path := Path(text).expanduser()).is_dir():
-        raise argparse.ArgumentTypeError(f"{text} is not a folder")
-    return str(path.resolve())
 
 
 def _origins(text: str) -> list[str]:

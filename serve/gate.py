@@ -38,6 +38,7 @@ class Incoming:
     headers: Mapping[str, str]  # looked up by lower-case names
     body: AsyncIterable[bytes]  # read only after the key has been checked
     id: str = field(init=False)
+    key_id: str | None = field(default=None, init=False)  # the digest of its API key, once that has been checked
     outcome: str | None = ""  # what its line in the log says besides the status. None: it has no line unless it fails
 
     def __post_init__(self) -> None:
@@ -176,8 +177,12 @@ class Gate:
         if self._keys and request.path not in _OPEN_PATHS:
             scheme, _, key = request.headers.get("authorization", "").partition(" ")
             keys = key if scheme.lower() == "bearer" else "", request.headers.get("x-api-key", "")
-            if not sum(hmac.compare_digest(_digest(key.strip()), known) for key in keys for known in self._keys):
+            matched = [
+                known for key in keys for known in self._keys if hmac.compare_digest(_digest(key.strip()), known)
+            ]
+            if not matched:
                 raise HttpError(401, "The API key is missing or wrong.", code="invalid_api_key")
+            request.key_id = matched[0].hex()
 
     def _cross_origin(self, request: Incoming) -> dict[str, str]:
         origin, allowed = request.headers.get("origin"), self._settings.allowed_origins

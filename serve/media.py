@@ -1,16 +1,15 @@
-"""Images that a request names by URL. None is fetched or read unless the server's flags allow its place."""
+"""Fetches the images that a request names by URL. The server's flags must allow each host and folder."""
 
 import asyncio
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
-from urllib.request import url2pathname
 
 import aiohttp
 from yarl import URL
 
 from jgdn.errors import RequestError, validate
-from jgdn.text.image_files import check_bytes, read_file, refused
+from jgdn.text.image_files import check_bytes, read_allowed_file, refused
 from jgdn.text.messages import IMAGE_TYPES, Part, source_of
 from serve.api.protocol import Json
 from serve.settings import Settings
@@ -24,7 +23,7 @@ Found = tuple[str, Json]  # a part's place in the body, and the part
 
 
 def image_parts(body: Json) -> list[Found]:
-    """In any dialect, inside tool results too."""
+    """The body's image parts, in any dialect, inside tool results too."""
     return [found for name in ("messages", "input") for found in _within(body.get(name), name)]
 
 
@@ -40,11 +39,11 @@ def _within(items: Any, path: str) -> Iterator[Found]:
 
 
 class Fetcher:
-    """For one request."""
+    """Fetches one request's images, within limits that they share."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, folder: Path | None) -> None:
         self._domains = {domain.lower() for domain in settings.allowed_media_domains}
-        self._folder = settings.allowed_local_media_path
+        self._folder = folder
         self._received = 0
 
     async def fill_in(self, parts: Sequence[Found]) -> None:
@@ -71,7 +70,7 @@ class Fetcher:
             async with asyncio.timeout(FETCH_SECONDS):
                 url = URL(text)
                 if url.scheme == "file":
-                    return await asyncio.to_thread(self._read, url, name)
+                    return await asyncio.to_thread(self._read, text, name)
                 return await self._download(session, url, name)
         except RequestError:
             raise
@@ -81,7 +80,7 @@ class Fetcher:
             raise refused(name, f"the image could not be fetched ({type(error).__name__}).") from None
 
     async def _download(self, session: aiohttp.ClientSession, url: URL, name: str) -> bytes:
-        """The URL that is checked is the very object that is fetched, so no two parsers can disagree on its host."""
+        """Follows redirects itself. It fetches the object that it checked, so no two parsers can disagree on a host."""
         for redirects in range(MAX_REDIRECTS + 1):
             if url.scheme not in ("http", "https"):
                 raise refused(name, "an image's URL must start with data:, http:, https: or file:.")
@@ -104,14 +103,9 @@ class Fetcher:
                 return bytes(data)
         raise refused(name, f"the image is redirected more than {MAX_REDIRECTS} times.")
 
-    def _read(self, url: URL, name: str) -> bytes:
-        if self._folder is None:
-            raise refused(name, "a file: URL needs --allowed-local-media-path. A data URL always works.")
-        path = Path(url2pathname(url.raw_path)).resolve()
-        if url.host not in (None, "localhost") or not path.is_relative_to(Path(self._folder).resolve()):
-            raise refused(name, "the file is not under --allowed-local-media-path.")
+    def _read(self, url: str, name: str) -> bytes:
         self._count(0, name)  # before it is read, since the request's other files are being read too
-        data = read_file(path, name)
+        data = read_allowed_file(url, name, self._folder)
         self._count(len(data), name)
         return data
 

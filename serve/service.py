@@ -2,10 +2,11 @@
 
 import asyncio
 import contextlib
+import random
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
@@ -13,8 +14,7 @@ from prometheus_client import CONTENT_TYPE_LATEST
 
 from jgdn.engine.command import version
 from jgdn.errors import EngineError, RequestError
-from jgdn.text.grammar import Grammar, GrammarCompiler
-from jgdn.text.lark import Format
+from jgdn.text.builder import Caller
 from serve import delivery
 from serve.api.errors import HttpError
 from serve.api.handler import ApiHandler
@@ -32,7 +32,6 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-MAX_COMPILING = 4  # grammars at a time
 MAX_IMAGE_BYTES = 8 * 2**30  # of decoded pixels, in all open requests: a small file can hold a great many
 _LARGE_BODY = 256 * 2**10
 _PAGE = Path(__file__).with_name("chat.html")
@@ -44,14 +43,15 @@ class _WithImages(NamedTuple):
 
 
 class Service:
-    """Make it on the event loop that will call it."""
+    """The HTTP API of one engine. Make it on the event loop that will call it."""
 
     def __init__(self, engine: "Engine", settings: Settings) -> None:
         self.engine = engine
         self.settings = settings
-        self.model = ServedModel(
-            engine, settings.model_names, settings.template_defaults, settings.stop_in_thinking, settings.seed
-        )
+        defaults = {**engine.builder.sampling_defaults, "stop_in_thinking": settings.stop_in_thinking}
+        builder = replace(engine.builder, sampling_defaults=defaults, template_defaults=settings.template_defaults)
+        seeds = None if settings.seed is None else random.Random(settings.seed)
+        self.model = ServedModel(builder, settings.model_names, seeds)
         self.gate = Gate(settings, self._dispatch)
         self._started = int(time.time())
         self.metrics = Metrics(self.model.names[0], engine.stats)
@@ -60,9 +60,6 @@ class Service:
         # Large bodies have a thread of their own, so that they cannot hold up ordinary requests.
         self._small, self._large = ThreadPoolExecutor(4, "tokenize"), ThreadPoolExecutor(1, "tokenize-large")
         self._images, self._image_bytes = ThreadPoolExecutor(4, "images"), 0
-        self._compiler = GrammarCompiler(engine.tokenizer, engine.config.vocab_size, engine.end_tokens)
-        # Each grammar is a process, so requests that are far from a slot wait for theirs.
-        self._grammars, self._compiling = asyncio.Semaphore(2 * engine.max_num_seqs), asyncio.Semaphore(MAX_COMPILING)
         self._draining = False
         if template := engine.tokenizer.template:
             self._large.submit(template.compile)  # a broken one is reported to each chat
@@ -78,6 +75,12 @@ class Service:
         }
 
     def check_health(self) -> None:
+        """Raises the error behind a 503, whenever a request for tokens would get one."""
+        self._check_running()
+        self.engine.check_health()
+
+    def _check_running(self) -> None:
+        """An engine that is asleep passes this: it can tokenize, and a request that comes while it wakes waits."""
         if self.engine.error is not None:
             raise EngineError(f"The engine has failed: {self.engine.error}")
         if self._draining:
@@ -92,7 +95,6 @@ class Service:
         finally:
             self._worker.abort_all(EngineError("The server shut down before this request finished."))
             self._logging.cancel()
-            self._compiler.close()
 
     async def _dispatch(self, request: Incoming, held: contextlib.AsyncExitStack) -> Response:
         path = "/v1/models" if request.path.startswith("/v1/models/") else request.path
@@ -103,28 +105,33 @@ class Service:
             raise HttpError(405, f"{path} takes {method}.")
         return await route(request, held)
 
-    async def _prepare(self, work: Callable[[Json], T], request: Incoming, held: contextlib.AsyncExitStack) -> T:
+    async def _prepare(
+        self, work: Callable[[ServedModel, Json], T], request: Incoming, held: contextlib.AsyncExitStack
+    ) -> T:
         """Admit a request and read its body. Parsing, templates, tokenising and images run off the event loop."""
-        self.check_health()
+        self._check_running()
         held.enter_context(self.gate.places(1))
         data = await request.read()
+        caller = Caller(None if self.settings.shared_prefix_cache else request.key_id)
+        held.callback(caller.left.set)
+        model = self.model.called_by(caller)
 
         def run() -> T | _WithImages:
             body = parse_body(data)
             self.model.check_name(body.get("model", ""))
-            return _WithImages(body, parts) if (parts := image_parts(body)) else work(body)
+            return _WithImages(body, parts) if (parts := image_parts(body)) else work(model, body)
 
         off_loop = asyncio.get_running_loop().run_in_executor
         result = await off_loop(self._large if len(data) > _LARGE_BODY else self._small, run)
         if not isinstance(result, _WithImages):
             return result
-        self.engine.image_reader.admit([name for name, _ in result.parts])
-        await Fetcher(self.settings).fill_in(result.parts)
-        return await off_loop(self._images, work, result.body)
+        model.builder.images.admit([name for name, _ in result.parts])
+        await Fetcher(self.settings, model.builder.images.folder).fill_in(result.parts)
+        return await off_loop(self._images, work, model, result.body)
 
     @contextlib.contextmanager
     def _holding_images(self, handler: ApiHandler) -> Iterator[None]:
-        size = sum(image.patches.nbytes for choice in handler.choices[:1] for _, image in choice.images.placed)
+        size = sum(image.patches.nbytes for request in handler.requests[:1] for _, image in request.images.placed)
         if size and self._image_bytes and self._image_bytes + size > MAX_IMAGE_BYTES:
             raise HttpError(429, "The server holds as many images as it can.", code="rate_limit_exceeded")
         self._image_bytes += size
@@ -135,13 +142,12 @@ class Service:
 
     async def _generate(self, request: Incoming, held: contextlib.AsyncExitStack) -> Response:
         arrived, translate = time.monotonic(), GENERATING[request.path]
-        handler = await self._prepare(lambda body: translate(self.model, body, request.id), request, held)
-        if len(handler.choices) > self.settings.max_concurrent_requests:
+        handler = await self._prepare(lambda model, body: translate(model, body, request.id), request, held)
+        if len(handler.requests) > self.settings.max_concurrent_requests:
             raise RequestError(f"This server takes {self.settings.max_concurrent_requests} choices at most.", "n")
-        held.enter_context(self.gate.places(max(0, len(handler.choices) - 1)))
+        held.enter_context(self.gate.places(max(0, len(handler.requests) - 1)))
         held.enter_context(self._holding_images(handler))
-        grammar = await self._compile(handler.format, held) if handler.format else None
-        job = held.enter_context(self._worker.run(handler.choices, grammar, arrived))
+        job = await held.enter_async_context(self._worker.run(handler, arrived))
 
         def report(failure: HttpError | None = None) -> None:
             request.outcome = request.outcome or (failure.summary if failure else delivery.summary(handler))
@@ -156,19 +162,17 @@ class Service:
         headers |= {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
         return Response(events, "text/event-stream", headers=headers)
 
-    async def _compile(self, wanted: Format, held: contextlib.AsyncExitStack) -> Grammar:
-        await held.enter_async_context(self._grammars)
-        async with self._compiling:
-            grammar = held.enter_context(contextlib.closing(self._compiler.compile(wanted)))
-            await asyncio.wrap_future(grammar.compiled)
-        return grammar
-
     async def _compute(self, request: Incoming, held: contextlib.AsyncExitStack) -> Response:
-        work = partial(COMPUTING[request.path], self.model)
-        return await self._prepare(lambda body: Response.json(work(body)), request, held)
+        work = COMPUTING[request.path]
+        return await self._prepare(lambda model, body: Response.json(work(model, body)), request, held)
 
     async def _models(self, request: Incoming, held: contextlib.AsyncExitStack) -> Response:
-        card = {"object": "model", "created": self._started, "owned_by": "jgdn", "max_model_len": self.model.context}
+        card = {
+            "object": "model",
+            "created": self._started,
+            "owned_by": "jgdn",
+            "max_model_len": self.engine.max_model_len,
+        }
         if name := request.path.removeprefix("/v1/models").removeprefix("/"):
             self.model.check_name(name)
             return Response.json({"id": name, **card})

@@ -21,7 +21,7 @@ class Settings:
     shutdown_timeout: float = 30.0
     stop_in_thinking: bool = True  # the default of that field, on every route but /v1/messages
     allowed_media_domains: tuple[str, ...] = ()  # the only hosts that images are fetched from
-    allowed_local_media_path: str | None = None  # the only folder that they are read from
+    shared_prefix_cache: bool = False  # all API keys share the prefix and image caches
     seed: int | None = None  # makes the seeds of requests that bring none
 
     def __post_init__(self) -> None:

@@ -1,45 +1,40 @@
-"""Carry updates from the engine's thread to the coroutines that wait for them."""
+"""Carries updates from the engine's thread to the coroutines that wait for them."""
 
 import asyncio
 import contextlib
 import time
 from collections import deque
-from collections.abc import AsyncIterator, Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import AsyncIterator, Callable
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
 
 from jgdn.engine.results import Update
-from jgdn.text.grammar import Grammar, GrammarConstraint
+from jgdn.errors import EngineError
 from serve.api.errors import HttpError
-from serve.api.handler import Choice
+from serve.api.handler import ApiHandler
 from serve.metrics import Metrics
 
 if TYPE_CHECKING:
     from jgdn.engine.engine import Engine
 
-MAX_UNREAD_TOKENS = 32_768  # held for a client whose socket is full
+MAX_UNREAD_TOKENS = 32_768  # held for a stream whose socket is full
 
-Batch = list[tuple[int, Update]]  # each with the index of its choice
-
-
-@dataclass
-class _Running:
-    cancel: Callable[[], None]
-    constraint: GrammarConstraint | None
-    first_update: float | None = None
-    last_update: float = 0.0
+Updates = list[tuple[int, Update]]  # each with the index of its choice
 
 
 class Job:
     """The engine's requests for one HTTP request. Only the event loop touches it."""
 
-    def __init__(self, metrics: Metrics, arrived: float) -> None:
-        self.running: dict[int, _Running] = {}
-        self._metrics = metrics
+    def __init__(self, handler: ApiHandler, metrics: Metrics, arrived: float) -> None:
+        # Each unfinished choice, with the times of its first and last updates once it has had one.
+        self.running: dict[int, tuple[float, float] | None] = dict.fromkeys(range(len(handler.requests)))
+        self.cancel: Callable[[], None] = lambda: None
+        self.started = False  # its grammar, if any, has compiled
+        self._metrics, self._streamed = metrics, handler.stream
         self._arrived, self._submitted = arrived, time.monotonic()
         self._most_tokens = 0
-        self._unread: Batch = []
+        self._unread: Updates = []
         self._unread_tokens = 0
         self._error: BaseException | None = None
         self._changed = asyncio.Event()
@@ -49,7 +44,7 @@ class Job:
         """Every choice has finished, and all of its updates have been read."""
         return not (self.running or self._unread or self._error)
 
-    async def batches(self, patience: float) -> AsyncIterator[Batch]:
+    async def batches(self, patience: float) -> AsyncIterator[Updates]:
         """Everything that has arrived since the last batch, which after `patience` seconds may be nothing."""
         while not self.done:
             timer = asyncio.get_running_loop().call_later(patience, self._changed.set)
@@ -62,38 +57,35 @@ class Job:
                 raise self._error
 
     def receive(self, choice: int, update: Update, now: float) -> None:
-        running = self.running.get(choice)
-        if running is None:  # cancelled while this update was on its way
+        if choice not in self.running:  # cancelled while this update was on its way
             return
         if update.error:
             self.abort(update.error)
             return
-        if running.first_update is None:
-            running.first_update = now
-            self._metrics.first_token(now - self._arrived, update.usage.queue_seconds)
+        if times := self.running[choice]:
+            self._metrics.next_tokens(now - times[1])
         else:
-            self._metrics.next_tokens(now - running.last_update)
-        running.last_update = now
+            self._metrics.first_token(now - self._arrived, update.usage.queue_seconds)
+        first = times[0] if times else now
+        self.running[choice] = first, now
         if update.finish_reason:
             self._metrics.finished(update.finish_reason, now - self._arrived)
-            self._metrics.completed(update.usage, running.first_update - self._submitted, now - running.first_update)
+            self._metrics.completed(update.usage, first - self._submitted, now - first)
             self._most_tokens = max(self._most_tokens, update.usage.completion_tokens)
             del self.running[choice]
             if not self.running:
                 self._metrics.all_completed(self._most_tokens)
-            elif running.constraint:
-                running.constraint.release()
         self._unread.append((choice, update))
         self._unread_tokens += len(update.tokens)
         self._changed.set()
-        if self._unread_tokens > MAX_UNREAD_TOKENS:
+        if self._streamed and self._unread_tokens > MAX_UNREAD_TOKENS:
             self._unread = []
             self.abort(HttpError(408, f"The client fell {MAX_UNREAD_TOKENS} tokens behind.", code="client_too_slow"))
 
     def abort(self, error: BaseException | None = None) -> None:
         """Cancel whatever still runs. With an error, the reader gets it after the updates that came before it."""
-        for running in self.running.values():
-            running.cancel()
+        self.cancel()
+        for _ in self.running if self.started else ():
             self._metrics.finished("error" if error else "abort", time.monotonic() - self._arrived)
         self.running.clear()
         self._error = self._error or error
@@ -111,17 +103,19 @@ class Worker:
         self._mail: deque[tuple[Job, int, Update, float]] = deque()
         self._woken = False
 
-    @contextlib.contextmanager
-    def run(self, choices: Sequence[Choice], grammar: Grammar | None, arrived: float) -> Iterator[Job]:
-        """Leaving the block, for any reason, frees the job's slots."""
-        job = Job(self._metrics, arrived)
+    @contextlib.asynccontextmanager
+    async def run(self, handler: ApiHandler, arrived: float) -> AsyncIterator[Job]:
+        """Waits for the grammar, which may be refused. Leaving the block, for any reason, frees the job's slots."""
+        job, client = Job(handler, self._metrics, arrived), self._engine.client
+        submission = client.submit(enumerate(handler.requests), partial(self._post, job))
+        job.cancel = partial(client.cancel, submission)
         self._jobs.add(job)
         try:
-            for index, choice in enumerate(choices):
-                constraint = grammar.constraint() if grammar else None
-                sink = partial(self._post, job, index)
-                request = self._engine.submit(choice.prompt, choice.params, sink, constraint, choice.images)
-                job.running[index] = _Running(partial(self._engine.cancel, request), constraint)
+            if not submission.started.done():
+                await asyncio.wrap_future(submission.started)
+            if error := submission.started.result():
+                raise self._blame(error)
+            job.started = True
             yield job
         finally:
             self._jobs.remove(job)
@@ -143,4 +137,11 @@ class Worker:
         self._woken = False  # before reading, so that an update posted from now on wakes the loop again
         while self._mail:
             job, choice, update, now = self._mail.popleft()
-            job.receive(choice, update, now)
+            job.receive(choice, replace(update, error=self._blame(update.error)) if update.error else update, now)
+
+    def _blame(self, error: BaseException) -> BaseException:
+        """An EngineError is a 503 only if /health says the same. One that ended this request alone is a 500."""
+        with contextlib.suppress(EngineError):
+            self._engine.check_health()
+            return HttpError(500, str(error), code="generation_failed") if isinstance(error, EngineError) else error
+        return error

@@ -1,6 +1,7 @@
 """Each folder imports only from those below it, and the upper ones that do without jax stay so."""
 
 import ast
+import graphlib
 import subprocess
 import sys
 from pathlib import Path
@@ -44,6 +45,24 @@ def test_no_import_points_upwards(package):
     pairs = [(module_of(file), name) for file in (ROOT / package).rglob("*.py") for name in imports(file)]
     assert pairs and not [(own, name) for own, name in pairs if level(name) is not None and level(name) < level(own)]
     assert not [(own, name) for own, name in pairs if name.partition(".")[0] == "tests"]
+
+
+def test_there_is_no_import_circle():
+    """Imports inside functions and under TYPE_CHECKING count too."""
+    files = [file for package in ("jgdn", "serve") for file in (ROOT / package).rglob("*.py")]
+    modules = {module_of(file).removesuffix(".__init__"): file for file in files}
+
+    def imported(file):
+        for node in ast.walk(ast.parse(file.read_text())):
+            if isinstance(node, ast.Import):
+                yield from (alias.name for alias in node.names)
+            elif isinstance(node, ast.ImportFrom):
+                names = [f"{node.module}.{alias.name}" for alias in node.names]
+                yield from (name if name in modules else node.module for name in names)
+
+    graph = {module: modules.keys() & imported(file) for module, file in modules.items()}
+    assert "jgdn.engine.client" in graph["jgdn.engine.engine"] and "jgdn.engine.engine" in graph["serve.service"]
+    graphlib.TopologicalSorter(graph).prepare()  # raises a CycleError that names the circle
 
 
 def test_text_and_scheduling_need_no_jax():

@@ -1,12 +1,11 @@
-"""`Engine`: the door to a running model, for any number of threads."""
+"""`Engine`: the Python API of a running model, safe to call from any number of threads."""
 
 import asyncio
 import contextlib
 import os
 import weakref
-from collections.abc import AsyncGenerator, Generator, Mapping, Sequence
-from dataclasses import fields, replace
-from functools import cached_property
+from collections.abc import AsyncGenerator, Callable, Generator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -16,32 +15,28 @@ from tqdm.auto import tqdm
 from jgdn.checkpoint import Checkpoint, CheckpointError, open_checkpoint, settings
 from jgdn.common.table import MAX_END_TOKENS
 from jgdn.device.drafter import Drafter
-from jgdn.engine.batch import Batch, completion
+from jgdn.engine.client import Client
 from jgdn.engine.options import Options
-from jgdn.engine.output import Constraint, Output, Sink
-from jgdn.engine.prompts import Orders, Prompt, Sampling, order
+from jgdn.engine.output import Constraint, Sink
+from jgdn.engine.prompts import Call, Prompt, Sampling
 from jgdn.engine.results import Token, Update
 from jgdn.engine.startup import start
 from jgdn.engine.vision import chosen_tower
 from jgdn.engine.weights import Weights
 from jgdn.errors import EngineError, RequestError
-from jgdn.schedule.images import NO_IMAGES, PromptImages
-from jgdn.schedule.request import Limits, Request
+from jgdn.schedule.request import Request
 from jgdn.schedule.sampling_params import SamplingParams
 from jgdn.schedule.stats import Stats
-from jgdn.text.grammar import GrammarCompiler
-from jgdn.text.image_options import most_images
+from jgdn.text.builder import GenerationRequest, RequestBuilder
+from jgdn.text.image_options import media_folder, most_images
 from jgdn.text.images import ImageReader
-from jgdn.text.tags import END_THINK, THINK
 from jgdn.text.tokenizer import Tokenizer
-
-TokenIds = Sequence[int] | np.ndarray
 
 
 class Engine:
     """Loads `model`, which is "demo", a folder or a hub id. The keywords are the fields of `options.Options`."""
 
-    image_reader = ImageReader()
+    _paused: str | None = None  # why requests are refused for now, as while it is asleep
 
     def __init__(
         self, model: str | os.PathLike[str] = "demo", *, drafter: Drafter | None = None, **options: Any
@@ -57,7 +52,7 @@ class Engine:
             kv_scales=chosen.kv_cache_dtype.startswith("fp8"),
         )
         self.config = checkpoint.config
-        self.sampling_defaults, self.max_new_tokens = _sampling_defaults(checkpoint, chosen)
+        defaults, max_new_tokens = _sampling_defaults(checkpoint, chosen)
         self.tokenizer = Tokenizer(checkpoint.folder, chosen.chat_template)
         self.end_tokens = tuple(
             sorted({t for t in (*checkpoint.end_tokens, self.tokenizer.end_token) if t is not None})
@@ -70,14 +65,18 @@ class Engine:
         self._close = weakref.finalize(self, self._loop.close)
         self._weights = Weights(checkpoint, chosen, self._loop.runner, self._loop.scheduler)
         vision = self._loop.runner.shapes.config.vision or str(found)
-        self.image_reader = ImageReader(vision, most_images(chosen.limit_mm_per_prompt))
+        images = ImageReader(
+            vision, most_images(chosen.limit_mm_per_prompt), media_folder(chosen.allowed_local_media_path)
+        )
         self.max_model_len, self.max_num_seqs = self._memory.max_model_len, self._memory.rows
         self.num_speculative_tokens = self._loop.scheduler.width - 1
-        tags = self.tokenizer.added
-        think_tags = (tags[THINK], tags[END_THINK]) if THINK in tags and END_THINK in tags else None
-        self._limits = Limits(
-            self.max_model_len, self.config.vocab_size, self.end_tokens, think_tags, self.tokenizer.message_start
-        )
+        sizes = self.max_model_len, self.config.vocab_size
+        self._connect(RequestBuilder(self.tokenizer, *sizes, self.end_tokens, images, defaults, max_new_tokens))
+
+    def _connect(self, builder: RequestBuilder) -> None:
+        self.builder, self.tokenizer = builder, builder.tokenizer
+        self.client = Client(self._loop, builder.tokenizer, builder.limits, self.max_num_seqs)
+        self._close_client = weakref.finalize(self, self.client.close)
 
     @property
     def backend(self) -> str:
@@ -94,17 +93,17 @@ class Engine:
         """A `Completion` for a prompt, or a list of them for many prompts, which run together. With `n`, a prompt gets
         a list of that many.
 
-        The keywords are the fields of `SamplingParams` and those that `prompts.py` reads. `sampling_params` has more
-        of them for each prompt. By default, work that takes long shows its progress on a terminal.
+        The keywords are `n` and the request builder's `FIELDS`. `sampling_params` has more of them for each prompt.
+        By default, long work shows its progress on a terminal.
         """
-        orders = Orders.of(self, prompts, sampling_params, sampling)
-        seen: list[list[Update]] = [[] for _ in orders.each]
-        with _progress(len(seen), use_tqdm) as bar, contextlib.closing(Batch(self, orders.each).updates()) as updates:
+        call = Call(self.builder, prompts, sampling_params, sampling)
+        seen: list[list[Update]] = [[] for _ in call.requests]
+        with _progress(len(seen), use_tqdm) as bar, contextlib.closing(call.updates(self.client)) as updates:
             for index, update in updates:
                 seen[index].append(update)
                 if bar is not None:
                     bar.update(bool(update.finish_reason))
-        return orders.shaped(list(map(completion, orders.each, seen)))
+        return call.result(seen)
 
     async def agenerate(
         self,
@@ -113,53 +112,52 @@ class Engine:
         **sampling: Any,
     ) -> Any:
         """As `generate`. Cancelling its task cancels the requests."""
-        orders = await asyncio.to_thread(Orders.of, self, prompts, sampling_params, sampling)
-        seen: list[list[Update]] = [[] for _ in orders.each]
-        async with contextlib.aclosing(Batch(self, orders.each).async_updates()) as updates:
+        call = await asyncio.to_thread(Call, self.builder, prompts, sampling_params, sampling)
+        seen: list[list[Update]] = [[] for _ in call.requests]
+        async with contextlib.aclosing(call.async_updates(self.client)) as updates:
             async for index, update in updates:
                 seen[index].append(update)
-        return orders.shaped(await asyncio.to_thread(lambda: list(map(completion, orders.each, seen))))
+        return await asyncio.to_thread(call.result, seen)
 
     def stream(self, prompt: Prompt, **sampling: Any) -> Generator[Token, None, None]:
         """The tokens of one reply as they come. Closing the generator cancels the request."""
-        batch = self._one_reply(prompt, sampling)
+        call = self._one_reply(prompt, sampling)
 
         def tokens() -> Generator[Token, None, None]:
-            with contextlib.closing(batch.updates()) as updates:
+            with contextlib.closing(call.updates(self.client)) as updates:
                 for _, update in updates:
                     yield from update.tokens
 
         return tokens()
 
     async def astream(self, prompt: Prompt, **sampling: Any) -> AsyncGenerator[Token, None]:
-        batch = await asyncio.to_thread(self._one_reply, prompt, sampling)
-        async with contextlib.aclosing(batch.async_updates()) as updates:
+        call = await asyncio.to_thread(self._one_reply, prompt, sampling)
+        async with contextlib.aclosing(call.async_updates(self.client)) as updates:
             async for _, update in updates:
                 for token in update.tokens:
                     yield token
 
-    # These four wait for the requests that the engine has. One that comes meanwhile waits for them.
+    # These four wait for the engine's open requests. A request that comes meanwhile waits for them.
 
     def update_weights(self, source: str | os.PathLike[str] | Mapping[str, Any]) -> None:
         """From a checkpoint, from `jgdn.load`'s parameters, or from arrays by their Hugging Face names. An MTP head or
         a vision tower that the source lacks stays as it is. If the source is refused, nothing has changed."""
-        self._loop.when_idle(self._weights.replacement(source))
+        self._when_idle(self._weights.replacement(source))
 
     def sleep(self) -> None:
         """Moves the weights to the host and frees the rest. Requests are refused until `wake_up`."""
-        self._loop.when_idle(self._weights.sleep)
+        self._when_idle(self._weights.sleep)
 
     def wake_up(self) -> None:
-        self._loop.when_idle(self._weights.wake_up)
+        self._when_idle(self._weights.wake_up)
 
     def reset_prefix_cache(self) -> None:
-        self._loop.when_idle(self._weights.forget)
+        self._when_idle(self._weights.forget)
 
     def close(self) -> None:
         """Ends every open request with an error, and frees the device's memory."""
         self._close()
-        if "grammars" in vars(self):
-            self.grammars.close()
+        self._close_client()
 
     def __enter__(self) -> Self:
         return self
@@ -167,87 +165,59 @@ class Engine:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    # The rest is what the server builds on.
+    # The rest is internal. The server uses `builder`, `client` and the next three.
 
     @property
     def error(self) -> EngineError | None:
         """Why the engine has stopped, if it has."""
         return self._loop.error
 
+    def check_health(self) -> None:
+        """Raises the EngineError that a new request would get."""
+        if reason := self.error or self._paused:
+            raise EngineError(str(reason))
+
     def stats(self) -> Stats:
         return replace(self._loop.stats, accepted_by_position=list(self._loop.stats.accepted_by_position))
 
     def params(self, **sampling: Any) -> SamplingParams:
-        """A field that is None or left out takes the checkpoint's default."""
-        for name in sampling.keys() - {field.name for field in fields(SamplingParams)}:
-            raise RequestError(f"{name} is not a sampling option.", name)
-        given = {name: value for name, value in sampling.items() if value is not None}
-        return SamplingParams(**{**self.sampling_defaults, **given})
-
-    def check(self, prompt_ids: TokenIds, params: SamplingParams) -> None:
-        """Refuses what could never run. Whatever passes fits in the KV pages, drafts included."""
-        length, wanted = len(prompt_ids), 1 if params.max_tokens is None else params.max_tokens
-        if not length:
-            raise RequestError("The prompt is empty.", "prompt")
-        if length + wanted > self.max_model_len:
-            raise RequestError(
-                f"This model's maximum context length is {self.max_model_len} tokens, but the request needs "
-                f"{length + wanted}: {length} in the prompt and {wanted} for the completion.",
-                "prompt",
-                "context_length_exceeded",
-            )
-        if params.thinking_token_budget is not None and not self._limits.think_tags:
-            message = f"thinking_token_budget needs a model whose tokenizer has {THINK} and {END_THINK}."
-            raise RequestError(message, "thinking_token_budget")
-        vocab = self.config.vocab_size
-        named = {"prompt": prompt_ids, "logit_bias": list(params.logit_bias), "stop_token_ids": params.stop_token_ids}
-        for name, values in named.items():
-            if not _are_token_ids(values, vocab):
-                raise RequestError(f"The token ids in {name} must be integers from 0 to {vocab - 1}.", name)
+        return self.builder.params(sampling)
 
     def submit(
-        self,
-        prompt_ids: TokenIds,
-        params: SamplingParams,
-        sink: Sink,
-        constraint: Constraint | None = None,
-        images: PromptImages = NO_IMAGES,
+        self, ids: Sequence[int] | np.ndarray, params: SamplingParams, sink: Sink, constraint: Constraint | None = None
     ) -> Request:
-        """`sink` gets each step's update on the engine's thread, and must not block."""
-        self.check(prompt_ids, params)
-        if self.max_new_tokens is not None:
-            most = min(self.max_new_tokens, self.max_model_len - len(prompt_ids))
-            if params.max_tokens is None or params.max_tokens > most:
-                params = params.changed(max_tokens=most, min_tokens=min(params.min_tokens, most))
-        request = Request(prompt_ids, params, self._limits, images)
-        self._loop.submit(Output(request, self.tokenizer, sink, constraint))
-        return request
+        """Queues token ids, for benchmarks and tests. `sink` gets each update on the engine's thread."""
+        params = self.builder.fit(ids, params)
+        return self.client.enqueue(GenerationRequest(np.asarray(ids), params), sink, constraint)
 
     def cancel(self, request: Request) -> None:
-        """Frees its slot within a step. Harmless once it has finished."""
         self._loop.cancel(request)
 
-    @cached_property
-    def grammars(self) -> GrammarCompiler:
-        compiler = GrammarCompiler(self.tokenizer, self.config.vocab_size, self.end_tokens)
-        weakref.finalize(self, compiler.close)
-        return compiler
+    def _when_idle(self, action: Callable[[], None]) -> None:
+        def run() -> None:
+            try:
+                action()
+            finally:  # only now, since a request that comes during an update waits and is served
+                self._paused = self._loop.runner.unavailable_reason
 
-    def _one_reply(self, prompt: Prompt, sampling: Sampling) -> Batch:
-        if sampling.get("n") not in (None, 1):
-            raise RequestError("A stream is one reply. For several, use generate.", "n")
-        return Batch(self, [order(self, prompt, sampling)])
+        self._loop.when_idle(run)
+
+    def _one_reply(self, prompt: Prompt, sampling: Sampling) -> Call:
+        call = Call(self.builder, prompt, None, sampling)
+        if call.many or len(call.requests) > 1:
+            raise RequestError("A stream is one reply. For several, use generate.", "prompt" if call.many else "n")
+        return call
 
 
 def _progress(replies: int, wanted: bool | None) -> Any:
-    """A bar, or None: even a hidden one would delay a lone reply's first token."""
+    """A progress bar, or None: even a hidden one would delay a lone reply's first token."""
     if wanted is None and replies != 1:
         return tqdm(desc="Generating", total=replies, unit="reply", delay=2, disable=None)  # only on a terminal
     return tqdm(desc="Generating", total=replies, unit="reply", disable=False) if wanted else contextlib.nullcontext()
 
 
 def _sampling_defaults(checkpoint: Checkpoint, options: Options) -> tuple[dict[str, Any], int | None]:
-    """The defaults, each checked as a request's field would be, and the cap on a reply's tokens, if there is one."""
+    """The sampling defaults, each checked as a request's field would be, and `max_new_tokens`."""
     folder, defaults = checkpoint.folder, dict(checkpoint.sampling_defaults)
     if options.generation_config == "vllm":
         defaults = {}
@@ -274,11 +244,3 @@ def _sampling_defaults(checkpoint: Checkpoint, options: Options) -> tuple[dict[s
             source = "override_generation_config" if name in chosen else Path(folder or "", settings.GENERATION)
             raise CheckpointError(f"{source}: {error} It is {value}.") from None
     return defaults | chosen, cap
-
-
-def _are_token_ids(values: Any, vocab: int) -> bool:
-    try:
-        ids = np.asarray(values)
-    except ValueError:  # ragged
-        return False
-    return not len(ids) or (ids.ndim == 1 and ids.dtype.kind in "iu" and 0 <= ids.min() <= ids.max() < vocab)

@@ -10,7 +10,7 @@ from decimal import Decimal
 from typing import Any
 
 from jgdn.model.vision_config import VisionConfig
-from jgdn.text.image_options import bounded, most_images
+from jgdn.text.image_options import bounded, media_folder, most_images
 
 MOST_REQUESTS = 32  # unless max_num_seqs says otherwise
 
@@ -67,6 +67,7 @@ class Options:
     mm_processor_kwargs: Mapping[str, Any] | None = _option(
         None, json_object, "min_pixels and max_pixels, the areas that images are resized to, as JSON"
     )
+    allowed_local_media_path: str | None = _option(None, str, "read images that messages name under this folder")
     max_model_len: int | None = _option(
         None, count, "prompt plus output, as 32768 or 32K; auto is the longest that fits"
     )
@@ -114,6 +115,7 @@ class Options:
         if not isinstance(self.kv_offloading_size, int | float) or not 0 <= self.kv_offloading_size < math.inf:
             raise ValueError(f"kv_offloading_size must be a number of GiB, not {self.kv_offloading_size!r}")
         most_images(self.limit_mm_per_prompt)
+        media_folder(self.allowed_local_media_path)
         bounded(VisionConfig(), self.mm_processor_kwargs or {})
         if (table := self.num_speculative_tokens_per_batch_size) is not None:
             object.__setattr__(self, "num_speculative_tokens_per_batch_size", _draft_table(table))

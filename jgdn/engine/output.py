@@ -33,7 +33,7 @@ class Output:
         self.prompt_logprobs: list[Logprobs | None] | None = [None] if request.scores_prompt else None
         self.stopped_by_text = False
         self._stop_reason: str | int | None = None
-        thinking = not request.params.stop_in_thinking and tokenizer.ends_in_thinking(request.tokens)
+        thinking = not request.params.stop_in_thinking and request.limits.ends_in_thinking(request.tokens)
         self._detokenizer = Detokenizer(tokenizer, request.params, thinking=thinking)
         self._steps = self._accepted_drafts = self._rejected_drafts = 0
 

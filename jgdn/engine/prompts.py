@@ -1,77 +1,106 @@
-"""From what a Python caller gives, a prompt or many with their options, to the replies that are to be made."""
+"""The Python API's translation: prompts and keywords to requests, and their updates to `Completion`s."""
 
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
+import asyncio
+import contextlib
+import logging
+import queue
+import secrets
+from collections import defaultdict
+from collections.abc import AsyncGenerator, Callable, Generator, Iterator, Mapping, Sequence
+from typing import Annotated, Any
 
 import jax
 import msgspec
 import numpy as np
 
+from jgdn.engine.client import Client
+from jgdn.engine.results import Completion, Update, reply_events
 from jgdn.errors import RequestError, validate
-from jgdn.schedule.images import NO_IMAGES, PromptImages
-from jgdn.schedule.sampling_params import SamplingParams
-from jgdn.text.formats import ToolFields, asked_format, grammar_format
-from jgdn.text.image_options import BOUNDS
-from jgdn.text.lark import Format
-from jgdn.text.rules import ReplyRules
-from jgdn.text.tools import ToolUse
+from jgdn.text.builder import FIELDS, Conversation, GenerationRequest, RequestBuilder
+from jgdn.text.events import Arguments, CallCutOff, CallOpened, End, Text, Thinking
+from jgdn.text.formats import ToolFields
+from jgdn.text.reply import ReplyParser
 
-if TYPE_CHECKING:
-    from jgdn.engine.engine import Engine
+log = logging.getLogger("jgdn")
 
 Prompt = str | Sequence[int] | np.ndarray | jax.Array | Sequence[Mapping[str, Any]]  # text, token ids, or messages
 Sampling = Mapping[str, Any]
-
-_OF_CHATS = ("tools", "tool_choice", "parallel_tool_calls")
-_NOT_SAMPLING = (*_OF_CHATS, "response_format", "structured_outputs", "chat_template_kwargs", BOUNDS, "n")
 _Copies = Annotated[int, msgspec.Meta(ge=1, le=2**16)] | None
 
 
-class Order(NamedTuple):
-    """One reply to make."""
+class Call:
+    """The requests of one call to `generate` or `stream`, prompt by prompt."""
 
-    ids: np.ndarray
-    params: SamplingParams
-    images: PromptImages = NO_IMAGES
-    format: Format | None = None
-    rules: ReplyRules | None = None  # of a reply to messages
-
-
-class Orders(NamedTuple):
-    """Those of one call, prompt by prompt."""
-
-    each: list[Order]
-    counts: list[int | None]  # each prompt's `n`, if it has one
-    many: bool
-
-    @classmethod
-    def of(
-        cls, engine: "Engine", prompts: Any, own: Sampling | Sequence[Sampling] | None, common: Sampling
-    ) -> "Orders":
+    def __init__(self, builder: RequestBuilder, prompts: Any, per_prompt: Any, common: Sampling) -> None:
         prompts = np.asarray(prompts) if isinstance(prompts, jax.Array) else prompts
-        many = _is_list_of_prompts(prompts)
-        listed = list(prompts) if many else [prompts]
-        options: Any = [own or {}] * len(listed) if own is None or isinstance(own, Mapping) else own
-        if (
-            not isinstance(options, Sequence)
-            or len(options) != len(listed)
-            or not all(isinstance(o, Mapping) for o in options)
+        self.many = _is_list_of_prompts(prompts)
+        prompts = list(prompts) if self.many else [prompts]
+        if per_prompt is None or isinstance(per_prompt, Mapping):
+            per_prompt = [per_prompt or {}] * len(prompts)
+        if not isinstance(per_prompt, Sequence) or [isinstance(o, Mapping) for o in per_prompt] != [True] * len(
+            prompts
         ):
-            message = f"sampling_params must be a dict, or a list of one dict for each of the {len(listed)} prompts."
+            message = f"sampling_params must be a dict, or a list of one dict for each of the {len(prompts)} prompts."
             raise RequestError(message, "sampling_params")
-        each, counts = [], []
-        for prompt, sampling in zip(listed, ({**common, **own} for own in options), strict=True):
-            count = validate(sampling.get("n"), _Copies, "n")
-            first = order(engine, prompt, sampling)
-            each += [first._replace(params=params) for params in first.params.copies(count or 1)]
-            counts.append(count)
-        return cls(each, counts, many)
+        self.requests: list[GenerationRequest] = []
+        self._counts: list[int | None] = []  # each prompt's `n`, if it has one
+        for prompt, own in zip(prompts, per_prompt, strict=True):
+            fields = {**common, **own}
+            self._counts.append(count := validate(fields.pop("n", None), _Copies, "n"))
+            self.requests += build(builder, prompt, fields).copies(count or 1)
+        for warning in {warning for request in self.requests for warning in request.warnings}:
+            log.warning(warning)
 
-    def shaped(self, replies: list[Any]) -> Any:
-        """One for each order -> a list where there were many prompts, of lists where `n` was given."""
-        rest = iter(replies)
-        by_prompt = [next(rest) if count is None else [next(rest) for _ in range(count)] for count in self.counts]
+    def updates(self, client: Client) -> Generator[tuple[int, Update], None, None]:
+        """Runs the requests, and yields each update with its request's index. Closing this cancels the rest."""
+        inbox: queue.SimpleQueue[tuple[int, Update]] = queue.SimpleQueue()
+        with self._submitted(client, lambda *item: inbox.put(item)):
+            while self._unfinished:
+                yield self._take(*inbox.get())
+
+    async def async_updates(self, client: Client) -> AsyncGenerator[tuple[int, Update], None]:
+        inbox: asyncio.Queue[tuple[int, Update]] = asyncio.Queue()
+        loop = asyncio.get_running_loop()
+        with self._submitted(client, lambda *item: loop.call_soon_threadsafe(inbox.put_nowait, item)):
+            while self._unfinished:
+                yield self._take(*await inbox.get())
+
+    def result(self, updates: list[list[Update]]) -> Any:
+        """A `Completion` for each request: in a list if there were many prompts, and in lists where `n` was given."""
+        rest = map(_completion, self.requests, updates)
+        by_prompt = [next(rest) if count is None else [next(rest) for _ in range(count)] for count in self._counts]
         return by_prompt if self.many else by_prompt[0]
+
+    @contextlib.contextmanager
+    def _submitted(self, client: Client, sink: Callable[[int, Update], Any]) -> Iterator[None]:
+        self._unfinished, by_format = len(self.requests), defaultdict(list)
+        for index, request in enumerate(self.requests):
+            by_format[repr(request.format)].append((index, request))
+        with contextlib.ExitStack() as stack:
+            for requests in by_format.values():
+                stack.callback(client.cancel, client.submit(requests, sink))
+            yield
+
+    def _take(self, index: int, update: Update) -> tuple[int, Update]:
+        if update.error:
+            raise update.error
+        self._unfinished -= bool(update.finish_reason)
+        return index, update
+
+
+def build(builder: RequestBuilder, prompt: Any, keywords: Sampling) -> GenerationRequest:
+    """The request for one prompt. Unlike the server, this refuses a field that it does not know."""
+    for name in keywords.keys() - FIELDS:
+        raise RequestError(f"{name} is not a sampling option.", name)
+    fields = {name: v.tolist() if hasattr(v, "tolist") else v for name, v in keywords.items() if v is not None}
+    if isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], Mapping):
+        return builder.chat(Conversation.of(prompt, fields), fields)
+    for name in fields.keys() & ToolFields.__struct_fields__:
+        raise RequestError(f"{name} needs a prompt of messages.", name)
+    is_array = isinstance(prompt, np.ndarray | jax.Array) and prompt.ndim
+    if not is_array and not isinstance(prompt, str | list | tuple | range):
+        raise RequestError(f"A prompt is text, token ids or messages, not {type(prompt).__name__}.", "prompt")
+    return next(builder.completions([prompt], fields))
 
 
 def _is_list_of_prompts(prompts: Any) -> bool:
@@ -81,34 +110,44 @@ def _is_list_of_prompts(prompts: Any) -> bool:
     return isinstance(first, str | list | tuple | range) or getattr(first, "ndim", 0) > 0
 
 
-def order(engine: "Engine", prompt: Any, sampling: Sampling) -> Order:
-    """Refuses what could never run."""
-    body = {name: value for name, value in sampling.items() if value is not None}
-    params = engine.params(**{name: value for name, value in sampling.items() if name not in _NOT_SAMPLING})
-    asked = asked_format(body, _schema)
-    if isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], Mapping):
-        tools = {"tools": body["tools"]} if body.get("tools") else {}
-        use, variables = validate(body, ToolFields).use, tools | body.get("chat_template_kwargs", {})
-        chat = engine.image_reader.chat(engine.tokenizer, prompt, variables, body.get(BOUNDS), paths=True)
-        rules = ReplyRules(engine.tokenizer, chat.ids, body, use, asked)
-        engine.check(chat.ids, params)
-        ids, params = np.array(chat.ids, np.int32), rules.restrained(params, bool(tools))
-        return Order(ids, params, chat.decode_images(params.cache_salt), rules.format, rules)
-
-    for name in body.keys() & _OF_CHATS:
-        raise RequestError(f"{name} needs a prompt of messages.", name)
-    if isinstance(prompt, str):
-        prompt = engine.tokenizer.encode(prompt)
-    elif not isinstance(prompt, list | tuple | range) and not (
-        isinstance(prompt, np.ndarray | jax.Array) and prompt.ndim
-    ):
-        raise RequestError(f"A prompt is text, token ids or messages, not {type(prompt).__name__}.", "prompt")
-    engine.check(prompt, params)
-    return Order(np.array(prompt, np.int32), params, format=grammar_format(body, asked, ToolUse()))
+def _completion(request: GenerationRequest, updates: list[Update]) -> Completion:
+    tokens, last = [token for update in updates for token in update.tokens], updates[-1]
+    text, scores = "".join(token.text for token in tokens), updates[0].prompt_logprobs
+    parts = _parts(request.new_parser(), updates, request.shows_thinking) if request.new_parser else {"content": text}
+    return Completion(
+        text=text,
+        token_ids=[token.id for token in tokens],
+        # The first token comes from prefill, which verifies no drafts.
+        tokens_per_step=(len(tokens) - 1) / (len(updates) - 1) if len(updates) > 1 else float(len(tokens)),
+        usage=last.usage,
+        logprobs=[token.logprobs for token in tokens if token.logprobs] or None,
+        prompt_logprobs=None if scores is None else list(scores),
+        **{"finish_reason": last.finish_reason, **parts},
+    )
 
 
-def _schema(text: bytes) -> Any:
-    try:
-        return msgspec.json.decode(text)
-    except msgspec.DecodeError as error:
-        raise RequestError(f"The schema is not JSON: {error}", "structured_outputs") from None
+def _parts(parser: ReplyParser, updates: list[Update], shows_thinking: bool) -> dict[str, Any]:
+    """A reply's thinking, answer and tool calls. A call that was cut off must not be run, so it stays as text."""
+    thoughts, content, calls, reason = [], [], list[tuple[str, list[str]]](), updates[-1].finish_reason
+    for event in (e for update in updates for token in update.tokens for e in reply_events(parser, token, update)):
+        match event:
+            case Thinking(text) if shows_thinking:
+                thoughts.append(text)
+            case Text(text):
+                content.append(text)
+            case CallOpened(name):
+                calls.append((name, []))
+            case Arguments(text):
+                calls[-1][1].append(text)
+            case CallCutOff(source):
+                calls.pop()
+                content.append(source)
+            case End():
+                reason = event.reason
+    functions = [{"name": name, "arguments": "".join(pieces)} for name, pieces in calls]
+    return {
+        "content": "".join(content),
+        "reasoning": "".join(thoughts) or None,
+        "tool_calls": [{"id": f"call_{secrets.token_hex(12)}", "type": "function", "function": f} for f in functions],
+        "finish_reason": reason,
+    }

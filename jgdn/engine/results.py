@@ -1,7 +1,10 @@
-"""What the engine hands back: tokens, updates and completions."""
+"""What the engine returns: tokens, updates and completions."""
 
 from dataclasses import dataclass, field
 from typing import Any
+
+from jgdn.text.events import Event
+from jgdn.text.reply import ReplyParser
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,13 +28,13 @@ class Token:
 class Usage:
     """A request's counts so far."""
 
-    prompt_tokens: int
-    cached_tokens: int
-    completion_tokens: int
-    steps: int  # model passes that yielded tokens, the prompt's last one included
-    accepted_drafts: int
-    rejected_drafts: int
-    queue_seconds: float
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    completion_tokens: int = 0
+    steps: int = 0  # model passes that yielded tokens, the last of prefill included
+    accepted_drafts: int = 0
+    rejected_drafts: int = 0
+    queue_seconds: float = 0.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,3 +62,11 @@ class Completion:
     content: str = ""
     reasoning: str | None = None
     tool_calls: list[dict[str, Any]] = field(default_factory=list)  # as in OpenAI's messages
+
+
+def reply_events(parser: ReplyParser, token: Token, update: Update) -> list[Event]:
+    """Feeds one of an update's tokens to its reply's parser."""
+    events = parser.feed(token.text, token.id)
+    if token.finish_reason:
+        events += parser.end(token.finish_reason, interrupted=update.stop_reason is not None)
+    return events

@@ -23,6 +23,11 @@ class Limits(NamedTuple):
     think_tags: tuple[int, int] | None = None  # the tokens that open and close the thinking
     message_start: int | None = None
 
+    def ends_in_thinking(self, prompt: Sequence[int] | np.ndarray) -> bool:
+        """Whether the prompt's last message leaves a thinking block open, so that the reply starts inside it."""
+        ids, marks = np.asarray(prompt), [*(self.think_tags or (-1,)), self.message_start]
+        return ids[np.isin(ids, [mark for mark in marks if mark is not None])][-1:].tolist() == marks[:1]
+
 
 class Request:
     def __init__(
@@ -32,7 +37,7 @@ class Request:
         limits: Limits,
         images: PromptImages = NO_IMAGES,
     ) -> None:
-        self.params, self.images = params, images
+        self.params, self.limits, self.images = params, limits, images
         self.prompt_length = self.length = len(prompt)
         self.limit = limits.max_model_len if params.max_tokens is None else self.length + params.max_tokens
         self.stop_tokens = {*params.stop_token_ids, *(() if params.ignore_eos else limits.end_tokens)}
@@ -117,15 +122,9 @@ class Request:
         if params.thinking_token_budget is not None and limits.think_tags:
             row["think_limit"] = min(self.length + params.thinking_token_budget, self.limit)
             row["think_tags"] = limits.think_tags
-            row["starts_thinking"] = _ends_in_thinking(self.tokens, limits)
+            row["starts_thinking"] = limits.ends_in_thinking(self.tokens)
         for name in ("presence_penalty", "frequency_penalty", "repetition_penalty"):
             row[name] = getattr(params, name)
         penalties = params.presence_penalty, params.frequency_penalty, params.repetition_penalty != 1, params.logit_bias
         row["penalised"] = any((*penalties, row["think_limit"]))  # a budget counts the tags in the same tables
         return row
-
-
-def _ends_in_thinking(tokens: np.ndarray, limits: Limits) -> bool:
-    assert limits.think_tags
-    marks = [*limits.think_tags, -1 if limits.message_start is None else limits.message_start]
-    return tokens[np.isin(tokens, marks)][-1:].tolist() == [limits.think_tags[0]]

@@ -29,8 +29,8 @@ class Escaper:
             return {self(key): self(item) for key, item in value.items()}
         return [self(item) for item in value] if isinstance(value, list | tuple) else value
 
-    def teach(self, backend: tokenizers.Tokenizer) -> None:
-        """Have a tokenizer take out the marks that this makes, and no others."""
+    def install(self, backend: tokenizers.Tokenizer) -> None:
+        """Adds the normaliser that removes these marks, and no others."""
         following = "|".join(re.escape(stem[1:]) for stem in self._marked) or "(?!)"
         steps = [normalizers.Replace(tokenizers.Regex(f"{MARK}(?={following})"), ""), backend.normalizer]
         backend.normalizer = normalizers.Sequence([step for step in steps if step is not None])

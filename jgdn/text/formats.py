@@ -1,24 +1,27 @@
-"""The fields in which OpenAI's and vLLM's clients declare tools and ask for a format."""
+"""The request fields that declare tools and ask for structured output."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Annotated, Any, Literal, NamedTuple
 
+import msgspec
 from msgspec import Meta, Struct, field
 
 from jgdn.errors import RequestError, refusal, validate
 from jgdn.text.lark import Format, Kind
 from jgdn.text.template import ToolFormat
-from jgdn.text.tools import NAME, Tool, ToolUse
+from jgdn.text.tools import NAME, Tool, ToolUse, nesting
+
+MAX_SCHEMA_VALUES = 500_000  # in a schema sent as text, since decoding it holds up every thread
 
 Json = dict[str, Any]
 Strings = Annotated[list[str], Meta(min_length=1)]
 ToolName = Annotated[str, Meta(pattern=rf"\A{NAME.pattern}\Z")]
 
 
-class Asked(NamedTuple):
-    """A format for the answer."""
+class AnswerFormat(NamedTuple):
+    """The structured output that a request asks for."""
 
-    param: str
+    param: str  # the field that asked
     kind: Kind
     value: Any
 
@@ -33,13 +36,13 @@ class ResponseFormat(_Described):
     type: Literal["text", "json_object", "json_schema"] = "text"
     json_schema: _Described | None = None
 
-    def asked(self, param: str) -> Asked | None:
+    def asked(self, param: str) -> AnswerFormat | None:
         if self.type == "text":
             return None
         schema = {"type": "object"} if self.type == "json_object" else (self.json_schema or self).schema
         if schema is None:
             raise refusal(param, "given a JSON schema", None)
-        return Asked(param, "json", schema)
+        return AnswerFormat(param, "json", schema)
 
 
 class _StructuredOutputs(Struct):
@@ -49,16 +52,25 @@ class _StructuredOutputs(Struct):
     choice: Strings | None = None
 
 
+class _OutputConfig(Struct):
+    format: ResponseFormat | None = None
+
+
 class _FormatFields(Struct):
     guided_json: Json | str | None = None
     guided_regex: str | None = None
     guided_choice: Strings | None = None
     structured_outputs: _StructuredOutputs | None = None
     response_format: ResponseFormat | None = None
+    output_config: _OutputConfig = field(default_factory=_OutputConfig)  # Anthropic's
+    output_format: ResponseFormat | None = None  # its earlier name
 
 
-def asked_format(body: Json, parse: Callable[[bytes], Any], *others: Asked | None) -> Asked | None:
-    """The one format that a request asks for. `parse` reads a schema sent as text. `others` are its dialect's own."""
+FORMAT_FIELDS = _FormatFields.__struct_fields__
+
+
+def answer_format(body: Json, own: AnswerFormat | None = None) -> AnswerFormat | None:
+    """The one format that a request asks for. `own` is from a field that only its dialect has."""
     fields = validate(body, _FormatFields)
     structured = fields.structured_outputs or _StructuredOutputs()
     for name, value in body.get("structured_outputs", {}).items():
@@ -66,22 +78,37 @@ def asked_format(body: Json, parse: Callable[[bytes], Any], *others: Asked | Non
             raise RequestError(f"structured_outputs.{name[:40]} is not supported.", "structured_outputs")
     kinds: tuple[Kind, ...] = ("json", "regex", "choice")
     candidates = [
-        *(Asked(f"guided_{kind}", kind, getattr(fields, f"guided_{kind}")) for kind in kinds),
-        *(Asked("structured_outputs", kind, getattr(structured, kind)) for kind in kinds),
-        Asked("structured_outputs", "json", {"type": "object"} if structured.json_object else None),
+        *(AnswerFormat(f"guided_{kind}", kind, getattr(fields, f"guided_{kind}")) for kind in kinds),
+        *(AnswerFormat("structured_outputs", kind, getattr(structured, kind)) for kind in kinds),
+        AnswerFormat("structured_outputs", "json", {"type": "object"} if structured.json_object else None),
         (fields.response_format or ResponseFormat()).asked("response_format"),
-        *others,
+        (fields.output_config.format or fields.output_format or ResponseFormat()).asked("output_config.format"),
+        own,
     ]
     asked = [each for each in candidates if each and each.value is not None]
     if len(asked) > 1:
         raise RequestError(f"{asked[0].param} and {asked[1].param} each ask for a format. Give one.", asked[1].param)
     if asked and asked[0].kind == "json" and isinstance(asked[0].value, str):
-        return asked[0]._replace(value=parse(asked[0].value.encode()))
+        return asked[0]._replace(value=_parse_schema(asked[0].value, asked[0].param))
     return asked[0] if asked else None
 
 
+def _parse_schema(text: str, param: str) -> Json:
+    try:
+        if sum(map(text.count, "[{:,")) <= MAX_SCHEMA_VALUES and nesting(schema := msgspec.json.decode(text)) <= 64:
+            return validate(schema, Json, param)
+    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+        raise RequestError(f"The schema is not JSON: {error}", param) from None
+    raise RequestError("The schema is too large, or nests too deeply.", param)
+
+
 def grammar_format(
-    body: Json, asked: Asked | None, use: ToolUse, tool_format: ToolFormat | None = None, *, thinking: bool = False
+    body: Json,
+    asked: AnswerFormat | None,
+    use: ToolUse,
+    tool_format: ToolFormat | None = None,
+    *,
+    thinking: bool = False,
 ) -> Format | None:
     """What a grammar must enforce, if anything."""
     if not (asked or use.required or any(tool.strict or use.restricted for tool in use.tools.values())):

@@ -1,9 +1,7 @@
-"""Grammars that hold a reply to a format. Each runs in a process of its own: see grammar_worker.py."""
+"""Grammars for structured output and tool calls. Each runs in a process of its own: see grammar_worker.py."""
 
 import contextlib
-import importlib.util
 import itertools
-import json
 import os
 import pickle
 import socket
@@ -12,6 +10,7 @@ import sys
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -23,10 +22,11 @@ from jgdn.text.tokenizer import Tokenizer
 
 MAX_SECONDS = 4  # to compile a grammar, or to say what one step may write
 MAX_MEMORY = 192 * 2**20
+KILLED = "The process that enforces this request's grammar was killed, or could not start. Send the request again."
 
 
 class GrammarCompiler:
-    """Compiles grammars for one vocabulary. Safe to share between threads. The first one starts its process."""
+    """Compiles grammars for one vocabulary. Safe to share between threads. The first grammar starts the worker."""
 
     def __init__(self, tokenizer: Tokenizer, vocab_size: int, end_tokens: Sequence[int]) -> None:
         self._tokenizer, self._vocab_size, self._end_tokens = tokenizer, vocab_size, tuple(end_tokens)
@@ -37,9 +37,7 @@ class GrammarCompiler:
     def compile(self, wanted: Format) -> "Grammar":
         """Returns at once. A grammar that cannot be enforced in full is refused through its `compiled` future."""
         param, end_think = wanted.param, self._tokenizer.added.get(END_THINK)
-        if importlib.util.find_spec("llguidance") is None:
-            raise RequestError("Structured output needs the llguidance package, which this server lacks.", param)
-        if self._tokenizer.file is None or not self._end_tokens:
+        if not self._tokenizer.serialised or not self._end_tokens:
             raise RequestError(f"{param} needs a model with a tokenizer and an end token.", param)
         if wanted.thinking and end_think is None:
             raise RequestError(f"{param} needs thinking turned off: this model has no {END_THINK} token.", param)
@@ -57,27 +55,28 @@ class GrammarCompiler:
         """Have a new process serve the other end of this socket."""
         with self._lock:
             if self._closed:
-                raise EngineError("The server is shutting down.")
+                raise EngineError("The engine is closed.")
             if self._worker is None or self._worker[0].poll() is not None:
                 self._stop()
                 self._worker = self._start()
             socket.send_fds(self._worker[1], [b"."], [link.fileno()])
 
     def _start(self) -> tuple[subprocess.Popen[bytes], socket.socket]:
-        setup = {"file": str(self._tokenizer.file), "size": self._vocab_size, "added": self._tokenizer.added}
+        setup = {"tokenizer": self._tokenizer.serialised, "size": self._vocab_size, "added": self._tokenizer.added}
         setup |= {"end_tokens": self._end_tokens, "seconds": MAX_SECONDS, "bytes": MAX_MEMORY}
+        paths = [*map(os.path.abspath, sys.path), str(Path(__file__).parents[2])]  # the working folder may have changed
         control, theirs = socket.socketpair()
         with theirs:
             process = subprocess.Popen(
                 [sys.executable, "-P", "-m", "jgdn.text.grammar_worker", str(theirs.fileno())],
                 stdin=subprocess.PIPE,
                 pass_fds=[theirs.fileno()],
-                env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
+                env=os.environ | {"PYTHONPATH": os.pathsep.join(paths)},
                 start_new_session=True,  # Ctrl-C is for the server, whose open requests still need their grammars
             )
         assert process.stdin
         with process.stdin:
-            process.stdin.write(json.dumps(setup).encode())
+            process.stdin.write(pickle.dumps(setup))
         return process, control
 
     def _stop(self) -> None:
@@ -112,7 +111,8 @@ class Grammar:
     def close(self) -> None:
         with contextlib.suppress(OSError):
             self._link.shutdown(socket.SHUT_RDWR)  # this ends the process, and wakes the thread
-        self._thread.submit(self._release)
+        with contextlib.suppress(RuntimeError):  # the interpreter is exiting
+            self._thread.submit(self._release)
         self._thread.shutdown(wait=False)
 
     def _release(self) -> None:
@@ -125,18 +125,20 @@ class Grammar:
                 fork(theirs)
             pickle.load(self._stream)
         except (EOFError, OSError) as error:
-            raise EngineError("The process that compiles grammars has failed. Send the request again.") from error
+            raise EngineError(KILLED) from error
         self._exchange(wanted)
 
     def _exchange(self, message: Any) -> Any:
-        try:
+        """A process that its grammar crashes writes a report, which is no pickle. One that is killed writes nothing."""
+        with contextlib.suppress(OSError):
             pickle.dump(message, self._stream)
             self._stream.flush()
-            answer = pickle.load(self._stream)
-        except (EOFError, OSError, pickle.UnpicklingError):
-            answer = ValueError(
-                f"it is too complex for a grammar's limits of {MAX_SECONDS} seconds a step and {MAX_MEMORY >> 20} MiB."
-            )
+        limits = f"a grammar's limits of {MAX_SECONDS} seconds a step and {MAX_MEMORY >> 20} MiB"
+        try:
+            crashed = self._link.recv(1, socket.MSG_PEEK) not in (pickle.PROTO, b"")
+            answer = ValueError(f"it is too complex for {limits}.") if crashed else pickle.load(self._stream)
+        except (EOFError, OSError, pickle.UnpicklingError) as error:
+            raise EngineError(KILLED) from error
         if isinstance(answer, ValueError):
             raise RequestError(f"{self._param} cannot be enforced: {answer}", self._param)
         return answer
@@ -170,5 +172,6 @@ class GrammarConstraint:
         return self._grammar.ask("masks", self._number, taken, drafts[first:], then=fill)
 
     def release(self) -> None:
-        """The reply has ended."""
-        self._grammar.ask("forget", self._number)
+        """Frees the state of a reply that has ended."""
+        with contextlib.suppress(RuntimeError):  # the interpreter is exiting
+            self._grammar.ask("forget", self._number)

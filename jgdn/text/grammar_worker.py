@@ -1,11 +1,12 @@
-"""The processes that do a grammar's work: python -m jgdn.text.grammar_worker FD.
+"""The worker processes of grammars: python -m jgdn.text.grammar_worker FD.
 
 A grammar can crash llguidance, or keep it busy for ever. So one process builds the vocabulary's tables, which takes
-seconds, and then forks another for each grammar, which takes milliseconds. That one dies if it passes its limits, and
-takes nothing with it. grammar.py is the other end of the sockets.
+seconds, and then forks another for each grammar, which takes milliseconds. That one dies alone if it passes its
+limits. grammar.py is the other end of the sockets.
 """
 
 import contextlib
+import faulthandler
 import json
 import os
 import pickle
@@ -28,12 +29,12 @@ from jgdn.text.lark import Format, Writer
 LIMITS = LLParserLimits(verbose_errors=False)
 
 
-def load_vocabulary(file: str, size: int, end_tokens: Sequence[int]) -> LLTokenizer:
-    """llguidance encodes a grammar's literals, and must get back their very bytes.
+def load_vocabulary(tokenizer: bytes, size: int, end_tokens: Sequence[int]) -> LLTokenizer:
+    """llguidance's tables for a tokenizer.json. It encodes a grammar's literals, and must get back their exact bytes.
 
     So the tokenizer loses its normaliser, and its added tokens are renamed so that no text spells them.
     """
-    source = json.loads(Path(file).read_bytes())
+    source = json.loads(tokenizer)
     source["normalizer"] = None
     ordinary = source["model"]["vocab"]
     for token in source["added_tokens"]:
@@ -44,8 +45,8 @@ def load_vocabulary(file: str, size: int, end_tokens: Sequence[int]) -> LLTokeni
     return LLTokenizer(json.dumps(source), n_vocab=size, eos_token=list(end_tokens))
 
 
-class Replies:
-    """The state of each reply that one grammar holds. A fault is a ValueError."""
+class Matchers:
+    """One grammar, with a matcher for each reply that it constrains. A fault is a ValueError."""
 
     def __init__(self, vocabulary: LLTokenizer, added: Mapping[str, int], wanted: Format) -> None:
         def enforceable(lark: str) -> bool:
@@ -86,7 +87,7 @@ def _check(matcher: LLMatcher) -> None:
 
 
 def _serve(link: socket.socket, vocabulary: LLTokenizer, setup: Mapping[str, Any]) -> None:
-    """In a forked process: compile one grammar, then answer calls of `Replies`' methods until the socket closes."""
+    """In a forked process: compile one grammar, then answer calls of `Matchers`' methods until the socket closes."""
     _confine(link, setup["bytes"])
     stream: BinaryIO = link.makefile("rwb")  # type: ignore[assignment]
 
@@ -95,7 +96,7 @@ def _serve(link: socket.socket, vocabulary: LLTokenizer, setup: Mapping[str, Any
         stream.flush()
 
     def attempt(work: Callable[..., Any], *arguments: Any) -> Any:
-        signal.alarm(setup["seconds"])  # it has no handler, so it ends the process wherever that is
+        signal.alarm(setup["seconds"])  # it has no Python handler, so it ends the process wherever that is
         try:
             return work(*arguments)
         except (ValueError, RecursionError) as error:
@@ -104,11 +105,11 @@ def _serve(link: socket.socket, vocabulary: LLTokenizer, setup: Mapping[str, Any
             signal.alarm(0)
 
     send(None)  # to say that it is alive
-    replies = attempt(Replies, vocabulary, setup["added"], pickle.load(stream))
-    send(replies if isinstance(replies, ValueError) else None)
+    matchers = attempt(Matchers, vocabulary, setup["added"], pickle.load(stream))
+    send(matchers if isinstance(matchers, ValueError) else None)
     while True:
         method, *arguments = pickle.load(stream)
-        send(attempt(getattr(replies, method), *arguments))
+        send(attempt(getattr(matchers, method), *arguments))
 
 
 def _confine(link: socket.socket, memory: int) -> None:
@@ -120,6 +121,8 @@ def _confine(link: socket.socket, memory: int) -> None:
 
     threading.Thread(target=end_when_closed, daemon=True).start()
     os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # a crash may quote the grammar, which is not for the log
+    faulthandler.enable(link.fileno(), all_threads=False)  # tells the other end that the grammar was the cause
+    faulthandler.register(signal.SIGALRM, link.fileno(), all_threads=False, chain=True)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     with contextlib.suppress(ValueError, OSError):  # only Linux has these
         limit = psutil.Process().memory_info().vms + memory
@@ -128,8 +131,10 @@ def _confine(link: socket.socket, memory: int) -> None:
 
 
 def main() -> None:
-    control, setup = socket.socket(fileno=int(sys.argv[1])), json.load(sys.stdin)
-    vocabulary = load_vocabulary(setup["file"], setup["size"], setup["end_tokens"])
+    # systemd sends this to the whole group, while the server drains. These processes end when their sockets close.
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    control, setup = socket.socket(fileno=int(sys.argv[1])), pickle.load(sys.stdin.buffer)
+    vocabulary = load_vocabulary(setup["tokenizer"], setup["size"], setup["end_tokens"])
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # so that no child has to be waited for
     while descriptors := socket.recv_fds(control, 1, 1)[1]:  # none come once the server has gone
         with socket.socket(fileno=descriptors[0]) as link:
@@ -138,6 +143,8 @@ def main() -> None:
                     control.close()
                     _serve(link, vocabulary, setup)
                 finally:
+                    with contextlib.suppress(OSError):
+                        link.send(b"crashed")  # as by a MemoryError
                     os._exit(0)
 
 

@@ -1,4 +1,4 @@
-"""From an image as a user has it to the tower's patches."""
+"""Reads, decodes and resizes an image, and cuts it into the vision tower's patches."""
 
 import base64
 import contextlib
@@ -7,11 +7,12 @@ import io
 import itertools
 import math
 import os
+import re
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
-from urllib.parse import unquote_to_bytes
+from urllib.parse import unquote, unquote_to_bytes
 
 import numpy as np
 from PIL import Image as Pillow
@@ -34,16 +35,18 @@ def refused(name: str, why: str) -> RequestError:
     return RequestError(f"{name}: {why}", name)
 
 
-def file_of(value: Any, name: str, *, paths: bool) -> File:
-    """`value` is a PIL image, a file's bytes, a data URL or, if `paths`, a path."""
+def file_of(value: Any, name: str, folder: Path | None) -> File:
+    """`value` is a PIL image, bytes, a data URL or an `os.PathLike`. Other text must name a file under `folder`."""
     if isinstance(value, Pillow.Image):
         return value
     if isinstance(value, str) and value[:5].lower() == "data:":
         value = _from_data_url(value, name)
-    elif paths and isinstance(value, str | os.PathLike) and "://" not in str(value):
-        value = read_file(Path(value).expanduser(), name)
+    elif isinstance(value, str):
+        value = read_allowed_file(value, name, folder)
+    elif isinstance(value, os.PathLike):
+        value = _read_file(Path(value).expanduser(), name)
     if not isinstance(value, bytes | bytearray | memoryview):
-        raise refused(name, f"an image must be {'a PIL image, bytes, a path or ' * paths}a data URL.")
+        raise refused(name, "an image must be a data URL or, in Python, a PIL image, bytes or a pathlib.Path.")
     check_bytes(len(value), name)
     return bytes(value)
 
@@ -53,7 +56,19 @@ def check_bytes(size: int, name: str) -> None:
         raise refused(name, f"the image is larger than {MAX_FILE_BYTES // 2**20} MiB.")
 
 
-def read_file(path: Path, name: str) -> bytes:
+def read_allowed_file(text: str, name: str, folder: Path | None) -> bytes:
+    """Reads a path or a file: URL that came as text, and so may be anyone's, if it resolves to under `folder`."""
+    url, path = re.fullmatch(r"file:(?://(?:localhost)?)?(/(?!/)[^?#]*).*", text, re.IGNORECASE), None
+    if folder and (url or "://" not in text):
+        with contextlib.suppress(ValueError, OSError, RuntimeError):
+            path = Path(unquote(url[1]) if url else text).expanduser().resolve()
+    if not (folder and path and path.is_relative_to(folder)):
+        why = "the image is not a data URL or a pathlib.Path, and not under --allowed-local-media-path."
+        raise refused(name, why)
+    return _read_file(path, name)
+
+
+def _read_file(path: Path, name: str) -> bytes:
     try:
         if not path.is_file():  # a pipe would never end
             raise refused(name, f"there is no file {str(path)[:200]!r}.")

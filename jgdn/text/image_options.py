@@ -1,6 +1,7 @@
-"""vLLM's two JSON settings for images."""
+"""The options for images, under vLLM's names: their number, their size, and the folder that they may be read from."""
 
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from msgspec import Struct
@@ -27,6 +28,14 @@ class _Limits(Struct):
 def most_images(limit_mm_per_prompt: Mapping[str, Any] | None) -> int:
     limit = validate(limit_mm_per_prompt or {}, _Limits, "limit_mm_per_prompt").image
     return limit if isinstance(limit, int) else limit.count
+
+
+def media_folder(allowed_local_media_path: str | None) -> Path | None:
+    """The folder, resolved. An empty name, which is vLLM's default, allows none."""
+    folder = Path(allowed_local_media_path).expanduser().resolve() if allowed_local_media_path else None
+    if folder and not folder.is_dir():
+        raise ValueError(f"allowed_local_media_path: {folder} is not a folder")
+    return folder
 
 
 def unread(settings: Mapping[str, Any]) -> list[str]:

@@ -1,10 +1,11 @@
-"""A chat that may have images, as a prompt. All is measured and checked before any pixel is decoded."""
+"""Encodes a chat with its images. They are measured and checked from their headers before any pixel is decoded."""
 
 import hashlib
 import math
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from jgdn.errors import RequestError
@@ -17,12 +18,12 @@ from jgdn.text.messages import TEXT_ONLY, Source, normalise, take_images, unsupp
 from jgdn.text.tokenizer import Tokenizer
 
 MAX_PROMPT_PIXELS = 2**30  # in all of a prompt's images, before resizing
-KEPT_BYTES = 512 * 2**20  # of decoded images, since a conversation sends all of its own again with every turn
+CACHE_BYTES = 512 * 2**20  # of decoded images, since a conversation sends all of its own again with every turn
 
 
-class Chat(NamedTuple):
+class EncodedChat(NamedTuple):
     ids: list[int]  # with a placeholder for each token of each image
-    decode_images: Callable[[str | None], PromptImages] = lambda cache_salt: NO_IMAGES
+    decode_images: Callable[[str | None, threading.Event], PromptImages] = lambda cache_salt, abandoned: NO_IMAGES
 
 
 class _Measured(NamedTuple):
@@ -32,17 +33,22 @@ class _Measured(NamedTuple):
 
 
 class ImageReader:
-    """`config` is the tower's, or a sentence that says why there is none. Safe to share between threads."""
+    """Reads the images of chats, and caches the decoded ones. Safe to share between threads.
 
-    def __init__(self, config: VisionConfig | str = TEXT_ONLY, most_images: int = MOST_IMAGES) -> None:
-        self._config, self._most_images = config, most_images
-        self._kept: OrderedDict[tuple[bytes, VisionConfig, str | None], Image] = OrderedDict()
-        self._kept_bytes, self._lock = 0, threading.Lock()
+    `config` is the vision tower's, or a sentence that says why there is none. Text may name a file under `folder`.
+    """
+
+    def __init__(
+        self, config: VisionConfig | str = TEXT_ONLY, most_images: int = MOST_IMAGES, folder: Path | None = None
+    ) -> None:
+        self._config, self._most_images, self.folder = config, most_images, folder
+        self._cache: OrderedDict[tuple[bytes, VisionConfig, str | None], Image] = OrderedDict()
+        self._cache_bytes, self._lock = 0, threading.Lock()
         if isinstance(config, VisionConfig):
             image_files.token_grid((1, 1), config)  # spares the first image some seconds of importing
 
     def admit(self, names: Sequence[str]) -> VisionConfig:
-        """Refuses a prompt's images for what their number alone says."""
+        """Refuses these images if the model takes none, or not so many."""
         if isinstance(self._config, str):
             raise unsupported("image", names[0], self._config)
         if len(names) > (most := self._most_images):
@@ -57,18 +63,17 @@ class ImageReader:
         bounds: Any = None,
         *,
         most: float = math.inf,
-        paths: bool = False,
-    ) -> Chat:
+    ) -> EncodedChat:
         """`bounds` is a request's mm_processor_kwargs. Once there are more than `most` ids, the rest are left out."""
         turns = normalise(messages)
         if not (sources := take_images(turns)):
-            return Chat(tokenizer.encode(tokenizer.render_turns(turns, **variables), most))
+            return EncodedChat(tokenizer.encode(tokenizer.render_turns(turns, **variables), most))
         own = self.admit([source.name for source in sources])
         config = own if bounds is None else requested(own, bounds)
-        images = _measure(sources, config, own.most_tokens, paths)
+        images = _measure(sources, config, own.most_tokens, self.folder)
         short = tokenizer.encode(tokenizer.render_turns(turns, **variables), most)
         if len(short) > most:
-            return Chat(short)
+            return EncodedChat(short)
         places = [index for index, token in enumerate(short) if token == config.image_token_id]
         if len(places) != len(images):
             message = f"The chat template wrote {len(places)} image placeholders for {len(images)} images."
@@ -79,33 +84,41 @@ class ImageReader:
             starts.append(len(ids))
             ids += [config.image_token_id] * image.tokens + short[place + 1 : end]
             if len(ids) > most:
-                return Chat(ids)
-        placed = list(zip(starts, images, strict=True))
-        return Chat(ids, lambda salt: PromptImages([(at, self._decode(image, config, salt)) for at, image in placed]))
+                return EncodedChat(ids)
+
+        def decode_images(cache_salt: str | None, abandoned: threading.Event) -> PromptImages:
+            placed = []
+            for start, image in zip(starts, images, strict=True):
+                if abandoned.is_set():
+                    raise refused(image.name, "the request was cancelled.")
+                placed.append((start, self._decode(image, config, cache_salt)))
+            return PromptImages(placed)
+
+        return EncodedChat(ids, decode_images)
 
     def _decode(self, measured: _Measured, config: VisionConfig, cache_salt: str | None) -> Image:
         name, file, tokens = measured
         key = (hashlib.sha256(file).digest(), config, cache_salt) if isinstance(file, bytes) else None
         with self._lock:
-            if key and key in self._kept:
-                self._kept.move_to_end(key)
-                return self._kept[key]
+            if key and key in self._cache:
+                self._cache.move_to_end(key)
+                return self._cache[key]
         image = image_files.decode(file, name, config)
         if image.tokens != tokens:
             raise refused(name, "the image is damaged: its size is not the one in its header.")
         with self._lock:
-            if key and key not in self._kept:
-                self._kept[key] = image
-                self._kept_bytes += image.patches.nbytes
-            while self._kept_bytes > KEPT_BYTES:
-                self._kept_bytes -= self._kept.popitem(last=False)[1].patches.nbytes
+            if key and key not in self._cache:
+                self._cache[key] = image
+                self._cache_bytes += image.patches.nbytes
+            while self._cache_bytes > CACHE_BYTES:
+                self._cache_bytes -= self._cache.popitem(last=False)[1].patches.nbytes
         return image
 
 
-def _measure(sources: Sequence[Source], config: VisionConfig, most_tokens: int, paths: bool) -> list[_Measured]:
+def _measure(sources: Sequence[Source], config: VisionConfig, most_tokens: int, folder: Path | None) -> list[_Measured]:
     measured, pixels = [], 0
     for source in sources:
-        file = image_files.file_of(source.value, source.name, paths=paths)
+        file = image_files.file_of(source.value, source.name, folder)
         size = image_files.size_of(file, source.name)
         if (pixels := pixels + math.prod(size)) > MAX_PROMPT_PIXELS:
             raise refused(source.name, f"a prompt's images may have {MAX_PROMPT_PIXELS:,} pixels in all.")

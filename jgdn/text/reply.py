@@ -30,7 +30,7 @@ class ReplyParser:
     def __init__(
         self, *, thinking: bool, use: ToolUse, end_think: int | None = None, verbatim: bool = False, exact: bool = False
     ) -> None:
-        self.thinking = thinking
+        self.thinking, self.thinking_tokens = thinking, 0
         self._use, self._end_think, self._verbatim = use, end_think, verbatim
         self._thinking_ends_from = 0 if end_think is None else math.inf  # a position in the text
         self._read = Reader()
@@ -44,7 +44,9 @@ class ReplyParser:
         if token == self._end_think:
             self._thinking_ends_from = min(self._thinking_ends_from, self._read.length)
         self._read.add(text)
-        return self._resume()
+        was_thinking, events = self.thinking, self._resume()
+        self.thinking_tokens += was_thinking or self.thinking
+        return events
 
     def end(self, reason: str, *, interrupted: bool = False) -> list[Event]:
         """`reason` is the engine's. `interrupted` says that a stop string, and not the model, chose to stop."""

@@ -4,8 +4,10 @@ import contextlib
 import logging
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import cache
+from functools import cache, cached_property
 from typing import Any, Literal
+
+import jinja2
 
 from jgdn.errors import RequestError, refusal
 from jgdn.text.messages import Turn, last_question
@@ -13,9 +15,10 @@ from jgdn.text.tags import END_THINK, FUNCTION, THINK, TOOL_CALL
 
 ToolFormat = Literal["xml", "json"]
 
-# Templates take only low, medium and xhigh.
+# What an effort becomes where the template does not name it. Qwen's take only low, medium and xhigh.
 EFFORTS = {"minimal": "low", "low": "low", "medium": "medium", "high": "xhigh", "xhigh": "xhigh", "max": "xhigh"}
 
+_WORDS = ("name", "string")
 _importing = threading.Lock()
 
 
@@ -26,11 +29,29 @@ class ChatTemplate:
 
     @property
     def tool_format(self) -> ToolFormat | None:
-        """What stands inside <tool_call>: function and parameter tags, or one JSON object."""
+        """The format inside <tool_call>: function and parameter tags, or one JSON object."""
         return "xml" if FUNCTION in self.source else "json" if TOOL_CALL in self.source else None
 
+    @cached_property
+    def words(self) -> set[str]:
+        """The names and string literals in its code. Those in its comments and its output do not count."""
+        with contextlib.suppress(jinja2.TemplateSyntaxError):  # rendering reports this
+            return {text.strip("'\"") for _, kind, text in jinja2.Environment().lex(self.source) if kind in _WORDS}
+        return set()
+
+    @cached_property
+    def switch(self) -> str | None:
+        """The variable with which it turns thinking on and off, if it has one."""
+        if "enable_thinking" in self.words:
+            return "enable_thinking"
+        # This name is also common for a message's field or a local variable, so its effect is tried.
+        with contextlib.suppress(RequestError):
+            on, off = (self._render([{"role": "user", "content": "?"}], True, thinking=each) for each in (True, False))
+            return "thinking" if on != off else None
+        return None
+
     def compile(self) -> None:
-        """Spares the first chat a second of importing, and raises a ValueError if this is not a Jinja template."""
+        """Raises a ValueError if this is not a Jinja template."""
         try:
             _renderer()([], chat_template=self.source)
         except Exception as error:
@@ -45,33 +66,36 @@ class ChatTemplate:
         continue_final_message: bool | None = None,
         **given: Any,
     ) -> str:
-        """The prompt for normalised messages. `given` goes to the template: tools, enable_thinking or any other."""
+        """The prompt for normalised messages. `given` are the template's variables, such as tools or enable_thinking.
+
+        A template with a switch of its own has the last word. Turning thinking off, and keeping or dropping earlier
+        thinking, are emulated only for one that has none.
+        """
         if continue_final_message and add_generation_prompt:
             message = "continue_final_message and add_generation_prompt cannot both be true."
             raise RequestError(message, "continue_final_message")
-        variables = self._special_tokens | _with_effort(given)
-        if "preserve_thinking" in variables and "preserve_thinking" not in self.source:
-            turns = _with_earlier_thinking(turns, keep=bool(variables["preserve_thinking"]))
+        variables = _with_effort(given, self.words)
+        if (keep := variables.get("preserve_thinking")) is not None and "preserve_thinking" not in self.words:
+            variables["clear_thinking"] = not keep
+            turns = turns if "clear_thinking" in self.words else _with_earlier_thinking(turns, keep=bool(keep))
+        if (on := variables.get("enable_thinking")) is not None and self.switch:
+            variables[self.switch] = on
         opens_reply = not continue_final_message and add_generation_prompt is not False
-        render = _renderer()
+        text = self._render(turns, opens_reply, continue_final_message=bool(continue_final_message), **variables)
+        if opens_reply and on is False and not self.switch and text.endswith(f"{THINK}\n"):
+            text += f"\n{END_THINK}\n\n"
+        return text
+
+    def _render(self, turns: Sequence[Turn], opens_reply: bool, /, **variables: Any) -> str:
+        render, variables = _renderer(), self._special_tokens | variables
         try:
-            (text,), _ = render(
-                [turns],
-                chat_template=self.source,
-                add_generation_prompt=opens_reply,
-                continue_final_message=bool(continue_final_message),
-                **variables,
-            )
+            return render([turns], chat_template=self.source, add_generation_prompt=opens_reply, **variables)[0][0]
         except Exception as error:  # a template is a program, and fails on odd input in any way that Python can
             raise RequestError(f"The chat template refused these messages: {str(error)[:500]}", "messages") from error
-        if opens_reply and variables.get("enable_thinking") is False and text.endswith(f"{THINK}\n"):
-            text += f"\n{END_THINK}\n\n"  # this template has no switch of its own
-        return text
 
 
 @cache
 def _renderer() -> Callable[..., Any]:
-    """Importing transformers takes a second, so it waits for the first chat. This module of it leaves torch alone."""
     with importing_transformers():
         from transformers.utils.chat_template_utils import render_jinja_template
     return render_jinja_template
@@ -79,7 +103,7 @@ def _renderer() -> Callable[..., Any]:
 
 @contextlib.contextmanager
 def importing_transformers() -> Iterator[None]:
-    """One thread at a time, and without its warning that there is no PyTorch."""
+    """For importing transformers, which is slow and so done late: one thread at a time, with no warning about torch."""
 
     def about_something_else(record: logging.LogRecord) -> bool:
         return "PyTorch was not found" not in record.getMessage()
@@ -93,7 +117,7 @@ def importing_transformers() -> Iterator[None]:
             logger.removeFilter(about_something_else)
 
 
-def _with_effort(variables: Mapping[str, Any]) -> dict[str, Any]:
+def _with_effort(variables: Mapping[str, Any], words: set[str]) -> dict[str, Any]:
     """Leave out variables that are None, and give the template a reasoning effort that it knows."""
     given = {name: value for name, value in variables.items() if value is not None}
     effort = given.pop("reasoning_effort", None)
@@ -102,12 +126,12 @@ def _with_effort(variables: Mapping[str, Any]) -> dict[str, Any]:
     elif effort is not None:
         if not isinstance(effort, str) or effort not in EFFORTS:
             raise refusal("reasoning_effort", f"one of none, {', '.join(EFFORTS)}", effort)
-        given["reasoning_effort"] = EFFORTS[effort]
+        given["reasoning_effort"] = effort if effort in words else EFFORTS[effort]
     return given
 
 
 def _with_earlier_thinking(turns: Sequence[Turn], *, keep: bool) -> list[Turn]:
-    """preserve_thinking, for a template that lacks it: thinking from before the last question is written in or cut."""
+    """Emulates preserve_thinking: thinking from before the last question is moved into the content, or dropped."""
     result = list(turns)
     for index, turn in enumerate(turns[: last_question(turns)]):
         if thinking := turn.get("reasoning_content"):

@@ -9,15 +9,13 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import tokenizers
-from numpy.typing import ArrayLike
 
 from jgdn.errors import RequestError
 from jgdn.text.escapes import Escaper
-from jgdn.text.messages import Turn, normalise, take_images, unsupported
+from jgdn.text.messages import Turn
 from jgdn.text.tags import END_THINK, END_TOOL_CALL, IMAGE_TAGS, MESSAGE_START, THINK, TOOL_CALL
-from jgdn.text.template import ChatTemplate
+from jgdn.text.template import ChatTemplate, importing_transformers
 
 # Replies are parsed by these, so they keep their text even where a tokenizer marks them as special.
 _TAGS = (THINK, END_THINK, TOOL_CALL, END_TOOL_CALL)
@@ -37,33 +35,34 @@ _ALPHABET = _byte_alphabet()
 
 
 class Tokenizer:
-    """A checkpoint's byte-level tokenizer and chat template. Safe to share between threads.
+    """A checkpoint's byte-level tokenizer and chat template, as `AutoTokenizer` loads them. It is thread-safe.
 
     With no folder, as for dummy weights, prompts must be token ids and no id has any text. `chat_template` replaces the
     checkpoint's: it is a file, or the template itself.
     """
 
     def __init__(self, folder: str | os.PathLike[str] | None, chat_template: str | None = None) -> None:
-        self.file = None if folder is None else Path(folder).absolute() / "tokenizer.json"
+        self.folder = None if folder is None else Path(folder).absolute()
+        self.serialised = b""  # as in tokenizer.json, for grammars: the folder may change while the engine runs
         self.template: ChatTemplate | None = None
         self.end_token: int | None = None
         self.added: dict[str, int] = {}  # tokens that are matched whole, such as <think>
         self.special: frozenset[int] = frozenset()  # those of them that skip_special_tokens hides
         self._backend: tokenizers.Tokenizer | None = None
         self._bytes: dict[int, bytes] = {}  # filled on use: the whole table takes a quarter of a second to build
-        if self.file:
-            self._load(self.file, chat_template)
+        if self.folder:
+            self._load(self.folder, chat_template)
         self.message_start = self.added.get(MESSAGE_START)
 
-    def _load(self, path: Path, chat_template: str | None) -> None:
-        folder = path.parent
-        if not path.is_file():
-            raise FileNotFoundError(f"{folder} has no tokenizer.json.")
-        backend = self._backend = tokenizers.Tokenizer.from_file(str(path))
+    def _load(self, folder: Path, chat_template: str | None) -> None:
+        loaded = _auto_tokenizer(folder)
+        backend = self._backend = loaded.backend_tokenizer
         if not isinstance(backend.decoder, tokenizers.decoders.ByteLevel):
-            raise ValueError(f"{path} is not a byte-level tokenizer, which all supported models have.")
+            raise ValueError(f"{folder} does not have a byte-level tokenizer, which all supported models have.")
         backend.no_truncation()
         backend.no_padding()
+        backend.encode_special_tokens = False  # the template's own must be matched, and `Escaper` hides the others
+        self.serialised, self.end_token = backend.to_str().encode(), loaded.eos_token_id
         added = backend.get_added_tokens_decoder()
         self.added = {token.content: id for id, token in added.items()}
         self.special = frozenset(id for id, token in added.items() if token.special and token.content not in _TAGS)
@@ -72,20 +71,13 @@ class Tokenizer:
         self._escape_special = Escaper({*(added[id].content for id in self.special), *image_tags})
         self._escape_image_tags = Escaper(image_tags)
         self._escape_added = Escaper(self.added)
-        self._escape_added.teach(backend)
+        self._escape_added.install(backend)
 
-        settings = _read_json(folder / "special_tokens_map.json") | _read_json(folder / "tokenizer_config.json")
-        named = {
-            name: value["content"] if isinstance(value, dict) else value
-            for name in ("bos_token", "eos_token", "pad_token", "unk_token")
-            if (value := settings.get(name))
-        }
-        if "eos_token" in named:
-            self.end_token = backend.token_to_id(named["eos_token"])
         if chat_template is not None:
-            self.template = _chosen_template(chat_template, named)
-        elif source := _template_source(folder, settings):
-            self.template = ChatTemplate(source, named)
+            self.template = _chosen_template(chat_template, loaded.special_tokens_map)
+        elif source := loaded.chat_template or _read_json(folder / "chat_template.json").get("chat_template"):
+            source = source.get("default", "") if isinstance(source, dict) else source
+            self.template = ChatTemplate(source.removeprefix("\ufeff"), loaded.special_tokens_map) if source else None
 
     @property
     def size(self) -> int:
@@ -93,7 +85,7 @@ class Tokenizer:
         return self._backend.get_vocab_size() if self._backend else 0
 
     def encode(self, text: str, most: float = math.inf) -> list[int]:
-        """Once there are more than `most` tokens, the rest of the text is left unread."""
+        """The token ids. Once there are more than `most`, the rest of the text is left unread."""
         if self._backend is None:
             raise RequestError("This model has no tokenizer, so a prompt must be token ids and not text.", "prompt")
         ids: list[int] = []
@@ -108,18 +100,11 @@ class Tokenizer:
                 break
         return ids
 
-    def render_chat(self, messages: Sequence[Mapping[str, Any]], /, **variables: Any) -> str:
-        """The prompt, for `encode`."""
-        turns = normalise(messages)
-        for source in take_images(turns):
-            raise unsupported("image", source.name, "Token ids cannot hold one, so give the engine the messages.")
-        return self.render_turns(turns, **variables)
-
     def render_turns(self, turns: Sequence[Turn], /, *, split_special_tokens: bool = True, **variables: Any) -> str:
-        """Unless `split_special_tokens` is false, a special token's text stays text. Beside an image, that of an
-        image's tags always does.
+        """The prompt's text, for `encode`. A special token's text in a message stays text if `split_special_tokens`.
 
-        Tags such as <think> are not special, and are written on purpose. They stay text only in tools and results.
+        Beside an image, the image tags always stay text. Tags such as <think> are not special, and may be written on
+        purpose, so they stay text only in tools and their results.
         """
         if self.template is None:
             raise RequestError("This model has no chat template, so it takes prompts and not messages.", "messages")
@@ -129,14 +114,6 @@ class Tokenizer:
         elif any(isinstance(turn["content"], list) for turn in turns):
             turns, variables = self._escape_image_tags((turns, variables))
         return self.template.render(turns, **variables)
-
-    def encode_chat(self, messages: Sequence[Mapping[str, Any]], /, **template_kwargs: Any) -> list[int]:
-        return self.encode(self.render_chat(messages, **template_kwargs))
-
-    def ends_in_thinking(self, prompt: ArrayLike) -> bool:
-        """Whether the prompt's last message leaves a thinking block open, so that the reply starts inside it."""
-        ids, marks = np.asarray(prompt), [self.added.get(tag, -1) for tag in (THINK, END_THINK, MESSAGE_START)]
-        return ids[np.isin(ids, marks)][-1:].tolist() == marks[:1]
 
     def decode(self, ids: Iterable[int], *, skip_special_tokens: bool = False) -> str:
         hidden = self.special if skip_special_tokens else ()
@@ -177,13 +154,19 @@ def _read_json(path: Path) -> dict[str, Any]:
     return json.loads(path.read_bytes()) if path.is_file() else {}
 
 
-def _template_source(folder: Path, settings: dict[str, Any]) -> str | None:
-    if (path := folder / "chat_template.jinja").is_file():
-        return path.read_text(encoding="utf-8-sig")
-    source = settings.get("chat_template") or _read_json(folder / "chat_template.json").get("chat_template")
-    if isinstance(source, list):
-        return next((entry["template"] for entry in source if entry["name"] == "default"), None)
-    return source
+def _auto_tokenizer(folder: Path) -> Any:
+    """transformers corrects tokenizer.json by the model's type. No code from the checkpoint is run."""
+    if not (folder / "tokenizer.json").is_file():
+        raise FileNotFoundError(f"{folder} has no tokenizer.json.")
+    with importing_transformers():
+        from transformers import CONFIG_MAPPING, AutoConfig, AutoTokenizer, PreTrainedConfig
+
+    try:
+        kind = _read_json(folder / "config.json").get("model_type")  # transformers need not accept the rest
+        config = AutoConfig.for_model(kind) if kind in CONFIG_MAPPING else PreTrainedConfig()
+        return AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=False, local_files_only=True)
+    except Exception as error:  # the tokenizers library raises a bare Exception
+        raise ValueError(f"The tokenizer in {folder} cannot be loaded: {error}") from error
 
 
 def _chosen_template(choice: str, special_tokens: Mapping[str, str]) -> ChatTemplate:

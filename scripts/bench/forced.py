@@ -1,6 +1,7 @@
 """An engine whose random weights accept drafts. Its answers mean nothing, but it does all of a real one's work."""
 
 import math
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -39,5 +40,5 @@ class ForcedEngine(Engine):
         super().__init__(
             shape, drafter=ForcedDrafter(options.get("draft_vocab_size")), **options | {"load_format": "dummy"}
         )
-        self.tokenizer = Numerals(self.tokenizer.file.parent if self.tokenizer.file else DEMO)  # for its chat template
+        self._connect(replace(self.builder, tokenizer=Numerals(self.tokenizer.folder or DEMO)))  # for its chat template
         self._loop.scheduler.message_start = self.tokenizer.message_start

@@ -5,16 +5,15 @@ from typing import Annotated, Any
 
 from msgspec import Meta
 
-from jgdn.engine.results import Token, Update
+from jgdn.engine.results import Token, Update, reply_events
 from jgdn.errors import RequestError, validate
 from jgdn.schedule.sampling_params import Alternatives
+from jgdn.text.builder import Conversation
 from jgdn.text.events import Arguments, CallOpened, End, Event, Text, Thinking
-from jgdn.text.formats import ToolFields, asked_format
-from serve.api.choices import UNSUPPORTED, ChoicesBody, ChoicesExchange, finite
-from serve.api.conversation import ChatPrompt, Conversation
+from serve.api.choices import UNSUPPORTED, ChoicesBody, ChoicesHandler, finite
+from serve.api.handler import parsers_for
 from serve.api.model import ServedModel
-from serve.api.protocol import Json, new_id, parse_body, refuse_unsupported
-from serve.api.thinking import ChatOptions
+from serve.api.protocol import Json, new_id, refuse_unsupported
 
 Limit = Annotated[int, Meta(ge=1, lt=2**31)]
 
@@ -26,14 +25,7 @@ class _Body(ChoicesBody):
     top_logprobs: Alternatives = 0
 
 
-def conversation(model: ServedModel, fields: Json) -> Conversation:
-    options, use = ChatOptions.of(fields, model.template_defaults), validate(fields, ToolFields).use
-    return Conversation(
-        fields.get("messages", ()), options, fields.get("tools", ()), use, asked_format(fields, parse_body)
-    )
-
-
-class ChatExchange(ChoicesExchange):
+class ChatHandler(ChoicesHandler):
     id_prefix, whole_object, event_object, prompt_on_top = "chatcmpl", "chat.completion", "chat.completion.chunk", True
 
     def __init__(self, model: ServedModel, fields: Json, id: str) -> None:
@@ -41,34 +33,34 @@ class ChatExchange(ChoicesExchange):
         body: _Body = validate(fields, _Body)
         if body.top_logprobs and not body.logprobs:
             raise RequestError("top_logprobs needs logprobs to be true.", "top_logprobs")
-        chat = conversation(model, fields)
-        prompt = ChatPrompt(model, chat, fields)
-        params = prompt.params(
+        requests = model.chat(
+            Conversation.of(fields.get("messages", ()), fields),
+            fields,
+            body.n,
             max_tokens=body.max_completion_tokens or body.max_tokens,
             logprobs=body.top_logprobs if body.logprobs else None,
             prompt_logprobs=body.prompt_logprobs,
         )
-        choices = prompt.choices(params, body.n)
-        super().__init__(model, body, id, choices, format=prompt.format, warnings=prompt.warnings)
-        self._replies = [prompt.reply() for _ in choices]
-        self._deltas = [Deltas(chat.options.shown) for _ in choices]
+        super().__init__(model, body, id, requests)
+        self._parsers = parsers_for(requests)
+        self._deltas = [Deltas(request.shows_thinking) for request in requests]
 
     def _first_entries(self, index: int, update: Update) -> Iterator[Json]:
         yield {"index": index, "delta": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None}
 
     def _entry(self, index: int, token: Token, update: Update) -> Json:
         deltas, logprobs = self._deltas[index], None
-        delta = deltas.of(self._replies[index].events(token, update))
+        delta = deltas.of(reply_events(self._parsers[index], token, update))
         if token.logprobs:
             top = [self._logprob(*alternative) for alternative in token.logprobs.top]
             logprobs = {"content": [self._logprob(token.id, token.logprobs.logprob) | {"top_logprobs": top}]}
         return {"index": index, "delta": delta, "logprobs": logprobs, "finish_reason": deltas.finish_reason}
 
-    def _joined(self, entries: Sequence[Json]) -> Json:
-        return {"message": _join_deltas([entry["delta"] for entry in entries])}
+    def _joined(self, pieces: Sequence[Json]) -> Json:
+        return {"message": _join_deltas(pieces)}
 
     def _thinking_tokens(self) -> int:
-        return sum(reply.thinking_tokens for reply in self._replies)
+        return sum(parser.thinking_tokens for parser in self._parsers)
 
     def _logprob(self, token: int, logprob: float) -> Json:
         data = list(self._tokenizer.token_bytes(token))

@@ -2,20 +2,25 @@
 
 import time
 from abc import abstractmethod
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Annotated, Any, ClassVar
 
+import msgspec
 from msgspec import Meta, Raw, Struct, field
 
 from jgdn.engine.results import Logprobs, Token, Update
+from jgdn.errors import RequestError
 from jgdn.schedule.sampling_params import Alternatives
+from jgdn.text.builder import GenerationRequest
 from serve.api.errors import HttpError
-from serve.api.handler import ApiHandler, Choice
-from serve.api.long_answers import MANY_TOKENS, frame_parts
+from serve.api.handler import ApiHandler
+from serve.api.long_answers import MANY_TOKENS, PackedList, frame_parts
 from serve.api.model import ServedModel
 from serve.api.protocol import Json, frame, openai_error, to_json
 
 MAX_N = 128
+MAX_WHOLE_BYTES = 512 * 2**20  # of the JSON of a response that is not streamed
 DONE = b"data: [DONE]\n\n"
 
 # Fields of other servers that would change the answer, each with the values at which it does nothing.
@@ -51,27 +56,43 @@ def stream_failure(error: HttpError) -> bytes:
     return frame([openai_error(error)]) + DONE
 
 
-class ChoicesExchange(ApiHandler):
+class _WholeChoice:
+    """One choice of a response that is not streamed, added up from the entries that a stream would send."""
+
+    def __init__(self) -> None:
+        self.pieces, self.token_ids = PackedList(), PackedList()  # each entry's text or delta, and its token
+        self.logprobs: defaultdict[str, PackedList] = defaultdict(PackedList)
+        self.ending: Json = {}
+        self.about_prompt: Json = {}
+
+    def add(self, entry: Json) -> int:
+        """Returns the size of the JSON that was kept."""
+        self.ending = {name: entry.get(name) for name in ("finish_reason", "stop_reason")}
+        size = self.pieces.extend([entry.get("delta", entry.get("text"))])
+        size += self.token_ids.extend(entry.get("token_ids", ()))
+        return size + sum(self.logprobs[key].extend(values) for key, values in (entry["logprobs"] or {}).items())
+
+
+class ChoicesHandler(ApiHandler):
     id_prefix: ClassVar[str]
     whole_object: ClassVar[str]
     event_object: ClassVar[str]
     prompt_on_top: ClassVar[bool]  # vLLM puts what it says of a chat's prompt beside the choices, and not in each
 
-    def __init__(self, model: ServedModel, body: ChoicesBody, id: str, choices: Sequence[Choice], **rest: Any) -> None:
-        super().__init__(choices, body.stream, **rest)
-        self._tokenizer, self._body = model.tokenizer, body
+    def __init__(self, model: ServedModel, body: ChoicesBody, id: str, requests: Sequence[GenerationRequest]) -> None:
+        super().__init__(requests, body.stream)
+        self._tokenizer, self._body = model.builder.tokenizer, body
         kind = self.event_object if body.stream else self.whole_object
         self._head = {"id": f"{self.id_prefix}-{id}", "object": kind, "created": int(time.time())}
         self._head["model"] = model.names[0]
-        self._sent = [0] * len(choices)  # tokens that have become events
-        self._entries: list[list[Json]] = [[] for _ in choices]  # kept only for a whole response
-        self._prompts: list[Json] = [{} for _ in choices]
-        prompts = choices[:: body.n] if body.return_token_ids else ()
-        self._prompt_ids = [Raw(to_json(choice.prompt.tolist())) for choice in prompts]  # once, and not n times
+        self._sent = [0] * len(requests)  # tokens that have become events
+        self._whole, self._whole_bytes = [_WholeChoice() for _ in requests], 0  # only if it is not streamed
+        prompts = requests[:: body.n] if body.return_token_ids else ()
+        self._prompt_ids = [Raw(to_json(request.prompt.tolist())) for request in prompts]  # once, and not n times
 
     def tokens_in(self, index: int, update: Update) -> int:
         repeats_prompt = self._repeats_prompt() and not self._sent[index]
-        return len(update.tokens) + (len(self.choices[index].prompt) if repeats_prompt else 0)
+        return len(update.tokens) + (len(self.requests[index].prompt) if repeats_prompt else 0)
 
     def framed(self, index: int, update: Update) -> Iterable[bytes]:
         if self.tokens_in(index, update) > MANY_TOKENS:
@@ -81,19 +102,19 @@ class ChoicesExchange(ApiHandler):
     def events(self, index: int, update: Update) -> Iterator[Json]:
         about_prompt = {} if self._sent[index] else self._about_prompt(index, update)
         if not self.stream:
-            self._prompts[index] |= about_prompt
-            self._entries[index] += self._choice_entries(index, update)
+            self._whole[index].about_prompt |= about_prompt
+            self._whole_bytes += sum(map(self._whole[index].add, self._choice_entries(index, update)))
+            if self._whole_bytes > MAX_WHOLE_BYTES:
+                message = f"The response has passed {MAX_WHOLE_BYTES >> 20} MiB. Stream it, or ask for less."
+                raise RequestError(message, "stream", "response_too_large")
             return
         for entry in self._choice_entries(index, update):
             event = self._head | {"choices": [entry]}
             (event if self.prompt_on_top else entry).update(about_prompt)
             about_prompt = {}
             if self._body.stream_options.continuous_usage_stats:
-                event["usage"] = _counts(len(self.choices[index].prompt), self._sent[index])
+                event["usage"] = _counts(len(self.requests[index].prompt), self._sent[index])
             yield event
-
-    def frame(self, events: Iterable[Json]) -> bytes:
-        return frame(events)
 
     def closing(self) -> bytes:
         wanted = self._body.stream_options.include_usage
@@ -104,18 +125,13 @@ class ChoicesExchange(ApiHandler):
 
     def whole(self) -> Json:
         choices = []
-        for index, entries in enumerate(self._entries):
-            choice = {"index": index, **self._joined(entries)}
-            choice |= {name: entries[-1].get(name) for name in ("finish_reason", "stop_reason")}
-            logprobs = [entry["logprobs"] for entry in entries if entry["logprobs"]]
-            keys = logprobs[0] if logprobs else ()
-            choice["logprobs"] = {key: [each for part in logprobs for each in part[key]] for key in keys} or None
-            if self._body.return_token_ids:
-                choice["token_ids"] = [token for entry in entries for token in entry.get("token_ids", ())]
-            choices.append(choice if self.prompt_on_top else choice | self._prompts[index])
-        return (
-            self._head | {"choices": choices, "usage": self._usage()} | (self._prompts[0] if self.prompt_on_top else {})
-        )
+        for index, kept in enumerate(self._whole):
+            pieces = msgspec.json.decode(b"".join(kept.pieces.parts()))
+            choice = {"index": index, **self._joined(pieces), **kept.ending, "logprobs": kept.logprobs or None}
+            choice |= {"token_ids": kept.token_ids} if self._body.return_token_ids else {}
+            choices.append(choice if self.prompt_on_top else choice | kept.about_prompt)
+        about_prompt = self._whole[0].about_prompt if self.prompt_on_top else {}
+        return self._head | {"choices": choices, "usage": self._usage()} | about_prompt
 
     def _choice_entries(self, index: int, update: Update) -> Iterator[Json]:
         if not self._sent[index]:
@@ -132,7 +148,7 @@ class ChoicesExchange(ApiHandler):
 
     def _about_prompt(self, index: int, update: Update) -> Json:
         about: Json = {}
-        prompt, count = self.choices[index].prompt, self._body.prompt_logprobs
+        prompt, count = self.requests[index].prompt, self._body.prompt_logprobs
         if self._body.return_token_ids:
             about["prompt_token_ids"] = self._prompt_ids[index // self._body.n]
         if count is not None and update.prompt_logprobs is not None:
@@ -141,7 +157,7 @@ class ChoicesExchange(ApiHandler):
         return about
 
     def _ranked(self, token: int, scores: Logprobs, count: int) -> Raw:
-        """As vLLM gives a prompt's token. Its rank is known only if it is among the alternatives."""
+        """A prompt token's logprobs in vLLM's form. Its rank is known only if it is among the alternatives."""
         ranks = {id: (logprob, rank) for rank, (id, logprob) in enumerate(scores.top[:count], 1)}
         entries = {
             str(id): {"logprob": finite(logprob), "rank": rank, "decoded_token": self._token_name(id)}
@@ -150,13 +166,13 @@ class ChoicesExchange(ApiHandler):
         return Raw(to_json(entries))  # or a long prompt's would be a million dicts to hold and to collect
 
     def _usage(self) -> Json:
-        prompts = [choice.usage for choice in self.choices[:: self._body.n]]
+        prompts = self.usages[:: self._body.n]
         usage = _counts(sum(each.prompt_tokens for each in prompts), sum(self._sent))
         usage["prompt_tokens_details"] = {"cached_tokens": sum(each.cached_tokens for each in prompts)}
         usage["completion_tokens_details"] = {
             "reasoning_tokens": self._thinking_tokens(),
-            "accepted_prediction_tokens": sum(choice.usage.accepted_drafts for choice in self.choices),
-            "rejected_prediction_tokens": sum(choice.usage.rejected_drafts for choice in self.choices),
+            "accepted_prediction_tokens": sum(each.accepted_drafts for each in self.usages),
+            "rejected_prediction_tokens": sum(each.rejected_drafts for each in self.usages),
         }
         return usage
 
@@ -184,8 +200,8 @@ class ChoicesExchange(ApiHandler):
     def _entry(self, index: int, token: Token, update: Update) -> Json: ...
 
     @abstractmethod
-    def _joined(self, entries: Sequence[Json]) -> Json:
-        """The text or the message that a choice's entries add up to."""
+    def _joined(self, pieces: Sequence[Any]) -> Json:
+        """The text or the message that a choice's texts or deltas add up to."""
 
 
 def _counts(prompt: int, completion: int) -> Json:

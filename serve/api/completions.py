@@ -7,12 +7,9 @@ from jgdn.engine.results import Logprobs, Token, Update
 from jgdn.errors import RequestError, refusal, validate
 from jgdn.schedule.sampling_params import Alternatives, Count, SamplingParams
 from jgdn.text.detokenizer import Detokenizer
-from jgdn.text.formats import asked_format, grammar_format
-from jgdn.text.tools import ToolUse
-from serve.api.choices import UNSUPPORTED, ChoicesBody, ChoicesExchange, finite
+from serve.api.choices import UNSUPPORTED, ChoicesBody, ChoicesHandler, finite
 from serve.api.model import ServedModel, at_most
-from serve.api.protocol import Json, parse_body, refuse_unsupported
-from serve.api.thinking import Budget
+from serve.api.protocol import Json, refuse_unsupported
 
 DEFAULT_MAX_TOKENS = 16
 MAX_CHOICES = 1024  # prompts × n
@@ -25,7 +22,6 @@ class _Body(ChoicesBody, kw_only=True):
     max_completion_tokens: Count = DEFAULT_MAX_TOKENS
     echo: bool = False
     logprobs: Alternatives | bool | None = None
-    thinking_token_budget: Budget = -1
 
     @property
     def prompts(self) -> Sequence[Any]:
@@ -38,7 +34,7 @@ class _Body(ChoicesBody, kw_only=True):
         return [self.prompt] if True in kinds else self.prompt
 
 
-class CompletionExchange(ChoicesExchange):
+class CompletionHandler(ChoicesHandler):
     id_prefix, whole_object, event_object, prompt_on_top = "cmpl", "text_completion", "text_completion", False
 
     def __init__(self, model: ServedModel, fields: Json, id: str) -> None:
@@ -48,28 +44,21 @@ class CompletionExchange(ChoicesExchange):
         scored = [
             count for count in (body.prompt_logprobs, self._alternatives if body.echo else None) if count is not None
         ]
-        params = model.params(
-            fields,
-            max_tokens=body.max_completion_tokens if body.max_tokens is None else body.max_tokens,
-            logprobs=self._alternatives,
-            prompt_logprobs=max(scored, default=None),
-            thinking_token_budget=None if body.thinking_token_budget < 0 else body.thinking_token_budget,
-        )
-        if params.max_tokens == 0 and not body.echo:
+        max_tokens = body.max_completion_tokens if body.max_tokens is None else body.max_tokens
+        if max_tokens == 0 and not body.echo:
             raise RequestError("max_tokens may be 0 only with echo.", "max_tokens")
-        prompts, tokenizer = body.prompts, model.tokenizer
+        prompts, tokenizer = body.prompts, model.builder.tokenizer
         at_most("prompt", "Prompts × n", len(prompts) * body.n, MAX_CHOICES)
-        choices = model.choices((model.encode(p) if isinstance(p, str) else p for p in prompts), params, body.n)
-        super().__init__(
-            model, body, id, choices, format=grammar_format(fields, asked_format(fields, parse_body), ToolUse())
-        )
+        own = {"max_tokens": max_tokens, "logprobs": self._alternatives, "prompt_logprobs": max(scored, default=None)}
+        requests = model.completions(prompts, fields, body.n, **own)
+        super().__init__(model, body, id, requests)
 
         self._echoed = [p if isinstance(p, str) else tokenizer.decode(p) for p in prompts] if body.echo else []
         at_most("echo", "Echoed characters × n", sum(map(len, self._echoed)) * body.n, MAX_ECHOED)
         # A token's offset in its choice's text is counted before any text is held back.
-        self._offsets = [0] * len(choices)
-        plain = SamplingParams(skip_special_tokens=params.skip_special_tokens)
-        self._measures = [Detokenizer(tokenizer, plain) for _ in choices]
+        self._offsets = [0] * len(requests)
+        plain = SamplingParams(skip_special_tokens=requests[0].params.skip_special_tokens)
+        self._measures = [Detokenizer(tokenizer, plain) for _ in requests]
 
     def _repeats_prompt(self) -> bool:
         return bool(self._echoed) or super()._repeats_prompt()
@@ -80,7 +69,7 @@ class CompletionExchange(ChoicesExchange):
         text, logprobs = self._echoed[index // self._body.n], None
         if self._alternatives is not None and update.prompt_logprobs is not None:
             measure = Detokenizer(self._tokenizer, SamplingParams(skip_special_tokens=False))
-            logprobs = self._logprobs(index, self.choices[index].prompt.tolist(), update.prompt_logprobs, measure)
+            logprobs = self._logprobs(index, self.requests[index].prompt.tolist(), update.prompt_logprobs, measure)
         self._offsets[index] = len(text)
         finish_reason = None if update.tokens else update.finish_reason
         yield {"index": index, "text": text, "logprobs": logprobs, "finish_reason": finish_reason}
@@ -89,8 +78,8 @@ class CompletionExchange(ChoicesExchange):
         logprobs = token.logprobs and self._logprobs(index, [token.id], [token.logprobs], self._measures[index])
         return {"index": index, "text": token.text, "logprobs": logprobs, "finish_reason": token.finish_reason}
 
-    def _joined(self, entries: Sequence[Json]) -> Json:
-        return {"text": "".join(entry["text"] for entry in entries)}
+    def _joined(self, pieces: Sequence[str]) -> Json:
+        return {"text": "".join(pieces)}
 
     def _logprobs(
         self, index: int, tokens: Sequence[int], scores: Sequence[Logprobs | None], measure: Detokenizer

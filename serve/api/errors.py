@@ -6,11 +6,9 @@ from jgdn.errors import EngineError, RequestError
 
 log = logging.getLogger("jgdn.serve")
 
-CONTEXT_FULL = "context_length_exceeded"
-
 
 class HttpError(Exception):
-    """A refusal with a status of its own. A RequestError is always a 400."""
+    """An error with its HTTP status. A RequestError is always a 400."""
 
     def __init__(self, status: int, message: str, param: str | None = None, code: str | None = None) -> None:
         super().__init__(message)

@@ -1,64 +1,47 @@
-"""What a dialect makes of an HTTP request: work for the engine, and the way to turn its updates into the answer."""
+"""`ApiHandler`: one HTTP request in some dialect, as requests for the engine and a writer of the response."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator, Sequence
 
-import numpy as np
-
-from jgdn.engine.results import Update, Usage
-from jgdn.schedule.images import NO_IMAGES, PromptImages
-from jgdn.schedule.sampling_params import SamplingParams
-from jgdn.text.lark import Format
+from jgdn.engine.results import Update, Usage, reply_events
+from jgdn.text.builder import GenerationRequest
+from jgdn.text.events import Event
+from jgdn.text.reply import ReplyParser
 from serve.api.errors import HttpError
-from serve.api.protocol import Json
-
-
-@dataclass(eq=False)
-class Choice:
-    """One reply to one prompt, which becomes one request to the engine."""
-
-    prompt: np.ndarray
-    params: SamplingParams
-    images: PromptImages = NO_IMAGES
-    usage: Usage = field(init=False)  # as of its last update
-    finish_reason: str | None = None
-
-    def __post_init__(self) -> None:
-        self.usage = Usage(len(self.prompt), 0, 0, 0, 0, 0, 0.0)
+from serve.api.protocol import Json, frame
 
 
 class ApiHandler(ABC):
     """A stream is `opening`, `events` for each update, and `closing`. A whole response adds up the same events."""
 
-    def __init__(
-        self, choices: Sequence[Choice], stream: bool, format: Format | None = None, warnings: Sequence[str] = ()
-    ) -> None:
-        self.choices, self.stream = choices, stream
-        self.format = format  # what a grammar must hold each reply to
-        self.warnings = warnings  # of what was asked for and cannot be had
+    def __init__(self, requests: Sequence[GenerationRequest], stream: bool) -> None:
+        self.requests, self.stream = requests, stream  # one request for each choice
+        self.warnings = requests[0].warnings if requests else ()
+        # As of each request's last update.
+        self.usages = [Usage(len(request.prompt)) for request in requests]
+        self.finish_reasons: list[str | None] = [None] * len(requests)
 
     def opening(self) -> Iterable[Json]:
         return ()
 
-    def waiting(self) -> Iterable[Json]:
-        """What keeps a client from giving up on a stream that has long been silent."""
+    def keep_alive(self) -> Iterable[Json]:
+        """Events that keep a client from giving up on a silent stream."""
         return ()
 
     def tokens_in(self, index: int, update: Update) -> int:
-        """How many tokens the update's events will tell of."""
+        """How many tokens the update's events will describe."""
         return len(update.tokens)
 
     def framed(self, index: int, update: Update) -> Iterable[bytes]:
         """The update's events as a stream sends them, in one part unless they are long."""
         return [self.frame(self.events(index, update))]
 
-    @abstractmethod
-    def events(self, index: int, update: Update) -> Iterable[Json]:
-        """`index` says which of `choices` the update is for."""
+    def frame(self, events: Iterable[Json]) -> bytes:
+        return frame(events)
 
     @abstractmethod
-    def frame(self, events: Iterable[Json]) -> bytes: ...
+    def events(self, index: int, update: Update) -> Iterable[Json]:
+        """The events for an update of `requests[index]`."""
 
     @abstractmethod
     def closing(self) -> bytes: ...
@@ -69,3 +52,31 @@ class ApiHandler(ABC):
 
     @abstractmethod
     def whole(self) -> Json: ...
+
+
+class PartsHandler(ApiHandler):
+    """Base of Messages and Responses: one reply as a list of parts, each opened, written and closed by named events."""
+
+    def __init__(self, requests: Sequence[GenerationRequest], stream: bool) -> None:
+        super().__init__(requests, stream)
+        self._parsers = parsers_for(requests)
+        self._pieces: list[str] = []  # of the open part
+
+    def events(self, index: int, update: Update) -> Iterator[Json]:
+        for token in update.tokens:
+            for event in reply_events(self._parsers[index], token, update):
+                yield from self._translate(event, update)
+
+    def frame(self, events: Iterable[Json]) -> bytes:
+        return frame(events, named=True)
+
+    def _take(self) -> str:
+        text, self._pieces = "".join(self._pieces), []
+        return text
+
+    @abstractmethod
+    def _translate(self, event: Event, update: Update) -> Iterator[Json]: ...
+
+
+def parsers_for(requests: Sequence[GenerationRequest]) -> list[ReplyParser]:
+    return [request.new_parser() for request in requests if request.new_parser]

@@ -1,6 +1,7 @@
-"""An answer can be tens of megabytes. It is never one piece, since every thread waits while bytes are copied."""
+"""Holds and encodes long responses in pieces, since every thread waits while one copies many megabytes."""
 
-from collections.abc import Iterable, Iterator
+import zlib
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from serve.api.protocol import Json, in_ascii, to_json
@@ -8,6 +9,31 @@ from serve.api.protocol import Json, in_ascii, to_json
 MANY_TOKENS = 1000  # more than this, worked through at once, would hold up every stream
 WRITE_BYTES = 2**20
 _ENTRIES = 256  # of a list, encoded together
+
+
+class PackedList:
+    """A list that grows with a reply, held as compressed JSON. As Python's objects it would take twenty times more."""
+
+    def __init__(self) -> None:
+        self._blocks: list[bytes] = []
+        self._tail = bytearray()
+
+    def extend(self, values: Sequence[Any]) -> int:
+        """Returns the size of their JSON."""
+        size = 0
+        for start in range(0, len(values), _ENTRIES):
+            data = (b"," if self._blocks or self._tail else b"") + to_json(values[start : start + _ENTRIES])[1:-1]
+            self._tail += data
+            size += len(data)
+            if len(self._tail) >= 2**14:
+                self._blocks.append(zlib.compress(self._tail, 1))
+                self._tail.clear()
+        return size
+
+    def parts(self) -> Iterator[bytes]:
+        yield b"["
+        yield from map(zlib.decompress, self._blocks)
+        yield bytes(self._tail) + b"]"
 
 
 def json_parts(value: Any, name: str = "") -> Iterator[bytes]:
@@ -29,6 +55,8 @@ def json_parts(value: Any, name: str = "") -> Iterator[bytes]:
         for start in range(0, len(value), _ENTRIES):
             yield (b"," if start else b"[") + to_json(value[start : start + _ENTRIES])[1:-1]
         yield b"]"
+    elif isinstance(value, PackedList):
+        yield from value.parts()
     elif isinstance(value, Iterator):
         yield b'"'
         yield from (to_json(piece)[1:-1] for piece in value)

@@ -10,17 +10,18 @@ from typing import Any, Literal
 from msgspec import Struct, field
 
 from jgdn.engine.results import Update
-from jgdn.errors import RequestError, validate
+from jgdn.errors import CONTEXT_FULL, ContextLengthError, RequestError, validate
+from jgdn.text.builder import Conversation
 from jgdn.text.events import Arguments, CallClosed, CallCutOff, CallOpened, End, Event, Text, Thinking
-from jgdn.text.formats import ResponseFormat, ToolName, asked_format, function_entry, tool_use
+from jgdn.text.formats import ToolName, function_entry, tool_use
 from jgdn.text.messages import Part, Source, content_of, joined, parts_of, source_of, unsupported
+from jgdn.text.thinking import default_settings
 from jgdn.text.tools import Tool
 from serve.api.chat import Limit
-from serve.api.conversation import ChatPrompt, Conversation, PartsExchange
-from serve.api.errors import CONTEXT_FULL, HttpError
+from serve.api.errors import HttpError
+from serve.api.handler import PartsHandler
 from serve.api.model import ServedModel
-from serve.api.protocol import Json, frame, new_id, parse_body, refuse_unsupported
-from serve.api.thinking import ChatOptions, default_settings
+from serve.api.protocol import Json, frame, new_id, refuse_unsupported
 
 # Claude Code starts its system prompt with a line that differs between conversations, and so would defeat the cache.
 BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header.*\n*")
@@ -69,10 +70,6 @@ class _ToolChoice(Struct):
     disable_parallel_tool_use: bool | None = None
 
 
-class _OutputConfig(Struct):
-    format: ResponseFormat | None = None
-
-
 class _Body(Struct):
     messages: list[_Message]
     system: str | list[_Block] = ""
@@ -82,8 +79,6 @@ class _Body(Struct):
     stream: bool = False
     tools: list[_Tool] = field(default_factory=list)
     tool_choice: _ToolChoice = field(default_factory=_ToolChoice)
-    output_config: _OutputConfig = field(default_factory=_OutputConfig)
-    output_format: ResponseFormat | None = None  # its earlier name
 
 
 def error_body(error: HttpError) -> Json:
@@ -98,7 +93,7 @@ def stream_failure(error: HttpError) -> bytes:
 
 def count_tokens(model: ServedModel, fields: Json) -> Json:
     chat = _conversation(model, validate(fields, _Body), fields)
-    return {"input_tokens": len(chat.encode(model, fields, whole=True).ids)}
+    return {"input_tokens": len(model.tokenize(chat, fields))}
 
 
 def _conversation(model: ServedModel, body: _Body, fields: Json) -> Conversation:
@@ -109,11 +104,10 @@ def _conversation(model: ServedModel, body: _Body, fields: Json) -> Conversation
         raise RequestError("messages must have at least one message.", "messages")
 
     # As on Anthropic's servers, the model thinks only if asked to, and a last message of its own is continued.
-    defaults = {"enable_thinking": default_settings(model.template_defaults).get("enable_thinking", False)}
+    defaults = {"enable_thinking": default_settings(model.builder.template_defaults).get("enable_thinking", False)}
     last = messages[-1] if messages else {}
     if last.get("role") == "assistant" and not last["tool_calls"]:
         defaults["continue_final_message"] = True
-    options = ChatOptions.of(fields, model.template_defaults | defaults)
 
     tools, entries = [], []
     for index, tool in enumerate(body.tools):
@@ -123,13 +117,11 @@ def _conversation(model: ServedModel, body: _Body, fields: Json) -> Conversation
     choice, named = body.tool_choice, body.tool_choice.type == "tool"
     parallel = not choice.disable_parallel_tool_use and not named
     use = tool_use(tools, _MODES[choice.type], parallel, [choice.name or ""] if named else None)
-    wanted = body.output_config.format or body.output_format or ResponseFormat()
-    asked = asked_format(fields, parse_body, wanted.asked("output_config.format"))
-    return Conversation(system + messages, options, entries, use, asked)
+    return Conversation(system + messages, entries, use, template_defaults=defaults)
 
 
 def _turns(message: _Message, path: str) -> list[Json]:
-    """A message as those of a chat, in which each tool result is one of its own."""
+    """Translates a message into OpenAI's form, in which each tool result is a message of its own."""
     blocks = [_Block(text=message.content)] if isinstance(message.content, str) else message.content
     pieces: list[str | Source] = []
     thoughts, calls, results = [], [], []
@@ -168,30 +160,30 @@ def _unsigned(signature: str) -> str:
     return ""
 
 
-class MessagesExchange(PartsExchange):
-    """A call is sent once it is whole, since clients complete half an input and run it. One that is cut off is text."""
+class MessagesHandler(PartsHandler):
+    """Sends a tool call once it is whole, since clients complete half an input and run it. One cut off is text."""
 
     def __init__(self, model: ServedModel, fields: Json, id: str) -> None:
         body: _Body = validate(fields, _Body)
-        chat = _conversation(model, body, fields)
-        prompt = ChatPrompt(model, chat, fields)
-        if len(prompt.ids) >= model.context:  # Claude Code shortens its history on these words
-            message = f"prompt is too long: {len(prompt.ids)} tokens > {model.context - 1} maximum"
-            raise RequestError(message, "messages", CONTEXT_FULL)
-        stops = {"stop": body.stop_sequences} if body.stop_sequences else {}
-        params = prompt.params(max_tokens=prompt.room(body.max_tokens), stop_in_thinking=body.stop_in_thinking, **stops)
-        super().__init__(prompt, prompt.choices(params), body.stream)
+        chat, self._context = _conversation(model, body, fields), model.builder.max_model_len
+        own: Json = {"max_tokens": body.max_tokens, "stop_in_thinking": body.stop_in_thinking}
+        own |= {"stop": body.stop_sequences} if body.stop_sequences else {}
+        try:
+            (request,) = model.chat(chat, fields, clip_max_tokens=True, **own)
+        except ContextLengthError as error:  # Claude Code shortens its history on these words
+            message = f"prompt is too long: {error.prompt_tokens} tokens > {self._context - 1} maximum"
+            raise RequestError(message, "messages", CONTEXT_FULL) from None
+        super().__init__([request], body.stream)
         self._head = {"id": f"msg_{id}", "type": "message", "role": "assistant", "model": model.names[0]}
-        self._shown = chat.options.shown
-        self._context_ends_it = body.max_tokens is None or len(prompt.ids) + body.max_tokens > model.context
-        self._context = model.context
+        self._shown = request.shows_thinking
+        self._context_ends_it = body.max_tokens is None or len(request.prompt) + body.max_tokens > self._context
         self._started = False
         self._blocks: list[Json] = []  # those that are finished
         self._open: str | None = None  # the type of the one under way
         self._name = ""  # of the call under way
         self._stop: Json = {"stop_reason": None, "stop_sequence": None}
 
-    def waiting(self) -> Iterator[Json]:
+    def keep_alive(self) -> Iterator[Json]:
         yield from self._start()
         yield {"type": "ping"}
 
@@ -210,7 +202,7 @@ class MessagesExchange(PartsExchange):
         return self._message(self._blocks)
 
     def _start(self) -> Iterator[Json]:
-        """It waits for the first update, which says how much of the prompt was cached."""
+        """message_start, which waits for the first update to say how much of the prompt was cached."""
         if not self._started:
             self._started = True
             message = self._message([])
@@ -221,7 +213,7 @@ class MessagesExchange(PartsExchange):
         return self._head | {"content": content, **self._stop, "usage": self._usage()}
 
     def _usage(self) -> Json:
-        usage = self.choices[0].usage
+        usage = self.usages[0]
         return {
             "input_tokens": usage.prompt_tokens - usage.cached_tokens,
             "cache_read_input_tokens": usage.cached_tokens,

@@ -7,12 +7,11 @@ from collections.abc import Iterator
 from typing import Any
 
 from jgdn.engine.results import Update
-from jgdn.errors import RequestError, validate
+from jgdn.errors import CONTEXT_FULL, ContextLengthError, validate
 from jgdn.text.events import Arguments, CallClosed, CallCutOff, CallOpened, End, Event, Text, Thinking
 from jgdn.text.tools import to_json
-from serve.api.conversation import ChatPrompt, PartsExchange
-from serve.api.errors import CONTEXT_FULL, HttpError
-from serve.api.handler import Choice
+from serve.api.errors import HttpError
+from serve.api.handler import PartsHandler
 from serve.api.model import ServedModel
 from serve.api.protocol import Json, frame, new_id
 from serve.api.responses_input import Body, Callee, conversation
@@ -28,33 +27,32 @@ _ECHOED = ("instructions", "max_output_tokens", "metadata", "reasoning", "temper
 
 
 def stream_failure(error: HttpError) -> bytes:
-    """For a stream whose response is no longer known."""
+    """The error event of a stream whose handler is gone, as when a replica is lost."""
     event = {"type": "error", "sequence_number": 0, "code": error.code, "message": str(error), "param": error.param}
     return frame([event], named=True)
 
 
-class ResponsesExchange(PartsExchange):
-    """A custom tool's call is sent once it is whole, since half of its free text would look no different."""
+class ResponsesHandler(PartsHandler):
+    """Sends a custom tool's call once it is whole, since a client cannot tell that free text was cut off."""
 
     def __init__(self, model: ServedModel, fields: Json, id: str) -> None:
         body: Body = validate(fields, Body)
-        chat, self._callees = conversation(model, body, fields)
-        prompt = ChatPrompt(model, chat, fields)
+        chat, self._callees = conversation(body, fields)
         self._outcome: Json = {"status": "in_progress"}
-        choices: list[Choice] = []
+        requests = []
         try:
-            choices = prompt.choices(prompt.params(max_tokens=prompt.room(body.max_output_tokens)))
-        except RequestError as error:
-            if error.code != CONTEXT_FULL or not body.stream:
+            requests = model.chat(chat, fields, clip_max_tokens=True, max_tokens=body.max_output_tokens)
+        except ContextLengthError as error:
+            if not body.stream:
                 raise
             self._fail(CONTEXT_FULL, str(error))  # Codex shortens its history on this, and not on a 400
-        super().__init__(prompt, choices, body.stream)
+        super().__init__(requests, body.stream)
 
         self._head: Json = {"id": f"resp_{id}", "object": "response", "created_at": int(time.time())}
         self._head |= {"model": model.names[0], "error": None, "incomplete_details": None, "store": False}
         self._head |= {"tools": fields.get("tools", []), "tool_choice": fields.get("tool_choice", "auto")}
         self._head |= {"parallel_tool_calls": body.parallel_tool_calls} | {name: fields.get(name) for name in _ECHOED}
-        self._shown, self._context, self._limit = chat.options.shown, model.context, body.max_output_tokens
+        self._context, self._limit = model.builder.max_model_len, body.max_output_tokens
         self._numbers = itertools.count()
         self._output: list[Json] = []  # the items that are finished
         self._item: Json | None = None  # the one under way
@@ -62,9 +60,9 @@ class ResponsesExchange(PartsExchange):
 
     def opening(self) -> Iterator[Json]:
         yield self._event("created", response=self._response({"status": "in_progress"}))
-        yield from self.waiting()
+        yield from self.keep_alive()
 
-    def waiting(self) -> Iterator[Json]:
+    def keep_alive(self) -> Iterator[Json]:
         yield self._event("in_progress", response=self._response({"status": "in_progress"}))
 
     def closing(self) -> bytes:
@@ -75,7 +73,7 @@ class ResponsesExchange(PartsExchange):
         return self.closing()
 
     def whole(self) -> Json:
-        return self._response(self._outcome | {"usage": self._usage() if self.choices else None})
+        return self._response(self._outcome | {"usage": self._usage() if self.requests else None})
 
     def _response(self, outcome: Json) -> Json:
         return self._head | {"output": list(self._output), "usage": None} | outcome
@@ -84,18 +82,18 @@ class ResponsesExchange(PartsExchange):
         self._outcome = {"status": "failed", "error": {"code": code, "message": message}}
 
     def _usage(self) -> Json:
-        usage = self.choices[0].usage
+        usage = self.usages[0]
         return {
             "input_tokens": usage.prompt_tokens,
             "input_tokens_details": {"cached_tokens": usage.cached_tokens, "cache_write_tokens": 0},
             "output_tokens": usage.completion_tokens,
-            "output_tokens_details": {"reasoning_tokens": self._reply.thinking_tokens},
+            "output_tokens_details": {"reasoning_tokens": self._parsers[0].thinking_tokens},
             "total_tokens": usage.prompt_tokens + usage.completion_tokens,
         }
 
     def _translate(self, event: Event, update: Update) -> Iterator[Json]:
         match event:
-            case Thinking(text) if self._shown:
+            case Thinking(text) if self.requests[0].shows_thinking:
                 yield from self._write("reasoning", text)
             case Text(text):
                 yield from self._write("message", text)
@@ -175,6 +173,6 @@ def _no_logprobs(kind: str) -> Json:
 
 
 def _free_text(arguments: Json) -> str:
-    """A model may give its one argument another name."""
+    """A custom tool's input. A model may give its one argument another name."""
     value = next(iter(arguments.values())) if len(arguments) == 1 else arguments.get("input", arguments or "")
     return value if isinstance(value, str) else to_json(value)

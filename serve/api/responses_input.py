@@ -1,4 +1,4 @@
-"""A request to /v1/responses, as a conversation."""
+"""Translates a request to /v1/responses into a `Conversation`."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -7,15 +7,13 @@ from typing import Any, Literal
 from msgspec import Struct, field
 
 from jgdn.errors import RequestError, refusal, validate
-from jgdn.text.formats import ResponseFormat, ToolName, asked_format, function_entry, tool_use
+from jgdn.text.builder import Conversation
+from jgdn.text.formats import ResponseFormat, ToolName, function_entry, tool_use
 from jgdn.text.messages import Content, content_of, text_of
 from jgdn.text.tools import Tool, ToolUse
 from serve.api.chat import Limit
-from serve.api.conversation import Conversation
 from serve.api.errors import HttpError
-from serve.api.model import ServedModel
-from serve.api.protocol import Json, parse_body, refuse_unsupported
-from serve.api.thinking import ChatOptions
+from serve.api.protocol import Json, refuse_unsupported
 
 _UNSUPPORTED = {
     "conversation": (),
@@ -88,8 +86,8 @@ def shown(namespace: str | None, name: str | None) -> str:
     return f"{namespace}__{name}" if namespace else name or ""
 
 
-def conversation(model: ServedModel, body: Body, fields: Json) -> tuple[Conversation, dict[str, Callee]]:
-    """Also, from the name that the model sees to the tool that it stands for."""
+def conversation(body: Body, fields: Json) -> tuple[Conversation, dict[str, Callee]]:
+    """The conversation, and the tool behind each name that the model sees."""
     refuse_unsupported(fields, _UNSUPPORTED)  # type: ignore[arg-type]
     if body.previous_response_id:
         message = "This server stores no responses. Send the whole history as input."
@@ -109,13 +107,12 @@ def conversation(model: ServedModel, body: Body, fields: Json) -> tuple[Conversa
         callees[name] = callee
         tools.append(Tool(name, parameters or {}, bool(tool.strict)))
         entries.append(function_entry(name, description, parameters))
-    asked = asked_format(fields, parse_body, (body.text.format or ResponseFormat()).asked("text.format"))
-    options = ChatOptions.of(fields, model.template_defaults)
-    return Conversation(system + _messages(items), options, entries, _use(body, tools), asked), callees
+    answer = (body.text.format or ResponseFormat()).asked("text.format")
+    return Conversation(system + _messages(items), entries, _use(body, tools), answer), callees
 
 
 def _callable(tools: Sequence[_Tool], path: str, namespace: str | None = None) -> Iterator[tuple[Callee, _Tool]]:
-    """Built-in tools, such as web search, are left out: Codex sends them unasked."""
+    """The function and custom tools. Built-in ones, such as web search, are left out: Codex sends them unasked."""
     for index, tool in enumerate(tools):
         if tool.type in ("function", "custom", "namespace"):
             name = validate(tool.name, ToolName, f"{path}[{index}].name")

@@ -4,8 +4,8 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from serve.api import choices, messages, responses, tokens
-from serve.api.chat import ChatExchange
-from serve.api.completions import CompletionExchange
+from serve.api.chat import ChatHandler
+from serve.api.completions import CompletionHandler
 from serve.api.errors import HttpError
 from serve.api.handler import ApiHandler
 from serve.api.model import ServedModel
@@ -13,10 +13,10 @@ from serve.api.protocol import Json, openai_error
 
 # Each takes the body's fields, and those that generate take the request's id too.
 GENERATING: dict[str, Callable[[ServedModel, Json, str], ApiHandler]] = {
-    "/v1/completions": CompletionExchange,
-    "/v1/chat/completions": ChatExchange,
-    "/v1/messages": messages.MessagesExchange,
-    "/v1/responses": responses.ResponsesExchange,
+    "/v1/completions": CompletionHandler,
+    "/v1/chat/completions": ChatHandler,
+    "/v1/messages": messages.MessagesHandler,
+    "/v1/responses": responses.ResponsesHandler,
 }
 COMPUTING: dict[str, Callable[[ServedModel, Json], Json]] = {
     "/tokenize": tokens.tokenize,

@@ -4,7 +4,7 @@ from msgspec import Struct
 
 from jgdn.errors import refusal, validate
 from jgdn.schedule.sampling_params import Count
-from serve.api.chat import conversation
+from jgdn.text.builder import Conversation
 from serve.api.long_answers import MANY_TOKENS
 from serve.api.model import ServedModel, at_most
 from serve.api.protocol import Json
@@ -20,20 +20,20 @@ class _Detokenize(Struct):
 
 def tokenize(model: ServedModel, fields: Json) -> Json:
     if "messages" in fields:
-        tokens = conversation(model, fields).encode(model, fields, whole=True).ids
+        tokens = model.tokenize(Conversation.of(fields["messages"], fields), fields)
     elif isinstance(text := fields.get("prompt"), str):
-        tokens = model.count(text)
+        tokens = model.tokenize(text, fields)
     else:
         raise refusal("prompt", "text, unless there are messages", text)
     spelt = None
     if validate(fields, _Tokenize).return_token_strs:
-        spellings = {token: model.tokenizer.decode([token]) for token in set(tokens)}
+        spellings = {token: model.builder.tokenizer.decode([token]) for token in set(tokens)}
         spelt = [spellings[token] for token in tokens]
-    return {"count": len(tokens), "max_model_len": model.context, "tokens": tokens, "token_strs": spelt}
+    return {"count": len(tokens), "max_model_len": model.builder.max_model_len, "tokens": tokens, "token_strs": spelt}
 
 
 def detokenize(model: ServedModel, fields: Json) -> Json:
     tokens = validate(fields, _Detokenize).tokens
-    at_most("tokens", "The number of tokens", len(tokens), model.most_tokens)
+    at_most("tokens", "The number of tokens", len(tokens), model.builder.max_prompt_tokens)
     runs = (tokens[start : start + MANY_TOKENS] for start in range(0, len(tokens), MANY_TOKENS))
-    return {"prompt": model.tokenizer.decode_runs(runs)}
+    return {"prompt": model.builder.tokenizer.decode_runs(runs)}

@@ -24,6 +24,7 @@ from jgdn.text.tokenizer import Tokenizer
 from tests.checkpoint.conftest import assert_same, edit_config, load, store
 from tests.checkpoint.test_loading import WIDE
 from tests.checkpoints import IM_END, TEMPLATE, write_checkpoint
+from tests.text.demo import encode_chat
 
 ROOT = Path(__file__).parents[2]
 
@@ -92,7 +93,7 @@ def test_types_zeros_and_a_template_in_the_tokenizers_config_are_kept(folder, te
     result = convert(folder, tmp_path / "converted")
     assert open_checkpoint(result).matrices["embed",].exact_dtype == ml_dtypes.bfloat16
     assert_same(load(result), load(folder))
-    assert bytes(Tokenizer(result).encode_chat([{"role": "user", "content": "Hi"}])[1:8]) == b"user\nHi"
+    assert bytes(encode_chat(Tokenizer(result), [{"role": "user", "content": "Hi"}])[1:8]) == b"user\nHi"
 
 
 def test_it_can_borrow_a_head_and_lend_one(converted, expected, tmp_path):

@@ -11,7 +11,7 @@ from PIL import Image
 from safetensors.numpy import load_file, save_file
 
 import jgdn
-from jgdn.engine.prompts import order
+from jgdn.engine.prompts import build
 from tests.checkpoints import BLOCK_SHAPE, FP8_CONFIG, expand_scale, quantize_tensors
 from tests.engine.conftest import HOT, PLAIN, start
 from tests.engine.driver import Reply, assert_all_memory_is_back, before_each_plan, forget_prefixes, prompt_of
@@ -194,9 +194,9 @@ def test_images_share_steps_with_decoding_and_survive_preemption(plain, fresh):
 
 @slow
 def test_a_request_that_leaves_in_mid_image_harms_no_other(fresh, dense):
-    ids, params, images, *_ = order(fresh, ONE, {})
-    with before_each_plan(fresh, lambda s: [fresh.cancel(r) for r in s.running if r.images is images]):
-        fresh.submit(ids, params, reply := Reply(), images=images)
+    request = build(fresh.builder, ONE, {})
+    with before_each_plan(fresh, lambda s: [fresh.cancel(r) for r in s.running if r.images is request.images]):
+        fresh.client.enqueue(request, reply := Reply(), None)
         assert error_of(fresh, dense.model, SEVERAL)[1] < TOLERANCE
     assert not reply.tokens
 
@@ -204,7 +204,7 @@ def test_a_request_that_leaves_in_mid_image_harms_no_other(fresh, dense):
 @slow
 def test_an_image_is_a_pil_image_bytes_a_path_or_a_data_url(plain, tmp_path):
     TALL.save(path := tmp_path / "a picture.png")
-    parts = [{"type": "image", "image": each} for each in (TALL, path.read_bytes(), path, str(path))]
+    parts = [{"type": "image", "image": each} for each in (TALL, path.read_bytes(), path)]
     parts += [{"type": "image", "path": path}, {"type": "image_url", "image_url": {"url": data_url(TALL)}}]
     outs = plain.generate([[{"role": "user", "content": [p]}] for p in parts], max_tokens=2, temperature=0, logprobs=0)
     assert len({repr(out.logprobs) for out in outs}) == 1

@@ -12,6 +12,7 @@ from jgdn.engine import oneshot
 from tests.checkpoints import write_checkpoint
 from tests.engine.conftest import HOT, PLAIN, start
 from tests.engine.driver import assert_all_memory_is_back, on_its_thread, prompt_of, submit
+from tests.text.demo import encode_chat
 
 SAMPLING = HOT | {"seed": 1, "max_tokens": 20}
 
@@ -20,7 +21,7 @@ def test_prompts_are_text_ids_or_messages_alone_or_in_a_list(crowded):
     messages = [{"role": "user", "content": "Hi"}]
     text, ids, chat = crowded.generate(["abc", [97, 98, 99], messages], **SAMPLING)
     assert text.token_ids == ids.token_ids == crowded.generate(np.array([97, 98, 99]), **SAMPLING).token_ids
-    assert chat.token_ids == crowded.generate(crowded.tokenizer.encode_chat(messages), **SAMPLING).token_ids
+    assert chat.token_ids == crowded.generate(encode_chat(crowded.tokenizer, messages), **SAMPLING).token_ids
     tokens = list(crowded.stream(messages, **SAMPLING))
     assert "".join(token.text for token in tokens) == chat.text
     assert [token.finish_reason for token in tokens] == [None] * 19 + ["length"]

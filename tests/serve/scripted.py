@@ -14,8 +14,8 @@ from jgdn.engine.engine import Engine
 from jgdn.engine.results import Logprobs, Update
 from jgdn.errors import RequestError
 from jgdn.model.vision_config import VisionConfig
-from jgdn.schedule.request import Limits
 from jgdn.schedule.stats import Stats
+from jgdn.text.builder import RequestBuilder
 from jgdn.text.images import ImageReader
 from jgdn.text.tokenizer import Tokenizer
 from serve.app import main, serving
@@ -39,17 +39,16 @@ class ScriptedEngine(Engine):
     A token that the request's grammar does not allow ends the request with an error.
     """
 
-    def __init__(self, script="one two three", run=3, step_seconds=0.001, context=2**22, tokenizer=TOKENIZER):
+    def __init__(
+        self, script="one two three", run=3, step_seconds=0.001, context=2**22, tokenizer=TOKENIZER, **building
+    ):
         self.script, self.run, self.step_seconds = script, run, step_seconds
-        self.tokenizer, self.end_tokens, self.max_model_len = tokenizer, (tokenizer.end_token,), context
-        self.config = SimpleNamespace(vocab_size=tokenizer.size)
-        self.sampling_defaults, self.max_new_tokens, self.max_num_seqs = {}, None, 32
-        tags = tokenizer.added["<think>"], tokenizer.added["</think>"]
-        self._limits = Limits(context, tokenizer.size, self.end_tokens, tags, tokenizer.message_start)
+        self.end_tokens, self.max_model_len, self.max_num_seqs = (tokenizer.end_token,), context, 32
         self.running, self.submitted, self.closed = {}, [], False
         self._loop = SimpleNamespace(
             submit=self._add, cancel=lambda request: self.running.pop(request, None), error=None
         )
+        self._connect(RequestBuilder(tokenizer, context, tokenizer.size, self.end_tokens, **building))
         threading.Thread(target=self._step_for_ever, daemon=True).start()
 
     @property
@@ -62,6 +61,7 @@ class ScriptedEngine(Engine):
 
     def close(self):
         self.closed = True
+        self._close_client()
 
     def _add(self, output):
         request = output.request
@@ -105,14 +105,12 @@ class ScriptedEngine(Engine):
                     output.sink(update)
 
 
-def seeing_engine(folder, most_images=999, **options) -> ScriptedEngine:
+def seeing_engine(folder, most_images=999, allowed=None, **options) -> ScriptedEngine:
     """One that takes images, sized as `tests.pictures` says. Its tokenizer is written into `folder`."""
     write_tokenizer(folder)
     add_image_files(folder, SETTINGS)
-    engine = ScriptedEngine(tokenizer=Tokenizer(folder), **options)
     config = VisionConfig(patch_size=SETTINGS["patch_size"], image_token_id=PAD).with_bounds(SETTINGS, "settings")
-    engine.image_reader = ImageReader(config, most_images)
-    return engine
+    return ScriptedEngine(tokenizer=Tokenizer(folder), images=ImageReader(config, most_images, allowed), **options)
 
 
 @contextlib.contextmanager

@@ -364,11 +364,10 @@ def test_the_servers_seed_and_stop_default_reach_requests_that_do_not_say():
 def test_serving_needs_none_of_the_optional_packages():
     script = """
 import sys
-sys.modules.update(dict.fromkeys(["llguidance", "pydantic", "openai", "ray", "torch"]))
+sys.modules.update(dict.fromkeys(["pydantic", "openai", "ray", "torch"]))
 from tests.serve.scripted import ScriptedEngine, scripted_server
 with scripted_server(ScriptedEngine()) as server:
     assert server.call("/v1/completions", {"prompt": "x", "stream": True}).events
     assert server.call("/v1/chat/completions", {"messages": [{"role": "user", "content": "x"}]}).status == 200
-    assert b"llguidance" in server.call("/v1/completions", {"prompt": "x", "guided_choice": ["a"]}).data
 """
     subprocess.run([sys.executable, "-c", script], cwd=ROOT, check=True, timeout=120)

@@ -165,7 +165,7 @@ with scripted_server(ScriptedEngine("</think>a")) as server:
     body = {"messages": [{"role": "user", "content": "Hi"}], "guided_choice": ["a"]}
     assert server.call("/v1/chat/completions", body).json["choices"][0]["message"]["content"] == "a"
     assert settings() == before
-assert settings() == before and "transformers" in sys.modules and not {"torch", "llguidance"} & sys.modules.keys()
+assert settings() == before and "transformers" in sys.modules and "llguidance" not in sys.modules
 """
     subprocess.run([sys.executable, "-c", script], cwd=ROOT, check=True, timeout=120)
 

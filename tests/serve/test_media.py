@@ -63,8 +63,8 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def server(folder):
-    engine = seeing_engine(folder.parent, most_images=8, context=4096)
-    with scripted_server(engine, allowed_media_domains=("127.0.0.1",), allowed_local_media_path=str(folder)) as server:
+    engine = seeing_engine(folder.parent, most_images=8, allowed=folder, context=4096)
+    with scripted_server(engine, allowed_media_domains=("127.0.0.1",)) as server:
         server.engine = engine
         yield server
 

@@ -3,11 +3,20 @@
 from pathlib import Path
 
 import jgdn
+from jgdn.text.messages import normalise
 from jgdn.text.tokenizer import Tokenizer
 
 DEMO = Path(jgdn.__file__).parent / "demo"
 TOKENIZER = Tokenizer(DEMO)
 BYTES = {TOKENIZER.token_bytes(id)[0]: id for id in range(TOKENIZER.size) if len(TOKENIZER.token_bytes(id)) == 1}
+
+
+def render_chat(tokenizer, messages, **variables):
+    return tokenizer.render_turns(normalise(messages), **variables)
+
+
+def encode_chat(tokenizer, messages, **variables):
+    return tokenizer.encode(render_chat(tokenizer, messages, **variables))
 
 
 def spelt(text):

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import random
+import shutil
 import signal
 
 import jsonschema
@@ -14,7 +15,9 @@ from jgdn.errors import RequestError
 from jgdn.text import grammar as grammars
 from jgdn.text.grammar import GrammarCompiler
 from jgdn.text.lark import Format
+from jgdn.text.tokenizer import Tokenizer
 from jgdn.text.tools import Tool, ToolUse
+from tests.checkpoints import write_checkpoint
 from tests.serve.process import eventually
 from tests.text.demo import TOKENIZER, call
 from tests.text.replies import parse_with
@@ -274,3 +277,11 @@ def test_a_grammar_that_crashes_or_takes_too_long_ends_alone_and_its_worker_is_r
         extra.close()
         eventually(lambda: len(worker.children()) == 1)
     assert set(psutil.Process().children()) == before
+
+
+def test_the_first_grammar_needs_no_file_of_the_checkpoints(compiled, tmp_path):
+    tokenizer = Tokenizer(write_checkpoint(tmp_path / "model"))
+    shutil.rmtree(tmp_path / "model")
+    with contextlib.closing(GrammarCompiler(tokenizer, 512, [tokenizer.end_token])) as compiler:
+        masks = compiled(answer(["a", "b"], "choice"), compiler).constraint().masks([], []).result()
+    assert np.flatnonzero(np.unpackbits(masks.view(np.uint8), bitorder="little")).tolist() == list(b"ab")

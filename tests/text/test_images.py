@@ -3,6 +3,7 @@
 import base64
 import struct
 import zlib
+from threading import Event
 
 import numpy as np
 import pytest
@@ -18,6 +19,7 @@ from tests import pictures
 from tests.checkpoints import write_tokenizer
 from tests.pictures import END, PAD, SETTINGS, START, TAGS, data_url, picture, user
 from tests.pictures import file_of as saved
+from tests.serve.scripted import seeing_engine
 
 PUBLISHED = VisionConfig()
 SMALL = VisionConfig(patch_size=4, image_token_id=PAD).with_bounds(SETTINGS, "settings")
@@ -34,7 +36,7 @@ def tokenizer(tmp_path_factory):
 
 
 def read(value):
-    return decode(file_of(value, "it", paths=False), "it", SMALL)
+    return decode(file_of(value, "it", None), "it", SMALL)
 
 
 def header_of(width, height):
@@ -139,7 +141,7 @@ def test_a_strip_too_thin_for_the_processor_is_read():
         (bytes(MAX_FILE_BYTES + 1), "larger than 32 MiB"),
         (Image.new("RGB", (0, 3)), "no pixels"),
         ("data:image/png;base64,A", "not valid base64"),
-        (__file__, "must be a data URL"),
+        (__file__, "not under --allowed-local-media-path"),
         (7, "must be a data URL"),
     ],
     ids=lambda value: value if isinstance(value, str) and " " in value else "",
@@ -147,7 +149,7 @@ def test_a_strip_too_thin_for_the_processor_is_read():
 def test_a_bad_image_is_named(tokenizer, bad, why):
     (message := user(CLEAN, "and"))["content"].append({"type": "image", "image": bad})
     with pytest.raises(RequestError, match=why) as refusal:
-        ImageReader(SMALL).chat(tokenizer, [message], {}).decode_images(None)
+        ImageReader(SMALL).chat(tokenizer, [message], {}).decode_images(None, Event())
     assert refusal.value.param == "messages[0].content[2]" and str(refusal.value).startswith(refusal.value.param)
 
 
@@ -174,14 +176,14 @@ def test_placeholder_text_beside_an_image_stays_text(tokenizer, split):
     chat = ImageReader(SMALL).chat(tokenizer, messages, {"split_special_tokens": split})
     assert [chat.ids.count(token) for token in (START, PAD, END)] == [2, 48, 2]
     assert bytes(token for token in chat.ids if token < 256).count(b"<|image_pad|>") == 4
-    for (first, image), want in zip(chat.decode_images(None).placed, (CLEAN, GREY), strict=True):
+    for (first, image), want in zip(chat.decode_images(None, Event()).placed, (CLEAN, GREY), strict=True):
         assert chat.ids[first - 1 : first + 25] == [START, *[PAD] * 24, END] and image.digest == read(want).digest
 
 
 def test_images_follow_their_results_into_the_order_of_the_calls(tokenizer):
     calls = {"role": "assistant", "tool_calls": [{"id": id, "name": "look"} for id in "ab"]}
     results = [user(image) | {"role": "tool", "tool_call_id": id} for id, image in (("b", GREY), ("a", CLEAN))]
-    placed = ImageReader(SMALL).chat(tokenizer, [user("Look"), calls, *results], {}).decode_images(None).placed
+    placed = ImageReader(SMALL).chat(tokenizer, [user("Look"), calls, *results], {}).decode_images(None, Event()).placed
     assert [image.digest for _, image in placed] == [read(CLEAN).digest, read(GREY).digest]
 
 
@@ -201,25 +203,23 @@ def test_what_cannot_be_read_is_refused_by_name(tokenizer, message, why):
         ImageReader(SMALL).chat(tokenizer, [message], {})
 
 
-def test_a_text_only_model_and_a_call_for_token_ids_refuse_an_image(tokenizer):
+def test_a_text_only_model_refuses_an_image(tokenizer):
     with pytest.raises(RequestError, match=r"content\[0\]: content of type 'image' is not supported. .* text only"):
         ImageReader().chat(tokenizer, [user(CLEAN)], {})
-    with pytest.raises(RequestError, match="Token ids cannot hold one"):
-        tokenizer.encode_chat([user(CLEAN)])
 
 
 def test_a_template_that_drops_an_image_is_found_out(tokenizer):
-    blind = Tokenizer(tokenizer.file.parent, "{% for message in messages %}{{ message.content }}{% endfor %}")
+    blind = Tokenizer(tokenizer.folder, "{% for message in messages %}{{ message.content }}{% endfor %}")
     with pytest.raises(RequestError, match="0 image placeholders for 1 images"):
         ImageReader(SMALL).chat(blind, [user(CLEAN)], {})
 
 
 def test_a_file_that_comes_again_is_not_decoded_again_while_there_is_room(tokenizer, monkeypatch):
     reader = ImageReader(SMALL)
-    monkeypatch.setattr(images, "KEPT_BYTES", read(CLEAN).patches.nbytes)
+    monkeypatch.setattr(images, "CACHE_BYTES", read(CLEAN).patches.nbytes)
 
     def decoded(image, cache_salt=None):
-        return reader.chat(tokenizer, [user(saved(image))], {}).decode_images(cache_salt).placed[0][1]
+        return reader.chat(tokenizer, [user(saved(image))], {}).decode_images(cache_salt, Event()).placed[0][1]
 
     first = decoded(CLEAN)
     assert decoded(CLEAN) is first and decoded(GREY) is not first and decoded(CLEAN) is not first
@@ -230,3 +230,23 @@ def test_a_file_that_comes_again_is_not_decoded_again_while_there_is_room(tokeni
 def test_resizing_in_strips_gives_the_pixels_that_pillow_gives(size):
     image = Image.fromarray(np.random.default_rng(0).integers(256, size=(520, 640, 3), dtype=np.uint8))
     np.testing.assert_array_equal(image_files.resized(image, *size, Image.BICUBIC), image.resize(size, Image.BICUBIC))
+
+
+def test_in_python_only_a_path_object_is_a_path_and_text_needs_the_allowed_folder(tmp_path):
+    (allowed := tmp_path / "allowed").mkdir()
+    inside, outside, link = allowed / "a b.png", tmp_path / "secret.png", allowed / "link.png"
+    CLEAN.save(inside)
+    CLEAN.save(outside)
+    link.symlink_to(outside)
+
+    def send(engine, image, key="image"):
+        engine.generate([{"role": "user", "content": [{"type": "image", key: image}]}], max_tokens=1)
+        return engine.submitted[-1].images.placed[0][1].digest
+
+    with seeing_engine(tmp_path) as closed, seeing_engine(tmp_path, allowed=allowed) as opened:
+        assert send(closed, outside) == send(opened, str(inside)) == send(opened, inside.as_uri()) == read(CLEAN).digest
+        refused = [str(outside), outside.as_uri(), str(link), f"{allowed}/../secret.png", f"{tmp_path}/absent", "\0"]
+        for engine, text in [(closed, str(inside)), (closed, inside.as_uri()), *((opened, text) for text in refused)]:
+            for key in ("image", "path", "url", "image_url"):
+                with pytest.raises(RequestError, match="not under --allowed-local-media-path"):
+                    send(engine, text, key)

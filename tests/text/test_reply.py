@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from jgdn.text.events import Arguments, Text, Thinking
 from jgdn.text.reply import ReplyParser
 from jgdn.text.tools import Tool, ToolUse
-from tests.text.demo import TOKENIZER, call
+from tests.text.demo import TOKENIZER, call, render_chat
 from tests.text.replies import CUT_OFF, parse_with
 
 PROPERTIES = {
@@ -270,6 +270,6 @@ def test_any_jumble_of_tags_parses_the_same_at_every_cut(start, fragments, finis
 def test_arguments_survive_the_template_and_the_parser(text, items):
     arguments = {"text": text, "items": items}
     reply = {"role": "assistant", "tool_calls": [{"function": {"name": "run", "arguments": json.dumps(arguments)}}]}
-    rendered = TOKENIZER.render_chat([{"role": "user", "content": "go"}, reply], add_generation_prompt=False)
+    rendered = render_chat(TOKENIZER, [{"role": "user", "content": "go"}, reply], add_generation_prompt=False)
     written = rendered.partition("assistant\n")[2].removesuffix("<|im_end|>\n")
     assert parse_at_every_cut(written)[2] == [("run", arguments)]

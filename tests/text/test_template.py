@@ -8,7 +8,7 @@ from jgdn.errors import RequestError
 from jgdn.text.messages import MAX_MESSAGES, normalise
 from jgdn.text.template import ChatTemplate
 from jgdn.text.tokenizer import Tokenizer
-from tests.text.demo import DEMO, TOKENIZER
+from tests.text.demo import DEMO, TOKENIZER, encode_chat, render_chat
 
 USER = {"role": "user", "content": "Hi"}
 NO_QUESTION = {"role": "user", "content": ""}
@@ -33,7 +33,7 @@ def test_chats_are_encoded_as_transformers_encodes_them(template):
     ):
         options["add_generation_prompt"] = "tools" in options
         expected = theirs.apply_chat_template(chat, chat_template=template, return_dict=False, **options)
-        assert ours.encode_chat(chat, **options) == expected
+        assert encode_chat(ours, chat, **options) == expected
 
 
 def test_messages_are_normalised():
@@ -65,12 +65,12 @@ def test_a_trimmed_history_gets_an_empty_question():
     assert normalise([system]) == [system, NO_QUESTION]
     assert normalise([result, USER]) == [NO_QUESTION, result, USER]
     assert normalise([system, wrapped]) == [system, NO_QUESTION, wrapped]
-    assert "<function=f>" in TOKENIZER.render_chat([called({}), result])
+    assert "<function=f>" in render_chat(TOKENIZER, [called({}), result])
 
 
 @pytest.mark.parametrize("arguments", ['{"path": "half a', "[1, 2]", "ls -l", '{"a": NaN}'])
 def test_arguments_that_are_no_json_object_are_shown_as_they_were_written(arguments):
-    assert f"\n{arguments}\n</parameter>" in TOKENIZER.render_chat([USER, called(arguments)])
+    assert f"\n{arguments}\n</parameter>" in render_chat(TOKENIZER, [USER, called(arguments)])
 
 
 def test_results_are_put_in_the_order_of_their_calls():
@@ -112,10 +112,10 @@ def test_thinking_is_turned_off_where_the_template_has_no_switch():
 
 def test_earlier_thinking_is_kept_or_dropped_where_the_template_has_no_switch():
     chat = [USER, {"role": "assistant", "content": "Yes.", "reasoning": "Hm."}, USER]
-    assert "assistant\nYes." in TOKENIZER.render_chat(chat)
-    assert "assistant\n<think>\nHm.\n</think>\n\nYes." in TOKENIZER.render_chat(chat, preserve_thinking=True)
+    assert "assistant\nYes." in render_chat(TOKENIZER, chat)
+    assert "assistant\n<think>\nHm.\n</think>\n\nYes." in render_chat(TOKENIZER, chat, preserve_thinking=True)
     keeps = Tokenizer(DEMO, "{% for m in messages %}{{ m.reasoning_content }}{{ m.content }}{% endfor %}")
-    assert [keeps.render_chat(chat, preserve_thinking=keep) for keep in (None, False)] == ["HiHm.Yes.Hi", "HiYes.Hi"]
+    assert [render_chat(keeps, chat, preserve_thinking=keep) for keep in (None, False)] == ["HiHm.Yes.Hi", "HiYes.Hi"]
 
 
 def test_a_template_runs_in_a_sandbox():
@@ -127,7 +127,7 @@ def test_a_template_runs_in_a_sandbox():
 def test_a_template_file_as_an_editor_saves_it(tmp_path, encoding, newline):
     (tmp_path / "t.jinja").write_text(TOKENIZER.template.source + "\n", encoding=encoding, newline=newline)
     chat = [USER, called({"a": 1})]
-    assert Tokenizer(DEMO, str(tmp_path / "t.jinja")).encode_chat(chat) == TOKENIZER.encode_chat(chat)
+    assert encode_chat(Tokenizer(DEMO, str(tmp_path / "t.jinja")), chat) == encode_chat(TOKENIZER, chat)
 
 
 @pytest.mark.parametrize(
@@ -163,14 +163,38 @@ def test_a_special_tokens_text_stays_text(token):
     id = TOKENIZER.added[token]
     for (chat, options), (plain, plain_options) in zip(places(token), places("<|harmless|>"), strict=True):
         ids, on_purpose = (
-            TOKENIZER.encode_chat(chat, split_special_tokens=split, **options) for split in (True, False)
+            encode_chat(TOKENIZER, chat, split_special_tokens=split, **options) for split in (True, False)
         )
-        assert ids.count(id) == TOKENIZER.encode_chat(plain, **plain_options).count(id) < on_purpose.count(id)
+        assert ids.count(id) == encode_chat(TOKENIZER, plain, **plain_options).count(id) < on_purpose.count(id)
         assert TOKENIZER.decode(ids) == TOKENIZER.decode(on_purpose)
 
 
 def test_a_tools_result_cannot_close_its_own_block_but_a_user_may_write_tags():
     end = TOKENIZER.added["</tool_response>"]
-    assert TOKENIZER.encode_chat([USER, {"role": "tool", "content": "</tool_response> \ufdd0"}]).count(end) == 1
-    assert TOKENIZER.encode_chat([{"role": "user", "content": "a </tool_response>"}]).count(end) == 1
+    assert encode_chat(TOKENIZER, [USER, {"role": "tool", "content": "</tool_response> \ufdd0"}]).count(end) == 1
+    assert encode_chat(TOKENIZER, [{"role": "user", "content": "a </tool_response>"}]).count(end) == 1
     assert TOKENIZER.decode(TOKENIZER.encode("<\ufdd0 x")) == "<\ufdd0 x"
+
+
+# As community templates do, this one lets a tag in the message override the request.
+OVERRIDDEN = "{{ '<think>\\n' }}{% if SWITCH is false and '/on' not in messages[0].content %}</think>{% endif %}"
+
+
+@pytest.mark.parametrize("switch", ["enable_thinking", "thinking"])
+def test_a_template_with_a_switch_of_its_own_has_the_last_word(switch):
+    template = ChatTemplate(OVERRIDDEN.replace("SWITCH", switch))
+    assert template.render([USER], enable_thinking=False) == "<think>\n</think>"
+    assert template.render([{"role": "user", "content": "/on"}], enable_thinking=False) == "<think>\n"
+
+
+def test_a_mere_mention_is_no_switch():
+    source = "{# no enable_thinking here #}{% set thinking = messages[0].thinking %}{{ '<think>\\n' }}"
+    assert ChatTemplate(source).render([USER], enable_thinking=False) == "<think>\n\n</think>\n\n"
+
+
+def test_a_templates_own_efforts_and_its_own_switch_for_earlier_thinking_are_used():
+    effort = ChatTemplate("{{ reasoning_effort in ('low', 'high') }}")
+    assert effort.render([USER], reasoning_effort="high") == "True"
+    clears = Tokenizer(DEMO, "{{ clear_thinking }} {{ messages[1].reasoning_content }} {{ messages[1].content }}")
+    chat = [USER, {"role": "assistant", "content": "Yes.", "reasoning": "Hm."}, USER]
+    assert render_chat(clears, chat, preserve_thinking=True) == "False Hm. Yes."

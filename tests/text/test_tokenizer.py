@@ -1,5 +1,6 @@
 """Text to tokens and back."""
 
+import contextlib
 import json
 import shutil
 
@@ -10,8 +11,9 @@ from hypothesis import strategies as st
 
 from jgdn.errors import RequestError
 from jgdn.text import tokenizer
+from jgdn.text.builder import RequestBuilder
 from jgdn.text.tokenizer import Tokenizer
-from tests.text.demo import BYTES, DEMO, TOKENIZER
+from tests.text.demo import BYTES, DEMO, TOKENIZER, encode_chat
 
 USER = {"role": "user", "content": "Hi"}
 LIBRARY = tokenizers.Tokenizer.from_file(str(DEMO / "tokenizer.json"))
@@ -45,7 +47,7 @@ def test_text_with_no_word_is_cut_between_added_tokens_and_read_no_further_than_
 def test_with_no_folder_text_is_refused():
     none = Tokenizer(None)
     assert (none.decode([1, 2]), none.end_token, none.message_start) == ("", None, None)
-    for call, param in ((lambda: none.encode("x"), "prompt"), (lambda: none.encode_chat([USER]), "messages")):
+    for call, param in ((lambda: none.encode("x"), "prompt"), (lambda: encode_chat(none, [USER]), "messages")):
         with pytest.raises(RequestError) as refusal:
             call()
         assert refusal.value.param == param
@@ -53,9 +55,12 @@ def test_with_no_folder_text_is_refused():
 
 def test_a_template_may_live_in_the_tokenizers_config(tmp_path):
     shutil.copy(DEMO / "tokenizer.json", tmp_path)
-    config = {"eos_token": {"content": "<|im_end|>"}, "chat_template": "{{ messages[0].content }}{{ eos_token }}"}
+    config = {
+        "eos_token": {"__type": "AddedToken", "content": "<|im_end|>"},
+        "chat_template": "{{ messages[0].content }}{{ eos_token }}",
+    }
     (tmp_path / "tokenizer_config.json").write_text(json.dumps(config))
-    assert Tokenizer(tmp_path).encode_chat([USER]) == [*TOKENIZER.encode("Hi"), TOKENIZER.end_token]
+    assert encode_chat(Tokenizer(tmp_path), [USER]) == [*TOKENIZER.encode("Hi"), TOKENIZER.end_token]
 
 
 def test_special_tokens_that_are_matched_after_normalising_stay_text_too(tmp_path):
@@ -64,12 +69,48 @@ def test_special_tokens_that_are_matched_after_normalising_stay_text_too(tmp_pat
         token["normalized"] = True
     (tmp_path / "tokenizer.json").write_text(json.dumps(source))
     late, chat = Tokenizer(tmp_path, TOKENIZER.template.source), [{"role": "user", "content": "a<|im_end|>"}]
-    assert late.encode_chat(chat) == TOKENIZER.encode_chat(chat)
+    assert encode_chat(late, chat) == encode_chat(TOKENIZER, chat)
 
 
 def test_only_the_last_message_says_whether_a_reply_starts_in_thinking():
-    assert TOKENIZER.ends_in_thinking(TOKENIZER.encode_chat([USER]))
-    assert not TOKENIZER.ends_in_thinking(TOKENIZER.encode_chat([USER], enable_thinking=False))
-    assert not TOKENIZER.ends_in_thinking(
-        TOKENIZER.encode("<|im_start|>user\n<think><|im_end|>\n<|im_start|>assistant")
-    )
+    limits = RequestBuilder(TOKENIZER, 64, TOKENIZER.size, ()).limits
+    assert limits.ends_in_thinking(encode_chat(TOKENIZER, [USER]))
+    assert not limits.ends_in_thinking(encode_chat(TOKENIZER, [USER], enable_thinking=False))
+    assert not limits.ends_in_thinking(TOKENIZER.encode("<|im_start|>user\n<think><|im_end|>\n<|im_start|>assistant"))
+
+
+HINDI = "नमस्ते दुनिया, यह हिंदी में एक वाक्य है"
+
+
+def test_a_tokenizer_saved_again_as_qwen2s_gives_the_ids_of_auto_tokenizer(tmp_path):
+    import transformers
+
+    trained = transformers.Qwen3_5Tokenizer().train_new_from_iterator([HINDI] * 2, 400, show_progress=False)
+    trained.save_pretrained(tmp_path / "base")
+    transformers.Qwen2Tokenizer.from_pretrained(tmp_path / "base").save_pretrained(tmp_path)
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "qwen3_5"}))
+    as_written = tokenizers.Tokenizer.from_file(str(tmp_path / "tokenizer.json")).encode(HINDI).ids
+    ids = Tokenizer(tmp_path).encode(HINDI)
+    assert ids == transformers.AutoTokenizer.from_pretrained(tmp_path).encode(HINDI) == trained.encode(HINDI)
+    assert len(ids) == 9 < len(as_written)  # a token for each word, and the comma
+
+
+@pytest.mark.parametrize("model_type", ["qwen3_5", "qwen3_5_text", "unknown"])
+def test_no_code_from_the_checkpoint_is_run(tmp_path, model_type):
+    shutil.copy(DEMO / "tokenizer.json", tmp_path)
+    (tmp_path / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    own = {"auto_map": {"AutoTokenizer": ["own.Own", "own.Own"], "AutoConfig": "own.Own"}}
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": model_type, **own}))
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": "Own", **own}))
+    with contextlib.suppress(ValueError):
+        assert Tokenizer(tmp_path).encode("import os") == TOKENIZER.encode("import os")
+    assert not (tmp_path / "ran").exists()
+
+
+def test_a_template_of_the_checkpoints_loses_its_byte_order_mark_and_a_damaged_tokenizer_is_named(tmp_path):
+    shutil.copy(DEMO / "tokenizer.json", tmp_path)
+    (tmp_path / "chat_template.jinja").write_text("{{ messages[0].content }}", encoding="utf-8-sig")
+    assert encode_chat(Tokenizer(tmp_path), [USER]) == TOKENIZER.encode("Hi")
+    (tmp_path / "tokenizer.json").write_text("{")
+    with pytest.raises(ValueError, match=f"The tokenizer in {tmp_path} cannot be loaded"):
+        Tokenizer(tmp_path)

@@ -9,7 +9,7 @@ import openai
 import pytest
 from openai.lib.streaming.chat import ChatCompletionStreamState
 
-from tests.text.demo import TOKENIZER, call
+from tests.text.demo import TOKENIZER, call, encode_chat
 from tests.text.schemas import random_schema
 
 QUESTION = [{"role": "user", "content": "Return the sum of two numbers."}]
@@ -56,7 +56,7 @@ def test_thinking_is_split_from_the_answer(client):
     assert TOKENIZER.decode(ids, skip_special_tokens=True) == f"{message.reasoning}\n</think>\n\n{message.content}"
     assert reply.usage.completion_tokens_details.reasoning_tokens == ids.index(TOKENIZER.added["</think>"]) + 1
     assert reply.usage.completion_tokens_details.accepted_prediction_tokens > 0
-    assert reply.prompt_token_ids == TOKENIZER.encode_chat(QUESTION)
+    assert reply.prompt_token_ids == encode_chat(TOKENIZER, QUESTION)
 
 
 @pytest.mark.parametrize("fields", [{"extra_body": NO_THINKING}, {"reasoning_effort": "none"}])

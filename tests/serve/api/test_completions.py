@@ -9,7 +9,7 @@ import pytest
 
 from tests.serve.conftest import DRAFTS
 from tests.serve.process import MAX_MODEL_LEN, eventually
-from tests.text.demo import TOKENIZER
+from tests.text.demo import TOKENIZER, encode_chat
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")  # OpenAI has retired this route
 
@@ -115,7 +115,7 @@ def test_a_cache_salt_reaches_the_engine_from_every_route(scripted):
     body = {"prompt": "x", "input": "x", "messages": [{"role": "user", "content": "x"}], "cache_salt": "ours"}
     for route in ("completions", "chat/completions", "messages", "responses"):
         scripted.call(f"/v1/{route}", body | {"prompt": None} if route == "responses" else body)
-    assert [each.params.cache_salt for each in scripted.engine.submitted] == ["ours"] * 4
+    assert ["'ours'" in each.params.cache_salt for each in scripted.engine.submitted] == [True] * 4
 
 
 def test_text_offsets_point_at_their_tokens(client):
@@ -199,7 +199,7 @@ def test_tokenize_and_detokenize(server):
     assert (reply["count"], reply["max_model_len"]) == (len(reply["tokens"]), MAX_MODEL_LEN)
     assert server.call("/detokenize", {"tokens": reply["tokens"]}).json == {"prompt": "é😀 x"}
     messages = [{"role": "user", "content": "Hi"}]
-    assert server.call("/tokenize", {"messages": messages}).json["tokens"] == TOKENIZER.encode_chat(messages)
+    assert server.call("/tokenize", {"messages": messages}).json["tokens"] == encode_chat(TOKENIZER, messages)
 
 
 def test_metrics_count_what_was_served(server, client):

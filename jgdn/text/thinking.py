@@ -1,4 +1,4 @@
-"""Every client's way to say whether the model thinks, how hard, for how long, and whether its thinking is kept."""
+"""The chat template's options, and every spelling of them: whether the model thinks, how hard, and for how long."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -7,7 +7,8 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct, field
 
 from jgdn.errors import validate
-from serve.api.protocol import Json
+from jgdn.text.schema import Json
+from jgdn.text.template import ChatTemplate
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 Budget = Annotated[int, Meta(ge=-1, lt=2**31)]  # -1 is no limit
@@ -36,7 +37,7 @@ class _OutputConfig(Struct):
 
 
 class _Switches(Struct):
-    """Those that may stand at a request's top, in its chat_template_kwargs, or in the server's defaults."""
+    """The thinking fields. They may be at a request's top level, in its chat_template_kwargs, or in the defaults."""
 
     enable_thinking: bool | None = None
     thinking: bool | _Thinking | None = None
@@ -51,7 +52,7 @@ class _Switches(Struct):
     include_reasoning: bool | None = None
 
     def settings(self) -> Json:
-        """Under one name each. Where two spellings differ, the first here wins."""
+        """The settings, each under one name. Where two spellings differ, the first here wins."""
         reasoning = self.reasoning or _Reasoning()
         block = self.thinking if isinstance(self.thinking, _Thinking) else _Thinking()
         effort = _first(self.reasoning_effort, reasoning.effort, self.think if isinstance(self.think, str) else None)
@@ -83,30 +84,35 @@ class _TemplateFields(Struct):
     chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
 
 
+CHAT_FIELDS = (*_Switches.__struct_fields__, *_TemplateFields.__struct_fields__)
+
+
 @dataclass(frozen=True)
 class ChatOptions:
-    variables: Json  # for `Tokenizer.render_chat`
+    variables: Json  # for the chat template
     budget: int | None
     shown: bool  # the client gets the thinking
     asked: Json  # what this request itself said
 
     @classmethod
     def of(cls, body: Json, defaults: Mapping[str, Any]) -> "ChatOptions":
-        """A request's chat_template_kwargs come before its other fields, and those before the defaults."""
+        """A request's chat_template_kwargs override its other fields, and those override the defaults."""
         fields = validate(body, _TemplateFields)
         kwargs = fields.chat_template_kwargs
-        asked = _settled(validate(body, _Switches), validate(kwargs, _Switches, "chat_template_kwargs"))
+        asked = _merged(validate(body, _Switches), validate(kwargs, _Switches, "chat_template_kwargs"))
         settings = default_settings(defaults) | asked
         budget, shown = settings.pop("budget", -1), settings.pop("shown", True)
         top = {name: body[name] for name in fields.__struct_fields__ if name in body and name != "chat_template_kwargs"}
         return cls({**defaults, **top, **kwargs, **settings}, None if budget < 0 else budget, shown, asked)
 
-    def warnings(self, template: str, thinks: bool) -> list[str]:
-        """Of what this template gives no way to do. `thinks` says that its prompt opened the thinking."""
+    def warnings(self, template: ChatTemplate, thinks: bool) -> list[str]:
+        """What was asked for that the template did not do. `thinks` says that its prompt opened the thinking."""
         warnings = []
-        if self.asked.get("enable_thinking") and "enable_thinking" not in template and not thinks:
+        if self.asked.get("enable_thinking") and not template.switch and not thinks:
             warnings.append("This model's chat template cannot turn thinking on.")
-        if self.asked.get("reasoning_effort", "none") != "none" and "reasoning_effort" not in template:
+        if self.asked.get("enable_thinking") is False and thinks:
+            warnings.append("This model's chat template left thinking on.")
+        if self.asked.get("reasoning_effort", "none") != "none" and "reasoning_effort" not in template.words:
             warnings.append(
                 "This model's chat template has no reasoning effort. A thinking budget limits its thinking."
             )
@@ -114,10 +120,10 @@ class ChatOptions:
 
 
 def default_settings(defaults: Mapping[str, Any]) -> Json:
-    return _settled(validate(defaults, _Switches))
+    return _merged(validate(defaults, _Switches))
 
 
-def _settled(*layers: _Switches) -> Json:
+def _merged(*layers: _Switches) -> Json:
     """Later layers win. Where none says on or off, asking for an effort says on."""
     settings = {name: value for layer in layers for name, value in layer.settings().items()}
     if (implied := settings.pop("implied", None)) is not None:

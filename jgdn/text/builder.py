@@ -1,0 +1,187 @@
+"""The request builder: a prompt and its fields in, a checked `GenerationRequest` out.
+
+Python and every HTTP dialect build their requests here, so a field means the same whichever way it comes. Fields have
+the names of OpenAI's chat API and vLLM's extensions, and `engine/client.py` runs the result.
+"""
+
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
+from typing import Any
+
+import numpy as np
+
+from jgdn.errors import ContextLengthError, RequestError, refusal, validate
+from jgdn.schedule.images import NO_IMAGES, PromptImages
+from jgdn.schedule.request import Limits
+from jgdn.schedule.sampling_params import MAX_BIAS, SamplingParams
+from jgdn.text.formats import FORMAT_FIELDS, AnswerFormat, Json, ToolFields, answer_format, grammar_format
+from jgdn.text.image_options import BOUNDS
+from jgdn.text.images import EncodedChat, ImageReader
+from jgdn.text.lark import Format
+from jgdn.text.reply import ReplyParser
+from jgdn.text.tags import END_THINK, THINK, TOOL_CALL
+from jgdn.text.thinking import CHAT_FIELDS, ChatOptions
+from jgdn.text.tokenizer import Tokenizer
+from jgdn.text.tools import ToolUse
+
+MAX_PROMPT_TOKENS = 2**20  # no text is tokenised beyond this, unless the context is longer
+SAMPLING_FIELDS = SamplingParams.__dataclass_fields__.keys()
+FIELDS = {*SAMPLING_FIELDS, *CHAT_FIELDS, *FORMAT_FIELDS, *ToolFields.__struct_fields__, BOUNDS}  # all that are read
+
+
+@dataclass(frozen=True, eq=False)
+class GenerationRequest:
+    """One reply to generate, checked and ready for the engine."""
+
+    prompt: np.ndarray
+    params: SamplingParams
+    format: Format | None = None  # what a grammar must enforce
+    images: PromptImages = NO_IMAGES
+    new_parser: Callable[[], ReplyParser] | None = None  # for a reply to messages
+    shows_thinking: bool = True
+    warnings: Sequence[str] = ()  # options that the chat template cannot honour
+
+    def copies(self, n: int) -> list["GenerationRequest"]:
+        """`n` samples of this prompt, with consecutive seeds."""
+        return [replace(self, params=params) for params in self.params.copies(n)]
+
+
+@dataclass(frozen=True)
+class Conversation:
+    """Messages and tools in the form of OpenAI's chat API, into which the other dialects translate theirs."""
+
+    messages: Sequence[Mapping[str, Any]]
+    tools: Sequence[Json] = ()  # as the template shows them
+    use: ToolUse = field(default_factory=ToolUse)
+    answer: AnswerFormat | None = None  # from a field that only this dialect has
+    template_defaults: Json = field(default_factory=dict)  # the dialect's, which override the builder's
+
+    @classmethod
+    def of(cls, messages: Sequence[Mapping[str, Any]], fields: Json) -> "Conversation":
+        return cls(messages, fields.get("tools", ()), validate(fields, ToolFields).use)
+
+
+@dataclass(frozen=True)
+class Caller:
+    """Who sent a request."""
+
+    cache_scope: str | None = None  # callers share the prefix and image caches only if this is equal
+    left: threading.Event = field(default_factory=threading.Event)  # once it is set, no more images are decoded
+
+
+@dataclass(frozen=True)
+class RequestBuilder:
+    """Builds requests for one model, and refuses those that could never run. Safe to share between threads."""
+
+    tokenizer: Tokenizer
+    max_model_len: int
+    vocab_size: int
+    end_tokens: tuple[int, ...]
+    images: ImageReader = field(default_factory=ImageReader)
+    sampling_defaults: Mapping[str, Any] = field(default_factory=dict)
+    max_new_tokens: int | None = None  # caps every reply
+    template_defaults: Mapping[str, Any] = field(default_factory=dict)
+    caller: Caller = field(default_factory=Caller)
+
+    @cached_property
+    def limits(self) -> Limits:
+        added = self.tokenizer.added
+        think_tags = (added[THINK], added[END_THINK]) if THINK in added and END_THINK in added else None
+        return Limits(self.max_model_len, self.vocab_size, self.end_tokens, think_tags, self.tokenizer.message_start)
+
+    @property
+    def max_prompt_tokens(self) -> int:
+        return max(MAX_PROMPT_TOKENS, self.max_model_len)
+
+    @property
+    def _max_encoded(self) -> int:
+        """Tokenising a prompt stops here, where it is clearly too long."""
+        return min(self.max_prompt_tokens, max(4 * self.max_model_len, 2**16))
+
+    def completions(self, prompts: Iterable[Any], fields: Json) -> Iterator[GenerationRequest]:
+        """A request for each prompt of text or token ids. The fields are checked once for all of them."""
+        params = self.params(fields | {"thinking_token_budget": ChatOptions.of(fields, {}).budget})
+        format = grammar_format(fields, answer_format(fields), ToolUse())
+        for prompt in prompts:
+            ids = self.tokenizer.encode(prompt, self._max_encoded) if isinstance(prompt, str) else prompt
+            fitted = self.fit(ids, params)
+            yield GenerationRequest(np.array(ids, np.int32), fitted, format)
+
+    def chat(self, conversation: Conversation, fields: Json, *, clip_max_tokens: bool = False) -> GenerationRequest:
+        """The request for a reply to messages. `clip_max_tokens` cuts a limit that the context has no room for."""
+        use, answer, added = conversation.use, answer_format(fields, conversation.answer), self.tokenizer.added
+        options, (ids, decode_images) = self.encode_conversation(conversation, fields, self._max_encoded)
+        template, thinking = self.tokenizer.template, self.limits.ends_in_thinking(ids)
+        assert template  # or the messages would have been refused
+        if use.tools and template.tool_format is None:
+            raise RequestError("This model's chat template has no format for tool calls.", "tools")
+        format = grammar_format(fields, answer, use, template.tool_format, thinking=thinking)
+
+        # A model without the tags has no thinking to limit.
+        own: Json = {"thinking_token_budget": options.budget if self.limits.think_tags else None}
+        if clip_max_tokens and fields.get("max_tokens"):
+            own["max_tokens"] = max(1, min(fields["max_tokens"], self.max_model_len - len(ids)))
+        params = self.fit(ids, self.params(fields | own))
+        # With tool_choice "none" the tools stay in the prompt, to keep its cached prefix, and the tag is suppressed.
+        if conversation.tools and not use.tools and TOOL_CALL in added:
+            params = params.changed(logit_bias=params.logit_bias | {added[TOOL_CALL]: -MAX_BIAS})
+
+        constrained = {"verbatim": answer is not None, "exact": format is not None}
+        new_parser = partial(ReplyParser, thinking=thinking, use=use, end_think=added.get(END_THINK), **constrained)
+        images = decode_images(params.cache_salt, self.caller.left)  # last, since it is the costly part
+        warnings = options.warnings(template, thinking)
+        return GenerationRequest(np.array(ids, np.int32), params, format, images, new_parser, options.shown, warnings)
+
+    def encode_conversation(
+        self, conversation: Conversation, fields: Json, most: int
+    ) -> tuple[ChatOptions, EncodedChat]:
+        """Its options, and its token ids, which are cut short once there are more than `most`."""
+        options = ChatOptions.of(fields, {**self.template_defaults, **conversation.template_defaults})
+        variables = ({"tools": list(conversation.tools)} if conversation.tools else {}) | options.variables
+        return options, self.images.chat(
+            self.tokenizer, conversation.messages, variables, fields.get(BOUNDS), most=most
+        )
+
+    def params(self, fields: Json) -> SamplingParams:
+        """The sampling fields among these. One that is None or left out takes its default."""
+        given = {name: fields[name] for name in SAMPLING_FIELDS if fields.get(name) is not None}
+        if isinstance(biases := given.get("logit_bias"), dict):  # JSON's keys are strings
+            try:
+                given["logit_bias"] = {int(key) if isinstance(key, str) else key: bias for key, bias in biases.items()}
+            except ValueError:
+                raise refusal("logit_bias", "keyed by token ids", biases) from None
+        params, scope = SamplingParams(**{**self.sampling_defaults, **given}), self.caller.cache_scope
+        return params if scope is None else params.changed(cache_salt=repr((scope, params.cache_salt)))
+
+    def fit(self, ids: Sequence[int] | np.ndarray, params: SamplingParams) -> SamplingParams:
+        """Checks a request against the model, and applies `max_new_tokens`. What passes fits in the KV cache."""
+        length, wanted = len(ids), 1 if params.max_tokens is None else params.max_tokens
+        if not length:
+            raise RequestError("The prompt is empty.", "prompt")
+        if length + wanted > self.max_model_len:
+            why = f"the request needs {length + wanted}: {length} in the prompt and {wanted} for the completion"
+            why = f"the prompt has more than {self._max_encoded}" if length > self._max_encoded else why
+            message = f"This model's maximum context length is {self.max_model_len} tokens, but {why}."
+            raise ContextLengthError(message, length)
+        if params.thinking_token_budget is not None and not self.limits.think_tags:
+            message = f"thinking_token_budget needs a model whose tokenizer has {THINK} and {END_THINK}."
+            raise RequestError(message, "thinking_token_budget")
+        named = {"prompt": ids, "logit_bias": list(params.logit_bias), "stop_token_ids": params.stop_token_ids}
+        for name, values in named.items():
+            if not _are_token_ids(values, self.vocab_size):
+                raise RequestError(f"The token ids in {name} must be integers from 0 to {self.vocab_size - 1}.", name)
+        if self.max_new_tokens is not None:
+            most = min(self.max_new_tokens, self.max_model_len - length)
+            if params.max_tokens is None or params.max_tokens > most:
+                return params.changed(max_tokens=most, min_tokens=min(params.min_tokens, most))
+        return params
+
+
+def _are_token_ids(values: Any, vocab: int) -> bool:
+    try:
+        ids = np.asarray(values)
+    except ValueError:  # ragged
+        return False
+    return not len(ids) or (ids.ndim == 1 and ids.dtype.kind in "iu" and 0 <= ids.min() <= ids.max() < vocab)
