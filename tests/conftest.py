@@ -1,4 +1,5 @@
 import gc
+import importlib.util
 import os
 import shutil
 from pathlib import Path
@@ -17,3 +18,15 @@ if jax.__version_info__ >= (0, 12, 1):
     ask_ptxas_once()
 if not shutil.which("nvidia-smi"):  # on a GPU, what is tested must be the code that users get
     os.environ["XLA_FLAGS"] = FLAGS
+
+
+def pytest_terminal_summary(terminalreporter):
+    """One line on the parts of the suite that this environment cannot run."""
+    missing = []
+    if not importlib.util.find_spec("torch"):
+        install = "pip install torch --index-url https://download.pytorch.org/whl/cpu"
+        missing.append(f"the comparisons with transformers (for those: .venv/bin/{install})")
+    if jax.__version_info__ < (0, 12):
+        missing.append("the kernels, which need Python 3.12 (for those: rm -r .venv; python3.12 run test)")
+    if missing and terminalreporter.stats.get("skipped"):
+        terminalreporter.write_line(f"Left out: {' and '.join(missing)}.", yellow=True)
