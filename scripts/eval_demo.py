@@ -51,13 +51,13 @@ def repeats(context: Sequence[int], output: Sequence[int]) -> np.ndarray:
 
 
 def acceptance(engine: Engine, prompts: Sequence[str], max_tokens: int) -> dict[str, Any]:
-    """Greedy decoding on a fresh engine. Each step yields one token that is not a draft, so those count the steps."""
+    """Draft acceptance in greedy decoding, for a new engine. Each step yields one token that is not a draft."""
     drafted, repeated, looped = [], [], []
     for prompt in prompts:
         ids = engine.tokenizer.encode(prompt)
         tokens = list(engine.stream(ids, max_tokens=max_tokens, temperature=0))
         output = [token.id for token in tokens]
-        drafted += [token.drafted for token in tokens[1:]]  # the first comes from the prompt's pass
+        drafted += [token.drafted for token in tokens[1:]]  # the first comes from prefill
         repeated += repeats(ids, output)[1:].tolist()
         looped += repeats([], output)[1:].tolist()
     steps, fresh = ~np.array(drafted), ~np.array(repeated)
@@ -73,7 +73,7 @@ def acceptance(engine: Engine, prompts: Sequence[str], max_tokens: int) -> dict[
 
 
 def perplexity(engine: Engine) -> dict[str, Any]:
-    """Over the first window of every held-out file."""
+    """Perplexity over the first window of every held-out file."""
     windows = [engine.tokenizer.encode(text)[:WINDOW] for text in held_out_texts().values()]
     scored = engine.generate(windows, max_tokens=0, prompt_logprobs=0)
     logprobs = [entry.logprob for completion in scored for entry in completion.prompt_logprobs or () if entry]

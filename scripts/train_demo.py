@@ -18,13 +18,13 @@ from scripts.demo.corpus import Corpus
 from scripts.demo.export import write_checkpoint
 
 WARMUP_STEPS = 100
-DECAY_SHARE = 0.7  # the rate falls linearly to zero over this last part of the time
+DECAY_FRACTION = 0.7  # the rate falls linearly to zero over this last part of the time
 REPORTS = 10
 HELD_OUT_BATCHES = 4
 
 
 class Trainer:
-    """Compiles on creation, so that all of the time given to `train` goes to training."""
+    """The training loop. It compiles on creation, so that all of the time given to `train` goes to training."""
 
     def __init__(self, corpus: Corpus, rows: int, length: int) -> None:
         self.corpus, self.shape = corpus, (rows, length)
@@ -39,14 +39,14 @@ class Trainer:
             self._step: Callable = compiling.result()
 
     def train(self, seconds: float, destination: Path) -> None:
-        """The schedule follows the clock, so it completes on any device. Each report also saves."""
+        """Trains for this long, on a schedule that follows the clock. It saves with each report."""
         start = time.monotonic()
         losses: list[jax.Array] = []
         steps = 0
         for report in range(1, REPORTS + 1):
             while (progress := (time.monotonic() - start) / seconds) < report / REPORTS:
                 steps += 1
-                rate = np.float32(min(steps / WARMUP_STEPS, 1, (1 - progress) / DECAY_SHARE))
+                rate = np.float32(min(steps / WARMUP_STEPS, 1, (1 - progress) / DECAY_FRACTION))
                 tokens = self.corpus.batch(self.rng, *self.shape)
                 self.weights, self.state, loss = self._step(self.weights, self.state, tokens, rate)
                 losses.append(loss)
@@ -58,7 +58,7 @@ class Trainer:
                 print(
                     f"{progress:4.0%}  step {steps}  {steps * tokens.size / 1e6:.1f}M tokens  "
                     f"loss {np.nanmean(values):.3f}  skipped {np.isnan(values).sum()}  held-out {held_out:.3f}  "
-                    f"drafts agree {' '.join(f'{share:.2f}' for share in agreement)}",
+                    f"drafts agree {' '.join(f'{rate:.2f}' for rate in agreement)}",
                     flush=True,
                 )
                 losses.clear()

@@ -1,1 +1,1 @@
-"""How the built-in model is made: corpus, conversations, network, optimiser and export."""
+"""How the built-in model is made: its corpus, conversations, optimiser and export."""

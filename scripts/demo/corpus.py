@@ -22,7 +22,7 @@ WORDS = (
 VOCAB = 4096
 TOKENIZER_FILES = 600
 FILES_PER_BATCH = 100
-CHAT_SHARE = 0.1
+CHAT_FRACTION = 0.1
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class Corpus:
 
     def batch(self, rng: np.random.Generator, rows: int, length: int) -> np.ndarray:
         """int32[rows, length]. Chat rows begin where a chat does, as a request would."""
-        chats = max(1, round(rows * CHAT_SHARE))
+        chats = max(1, round(rows * CHAT_FRACTION))
         code = rng.integers(len(self.code), size=rows - chats)[:, None] + np.arange(length)
         chat = rng.choice(self.chat_starts, chats)[:, None] + np.arange(length)
         return np.concatenate([self.code.take(code, mode="wrap"), self.chat.take(chat, mode="wrap")]).astype(np.int32)

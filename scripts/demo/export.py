@@ -1,8 +1,6 @@
-"""Write the trained model in the Hugging Face layout."""
+"""Writes the trained model in the Hugging Face layout, with the built-in model's own settings and template."""
 
-import json
 from pathlib import Path
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -11,43 +9,21 @@ from tokenizers import Tokenizer
 
 from jgdn.checkpoint.huggingface import named_tensors
 from jgdn.checkpoint.layout import Tree
-from scripts.bench.configs import text_config
-from scripts.demo.conversations import TEMPLATE
-from scripts.demo.corpus import END_OF_TEXT, END_OF_TURN
-from scripts.demo.shape import CONFIG
-
-
-def config_json() -> dict[str, Any]:
-    return text_config(CONFIG) | {"architectures": ["Qwen3_5ForCausalLM"]}
+from jgdn.checkpoint.locate import DEMO
+from scripts.demo.corpus import SPECIAL_TOKENS
+from scripts.demo.learning import CONFIG
 
 
 def write_checkpoint(folder: Path, weights: Tree, tokenizer: str) -> None:
-    """`tokenizer` is the text of tokenizer.json."""
-    end_of_turn, end_of_text = map(Tokenizer.from_str(tokenizer).token_to_id, (END_OF_TURN, END_OF_TEXT))
-    settings = {
-        "config.json": config_json() | {"eos_token_id": end_of_text},
-        "generation_config.json": {
-            "do_sample": False,
-            "eos_token_id": [end_of_turn, end_of_text],
-            "pad_token_id": end_of_text,
-        },
-        "tokenizer_config.json": {
-            "tokenizer_class": "PreTrainedTokenizerFast",
-            "eos_token": END_OF_TURN,
-            "pad_token": END_OF_TEXT,
-            "model_max_length": CONFIG.max_position_embeddings,
-            "clean_up_tokenization_spaces": False,
-        },
-    }
+    """Writes the whole checkpoint. `tokenizer` is the text of tokenizer.json."""
+    new, old = Tokenizer.from_str(tokenizer), Tokenizer.from_file(str(DEMO / "tokenizer.json"))
+    assert all(new.token_to_id(t) == old.token_to_id(t) for t in SPECIAL_TOKENS), "the settings name these by id"
     tensors = {
         name: np.ascontiguousarray(weight).astype(jnp.bfloat16)
         for name, weight in named_tensors(CONFIG, weights).items()
     }
-    files = {name: (json.dumps(content, indent=2) + "\n").encode() for name, content in settings.items()} | {
-        "tokenizer.json": tokenizer.encode(),
-        "chat_template.jinja": TEMPLATE.read_bytes(),
-        "model.safetensors": save(tensors, metadata={"format": "pt"}),
-    }
+    files = {file.name: file.read_bytes() for file in DEMO.iterdir() if file.suffix in (".json", ".jinja")}
+    files |= {"tokenizer.json": tokenizer.encode(), "model.safetensors": save(tensors, metadata={"format": "pt"})}
     folder.mkdir(parents=True, exist_ok=True)
     for name, content in files.items():  # renamed into place, so an interrupted save leaves the last one whole
         partial = folder / f"{name}.partial"

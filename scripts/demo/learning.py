@@ -6,11 +6,12 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from jgdn.checkpoint import open_checkpoint
 from jgdn.checkpoint.layout import Tree
 from jgdn.model.transformer import Transformer
-from scripts.demo.shape import CONFIG
 
-MODEL = Transformer(CONFIG, jnp.bfloat16)  # its products are in bfloat16, whatever the type of the weights
+CONFIG = open_checkpoint("demo").config
+MODEL = Transformer(CONFIG, jnp.bfloat16)  # its matmuls are in bfloat16, whatever the type of the weights
 DRAFT_WEIGHTS = (0.3, 0.2, 0.15, 0.1)  # one for each unrolled draft step, against 1 for the target
 EVALUATED_DRAFTS = 8
 
@@ -49,7 +50,7 @@ def _next_token_loss(logits: jax.Array, tokens: jax.Array) -> jax.Array:
 
 
 def _by_muon(weights: Tree) -> Tree:
-    """The layers' large matrices, which are [out, in]. Adam takes the rest."""
+    """Picks the weights that Muon trains: the layers' large matrices, which are [out, in]. Adam takes the rest."""
     matrix = optax.contrib.MuonDimensionNumbers(reduction_axis=1, output_axis=0)
     large = jax.tree.map(lambda w: matrix if w.ndim == 2 and min(w.shape) >= CONFIG.hidden_size else None, weights)
     return large | {"embed": None}
