@@ -41,6 +41,7 @@ def check_installation(requirement, cwd):
     package = Path(location.strip())
     assert package.is_relative_to(programs.parent)
     assert (package.parent / "serve" / "chat.html").is_file()
+    assert (package / "py.typed").is_file() and (package.parent / "serve" / "py.typed").is_file()
     assert "--api-key" in output_of(programs / "jgdn-serve", "--help", cwd=cwd)
     assert "destination" in output_of(programs / "jgdn-convert", "--help", cwd=cwd)
     reply = output_of(programs / "jgdn", "--chat", "Return the length of a list.", "--max-tokens", "48", cwd=cwd)
