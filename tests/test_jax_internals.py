@@ -12,9 +12,10 @@ import numpy as np
 import pytest
 
 from jgdn import jax_internals
+from jgdn.pallas.common.launching import explicit_params, launch
+from jgdn.pallas.common.mosaic import inline, plgpu
+from jgdn.pallas.common.registers import lane_layout, load
 from jgdn.pallas.hopper.cache_hint import EVICT_FIRST, read_once
-from jgdn.pallas.hopper.mosaic import inline, plgpu
-from jgdn.pallas.hopper.registers import explicit_params, lane_layout, launch, load
 from tests.pallas.conftest import lower_for_cuda, needs_mosaic
 from tests.pallas.test_other_cards import no_plugin
 

@@ -34,6 +34,8 @@ def imports(file):
         elif isinstance(node, ast.ImportFrom):
             assert not node.level, f"{file} has a relative import"
             yield node.module
+            if node.module == "jgdn.pallas":
+                yield from (f"{node.module}.{alias.name}" for alias in node.names)
 
 
 def module_of(file):
@@ -72,3 +74,11 @@ def test_text_and_scheduling_need_no_jax():
     subprocess.run(
         [sys.executable, "-c", f"import sys, {', '.join(modules)}; assert 'jax' not in sys.modules"], check=True
     )
+
+
+@pytest.mark.parametrize(
+    ("folder", "others"), [("hopper", ["portable"]), ("portable", ["hopper"]), ("common", ["hopper", "portable"])]
+)
+def test_the_families_of_kernels_share_only_what_is_in_common(folder, others):
+    names = {f"{name}." for file in (ROOT / "jgdn/pallas" / folder).glob("*.py") for name in imports(file)}
+    assert names and not [name for name in names for other in others if name.startswith(f"jgdn.pallas.{other}.")]

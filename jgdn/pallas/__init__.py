@@ -1,6 +1,7 @@
 """The ops. An op's file has its equation, a plain `jax.numpy` reference, and the kernels that may stand in for it.
 
-Axis letters, for the whole project:
+A block is a CUDA thread block, or BLOCK tokens of a prefill. A warpgroup is 128 threads, and an SM a streaming
+multiprocessor. "Splits" are the partial sums of split-K. Axis letters, for the whole project:
 
     T  tokens in the packed buffer    S  state slots          D  model width
     R  rows of a step                 P  KV pages             H  heads

@@ -1,4 +1,4 @@
-"""A matrix product's input, in the model's type or in FP8 with one scale for each token and group of columns."""
+"""A matmul's input, in the model's type or in FP8 with one scale for each token and group of columns."""
 
 from typing import Any
 
@@ -32,7 +32,7 @@ class Activation(struct.PyTreeNode):
         return self.rounded().astype(self.dtype) if self.values is None else self.values
 
     def rounded(self) -> jax.Array:
-        """f32[T, K]: what an FP8 product will see of it."""
+        """f32[T, K]: what an FP8 matmul will see of it."""
         if self.fp8 is None:
             return self.values.astype(jnp.float32)
         return self.fp8.astype(jnp.float32) * jnp.repeat(self.scale[:, : len(self.fp8)].T, GROUP, axis=1)

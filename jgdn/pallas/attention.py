@@ -9,7 +9,9 @@ import numpy as np
 
 from jgdn.common.sizes import BLOCK
 from jgdn.pallas import portable
-from jgdn.pallas.hopper import CARDS, flash
+from jgdn.pallas.common import flash
+from jgdn.pallas.common.kv_splits import tiling
+from jgdn.pallas.hopper import CARDS, PROCESSORS
 from jgdn.pallas.hopper import attention_decode as hopper_decode
 from jgdn.pallas.hopper import attention_prefill as hopper_prefill
 from jgdn.pallas.noise import Noise
@@ -113,7 +115,7 @@ attention_decode = Op(
         Candidate(any_card.attention_decode, portable.CARDS, flash.attention_needs),
     ),
     example=_decode_example,
-    variant=lambda q, pages, tables, rows: (q.shape[1], rows.width, hopper_decode.tiling(q, pages, rows)),
+    variant=lambda q, pages, tables, rows: (q.shape[1], rows.width, tiling(q, pages, rows, PROCESSORS)),
 )
 attention_prefill = Op(
     "attention_prefill",

@@ -10,7 +10,7 @@ from jax.sharding import AbstractDevice, AbstractMesh
 
 class Card(NamedTuple):
     capability: str
-    processors: int  # streaming multiprocessors
+    processors: int  # streaming SMs
     only_portable: bool = False  # even on Hopper
 
 

@@ -5,15 +5,12 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from jgdn.pallas import portable
+from jgdn.pallas.common import conv_open as common
+from jgdn.pallas.common.conv_prefill import conv_prefill_needs
 from jgdn.pallas.conv_prefill import conv_prefill_reference
 from jgdn.pallas.delta_state import OpenBlockState
-from jgdn.pallas.hopper import CARDS
-from jgdn.pallas.hopper import conv_open as hopper
-from jgdn.pallas.hopper.conv_prefill import conv_prefill_needs
 from jgdn.pallas.noise import Noise
-from jgdn.pallas.op import Candidate, Example, Op
-from jgdn.pallas.portable import elementwise
+from jgdn.pallas.op import Example, Op, on_every_card
 from jgdn.pallas.rows import OPEN_SPAN, OpenRows
 
 
@@ -52,10 +49,7 @@ def _example(noise: Noise, qkvz: Any, weight: Any, state: OpenBlockState, _: Any
 conv_open = Op(
     "conv_open",
     conv_open_reference,
-    (
-        Candidate(hopper.conv_open, CARDS, conv_prefill_needs),
-        Candidate(elementwise.conv_open, portable.CARDS, conv_prefill_needs),
-    ),
+    on_every_card(common.conv_open, conv_prefill_needs),
     example=_example,
     variant=lambda qkvz, *_: qkvz.shape[1],
 )

@@ -12,13 +12,10 @@ import jax.numpy as jnp
 from jax import Array
 
 from jgdn.common.sizes import BLOCK
-from jgdn.pallas import portable
+from jgdn.pallas.common import conv_prefill as common
 from jgdn.pallas.delta_state import HISTORY, DeltaState, State
-from jgdn.pallas.hopper import CARDS
-from jgdn.pallas.hopper import conv_prefill as hopper
 from jgdn.pallas.noise import Noise
-from jgdn.pallas.op import Candidate, Example, Op
-from jgdn.pallas.portable import elementwise
+from jgdn.pallas.op import Example, Op, on_every_card
 from jgdn.pallas.rows import PrefillRows, example_prefill
 
 
@@ -61,10 +58,7 @@ def _example(noise: Noise, qkvz: Any, weight: Any, state: DeltaState, _: Any) ->
 conv_prefill = Op(
     "conv_prefill",
     conv_prefill_reference,
-    (
-        Candidate(hopper.conv_prefill, CARDS, hopper.conv_prefill_needs),
-        Candidate(elementwise.conv_prefill, portable.CARDS, hopper.conv_prefill_needs),
-    ),
+    on_every_card(common.conv_prefill, common.conv_prefill_needs),
     example=_example,
     variant=lambda qkvz, *_: qkvz.shape[1],
 )

@@ -1,4 +1,4 @@
-"""The gated delta rule over prefill rows, a block of tokens at a time.
+"""The gated delta rule over prefill rows, in its chunked WY form: a block of tokens at a time.
 
 Token by token, with S a head's state [V, K]:
 
@@ -24,6 +24,7 @@ from jax import Array, lax
 
 from jgdn.common.sizes import BLOCK
 from jgdn.pallas import portable
+from jgdn.pallas.common.delta_factors import delta_chunk_needs
 from jgdn.pallas.delta_state import L2_EPSILON, DeltaState, DeltaWeights
 from jgdn.pallas.hopper import CARDS
 from jgdn.pallas.hopper import delta_scan as hopper
@@ -33,7 +34,7 @@ from jgdn.pallas.portable.delta_chunk import delta_chunk as portable_kernel
 from jgdn.pallas.rows import PrefillRows, example_prefill
 
 _einsum = functools.partial(jnp.einsum, precision=lax.Precision.HIGHEST)
-_product = functools.partial(jnp.matmul, precision=lax.Precision.HIGHEST)
+_matmul = functools.partial(jnp.matmul, precision=lax.Precision.HIGHEST)
 
 
 @jax.custom_jvp
@@ -47,7 +48,7 @@ def _invert(lower: Array) -> Array:
     apart = index[:, None] ^ index  # its top bit is the size of the two blocks that an entry joins
 
     def merge(level: Array, inverse: Array) -> Array:
-        return inverse - _product(_product(inverse, jnp.where(apart >> level == 1, lower, 0)), inverse)
+        return inverse - _matmul(_matmul(inverse, jnp.where(apart >> level == 1, lower, 0)), inverse)
 
     pairs = (apart == 0) - jnp.where(apart == 1, lower, 0)
     return lax.fori_loop(1, (len(index) - 1).bit_length(), merge, pairs)
@@ -56,7 +57,7 @@ def _invert(lower: Array) -> Array:
 @_invert.defjvp
 def _invert_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
     inverse = _invert(*primals)
-    return inverse, -_product(_product(inverse, tangents[0]), inverse)
+    return inverse, -_matmul(_matmul(inverse, tangents[0]), inverse)
 
 
 def delta_block(state: Array, q: Array, k: Array, v: Array, g: Array, beta: Array) -> tuple[Array, Array]:
@@ -72,9 +73,9 @@ def delta_block(state: Array, q: Array, k: Array, v: Array, g: Array, beta: Arra
     decay = jnp.where(seen, jnp.exp(spans), 0)  # [H, T, T]
     entry = jnp.exp(spans[:, :, :1] + g[:, :1, None])  # [H, T, 1]
 
-    overlap = beta[:, :, None] * decay * _einsum("hik,hjk->hij", k, k)
+    gram = beta[:, :, None] * decay * _einsum("hik,hjk->hij", k, k)
     error = beta[:, :, None] * (v - entry * _einsum("hik,hvk->hiv", k, state))
-    u = _einsum("hij,hjv->hiv", _invert(jnp.where(earlier, overlap, 0)), error)
+    u = _einsum("hij,hjv->hiv", _invert(jnp.where(earlier, gram, 0)), error)
     o = entry * _einsum("hik,hvk->hiv", q, state) + _einsum("hij,hjv->hiv", decay * _einsum("hik,hjk->hij", q, k), u)
     return o, entry[:, -1:] * state + _einsum("hjv,hjk->hvk", u, decay[:, -1, :, None] * k)
 
@@ -86,7 +87,7 @@ def gates(ba: Array, weights: DeltaWeights) -> tuple[Array, Array]:
 
 
 def advance(memory: Array, qkv: Array, g: Array, beta: Array) -> tuple[Array, Array]:
-    """One block of convolved tokens [T, 2 Hk K + Hv V] through one memory [Hv, V, K]: (memory, o [T, Hv V])."""
+    """One block of convolved tokens [T, 2 Hk K + Hv V] through one recurrent state [Hv, V, K]: (it, o [T, Hv V])."""
     (heads, value_dim, key_dim), tokens = memory.shape, len(qkv)
     key_width = (qkv.shape[1] - heads * value_dim) // 2
     q, k, v = jnp.split(qkv.astype(jnp.float32), [key_width, 2 * key_width], axis=1)
@@ -94,7 +95,7 @@ def advance(memory: Array, qkv: Array, g: Array, beta: Array) -> tuple[Array, Ar
     def unit_heads(x: Array) -> Array:
         x = x.reshape(tokens, -1, key_dim).swapaxes(0, 1)
         x *= lax.rsqrt(jnp.sum(x * x, axis=-1, keepdims=True) + L2_EPSILON)
-        # On a GPU, XLA fuses the norm with the repeat and the products' concatenation, and gets that fusion wrong.
+        # On a GPU, XLA fuses the norm with the repeat and the matmuls' concatenation, and gets that fusion wrong.
         return jnp.repeat(lax.optimization_barrier(x), heads // x.shape[0], axis=0)
 
     v = v.reshape(tokens, heads, value_dim).swapaxes(0, 1)
@@ -139,8 +140,8 @@ delta_chunk = Op(
     "delta_chunk",
     delta_chunk_reference,
     (
-        Candidate(hopper.delta_chunk, CARDS, hopper.delta_chunk_needs),
-        Candidate(portable_kernel, portable.CARDS, hopper.delta_chunk_needs),
+        Candidate(hopper.delta_chunk, CARDS, delta_chunk_needs),
+        Candidate(portable_kernel, portable.CARDS, delta_chunk_needs),
     ),
     example=_example,
     variant=lambda qkv, *_: qkv.shape[1],
@@ -156,6 +157,6 @@ def _open_example(noise: Noise, *abstract: Any) -> Example:
 delta_open = dataclasses.replace(
     delta_chunk,
     name="delta_open",
-    candidates=(Candidate(hopper.delta_open, CARDS, hopper.delta_chunk_needs), delta_chunk.candidates[1]),
+    candidates=(Candidate(hopper.delta_open, CARDS, delta_chunk_needs), delta_chunk.candidates[1]),
     example=_open_example,
 )

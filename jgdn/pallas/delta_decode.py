@@ -1,15 +1,15 @@
 """A Gated DeltaNet layer's mixer for decode rows: the convolution, the delta rule and the gated norm.
 
-With a head's memory M [V, K], a decay α, and q and k as convolved, before their L2 norms r(q) and r(k):
+With a head's recurrent state M [V, K], a decay α, and q and k as convolved, before their L2 norms r(q) and r(k):
 
     M ← α M        w = r(k) β (v − r(k) M k)        M ← M + w kᵀ        o = r(q) M q / √K
 
 A step leaves its tokens' (α, w, k) pending, and M as it was. Rolling back is then only counting fewer of them. The
-next step folds those that stand into a copy of M, and stores that copy only if it is told to, as when the list is
-full: so most steps read the memory and do not write it.
+next step folds the accepted ones into a copy of M, and stores that copy only if it is told to, as when the list is
+full: so most steps read M and do not write it.
 
-The new tokens never need M itself, only its products with their own q and k. Those are one matrix product, and the
-recurrence then runs on them: M x ← α M x + w (k · x).
+The new tokens never need M itself, only M q and M k. Those are one matmul, and the recurrence then runs on them:
+M x ← α M x + w (k · x).
 """
 
 from typing import Any
@@ -20,6 +20,7 @@ from jax import lax
 
 from jgdn.pallas import portable
 from jgdn.pallas.activation import Activation
+from jgdn.pallas.common.delta_decode import delta_decode_needs
 from jgdn.pallas.conv_prefill import convolve
 from jgdn.pallas.delta_chunk import gates
 from jgdn.pallas.delta_state import HISTORY, L2_EPSILON, DeltaState, DeltaWeights
@@ -37,10 +38,10 @@ def _einsum(subscripts: str, *operands: jax.Array) -> jax.Array:
 
 
 def _fold(memory: jax.Array, update: jax.Array, decay: jax.Array, count: jax.Array) -> jax.Array:
-    """One slot's memory [Hv, V, K] after the first `count` of its pending tokens."""
-    stands = jnp.arange(decay.shape[1]) < count
-    k, w = jnp.split(jnp.where(stands[:, None], update, 0).astype(jnp.float32), [memory.shape[2]], axis=2)
-    decay = jnp.pad(jnp.where(stands, decay, 1), ((0, 0), (0, 1)), constant_values=1)
+    """One slot's recurrent state [Hv, V, K] after the first `count` of its pending tokens."""
+    accepted = jnp.arange(decay.shape[1]) < count
+    k, w = jnp.split(jnp.where(accepted[:, None], update, 0).astype(jnp.float32), [memory.shape[2]], axis=2)
+    decay = jnp.pad(jnp.where(accepted, decay, 1), ((0, 0), (0, 1)), constant_values=1)
     since = lax.cumprod(decay, axis=1, reverse=True)[..., None]  # [Hv, W + 1, 1]  the decay from each token on
     return since[:, :1] * memory + _einsum("hwv,hwk->hvk", since[:, 1:] * w, k)
 
@@ -52,16 +53,16 @@ def _verify(memory: jax.Array, qkv: jax.Array, decay: jax.Array, beta: jax.Array
     qk = qk.reshape(width, 2, -1, key_dim)
     qk = jnp.repeat(qk, heads // qk.shape[2], axis=2)  # [W, 2, Hv, K]
     norms = lax.rsqrt(jnp.sum(qk * qk, axis=3, keepdims=True) + L2_EPSILON)
-    overlaps = _einsum("ihk,jchk->ijch", qk[:, 1], qk)[..., None]
+    gram = _einsum("ihk,jchk->ijch", qk[:, 1], qk)[..., None]
 
-    def token(products: jax.Array, inputs: Any) -> tuple[jax.Array, Any]:
-        i, v, decay, beta, (q_norm, k_norm), overlap = inputs
-        products = decay * products  # [W, 2, Hv, V]  M q and M k of every token
-        w = (k_norm * beta * (v - k_norm * products[i, 1])).astype(qkv.dtype)
-        products += overlap * w
-        return products, (q_norm * key_dim**-0.5 * products[i, 0], w)
+    def token(recalled: jax.Array, inputs: Any) -> tuple[jax.Array, Any]:
+        i, v, decay, beta, (q_norm, k_norm), dots = inputs
+        recalled = decay * recalled  # [W, 2, Hv, V]  M q and M k of every token
+        w = (k_norm * beta * (v - k_norm * recalled[i, 1])).astype(qkv.dtype)
+        recalled += dots * w
+        return recalled, (q_norm * key_dim**-0.5 * recalled[i, 0], w)
 
-    inputs = (jnp.arange(width), v.reshape(width, heads, value_dim), decay[..., None], beta[..., None], norms, overlaps)
+    inputs = (jnp.arange(width), v.reshape(width, heads, value_dim), decay[..., None], beta[..., None], norms, gram)
     _, (out, w) = lax.scan(token, _einsum("hvk,wchk->wchv", memory, qk), inputs)
     update = jnp.concatenate([qk[:, 1].astype(qkv.dtype), w], axis=2)
     return out.reshape(width, -1).astype(qkv.dtype), update.swapaxes(0, 1)
@@ -77,7 +78,7 @@ def delta_decode_reference(
     eps: float,
     fp8: bool,
 ) -> tuple[Activation, DeltaState]:
-    """The new tokens are left pending after those that stand, or first in the list if the row folds."""
+    """The new tokens are left pending after the accepted ones, or first in the list if the row folds."""
     layer, (slots, ring, channels), live = state.layer[0], state.window.shape[1:], rows.slot >= 0
     each = jnp.arange(len(live))[:, None]
     x, own_ba = (x[: len(live) * rows.width].reshape(len(live), rows.width, -1) for x in (qkvz[:, :channels], ba))
@@ -129,8 +130,8 @@ delta_decode = Op(
     "delta_decode",
     delta_decode_reference,
     (
-        Candidate(hopper.delta_decode, CARDS, hopper.delta_decode_needs),
-        Candidate(portable_kernel, portable.CARDS, hopper.delta_decode_needs),
+        Candidate(hopper.delta_decode, CARDS, delta_decode_needs),
+        Candidate(portable_kernel, portable.CARDS, delta_decode_needs),
     ),
     ROUNDED,
     _example,

@@ -1,4 +1,4 @@
-"""What the Gated DeltaNet layers remember of each request, and the small weights that go with it."""
+"""The Gated DeltaNet layers' cache for each request, and the small weights that go with it."""
 
 from typing import Any, NamedTuple
 
@@ -34,7 +34,7 @@ class DeltaState(struct.PyTreeNode):
 
     window: Any  # [L, S, HISTORY + W, C]  the convolution's inputs, each at its position modulo the length
     memory: Any  # f32[L, S, H, V, K]  float32, since rounding here compounds with every token
-    # The tokens that are not in the memory yet. Each value head has its own keys, so that no two share data.
+    # The tokens that are not in the recurrent state yet. Each value head has its own keys, so that no two share data.
     update: Any  # [L, S, H, N, K + V]  k, then w
     decay: Any  # f32[L, S, H, N]  α
     layer: Any = None  # i32[1]  data and not a constant, so that all layers share one kernel
@@ -55,8 +55,8 @@ def open_capacity(width: int) -> int:
 
 
 class OpenBlockState(struct.PyTreeNode):
-    """The same under `deterministic`. The memory stands at a multiple of BLOCK, and the tokens since are pending as
-    inputs. The last slot belongs to no request."""
+    """The same under `deterministic`. The recurrent state is at a multiple of BLOCK, and the tokens since are
+    pending as inputs. The last slot belongs to no request."""
 
     window: Any  # [L, S, HISTORY + N, C]
     memory: Any  # f32[L, S, H, V, K]

@@ -1,7 +1,7 @@
-"""A twin for each op whose sums could follow the size of the step. In a twin, a token's bits depend on no other token.
+"""Batch-invariant ops: a twin for each op whose order of summation could depend on the size of the step.
 
-Kernels keep one order by splitting the inner dimension by the weight's shape, and by leaving nothing to cuBLAS. XLA
-chooses its order by the shapes, so references run on tiles of one size.
+In a twin, a token's bits depend on no other token. Kernels choose split-K by the weight's shape alone, and leave
+nothing to cuBLAS. XLA chooses its order by the shapes, so references run on tiles of one size.
 """
 
 import dataclasses
@@ -16,7 +16,8 @@ from jax import lax
 from jgdn.common.sizes import BLOCK, round_up
 from jgdn.pallas import attention, experts, kv_write, linear, norm, portable
 from jgdn.pallas.activation import Activation
-from jgdn.pallas.hopper import CARDS, flash
+from jgdn.pallas.common import flash
+from jgdn.pallas.hopper import CARDS
 from jgdn.pallas.hopper import deterministic as hopper
 from jgdn.pallas.hopper.experts import experts_needs as hopper_experts_needs
 from jgdn.pallas.op import Candidate, Op
@@ -58,7 +59,7 @@ def in_tiles(function: Callable[..., Any], *inputs: Any, axes: tuple[int, ...] =
     return jax.tree.map(lambda x: lax.slice_in_dim(x, 0, tokens, axis=out_axis), outputs)
 
 
-def _product(reference: Callable[..., Any], out_axis: int = 0) -> Callable[..., Any]:
+def _matmul(reference: Callable[..., Any], out_axis: int = 0) -> Callable[..., Any]:
     def tiled(a: Activation, *weights: Weight, **constants: Any) -> Any:
         wide = [Dense(w.dense(a.dtype)) for w in weights]
         return in_tiles(lambda x: reference(Activation(x), *wide, **constants), a.dense(), out_axis=out_axis)
@@ -96,7 +97,7 @@ def _kv_write(
 
 
 def _attention_decode(q: jax.Array, pages: Pages, tables: jax.Array, rows: DecodeRows) -> jax.Array:
-    """Each row as a prompt's chunk, with a block to itself."""
+    """Each row as a prefill chunk, with a block to itself."""
     count, width = len(tables), rows.width
     index, length, none = jnp.arange(count), jnp.where(rows.slot >= 0, rows.count, 0), jnp.full(count, -1)
     chunks = PrefillRows(index * BLOCK, length, rows.position, none, none, jnp.where(length > 0, index, -1), none)
@@ -107,28 +108,28 @@ def _attention_decode(q: jax.Array, pages: Pages, tables: jax.Array, rows: Decod
     return jnp.pad(o, ((0, len(q) - len(o)), (0, 0)))
 
 
-def _product_twin(op: Op, on_hopper: Any, on_any: Any, *, parts: int = 1, out_axis: int = 0) -> Op:
+def _matmul_twin(op: Op, on_hopper: Any, on_any: Any, *, parts: int = 1, out_axis: int = 0) -> Op:
     candidates = (
-        Candidate(on_hopper, CARDS, partial(hopper.product_needs, parts=parts)),
-        Candidate(on_any, portable.CARDS, partial(any_card.product_needs, parts=parts)),
+        Candidate(on_hopper, CARDS, partial(hopper.matmul_needs, parts=parts)),
+        Candidate(on_any, portable.CARDS, partial(any_card.matmul_needs, parts=parts)),
     )
-    return dataclasses.replace(op, reference=_product(op.reference, out_axis), candidates=candidates)
+    return dataclasses.replace(op, reference=_matmul(op.reference, out_axis), candidates=candidates)
 
 
 _twin = dataclasses.replace
 TWINS = {
     op.name: op
     for op in (
-        _product_twin(linear.linear, hopper.linear, portable_linear.linear),
-        _product_twin(linear.output_projection, hopper.output_projection, any_card.output_projection, out_axis=1),
-        _product_twin(linear.delta_projection, hopper.delta_projection, any_card.delta_projection),
-        _product_twin(linear.swiglu, hopper.swiglu, portable_linear.swiglu, parts=2),
+        _matmul_twin(linear.linear, hopper.linear, portable_linear.linear),
+        _matmul_twin(linear.output_projection, hopper.output_projection, any_card.output_projection, out_axis=1),
+        _matmul_twin(linear.delta_projection, hopper.delta_projection, any_card.delta_projection),
+        _matmul_twin(linear.swiglu, hopper.swiglu, portable_linear.swiglu, parts=2),
         _twin(
             linear.head_logits,
             reference=_head_logits,
             candidates=(
                 Candidate(hopper.head_logits, CARDS, hopper.head_logits_needs),
-                Candidate(portable_linear.head_logits, portable.CARDS, any_card.product_needs),
+                Candidate(portable_linear.head_logits, portable.CARDS, any_card.matmul_needs),
             ),
         ),
         _twin(

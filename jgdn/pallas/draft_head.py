@@ -1,4 +1,4 @@
-"""Rough logits from a copy of the output head with two bits a weight. They only pick the tokens worth a closer look."""
+"""Approximate logits from a two-bit copy of the output head. They only shortlist tokens for the real head to score."""
 
 from typing import Any
 

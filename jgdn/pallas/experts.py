@@ -27,29 +27,29 @@ def _mlp(x: jax.Array, mlp: Mlp) -> jax.Array:
 
 
 def _route(x: jax.Array, moe: Experts, top_k: int) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """Each token's experts i32[T, k], their shares f32[T, k], and the shared expert's part of the output."""
+    """Each token's experts i32[T, k], their routing weights f32[T, k], and the shared expert's part of the output."""
     logits = matmul(x, jnp.concatenate([moe.router, moe.shared_gate]), jnp.float32)
     best, chosen = lax.top_k(logits[:, :-1], top_k)
     return chosen, jax.nn.softmax(best), jax.nn.sigmoid(logits[:, -1:]) * _mlp(x, moe.shared)
 
 
 def experts_reference(a: Activation, moe: Experts, live: jax.Array, *, top_k: int) -> jax.Array:
-    """Partial sums [shares, T, D], for the tokens of which `live` [T] holds. The others' outputs are unspecified."""
+    """Partial sums [splits, T, D], for the tokens of which `live` [T] holds. The others' outputs are unspecified."""
     x, count = a.dense(), len(moe.router)
-    chosen, shares, shared = _route(x, moe, top_k)
+    chosen, weights, shared = _route(x, moe, top_k)
 
     # Sorted by expert, dead tokens last, the choices are served a tile at a time.
     tile = min(128, max(8, len(x) * top_k // count))
     chosen = jnp.where(live[:, None], chosen, count).ravel()
-    ordered = lax.sort((chosen, jnp.arange(chosen.size) // top_k, shares.ravel()))
-    table = [jnp.pad(column, (0, tile), constant_values=count) for column in ordered]
+    choices = lax.sort((chosen, jnp.arange(chosen.size) // top_k, weights.ravel()))
+    table = [jnp.pad(column, (0, tile), constant_values=count) for column in choices]
 
     def serve(carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
         start, out = carry
-        expert, token, share = (lax.dynamic_slice_in_dim(column, start, tile) for column in table)
+        expert, token, weight = (lax.dynamic_slice_in_dim(column, start, tile) for column in table)
         mine = expert == expert[0]
         y = _mlp(x[token], jax.tree.map(lambda w: w[expert[0]], moe.routed))
-        return start + mine.sum(), out.at[jnp.where(mine, token, len(x))].add(share[:, None] * y, mode="drop")
+        return start + mine.sum(), out.at[jnp.where(mine, token, len(x))].add(weight[:, None] * y, mode="drop")
 
     _, out = lax.while_loop(lambda carry: carry[0] < live.sum() * top_k, serve, (jnp.int32(0), shared))
     return out.astype(x.dtype)[None]
@@ -57,15 +57,15 @@ def experts_reference(a: Activation, moe: Experts, live: jax.Array, *, top_k: in
 
 def differentiable_experts(x: jax.Array, moe: Experts, top_k: int) -> jax.Array:
     """The same block [T, D], without the loop of unknown length that `jax.grad` cannot go through."""
-    chosen, shares, shared = _route(x, moe, top_k)
-    order = jnp.argsort(chosen.ravel())
-    token, sizes = order // top_k, jnp.bincount(chosen.ravel(), length=len(moe.router))
+    chosen, weights, shared = _route(x, moe, top_k)
+    by_expert = jnp.argsort(chosen.ravel())
+    token, sizes = by_expert // top_k, jnp.bincount(chosen.ravel(), length=len(moe.router))
 
-    def product(rows: jax.Array, weight: Any) -> jax.Array:
+    def grouped_matmul(rows: jax.Array, weight: Any) -> jax.Array:
         return lax.ragged_dot(rows, weight.dense(x.dtype).mT, sizes, precision="highest")
 
-    y = product(gate(product(x[token], moe.routed.gate_up)), moe.routed.down)
-    return shared.at[token].add(shares.ravel()[order, None] * y).astype(x.dtype)
+    y = grouped_matmul(gate(grouped_matmul(x[token], moe.routed.gate_up)), moe.routed.down)
+    return shared.at[token].add(weights.ravel()[by_expert, None] * y).astype(x.dtype)
 
 
 def _example(noise: Noise, a: Activation, moe: Experts, live: Any) -> Example:
@@ -74,7 +74,7 @@ def _example(noise: Noise, a: Activation, moe: Experts, live: Any) -> Example:
     gates = (jnp.round(noise.like(x, 8)) * unit for x in (moe.router, moe.shared_gate))
     x = jnp.round(noise(a.shape, size=8)) / 8
     arguments = a.holding(x), Experts(*gates, *random_like(noise, moe.routed, moe.shared)), jnp.ones(live.shape, bool)
-    return Example(arguments, lambda shares: shares.sum(0))
+    return Example(arguments, lambda partials: partials.sum(0))
 
 
 experts = Op(

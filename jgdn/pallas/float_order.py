@@ -1,4 +1,4 @@
-"""Integers that sort as floats do."""
+"""Maps floats to integers that sort the same way."""
 
 import jax
 import jax.numpy as jnp

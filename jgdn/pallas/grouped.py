@@ -17,7 +17,7 @@ from flax import struct
 from jgdn.common.sizes import GROUP
 from jgdn.pallas.noise import Noise
 
-SMALLEST_GROUP = 16  # the depth of one product on the tensor cores
+SMALLEST_GROUP = 16  # the depth of one matmul on the tensor cores
 
 
 @dataclass(frozen=True)

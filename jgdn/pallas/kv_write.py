@@ -5,14 +5,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jgdn.pallas import portable
-from jgdn.pallas.hopper import CARDS
-from jgdn.pallas.hopper import kv_write as hopper
+from jgdn.pallas.common import kv_write as common
 from jgdn.pallas.noise import Noise
 from jgdn.pallas.norm import normalize
-from jgdn.pallas.op import Candidate, Example, Op
+from jgdn.pallas.op import Example, Op, on_every_card
 from jgdn.pallas.pages import Pages
-from jgdn.pallas.portable import elementwise
 
 
 def rotated_heads(
@@ -73,10 +70,7 @@ def _example(noise: Noise, qkv: Any, q_norm: Any, k_norm: Any, cos: Any, sin: An
 kv_write = Op(
     "kv_write",
     kv_write_reference,
-    (
-        Candidate(hopper.kv_write, CARDS, hopper.kv_write_needs),
-        Candidate(elementwise.kv_write, portable.CARDS, hopper.kv_write_needs),
-    ),
+    on_every_card(common.kv_write, common.kv_write_needs),
     example=_example,
     variant=lambda qkv, *_: qkv.shape[1],
 )

@@ -1,4 +1,4 @@
-"""Matrix products y = x Wᵀ, for a weight in any format."""
+"""The matmuls y = x Wᵀ of the linear layers, for a weight in any format."""
 
 import math
 from typing import Any
@@ -33,7 +33,7 @@ def linear_reference(a: Activation, w: Weight) -> jax.Array:
 
 
 def output_projection_reference(a: Activation, w: Weight) -> jax.Array:
-    """Partial sums [shares, T, N] of the product, for `add_norm` to finish."""
+    """Partial sums [splits, T, N] of the matmul, for `add_norm` to finish."""
     return linear_reference(a, w)[None]
 
 
@@ -46,7 +46,7 @@ def swiglu_reference(a: Activation, gate_up: Weight, *, fp8: bool) -> Activation
 
 
 def _summed_example(noise: Noise, *arguments: Any) -> Example:
-    return Example(random_like(noise, *arguments), lambda shares: shares.sum(0))
+    return Example(random_like(noise, *arguments), lambda partials: partials.sum(0))
 
 
 def head_logits_reference(hidden: jax.Array, head: Weight) -> jax.Array:
@@ -73,8 +73,8 @@ def _cublas(reference: Any) -> Candidate:
 def _op(reference: Any, on_hopper: Any, on_any: Any, **options: Any) -> Op:
     gated = reference is swiglu_reference
     candidates = (
-        Candidate(on_hopper, CARDS, hopper.swiglu_needs if gated else hopper.product_needs),
-        Candidate(on_any, portable.CARDS, any_card.swiglu_needs if gated else any_card.product_needs),
+        Candidate(on_hopper, CARDS, hopper.swiglu_needs if gated else hopper.matmul_needs),
+        Candidate(on_any, portable.CARDS, any_card.swiglu_needs if gated else any_card.matmul_needs),
         _cublas(reference),
     )
     return Op(on_any.__name__, reference, candidates, ROUNDED, **options)
@@ -92,7 +92,7 @@ head_logits = Op(
     (
         _cublas(head_logits_reference),
         Candidate(hopper.head_logits, CARDS, hopper.head_logits_needs),
-        Candidate(any_card.head_logits, portable.CARDS, any_card.product_needs),
+        Candidate(any_card.head_logits, portable.CARDS, any_card.matmul_needs),
     ),
     example=_head_example,
 )

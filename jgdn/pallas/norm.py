@@ -1,4 +1,4 @@
-"""The steps that end in a matrix product's input: the residual norm and the two mixers' output gates."""
+"""The ops that make a matmul's input: residual add with RMSNorm, and the two mixers' output gates."""
 
 from typing import Any
 
@@ -6,13 +6,10 @@ import jax
 import jax.numpy as jnp
 
 from jgdn.common.sizes import BLOCK
-from jgdn.pallas import portable
 from jgdn.pallas.activation import Activation
-from jgdn.pallas.hopper import CARDS
-from jgdn.pallas.hopper import norm as hopper
+from jgdn.pallas.common import norm as common
 from jgdn.pallas.noise import Noise
-from jgdn.pallas.op import ROUNDED, Candidate, Example, Op, random_like
-from jgdn.pallas.portable import elementwise
+from jgdn.pallas.op import ROUNDED, Example, Op, on_every_card, random_like
 
 
 def normalize(x: jax.Array, eps: float) -> jax.Array:
@@ -23,7 +20,7 @@ def normalize(x: jax.Array, eps: float) -> jax.Array:
 def add_norm_reference(
     x: jax.Array, residual: jax.Array, weight: jax.Array, *, eps: float, fp8: bool, values: bool = True
 ) -> tuple[Activation, jax.Array]:
-    """Without `values`, only FP8 products will read the result, so a kernel that gives FP8 need give nothing else."""
+    """Without `values`, only FP8 matmuls will read the result, so a kernel that gives FP8 need give nothing else."""
     total = (x.reshape(-1, *residual.shape).sum(0, dtype=jnp.float32) + residual).astype(residual.dtype)
     return Activation((normalize(total, eps) * (1 + weight)).astype(total.dtype)), total
 
@@ -61,37 +58,25 @@ def _gated_norm_example(noise: Noise, o: Any, qkvz: Any, weight: Any, owner: Any
 add_norm = Op(
     "add_norm",
     add_norm_reference,
-    (
-        Candidate(hopper.add_norm, CARDS, hopper.add_norm_needs),
-        Candidate(elementwise.add_norm, portable.CARDS, hopper.add_norm_needs),
-    ),
+    on_every_card(common.add_norm, common.add_norm_needs),
     ROUNDED,
 )
 gated_norm = Op(
     "gated_norm",
     gated_norm_reference,
-    (
-        Candidate(hopper.gated_norm, CARDS, hopper.gated_norm_needs),
-        Candidate(elementwise.gated_norm, portable.CARDS, hopper.gated_norm_needs),
-    ),
+    on_every_card(common.gated_norm, common.gated_norm_needs),
     ROUNDED,
     _gated_norm_example,
 )
 gated_heads = Op(
     "gated_heads",
     gated_heads_reference,
-    (
-        Candidate(hopper.gated_heads, CARDS, hopper.gated_norm_needs),
-        Candidate(elementwise.gated_heads, portable.CARDS, hopper.gated_norm_needs),
-    ),
+    on_every_card(common.gated_heads, common.gated_norm_needs),
     ROUNDED,
 )
 gated_output = Op(
     "gated_output",
     gated_output_reference,
-    (
-        Candidate(hopper.gated_output, CARDS, hopper.gated_output_needs),
-        Candidate(elementwise.gated_output, portable.CARDS, hopper.gated_output_needs),
-    ),
+    on_every_card(common.gated_output, common.gated_output_needs),
     ROUNDED,
 )

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jgdn.pallas import portable
+from jgdn.pallas import hopper, portable
 from jgdn.pallas.activation import Activation
 from jgdn.pallas.cards import Card
 from jgdn.pallas.noise import Noise
@@ -30,10 +30,15 @@ class Candidate:
 
     @property
     def name(self) -> str:
-        return ".".join([self.run.__module__.split(".")[-2], self.run.__name__])
+        return f"{'portable' if self.is_portable else 'hopper'}.{self.run.__name__}"
 
     def unmet(self, *arguments: Any, **constants: Any) -> list[str]:
         return [need for need, met in self.needs(*arguments, **constants).items() if not met]
+
+
+def on_every_card(run: Callable[..., Any], needs: Callable[..., dict[str, bool]]) -> tuple[Candidate, Candidate]:
+    """One kernel, lowered for Hopper and as a portable one. It can tell which by `cards.is_portable`."""
+    return Candidate(run, hopper.CARDS, needs), Candidate(run, portable.CARDS, needs)
 
 
 class Example(NamedTuple):

@@ -24,7 +24,7 @@ class DecodeRows(struct.PyTreeNode):
     slot: jax.Array  # i32[R]  its state slot; -1 for a dead row, which touches nothing
     position: jax.Array  # i32[R]  tokens already cached, so the position of its first token
     count: jax.Array  # i32[R]  live tokens, 0..width; a live row with none may still fold
-    pending: jax.Array  # i32[R]  tokens that stand and are not in its memory yet; 0 after a prefill
+    pending: jax.Array  # i32[R]  accepted tokens that are not in its recurrent state yet; 0 after a prefill
     fold: jax.Array  # i32[R]  whether this step stores them there
     width: int = struct.field(pytree_node=False)
 
@@ -42,14 +42,14 @@ class PrefillRows(struct.PyTreeNode):
 
 
 class OpenRows(struct.PyTreeNode):
-    """Under `deterministic`: each row's tokens since its memory's position, a multiple of BLOCK."""
+    """Under `deterministic`: each row's tokens since its recurrent state's position, a multiple of BLOCK."""
 
     slot: jax.Array  # i32[R]
     position: jax.Array  # i32[R]  of the first
     kept: jax.Array  # i32[R]  those that earlier steps left in the slot
     length: jax.Array  # i32[R]  those and the new ones; 0 for a dead row
     start: jax.Array  # i32[R]  the first new one's place in the buffer
-    fold: jax.Array  # i32[R]  whether the first BLOCK of them all stand, and go into the memory
+    fold: jax.Array  # i32[R]  whether the first BLOCK of them are all accepted, and go into the recurrent state
 
     def chunks(self, spare: int) -> PrefillRows:
         """Each as a chunk in OPEN_SPAN places of its own. The state after it is of no use, and goes to a spare slot."""

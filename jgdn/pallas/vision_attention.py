@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from jgdn.pallas import portable
+from jgdn.pallas.common.vision import needs
 from jgdn.pallas.hopper import CARDS
 from jgdn.pallas.hopper import vision_attention as hopper
 from jgdn.pallas.noise import Noise
@@ -28,8 +29,8 @@ def vision_attention_reference(q: jax.Array, k: jax.Array, v: jax.Array, length:
     @jax.checkpoint  # or a gradient would keep every score
     def attend(query: jax.Array) -> jax.Array:
         scores = jnp.einsum("hd,hnd->hn", query, k, **options) * d**-0.5
-        shares = jax.nn.softmax(jnp.where(real, scores, -jnp.inf)).astype(v.dtype)
-        return jnp.einsum("hn,hnd->hd", shares, v, **options).astype(q.dtype)
+        weights = jax.nn.softmax(jnp.where(real, scores, -jnp.inf)).astype(v.dtype)
+        return jnp.einsum("hn,hnd->hd", weights, v, **options).astype(q.dtype)
 
     return jax.lax.map(attend, q, batch_size=min(patches, max(1, SCORES // (heads * patches))))
 
@@ -45,8 +46,8 @@ vision_attention = Op(
     "vision_attention",
     vision_attention_reference,
     (
-        Candidate(hopper.vision_attention, CARDS, any_card.needs),
-        Candidate(any_card.vision_attention, portable.CARDS, any_card.needs),
+        Candidate(hopper.vision_attention, CARDS, needs),
+        Candidate(any_card.vision_attention, portable.CARDS, needs),
     ),
     example=_example,
     variant=lambda q, *_: q.shape[1:],

@@ -16,7 +16,7 @@ FP8 = jnp.float8_e4m3fn
 class Dense(struct.PyTreeNode):
     w: Any
 
-    takes_fp8: ClassVar[bool] = False  # then whatever feeds its product also rounds the input, which saves a launch
+    takes_fp8: ClassVar[bool] = False  # then whatever feeds its matmul also rounds the input, which saves a launch
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -30,7 +30,7 @@ class Dense(struct.PyTreeNode):
         return jnp.asarray(self.w).at[ids].get(mode="fill", fill_value=missing, wrap_negative_indices=False)
 
     def random(self, noise: Noise) -> "Dense":
-        """One of the same shape, whose product keeps the size of its input."""
+        """One of the same shape, whose matmul keeps the size of its input."""
         return Dense(noise.like(self.w, self.shape[-1] ** -0.5))
 
 
@@ -72,7 +72,7 @@ class TwoBit(struct.PyTreeNode):
 
     @classmethod
     def of(cls, w: jax.Array) -> "TwoBit":
-        """Steps of one deviation are the best for normal values. The scale then keeps a row's product with itself."""
+        """Steps of one deviation are best for normal values. The scale then keeps a row's dot product with itself."""
         w = w.astype(jnp.float32)
         step = jnp.sqrt(jnp.mean(w * w, axis=1, keepdims=True)) + 1e-20
         q = jnp.clip(jnp.floor(w / step) + 2, 0, 3)

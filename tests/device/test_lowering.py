@@ -59,8 +59,8 @@ def test_int4_and_an_fp8_cache_lower_on_hopper_and_on_the_portable_kernels_alone
     assert not kernels.fallbacks and not kernels.failed
     portable = {choice.op.name for choice in kernels.choices.values() if choice.candidate.is_portable}
     every = {choice.op.name for choice in kernels.choices.values()}
-    products = {"linear", "delta_projection", "swiglu", "output_projection", "head_logits"}
-    assert portable == (every if card.only_portable else products)
+    matmuls = {"linear", "delta_projection", "swiglu", "output_projection", "head_logits"}
+    assert portable == (every if card.only_portable else matmuls)
     for choice in kernels.choices.values():
         assert jax.eval_shape(choice.error).shape == ()
 
@@ -94,7 +94,7 @@ def test_a_share_too_narrow_for_a_kernel_falls_back_and_says_why():
 
 @slow
 @pytest.mark.parametrize(("shape", "quantization", "bucket"), [("27B", "fp8", DECODE), ("35B-A3B", None, MIXED)])
-def test_a_deterministic_step_leaves_no_product_to_a_library(shape, quantization, bucket):
+def test_a_deterministic_step_leaves_no_matmul_to_a_library(shape, quantization, bucket):
     programs = abstract_programs(SHAPES[shape], [bucket], quantization=quantization, numerics=DETERMINISTIC)
     kernels = Kernels(H100)
     text = programs["forward", bucket].trace(kernels).lower(lowering_platforms=("cuda",)).as_text()

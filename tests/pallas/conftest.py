@@ -12,8 +12,8 @@ import numpy as np
 import pytest
 
 from jgdn.pallas.cards import lowering
+from jgdn.pallas.common.mosaic import plgpu
 from jgdn.pallas.delta_state import DeltaState, DeltaWeights, pending_capacity
-from jgdn.pallas.hopper.mosaic import plgpu
 
 
 def _teach_interpreter() -> list[Any]:

@@ -41,7 +41,7 @@ RTX_3090 = Card("8.6", 82)
 
 
 def calls():
-    """Each op of a step at its largest, attention on either kind of page, and a product for each format."""
+    """Each op of a step at its largest, attention on either kind of page, and a matmul for each format."""
     kernels, chosen = Kernels(RTX_3090), {}
 
     def note(op, *arguments, **constants):

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jgdn.common.sizes import BLOCK
-from jgdn.pallas.hopper.mosaic import pl, plgpu
+from jgdn.pallas.common.mosaic import pl, plgpu
 from jgdn.pallas.pages import Pages
 from jgdn.pallas.rows import DecodeRows, PrefillRows
 from jgdn.pallas.weights import FP8

@@ -25,7 +25,7 @@ def test_reference_matches_dense_attention(fp8):
 @pytest.mark.parametrize(
     ("spans", "width", "heads", "kv_heads", "blocks"),
     [
-        pytest.param([(0, 1), None, (250, 9), (5, 0), (60, 4)], 9, 6, 1, 3, id="shares-cross-rows"),
+        pytest.param([(0, 1), None, (250, 9), (5, 0), (60, 4)], 9, 6, 1, 3, id="splits-cross-rows"),
         pytest.param([(126, 9)], 9, 8, 1, 6, id="two-tiles-and-a-part-that-early-queries-cannot-see"),
         slow([(70, 1), (0, 1)], 1, 4, 2, 4, id="two-kv-heads"),
         slow([(64 - before, 9) for before in range(11)], 9, 3, 1, 2, id="page-boundary-after-every-query"),
@@ -56,7 +56,7 @@ def test_kernel_reads_fp8_pages():
 @pytest.mark.parametrize(
     ("spans", "width", "shape"),
     [
-        pytest.param([(0, 1), None, (250, 9), (5, 0), (28, 9)], 9, {"heads": 6}, id="shares-cross-rows"),
+        pytest.param([(0, 1), None, (250, 9), (5, 0), (28, 9)], 9, {"heads": 6}, id="splits-cross-rows"),
         pytest.param([(126, 9), (30, 2)], 9, {"heads": 16, "kv_heads": 2, "fp8": True}, id="two-tiles-two-heads-fp8"),
     ],
 )

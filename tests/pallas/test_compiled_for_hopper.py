@@ -8,11 +8,11 @@ import jax.numpy as jnp
 import pytest
 
 from jgdn.pallas.activation import Activation
+from jgdn.pallas.common.norm import add_norm, gated_norm
 from jgdn.pallas.hopper import tilings
 from jgdn.pallas.hopper.delta_decode import delta_decode
 from jgdn.pallas.hopper.experts import experts
-from jgdn.pallas.hopper.norm import add_norm, gated_norm
-from jgdn.pallas.hopper.products import gated_product, product
+from jgdn.pallas.hopper.matmul import gated_matmul, matmul
 from jgdn.pallas.rows import DecodeRows
 from tests.pallas.conftest import delta_shapes, needs_mosaic
 from tests.pallas.other_cards import absent_device, compiled_for
@@ -62,24 +62,24 @@ def test_a_kernel_gets_a_slice_of_the_table_as_a_copy():
 
 
 @pytest.mark.parametrize("tokens", [128, 288])
-def test_the_mlps_products_keep_to_their_registers(tokens, build):
+def test_the_mlps_matmuls_keep_to_their_registers(tokens, build):
     def run(up, down):
-        gated = gated_product(up, tilings.for_gated_product(up, True, may_split=True), True)
-        return gated, product(down, tilings.for_product(down, may_split=True))
+        gated = gated_matmul(up, tilings.for_gated_matmul(up, True, may_split=True), True)
+        return gated, matmul(down, tilings.for_matmul(down, may_split=True))
 
     reports = "".join(build("ptxas", run, abstract(tokens, 34816, 5120), abstract(tokens, 5120, 17408)))
     assert re.findall(r"(\d+) bytes spill stores", reports) == ["0"] * 3  # with the launch that ends the split tiles
 
 
 @pytest.mark.parametrize("tokens", [1024, 2048])
-def test_the_experts_products_keep_to_their_registers(tokens, build):
-    """At 4,096 tokens the gated product does not: on jax 0.12.1 it spills 80 bytes."""
+def test_the_experts_matmuls_keep_to_their_registers(tokens, build):
+    """At 4,096 tokens the gated matmul does not: on jax 0.12.1 it spills 80 bytes."""
     reports = build("ptxas", partial(experts, top_k=8), *abstract_arguments(tokens, 256, 2048, 512, fp8=True))
-    products = "".join(report for report in reports if re.search("expert_(swiglu|linear)", report))
-    assert re.findall(r"(\d+) bytes spill stores", products) == ["0"] * 2
+    matmuls = "".join(report for report in reports if re.search("expert_(swiglu|linear)", report))
+    assert re.findall(r"(\d+) bytes spill stores", matmuls) == ["0"] * 2
 
 
-def test_three_blocks_of_the_decode_delta_rule_fit_a_multiprocessor(build):
+def test_three_blocks_of_the_decode_delta_rule_fit_a_SM(build):
     from jax.experimental.mosaic.gpu import core
 
     with core.artificial_shared_memory_limit(228 * 1024 // 3 - 1024):  # the driver keeps 1 KiB of each block's
@@ -107,9 +107,9 @@ def test_a_norm_loads_only_its_weight_early(build):
     assert (len(early), len(late)) == (1, 2) and "ld.global.nc" not in ptx
 
 
-def test_a_product_copies_only_weights_early_and_marks_only_them_to_leave_the_cache(build):
+def test_a_matmul_copies_only_weights_early_and_marks_only_them_to_leave_the_cache(build):
     def run(down):
-        return product(down, tilings.for_product(down, may_split=True))
+        return matmul(down, tilings.for_matmul(down, may_split=True))
 
     def copied(text, hint):
         return set(re.findall(rf"complete_tx::bytes{hint} \[%r\d+\], \[(%rd\d+)", text))

@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 from jgdn.common.sizes import BLOCK
+from jgdn.pallas.common.conv_prefill import conv_prefill as conv_prefill_kernel
 from jgdn.pallas.conv_prefill import conv_prefill, conv_prefill_reference
 from jgdn.pallas.delta_state import DeltaState
-from jgdn.pallas.hopper.conv_prefill import conv_prefill as conv_prefill_kernel
 from jgdn.pallas.rows import Row, example_prefill, prefill_rows
 from tests.pallas.conftest import (
     SECOND,

@@ -25,6 +25,7 @@ from tests.pallas.conftest import (
     SECOND,
     delta_shapes,
     kernel_runner,
+    lower_for_cuda,
     needs_mosaic,
     portable,
     relative_error,
@@ -57,7 +58,7 @@ def both_sizes(name, hopper, x, arguments, **constants):
 
 
 @pytest.mark.parametrize("hopper", [True, False], ids=["hopper", "portable"])
-def test_a_product_is_split_alike(hopper):
+def test_a_matmul_is_split_alike(hopper):
     w = BlockFP8(few_bits(128, 2048).astype(jnp.float8_e4m3fn), jnp.ones((1, 16)))
     assert len(both_sizes("output_projection", hopper, few_bits(160, 2048), lambda _: (w,))) == 2
 
@@ -65,7 +66,12 @@ def test_a_product_is_split_alike(hopper):
 @pytest.mark.parametrize("hopper", [True, False], ids=["hopper", "portable"])
 def test_dense_weights_and_the_gates_take_no_library_call(hopper):
     weights = Dense(few_bits(128, 128)), Dense(few_bits(12, 128))
-    both_sizes("delta_projection", hopper, few_bits(192, 128), lambda _: weights)
+    x, kernel = few_bits(192, 128), TWINS["delta_projection"].candidates[not hopper].run
+    for count in (8, len(x)):
+        assert "dot_general" not in lower_for_cuda(
+            kernel if hopper else portable(kernel), Activation(x[:count]), *weights
+        )
+    both_sizes("delta_projection", hopper, x, lambda _: weights)
 
 
 def test_the_gate_is_rounded_alike():
@@ -84,7 +90,7 @@ def test_experts_take_one_route(hopper):
 
 
 @pytest.mark.parametrize("hopper", [True, False], ids=["hopper", "portable"])
-def test_a_step_that_crosses_a_block_gets_the_bits_of_a_prompt(hopper):
+def test_a_step_that_crosses_a_block_gets_the_bits_of_a_prefill(hopper):
     """70 tokens are read at once, and then as 60, 6 and 4, which leaves a full block in the memory too."""
     noise, (qkvz, ba, weights, _) = Noise(), delta_shapes(1, 1, 8, 128)
     qkvz, ba, weights, ring = noise.like(qkvz), noise.like(ba), weights.random(noise), HISTORY + open_capacity(8)
@@ -127,7 +133,7 @@ def test_the_open_blocks_are_convolved_as_the_reference_does(hopper):
 
 
 @pytest.mark.parametrize("hopper", [True, False], ids=["hopper", "portable"])
-def test_attention_gives_a_decode_row_the_bits_of_a_prompt(hopper):
+def test_attention_gives_a_decode_row_the_bits_of_a_prefill(hopper):
     """Beside a dead row, three tokens cross into a second page."""
     noise, lengths = Noise(), (0, 66)
     pages, tables = Pages(jax.ShapeDtypeStruct((2, 1, 2, 1, 64, 256), jnp.bfloat16), SECOND).example(noise, lengths)

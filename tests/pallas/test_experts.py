@@ -9,13 +9,13 @@ import numpy as np
 import pytest
 
 from jgdn.pallas.activation import Activation
+from jgdn.pallas.common.expert_routing import Tokens, choose
+from jgdn.pallas.common.expert_sort import Tiles, dispatch
 from jgdn.pallas.experts import differentiable_experts, experts, experts_reference
 from jgdn.pallas.hopper import deterministic
-from jgdn.pallas.hopper.expert_order import Tiles, dispatch
-from jgdn.pallas.hopper.expert_routing import Tokens, choose
 from jgdn.pallas.hopper.experts import experts as experts_kernel
-from jgdn.pallas.hopper.matmul import Operands, Tiling
-from jgdn.pallas.hopper.products import product
+from jgdn.pallas.hopper.matmul import matmul
+from jgdn.pallas.hopper.pipeline import Operands, Tiling
 from jgdn.pallas.noise import Noise
 from jgdn.pallas.op import random_like
 from jgdn.pallas.weights import BlockFP8, Experts
@@ -108,7 +108,7 @@ def test_a_tile_takes_its_experts_weights_and_writes_only_its_rows(tiling):
     w = BlockFP8(w.w.reshape(3, 256, 256), w.scale.reshape(3, 2, 2))
     tiles = Tiles(*(np.array(x, np.int32) for x in ([2, 0, 1, -1], [0, 1, 3, -1], [1, 2, 1, -1], [3])))
     source = Operands(w.w[2], a.fp8, w.scale[2], a.scale, BlockFP8(w.w[:2], w.scale[:2]), tiles)
-    (got,) = run_kernel(lambda source: product(source, replace(tiling, computed_weights=True)), source)
+    (got,) = run_kernel(lambda source: matmul(source, replace(tiling, computed_weights=True)), source)
     for expert, rows in [(2, slice(0, 8)), (0, slice(8, 24)), (1, slice(24, 32))]:
         assert relative_error(got[rows], a.rounded()[rows] @ matrix(jax.tree.map(np.asarray, w), expert).T) < BF16
 

@@ -7,11 +7,10 @@ import pytest
 from jax.sharding import PartitionSpec as P
 
 from jgdn.model.sharding import make_mesh
-from jgdn.pallas.hopper.kv_write import kv_write as kv_write_kernel
-from jgdn.pallas.hopper.kv_write import to_fp8
+from jgdn.pallas.common.kv_write import kv_write as kv_write_kernel
+from jgdn.pallas.common.kv_write import to_fp8
 from jgdn.pallas.kv_write import kv_write, kv_write_reference
 from jgdn.pallas.pages import Pages
-from jgdn.pallas.portable import elementwise
 from tests.pallas.conftest import (
     SECOND,
     as_second,
@@ -81,7 +80,7 @@ def test_start_up_check_passes():
 
 @needs_mosaic
 def test_portable_kernel_matches_the_definition():
-    check(lambda op, *args: run_kernel(portable(op), *args), elementwise.kv_write, 2, 2, 256, 64, jnp.bfloat16, 4e-3)
+    check(lambda op, *args: run_kernel(portable(op), *args), kv_write_kernel, 2, 2, 256, 64, jnp.bfloat16, 4e-3)
 
 
 @needs_mosaic

@@ -9,8 +9,8 @@ from jgdn.pallas import linear
 from jgdn.pallas.activation import SCALE_RUN, Activation
 from jgdn.pallas.hopper import linear as hopper
 from jgdn.pallas.hopper import tilings
-from jgdn.pallas.hopper.matmul import Operands, Tiling
-from jgdn.pallas.hopper.products import gated_product, product
+from jgdn.pallas.hopper.matmul import gated_matmul, matmul
+from jgdn.pallas.hopper.pipeline import Operands, Tiling
 from jgdn.pallas.weights import FP8, BlockFP8, Dense
 from tests.pallas.conftest import lower_for_cuda, needs_mosaic, relative_error, run_kernel, unmet
 
@@ -21,7 +21,7 @@ BF16, ROUNDED = 5e-3, 3.2e-2  # e4m3 keeps three bits, so its rounding alone is 
 
 
 def case(tokens, rows, width):
-    """An activation that is already FP8, so that the product has no excuse. Every scale is different."""
+    """An activation that is already FP8, so that the matmul has no excuse. Every scale is different."""
     random = np.random.default_rng(0)
     fp8, w = (jnp.asarray(random.normal(size=(n, width)) * 50, FP8) for n in (tokens, rows))
     scale = np.full((width // 128, tokens + SCALE_RUN), np.nan, np.float32)
@@ -42,14 +42,14 @@ def operands(a, w):
 @pytest.mark.parametrize(
     ("shape", "tiling"),
     [
-        pytest.param((8, 128, 1280), Tiling(128, 8, 2, depth=2, split=2, batch=4), id="uneven shares"),
+        pytest.param((8, 128, 1280), Tiling(128, 8, 2, depth=2, split=2, batch=4), id="uneven splits"),
         slow((48, 512, 384), Tiling(256, 24, 2, batch=2, blocks=3), id="persistent"),
         slow((128, 256, 640), Tiling(256, 128, 2, split=2, blocks=1, tokens_left=True), id="tokens on the left"),
     ],
 )
-def test_product(shape, tiling):
+def test_matmul(shape, tiling):
     a, w = case(*shape)
-    got = run_kernel(lambda source: product(source, tiling), operands(a, w))
+    got = run_kernel(lambda source: matmul(source, tiling), operands(a, w))
     assert len(got) == tiling.split
     assert relative_error(got.astype(np.float32).sum(0), linear.linear_reference(exact(a), w)) < BF16
 
@@ -64,14 +64,14 @@ def test_product(shape, tiling):
         slow((128, 512, 512), Tiling(128, 128, 2, split=2, blocks=2, tokens_left=True, whole=1), True, id="both"),
     ],
 )
-def test_gated_product(shape, tiling, fp8):
+def test_gated_matmul(shape, tiling, fp8):
     a, w = case(*shape)
-    got = run_kernel(lambda source: gated_product(source, tiling, fp8), operands(a, w))
+    got = run_kernel(lambda source: gated_matmul(source, tiling, fp8), operands(a, w))
     want = linear.swiglu_reference(exact(a), w, fp8=False).values
     assert relative_error(got.rounded(), want) < (ROUNDED if fp8 else BF16)
 
 
-def test_a_gate_apart_from_its_product(monkeypatch):
+def test_a_gate_apart_from_its_matmul(monkeypatch):
     assert tilings.for_gate_apart(abstract(16, 34816, 5120)) and not tilings.for_gate_apart(abstract(16, 24576, 4096))
     monkeypatch.setattr(tilings, "for_gate_apart", lambda _: Tiling(128, 8, 2))
     a, w = case(8, 512, 256)
@@ -96,11 +96,11 @@ def test_delta_projection_is_one_launch(rows):
 
 
 @pytest.mark.parametrize("rows", [64, 96])
-def test_a_side_product_beside_persistent_blocks(rows):
+def test_a_side_matmul_beside_persistent_blocks(rows):
     a, w = case(16, 128, 256)
     ba, tiling = Dense(w.dense(jnp.bfloat16)[::-1][:rows]), Tiling(128, 16, 2, blocks=1)
     side = Operands(ba.w, a.values)
-    got = run_kernel(lambda x, y: product(x, tiling, y, tilings.for_side(y, tiling)), operands(a, w), side)
+    got = run_kernel(lambda x, y: matmul(x, tiling, y, tilings.for_side(y, tiling)), operands(a, w), side)
     for mine, want in zip(got, linear.delta_projection_reference(exact(a), w, ba), strict=True):
         assert relative_error(mine[0], want) < BF16
 
@@ -133,8 +133,8 @@ def abstract(tokens, rows, width):
 def test_chosen_tilings_lower(tokens, width, inner):
     """Lowering also checks that the stages fit in shared memory."""
     up, down = abstract(tokens, 2 * inner, width), abstract(tokens, width, inner)
-    lower_for_cuda(lambda source: gated_product(source, tilings.for_gated_product(source, True, True), True), up)
-    lower_for_cuda(lambda source: product(source, tilings.for_product(source, may_split=True)), down)
+    lower_for_cuda(lambda source: gated_matmul(source, tilings.for_gated_matmul(source, True, True), True), up)
+    lower_for_cuda(lambda source: matmul(source, tilings.for_matmul(source, may_split=True)), down)
 
 
 @pytest.mark.parametrize("tokens", [8, 24, 32])
@@ -143,6 +143,6 @@ def test_a_small_models_bf16_tilings_fit_shared_memory(tokens):
         return Operands(*(jax.ShapeDtypeStruct((n, width), jnp.bfloat16) for n in (rows, tokens)))
 
     up, down = dense(18432, 2560), dense(2560, 9216)
-    gated, plain = tilings.for_gated_product(up, False), tilings.for_product(down, may_split=True)
+    gated, plain = tilings.for_gated_matmul(up, False), tilings.for_matmul(down, may_split=True)
     assert gated.depth == 2 and plain.rows == (64 if tokens == 32 else 128)
-    lower_for_cuda(lambda up, down: (gated_product(up, gated, False), product(down, plain)), up, down)
+    lower_for_cuda(lambda up, down: (gated_matmul(up, gated, False), matmul(down, plain)), up, down)

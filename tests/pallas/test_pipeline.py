@@ -5,8 +5,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jgdn.pallas.hopper.mosaic import plgpu
-from jgdn.pallas.portable import mma, pipeline
+from jgdn.pallas.common import mma
+from jgdn.pallas.common.mosaic import plgpu
+from jgdn.pallas.portable import pipeline
 from tests.pallas.conftest import needs_mosaic
 
 pytestmark = needs_mosaic

@@ -8,10 +8,10 @@ from jax.sharding import PartitionSpec as P
 
 from jgdn.model.sharding import AXIS, make_mesh
 from jgdn.pallas import reuse
+from jgdn.pallas.common.launching import launch
+from jgdn.pallas.common.mosaic import plgpu
+from jgdn.pallas.common.norm import add_norm
 from jgdn.pallas.hopper.cache_hint import read_once
-from jgdn.pallas.hopper.mosaic import plgpu
-from jgdn.pallas.hopper.norm import add_norm
-from jgdn.pallas.hopper.registers import launch
 from jgdn.pallas.workers import Workers
 from tests.pallas.conftest import lower_for_cuda, needs_mosaic
 

@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 from jgdn.pallas.activation import Activation
+from jgdn.pallas.common.launching import launch
+from jgdn.pallas.common.mosaic import pl, plgpu
 from jgdn.pallas.hopper.experts import experts
-from jgdn.pallas.hopper.mosaic import pl, plgpu
-from jgdn.pallas.hopper.registers import launch
 from jgdn.pallas.hopper.signals import signal, take_ticket, wait_for
 from jgdn.pallas.noise import Noise
 from tests.pallas.conftest import kernel_runner, needs_mosaic, run_kernel

@@ -1,4 +1,8 @@
-"""Causal attention for prompt chunks, which may start at any position and are already in the cache."""
+"""Warp-specialised causal attention, as in FlashAttention-3, for prefill chunks that are already in the cache.
+
+Grid: (blocks of 64 tokens, pairs of query heads on one KV head). Warpgroup 2, the producer, loads pages. Warpgroups 0
+and 1 each attend for one head. Shared memory: a `Ring`, and each consumer's queries with a barrier for their arrival.
+"""
 
 from typing import Any
 
@@ -7,30 +11,33 @@ import jax.numpy as jnp
 from jax import lax
 
 from jgdn.common.sizes import BLOCK
-from jgdn.pallas.hopper import flash, overlapping
-from jgdn.pallas.hopper.flash import HEAD, PAGE, TILE
-from jgdn.pallas.hopper.mosaic import pl, plgpu
-from jgdn.pallas.hopper.registers import scale_rows
+from jgdn.pallas.common import flash, launching
+from jgdn.pallas.common.flash import HEAD, PAGE, TILE
+from jgdn.pallas.common.launching import compiler_params
+from jgdn.pallas.common.mosaic import pl, plgpu
+from jgdn.pallas.common.registers import swizzled
+from jgdn.pallas.hopper.page_ring import Ring
+from jgdn.pallas.hopper.wgmma import scale_rows
 from jgdn.pallas.pages import Pages
 from jgdn.pallas.rows import PrefillRows
 
 
-def _attend_in_turn(ring: flash.Ring, steps: jax.Array, q: Any, first: jax.Array) -> flash.Softmax:
-    def fold(i: jax.Array, state: flash.Softmax) -> flash.Softmax:
+def _attend_in_turn(ring: Ring, steps: jax.Array, q: Any, first: jax.Array) -> flash.Softmax:
+    def add_keys(i: jax.Array, state: flash.Softmax) -> flash.Softmax:
         return ring.attend(i, q, state, first - i * PAGE)
 
-    return lax.fori_loop(0, steps, fold, flash.Softmax.empty())
+    return lax.fori_loop(0, steps, add_keys, flash.Softmax.empty())
 
 
-def _attend_overlapped(ring: flash.Ring, steps: jax.Array, q: Any, first: jax.Array) -> flash.Softmax:
+def _attend_overlapped(ring: Ring, steps: jax.Array, q: Any, first: jax.Array) -> flash.Softmax:
     """The same bits, but a softmax runs while the tensor cores add the last page's values. It needs two stages."""
     scores, empty = ring.score(0, q), flash.Softmax.empty()
     peak, total, _, weights = empty.tally(scores, first, 1)
 
-    def fold(i: jax.Array, carry: tuple[flash.Softmax, jax.Array]) -> tuple[flash.Softmax, jax.Array]:
+    def add_keys(i: jax.Array, carry: tuple[flash.Softmax, jax.Array]) -> tuple[flash.Softmax, jax.Array]:
         (state, last_weights), now, last = carry, lax.rem(i, 2), lax.rem(i - 1, 2)
 
-        def products(scores: Any, weighted: Any) -> tuple[jax.Array, ...]:
+        def matmuls(scores: Any, weighted: Any) -> tuple[jax.Array, ...]:
             weighted[...] = state.weighted
             plgpu.wgmma(scores, q, ring.k.at[now].transpose((1, 0)))
             plgpu.wgmma(weighted, last_weights, ring.v.at[last])
@@ -41,27 +48,26 @@ def _attend_overlapped(ring: flash.Ring, steps: jax.Array, q: Any, first: jax.Ar
 
         plgpu.barrier_wait(ring.k_full.at[now])
         plgpu.barrier_wait(ring.v_full.at[last])
-        peak, total, fade, weights, weighted = pl.run_scoped(products, plgpu.ACC((TILE, PAGE)), plgpu.ACC((TILE, HEAD)))
+        peak, total, fade, weights, weighted = pl.run_scoped(matmuls, plgpu.ACC((TILE, PAGE)), plgpu.ACC((TILE, HEAD)))
         plgpu.barrier_arrive(ring.v_free.at[last])
         return flash.Softmax(peak, total, scale_rows(weighted, fade)), weights
 
     start = flash.Softmax(peak, total, empty.weighted), weights.astype(jnp.bfloat16)
-    state, weights = lax.fori_loop(1, steps, fold, start)
+    state, weights = lax.fori_loop(1, steps, add_keys, start)
     return ring.add_values(lax.rem(steps - 1, 2), state, weights)
 
 
 def attention_prefill(q: jax.Array, pages: Pages, tables: jax.Array, rows: PrefillRows, out: jax.Array) -> jax.Array:
-    """A block of the grid takes 64 tokens of two query heads, a warpgroup each, over their shared KV head."""
     group = flash.group_size(q, pages)
     blocks, pairs = q.shape[0] // BLOCK, pl.cdiv(group, 2)
     attend = _attend_in_turn if pages.is_fp8 else _attend_overlapped
-    copy_registers, compute_registers = (40, 232) if pages.is_fp8 else (24, 240)
+    producer_registers, consumer_registers = (40, 232) if pages.is_fp8 else (24, 240)
 
     def body(*refs: Any) -> None:
         q, pages, tables, start, lengths, position, owner, out, ring, tiles, loaded = refs
         block = blocks - 1 - lax.axis_index("block")  # a row's later blocks see more keys, so they go first
         kv_head, pair = lax.div(lax.axis_index("pair"), pairs), lax.rem(lax.axis_index("pair"), pairs)
-        thread = lax.axis_index("thread")
+        warpgroup = lax.axis_index("warpgroup")
         row, layer = owner[block], pages.data.at[pages.layer[0]]
 
         @pl.when(row >= 0)
@@ -70,18 +76,18 @@ def attention_prefill(q: jax.Array, pages: Pages, tables: jax.Array, rows: Prefi
             length = position[row] + lengths[row]
             steps = lax.div(jnp.minimum(first + BLOCK, length) + PAGE - 1, PAGE)
 
-            def copy() -> None:
-                plgpu.set_max_registers(copy_registers, action="decrease")
+            def producer() -> None:
+                plgpu.set_max_registers(producer_registers, action="decrease")
                 pl.loop(0, steps)(lambda i: ring.load(i, layer, tables[row, i], kv_head, length - i * PAGE))
                 ring.drain(steps)
 
-            def compute() -> None:
-                plgpu.set_max_registers(compute_registers, action="increase")
-                member = 2 * pair + thread  # an odd group's last pair works one head twice and stores it once
+            def consumer() -> None:
+                plgpu.set_max_registers(consumer_registers, action="increase")
+                member = 2 * pair + warpgroup  # an odd group's last pair works one head twice and stores it once
                 head = kv_head * group + jnp.minimum(member, group - 1)
-                mine, tile = (pl.ds(block * BLOCK, BLOCK), pl.ds(head * HEAD, HEAD)), tiles.at[thread]
-                plgpu.copy_gmem_to_smem(q.at[mine], tile, loaded.at[thread])
-                plgpu.barrier_wait(loaded.at[thread])
+                mine, tile = (pl.ds(block * BLOCK, BLOCK), pl.ds(head * HEAD, HEAD)), tiles.at[warpgroup]
+                plgpu.copy_gmem_to_smem(q.at[mine], tile, loaded.at[warpgroup])
+                plgpu.barrier_wait(loaded.at[warpgroup])
                 state = attend(ring, steps, tile, first)
 
                 @pl.when(member < group)
@@ -91,21 +97,21 @@ def attention_prefill(q: jax.Array, pages: Pages, tables: jax.Array, rows: Prefi
                     plgpu.copy_smem_to_gmem(tile, out.at[mine])
                     plgpu.wait_smem_to_gmem(0)
 
-            lax.cond(thread < 2, compute, copy)
+            lax.cond(warpgroup < 2, consumer, producer)
 
     result = jax.new_ref(out)
-    overlapping.kernel(
+    launching.kernel(
         body,
         scratch_types=(
-            flash.Ring.scratch(readers=2, fp8=pages.is_fp8),
-            flash.operand(2, BLOCK, HEAD),
+            Ring.scratch(consumers=2, fp8=pages.is_fp8),
+            swizzled((2, BLOCK, HEAD)),
             plgpu.Barrier(num_barriers=2),
         ),
         grid=(blocks, pages.heads * pairs),
         grid_names=("block", "pair"),
         num_threads=3,
-        thread_name="thread",
+        thread_name="warpgroup",
         kernel_name="attention_prefill",
-        compiler_params=flash.compiler_params(),
+        compiler_params=compiler_params(),
     )(q, pages, tables, rows.start, rows.length, rows.position, rows.owner, result)
     return jax.freeze(result)

@@ -1,209 +1,29 @@
-"""The Gated DeltaNet mixer for decode rows, in one launch. A block takes one value head of one row.
+"""`common/delta_decode.py` on Hopper's instructions.
 
-Outside the products with the memory, a thread has one of the head's 128 channels for all of the row's tokens.
+The recurrent state comes by TMA, half at a time, through one more buffer in shared memory with a barrier for each half.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from types import SimpleNamespace
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jgdn.common.sizes import FP8_MAX, round_up
 from jgdn.pallas.activation import Activation
-from jgdn.pallas.delta_state import HISTORY, L2_EPSILON, DeltaState, DeltaWeights
-from jgdn.pallas.hopper import PROCESSORS, overlapping
-from jgdn.pallas.hopper.groups import activation_needs, activation_type, group_layout, sigmoid
-from jgdn.pallas.hopper.mosaic import pl, plgpu
-from jgdn.pallas.hopper.registers import (
-    column_layout,
-    explicit_params,
-    f32,
-    iota,
-    lane_layout,
-    load,
-    plus_product,
-    spread,
-    swizzled,
-    take,
-    times_transposed,
-)
-from jgdn.pallas.rows import DecodeRows
-
-HEAD = 128  # K and V; also the threads of a block
-HALF = 64  # the rows of M that are on the chip at a time: with so few, three blocks share a multiprocessor
-PENDING_AT = 32  # in `operands`, the line after those for k and q
-AHEAD = PROCESSORS // 2  # a block asks the L2 cache for the state of the block this much later
+from jgdn.pallas.common import delta_decode as common
+from jgdn.pallas.common import launching
+from jgdn.pallas.common.delta_decode import AHEAD, HALF, HEAD
+from jgdn.pallas.common.mosaic import pl, plgpu
+from jgdn.pallas.common.registers import swizzled
+from jgdn.pallas.delta_state import DeltaState
+from jgdn.pallas.hopper.wgmma import plus_matmul, times_transposed
 
 
-def delta_decode_needs(
-    qkvz: Any, ba: Any, weights: Any, state: DeltaState, rows: DecodeRows, **_: Any
-) -> dict[str, bool]:
-    return activation_needs(qkvz) | {
-        f"heads of {HEAD} × {HEAD}": state.memory.shape[3:] == (HEAD, HEAD),
-        f"at most {HALF // 2} tokens a row": 2 * rows.width <= HALF,
-    }
-
-
-def _pending_layout() -> Any:
-    """For [8 n, HEAD]: a thread has eight neighbouring channels of every eighth token."""
-    return plgpu.Layout.TILED(plgpu.Tiling(((8, HEAD), (8, 32), (8,))), (-4,), (-2, -3), -1)
-
-
-def _runs(width: int) -> list[Any]:
-    """The tokens in runs whose lengths are powers of two, which the warps can share evenly."""
-    return [pl.ds(width & -2 * size, size) for size in (16, 8, 4, 2, 1) if width & size]
-
-
-@dataclass
-class Head:
-    """One block's work. The methods from `scratch` on are those that use Hopper's own instructions."""
-
-    qkvz: Any  # [W, C + Hv * V]  the row's own tokens
-    ba: Any  # [T, 2 Hv]  the step's
-    start: jax.Array  # the row's first token among those
-    weights: DeltaWeights
-    state: DeltaState  # the row's own slot
-    smem: Any
-    head: jax.Array
-    prefetched: jax.Array
-    position: jax.Array
-    pending: jax.Array
-    folds: jax.Array
-
-    @property
-    def width(self) -> int:
-        return self.qkvz.shape[0]
-
-    @property
-    def operands(self) -> tuple[Any, Any, Any]:
-        """In shared memory: the new tokens' k and q, the pending ones' k, and their w."""
-        lines, capacity = self.smem.operands, self.state.decay.shape[1]
-        old_k, old_w = (lines.at[pl.ds(PENDING_AT + i * capacity, capacity)] for i in range(2))
-        return lines.at[: self.smem.overlaps.shape[1]], old_k, old_w
-
-    @property
-    def first_gate(self) -> jax.Array:
-        """The gates are computed for a run of the step's tokens that holds the row's."""
-        return lax.min(self.start, self.ba.shape[0] - self.smem.gates.shape[1])
-
-    def convolved(self) -> list[jax.Array]:
-        """q, k and v. The window has room for the new inputs beside the history, so no block overwrites what another
-        reads."""
-        (ring, channels), heads, width = self.state.window.shape, self.state.memory.shape[0], self.width
-        key_heads, layout = (channels // HEAD - heads) // 2, column_layout()
-        key_head, member = lax.div(self.head, heads // key_heads), lax.rem(self.head, heads // key_heads)
-        oldest = lax.rem(self.position + ring - HISTORY, ring)
-        unwrapped = [oldest + i for i in range(HISTORY + width)]
-        places = [pl.ds(lax.select(place < ring, place, place - ring), 1) for place in unwrapped]
-        spans = [pl.ds(block * HEAD, HEAD) for block in (key_head, key_heads + key_head, 2 * key_heads + self.head)]
-        new = [load(self.qkvz.at[:, span], layout) for span in spans]
-        old = [[load(self.state.window.at[place, span], layout) for place in places[:HISTORY]] for span in spans]
-        weights = [load(self.weights.conv.at[:, span], layout) for span in spans]
-
-        def convolve(history: list[jax.Array], new: jax.Array, weight: jax.Array) -> jax.Array:
-            x, taps = f32(lax.concatenate([*history, new], 0)), 0.5 * weight
-            first, *rest = (lax.concatenate([take(taps, i)] * width, 0) * take(x, i, width) for i in range(len(taps)))
-            half = sum(rest, first)
-            return (half + half * lax.tanh(half)).astype(new.dtype)  # silu, as in `conv_prefill`
-
-        def remember(*parts: int) -> None:
-            for part in parts:
-                for i, place in enumerate(places[HISTORY:]):
-                    self.state.window[place, spans[part]] = take(new[part], i)
-
-        pl.when(member == 0)(lambda: remember(0, 1))  # a branch, which keeps all the loads above ahead of any use
-        remember(2)
-        return [convolve(*part) for part in zip(old, new, weights, strict=True)]
-
-    def stage_pending(self, k: jax.Array, w: jax.Array, decay: list[jax.Array]) -> jax.Array:
-        """Puts the tokens that stand in shared memory, each w decayed to the present. Returns the memory's decay."""
-        (_, old_k, old_w), layout = self.operands, _pending_layout()
-        token, kept = iota((len(k),), 0, layout.reduce(1)), jnp.float32(1)
-        since = 0 * f32(token)
-        for i in reversed(range(len(decay))):
-            since = jnp.where(token == i, kept, since)
-            kept = lax.select(i < self.pending, kept * decay[i], kept)
-        stands = iota(k.shape, 0, layout) < self.pending  # the others may hold NaN
-        old_k[...] = jnp.where(stands, k, 0)
-        old_w[...] = jnp.where(stands, spread(since, w.shape, 0, layout) * f32(w), 0).astype(w.dtype)
-        return kept
-
-    def recur(self, v: jax.Array, at: jax.Array) -> None:
-        """Leaves the new tokens' α and w pending from `at` on, and their outputs in shared memory."""
-        smem, width, head, layout = self.smem, self.width, self.head, column_layout()
-        products = load(smem.products.at[:, : 2 * width].T, layout)  # [2 W, V]  M k, then M q
-        outputs, updates = [], []
-        for i in range(width):
-            alpha, beta = (smem.gates[kind, self.start - self.first_gate + i] for kind in range(2))
-            k_norm, q_norm = (lax.rsqrt(smem.overlaps[j, j] + L2_EPSILON) for j in (i, width + i))
-            products *= alpha
-            updates.append((k_norm * beta * (f32(take(v, i)) - k_norm * take(products, i))).astype(v.dtype))
-            overlap = spread(load(smem.overlaps.at[i, : 2 * width], layout.reduce(1)), products.shape, 0, layout)
-            products += overlap * lax.concatenate([f32(updates[-1])] * (2 * width), 0)
-            outputs.append(q_norm * HEAD**-0.5 * take(products, width + i))
-            self.state.decay[head, at + i] = alpha
-        smem.outputs[...] = lax.concatenate(outputs, 0)
-        self.state.update[head, pl.ds(at, width), HEAD:] = lax.concatenate(updates, 0)
-
-    def gates(self) -> tuple[jax.Array, jax.Array]:
-        """α and β, with a token in each lane."""
-        head, heads, count = self.head, self.state.memory.shape[0], self.smem.gates.shape[1]
-        b, a = (f32(load(self.ba.at[pl.ds(self.first_gate, count), i + head], lane_layout(count))) for i in (0, heads))
-        a += self.weights.dt_bias[head]
-        softplus = lax.max(a, 0.0) + lax.log(1 + lax.exp(-lax.abs(a)))
-        return lax.exp(-lax.exp(self.weights.A_log[head]) * softplus), 1 / (1 + lax.exp(-b))
-
-    def output_gates(self, tokens: Any) -> tuple[jax.Array, jax.Array]:
-        """z, and the norm's weight."""
-        layout, channels = group_layout(tokens.size), pl.ds(self.state.window.shape[1] + self.head * HEAD, HEAD)
-        return load(self.qkvz.at[tokens, channels], layout), load(self.weights.norm, layout.reduce(0))
-
-    def write(self, own: Any, z: jax.Array, gain: jax.Array, out: Activation, eps: float) -> None:
-        """The gated norm of some tokens. Each lies within a warp, so that summing its channels takes only shuffles."""
-        layout, span = group_layout(own.size), pl.ds(self.head * HEAD, HEAD)
-        tokens, x, z = pl.ds(self.start + own.start, own.size), load(self.smem.outputs.at[own], layout), f32(z)
-        size = spread(lax.rsqrt((x * x).sum(axis=1) * (1 / HEAD) + eps), x.shape, 0, layout)
-        x *= size * spread(gain, x.shape, 1, layout) * z * sigmoid(z)
-        if out.fp8 is None:
-            out.values[tokens, span] = x.astype(out.values.dtype)
-            return
-        peak = jnp.maximum(jnp.abs(x).max(axis=1), 1e-30)
-        out.fp8[tokens, span] = (x * spread(FP8_MAX / peak, x.shape, 0, layout)).astype(out.fp8.dtype)
-        if own.size > 1:
-            out.scale[self.head, tokens] = peak * (1 / FP8_MAX)
-        else:  # a vector of one cannot be stored
-            out.scale[self.head, tokens.start] = peak.max() * (1 / FP8_MAX)
-
-    def run(self, out: Activation, eps: float, prefetch: Callable[[], None]) -> None:
-        """Little is kept in registers during `recall`: with more than 168, only two blocks fit a multiprocessor."""
-        smem, state, head, width = self.smem, self.state, self.head, self.width
-        capacity, kq, at = state.decay.shape[1], self.operands[0], lax.select(self.folds, 0, self.pending)
-        self.begin()
-        # Every load is asked for before the first store, which the compiler would not let it pass.
-        old_k, old_w = (load(state.update.at[head, :, pl.ds(i, HEAD)], _pending_layout()) for i in (0, HEAD))
-        old_decay, gates = [state.decay[head, i] for i in range(capacity)], self.gates()
-        q, k, v = self.convolved()
-
-        smem.gates[0], smem.gates[1] = gates
-        kept = self.stage_pending(old_k, old_w, old_decay)
-        kq[...] = lax.concatenate([k, q] + [take(q, 0)] * (kq.shape[0] - 2 * width), 0)
-        self.synchronise()
-        state.update[head, pl.ds(at, width), :HEAD] = k
-        self.recall(kept, prefetch)
-        runs = [(own, *self.output_gates(own)) for own in _runs(width)]
-        self.synchronise()
-        self.recur(v, at)
-        self.synchronise()
-        for run in runs:
-            self.write(*run, out, eps)
-
+class _Head(common.Head):
     @staticmethod
     def scratch() -> dict[str, Any]:
-        return {"memory": swizzled((HALF, HEAD), jnp.float32), "loaded": plgpu.Barrier(num_barriers=2)}
+        return {"m_half": swizzled((HALF, HEAD), jnp.float32), "loaded": plgpu.Barrier(num_barriers=2)}
 
     @staticmethod
     def start_early(pool: DeltaState, layer: Any, slots: Any, row: jax.Array, head: jax.Array) -> None:
@@ -215,92 +35,41 @@ class Head:
             for array in (pool.update, pool.memory):
                 plgpu.async_prefetch(array.at[likely])
 
-        overlapping.await_inputs()
-        overlapping.let_next_start()
+        launching.await_inputs()
+        launching.let_next_start()
 
     def synchronise(self) -> None:
         plgpu.commit_smem()
 
     def begin(self) -> None:
-        plgpu.copy_gmem_to_smem(self.state.memory.at[self.head, :HALF], self.smem.memory, self.smem.loaded.at[0])
+        plgpu.copy_gmem_to_smem(self.state.memory.at[self.head, :HALF], self.smem.m_half, self.smem.loaded.at[0])
         plgpu.async_prefetch(self.state.memory.at[self.head], predicate=~self.prefetched)
 
     def recall(self, kept: jax.Array, prefetch: Callable[[], None]) -> None:
-        """Folds the pending tokens into the memory, and leaves its products with k and q in shared memory."""
         smem, (kq, old_k, old_w) = self.smem, self.operands
-        smem.overlaps[...] = times_transposed(smem.operands.at[:HALF], kq)
+        smem.pair_dots[...] = times_transposed(smem.operands.at[:HALF], kq)
 
         @pl.loop(0, 2)
         def _(half: jax.Array) -> None:
             span = pl.ds(pl.multiple_of(half * HALF, HALF), HALF)
             plgpu.barrier_wait(smem.loaded.at[half])
-            m = kept * smem.memory[...]
+            m = kept * smem.m_half[...]
 
             @pl.when(half == 0)
             def _() -> None:
                 plgpu.commit_smem()
-                plgpu.copy_gmem_to_smem(self.state.memory.at[self.head, HALF:], smem.memory, smem.loaded.at[1])
+                plgpu.copy_gmem_to_smem(self.state.memory.at[self.head, HALF:], smem.m_half, smem.loaded.at[1])
 
-            m = plus_product(m, old_w.at[:, span].T, old_k)
+            m = plus_matmul(m, old_w.at[:, span].T, old_k)
 
             @pl.when(self.folds)
             def _() -> None:
                 self.state.memory[self.head, span] = m
 
-            smem.products[span, : kq.shape[0]] = times_transposed(m.astype(kq.dtype), kq)
+            smem.recalled[span, : kq.shape[0]] = times_transposed(m.astype(kq.dtype), kq)
 
         prefetch()
 
 
-def delta_decode(
-    qkvz: jax.Array,
-    ba: jax.Array,
-    weights: DeltaWeights,
-    state: DeltaState,
-    rows: DecodeRows,
-    *,
-    eps: float,
-    fp8: bool,
-    kind: type[Head] = Head,
-) -> tuple[Activation, DeltaState]:
-    (heads, capacity), width, row_count = state.decay.shape[2:], rows.width, len(rows.slot)
-
-    def body(qkvz: Any, ba: Any, weights: Any, rows: Any, layer: Any, pool: Any, out: Activation, **smem: Any) -> None:
-        row, head = lax.axis_index("row"), lax.axis_index("head")
-        kind.start_early(pool, layer, rows.slot, row, head)
-        layer = layer[0]
-        slot, scalars = rows.slot[row], (rows.position[row], rows.pending[row], rows.fold[row] > 0)
-        later = row * heads + head + AHEAD
-        later_slot = rows.slot[lax.min(lax.div(later, heads), row_count - 1)]
-
-        def prefetch() -> None:
-            real = (later < row_count * heads) & (later_slot >= 0)
-            for array in (pool.update, pool.memory):
-                plgpu.async_prefetch(array.at[layer, later_slot, lax.rem(later, heads)], predicate=real)
-
-        @pl.when(slot >= 0)
-        def _() -> None:
-            tokens = qkvz.at[pl.ds(row * width, width)], ba, row * width
-            own = DeltaState(*(x.at[layer, slot] for x in (pool.window, pool.memory, pool.update, pool.decay)))
-            block = kind(*tokens, weights, own, SimpleNamespace(**smem), head, later >= 2 * AHEAD, *scalars)
-            block.run(out, eps, prefetch)
-
-    padded, pool = round_up(2 * width, 8), jax.tree.map(jax.new_ref, state.replace(layer=None))
-    out = overlapping.kernel(
-        body,
-        starts_early=True,
-        out_type=activation_type(len(qkvz), heads * HEAD, values=not fp8, fp8=fp8),
-        scratch_types={
-            **kind.scratch(),
-            "operands": swizzled((PENDING_AT + 2 * capacity, HEAD), qkvz.dtype, 32),
-            "gates": plgpu.SMEM((2, round_up(width, 8)), jnp.float32),
-            "overlaps": plgpu.SMEM((HALF, padded), jnp.float32),
-            "products": plgpu.SMEM((HEAD, padded + 2), jnp.float32),
-            "outputs": plgpu.SMEM((width, HEAD), jnp.float32),
-        },
-        grid=(row_count, heads),
-        grid_names=("row", "head"),
-        kernel_name="delta_decode",
-        compiler_params=explicit_params(),
-    )(qkvz, ba, weights, rows, state.layer, pool)
-    return out, jax.tree.map(jax.freeze, pool).replace(layer=state.layer)
+def delta_decode(*arguments: Any, eps: float, fp8: bool) -> tuple[Activation, DeltaState]:
+    return common.delta_decode(_Head, *arguments, eps=eps, fp8=fp8)

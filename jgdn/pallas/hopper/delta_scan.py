@@ -1,8 +1,9 @@
-"""The second half of the chunked delta rule: the state's walk through a row's blocks.
+"""The second half of the gated delta rule's chunked WY form: the scan of the recurrent state over a row's blocks.
 
-This is the serial part. One SM takes half of a head's value channels and keeps that half of the state, [64, K], in
-registers, where it is both an accumulator and the next product's left operand. Everything is therefore transposed,
-with channels down and tokens across. A second warpgroup only fetches.
+Grid: (lanes of rows, value heads, halves of a head's value channels). Warpgroup 0 keeps its half of the state, [64, K],
+in registers, where it is both an accumulator and the next matmul's left operand. Everything is therefore transposed,
+with channels down and tokens across. Warpgroup 1, the producer, loads q, k, v and the factors by TMA. Shared memory:
+three stages of those, each with a `filled` and a `drained` barrier, and staging for the output.
 """
 
 from collections.abc import Callable
@@ -14,33 +15,65 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jgdn.common.sizes import BLOCK
-from jgdn.pallas.delta_state import DeltaState, DeltaWeights
-from jgdn.pallas.hopper import PROCESSORS, overlapping
-from jgdn.pallas.hopper.delta_factors import (
+from jgdn.pallas.common import launching
+from jgdn.pallas.common.delta_factors import (
     DECAY,
     HEAD,
     KEY_SCALE,
+    PART,
     QUERY_SCALE,
     SQUARE,
     Factors,
-    Instructions,
     by_column,
     delta_factors,
     index,
     is_continued,
     load_for_columns,
-    tiles,
 )
-from jgdn.pallas.hopper.mosaic import pl, plgpu
-from jgdn.pallas.hopper.registers import load
+from jgdn.pallas.common.mosaic import pl, plgpu
+from jgdn.pallas.common.registers import load, swizzled
+from jgdn.pallas.delta_state import DeltaState, DeltaWeights
+from jgdn.pallas.hopper import PROCESSORS
+from jgdn.pallas.hopper.wgmma import times
 from jgdn.pallas.rows import PrefillRows
 
-PART = 64  # value channels on one SM: the height of a wgmma
 STAGES = 3
 
 
+class _Instructions:
+    def publish(self) -> None:
+        plgpu.commit_smem()
+
+    def fetch(self, source: Any, target: Any, loaded: Any) -> None:
+        plgpu.copy_gmem_to_smem(source, target, loaded)
+
+    def wait(self, loaded: Any) -> None:
+        plgpu.barrier_wait(loaded)
+
+    def send(self, source: Any, target: Any) -> None:
+        plgpu.copy_smem_to_gmem(source, target)
+
+    def wait_until_sent(self, *, only_read: bool) -> None:
+        plgpu.wait_smem_to_gmem(0, wait_read_only=only_read)
+
+    def times(self, a: Any, b: Any, *, a_transposed: bool = False, b_transposed: bool = False) -> Array:
+        return times(a.transpose((1, 0)) if a_transposed else a, b.transpose((1, 0)) if b_transposed else b)
+
+    def merged(self, z: Array, corners: Callable[[], Array], gram: Any, inverse: Any) -> Array:
+        def multiply(left: Any, merged: Any) -> Array:
+            plgpu.wgmma(left, z, gram)
+            inverse[...] = z
+            self.publish()
+            masked = corners() * left[...]
+            merged[...] = z
+            plgpu.wgmma(merged, masked, inverse)
+            return merged[...]
+
+        return pl.run_scoped(multiply, *[plgpu.ACC(SQUARE, jnp.float16)] * 2)
+
+
 def _clear_dead_tokens(live: Array, *refs: Any) -> None:
-    """Zeroes the rows of [BLOCK, _] tiles from `live` on: they may hold NaN, which a product would spread."""
+    """Zeroes the rows of [BLOCK, _] tiles from `live` on: they may hold NaN, which a matmul would spread."""
 
     @pl.when(live < BLOCK)
     def _() -> None:
@@ -50,7 +83,7 @@ def _clear_dead_tokens(live: Array, *refs: Any) -> None:
 
 
 def _advance(state: Array, inputs: Any, emit: Callable[[Array], None]) -> Array:
-    """One block. The products are queued so that the tensor cores run one while the last one's result is converted."""
+    """One block. The matmuls are queued so that the tensor cores run one while the last one's result is converted."""
     q, k, v, factors = inputs
 
     def queue(recalled: Any, output: Any, next_state: Any) -> Array:
@@ -75,8 +108,8 @@ def _advance(state: Array, inputs: Any, emit: Callable[[Array], None]) -> Array:
 def _inputs(*stages: int) -> tuple[Any, ...]:
     """Shared memory for a block's q, k, v and factors."""
     scales = plgpu.SMEM((*stages, 3, BLOCK), jnp.float32)
-    factors = Factors(tiles(*stages, *SQUARE), tiles(*stages, BLOCK, HEAD), scales)
-    return *(tiles(*stages, BLOCK, width) for width in (HEAD, HEAD, PART)), factors
+    factors = Factors(swizzled((*stages, *SQUARE)), swizzled((*stages, BLOCK, HEAD)), scales)
+    return *(swizzled((*stages, BLOCK, width)) for width in (HEAD, HEAD, PART)), factors
 
 
 def _fetch(source: Any, block: Array, m_block: Array, head: Array, part: Array, held: Any, filled: Any) -> None:
@@ -98,17 +131,10 @@ def _emit(staging: Any, out: Any, block: Array, channel: Array, output: Array) -
     plgpu.copy_smem_to_gmem(staging, out.at[pl.ds(block * BLOCK, BLOCK), pl.ds(channel, PART)])
 
 
-def delta_chunk_needs(qkv: Array, ba: Array, weights: Any, state: DeltaState, _: Any) -> dict[str, bool]:
-    return {
-        "bfloat16": qkv.dtype == ba.dtype == jnp.bfloat16,
-        f"heads of {HEAD} × {HEAD}": state.memory.shape[3:] == (HEAD, HEAD),
-    }
-
-
 def delta_chunk(
     qkv: Array, ba: Array, weights: DeltaWeights, state: DeltaState, rows: PrefillRows
 ) -> tuple[Array, DeltaState]:
-    factors = delta_factors(qkv, ba, weights.A_log, weights.dt_bias, rows, Instructions())
+    factors = delta_factors(qkv, ba, weights.A_log, weights.dt_bias, rows, _Instructions())
     heads, parts = state.memory.shape[2], HEAD // PART
     # Rows are dealt out to as many lanes as fit the card at once. A grid over all rows would be mostly dead.
     table_size = rows.length.size
@@ -168,33 +194,33 @@ def delta_chunk(
             )
             stored(own_slot)[...] = lax.fori_loop(0, blocks, one_block, jnp.where(origin >= 0, state, 0.0))
 
-        @pl.when(lax.axis_index("role") == 0)
+        @pl.when(lax.axis_index("warpgroup") == 0)
         def _() -> None:
             for stage in range(STAGES):
                 plgpu.barrier_arrive(drained.at[stage])
             each_row(walk)
             plgpu.wait_smem_to_gmem(0)
 
-        @pl.when(lax.axis_index("role") == 1)
+        @pl.when(lax.axis_index("warpgroup") == 1)
         def _() -> None:
             each_row(fetch)
             for stage in range(STAGES):
                 plgpu.barrier_wait(drained.at[stage])
 
     memory = jax.new_ref(state.memory)
-    out = overlapping.kernel(
+    out = launching.kernel(
         body,
         out_type=jax.ShapeDtypeStruct((len(qkv), heads * HEAD), qkv.dtype),
         scratch_types=(
             _inputs(STAGES),
-            tiles(BLOCK, PART),
+            swizzled((BLOCK, PART)),
             plgpu.Barrier(num_arrivals=6, num_barriers=STAGES),
             plgpu.Barrier(num_barriers=STAGES),
         ),
         grid=(lanes, heads, parts),
         grid_names=("lane", "head", "part"),
         num_threads=2,
-        thread_name="role",
+        thread_name="warpgroup",
         kernel_name="delta_scan",
         compiler_params=plgpu.CompilerParams(lowering_semantics=plgpu.LoweringSemantics.Lane),
     )(qkv, factors, state.layer, memory, rows.start, rows.length, rows.source, rows.slot, rows.snapshot)
@@ -205,7 +231,7 @@ def delta_open(
     qkv: Array, ba: Array, weights: DeltaWeights, state: DeltaState, rows: PrefillRows
 ) -> tuple[Array, DeltaState]:
     """The same arithmetic for many short rows, whose final states are not wanted. Each has its own small blocks."""
-    factors = delta_factors(qkv, ba, weights.A_log, weights.dt_bias, rows, Instructions(), final_states=False)
+    factors = delta_factors(qkv, ba, weights.A_log, weights.dt_bias, rows, _Instructions(), final_states=False)
     heads = state.memory.shape[2]
 
     def body(inputs: Any, rows: PrefillRows, layer: Any, memory: Any, out: Any, held: Any, o: Any, filled: Any) -> None:
@@ -241,10 +267,10 @@ def delta_open(
             plgpu.wait_smem_to_gmem(0)
 
     memory = jax.new_ref(state.memory)
-    out = overlapping.kernel(
+    out = launching.kernel(
         body,
         out_type=jax.ShapeDtypeStruct((len(qkv), heads * HEAD), qkv.dtype),
-        scratch_types=(_inputs(), tiles(BLOCK, PART), plgpu.Barrier(num_arrivals=6)),
+        scratch_types=(_inputs(), swizzled((BLOCK, PART)), plgpu.Barrier(num_arrivals=6)),
         grid=(rows.length.size, heads, HEAD // PART),
         grid_names=("row", "head", "part"),
         kernel_name="delta_open",

@@ -1,4 +1,4 @@
-"""The products and the experts, by one route at any number of tokens. Only the size of a tile follows that number."""
+"""Batch-invariant matmuls, attention and experts. Only the size of a tile depends on the number of tokens."""
 
 from dataclasses import replace
 from functools import partial
@@ -9,18 +9,21 @@ import jax.numpy as jnp
 
 from jgdn.common.sizes import GROUP
 from jgdn.pallas.activation import Activation
-from jgdn.pallas.hopper import PROCESSORS, expert_routing, tilings
+from jgdn.pallas.common import expert_routing
+from jgdn.pallas.common.groups import activation_needs
+from jgdn.pallas.common.tilings import fixed_split
+from jgdn.pallas.hopper import PROCESSORS, tilings
 from jgdn.pallas.hopper import attention_decode as usual
-from jgdn.pallas.hopper.experts import in_expert_order
-from jgdn.pallas.hopper.groups import activation_needs
+from jgdn.pallas.hopper.experts import sorted_experts
 from jgdn.pallas.hopper.linear import operands
-from jgdn.pallas.hopper.products import float32_product, gated_product, product
+from jgdn.pallas.hopper.matmul import float32_matmul, gated_matmul, matmul
+from jgdn.pallas.hopper.router import partial_logits
 from jgdn.pallas.pages import Pages
 from jgdn.pallas.rows import DecodeRows
 from jgdn.pallas.weights import BlockFP8, Dense, Experts, Weight
 
 
-def product_needs(a: Activation, w: Weight, *_: Any, parts: int = 1, **__: Any) -> dict[str, bool]:
+def matmul_needs(a: Activation, w: Weight, *_: Any, parts: int = 1, **__: Any) -> dict[str, bool]:
     return activation_needs(a) | {
         f"whole tiles of {GROUP} weight rows": w.shape[0] % (parts * GROUP) == 0,
         "block FP8 or dense weights": isinstance(w, BlockFP8 | Dense),
@@ -29,12 +32,12 @@ def product_needs(a: Activation, w: Weight, *_: Any, parts: int = 1, **__: Any) 
 
 def linear(a: Activation, w: Weight) -> jax.Array:
     source = operands(a, w)
-    return product(source, tilings.with_split(source, 1))[0]
+    return matmul(source, tilings.with_split(source, 1))[0]
 
 
 def output_projection(a: Activation, w: Weight) -> jax.Array:
     source = operands(a, w)
-    return product(source, tilings.with_split(source, tilings.fixed_split(w.shape, PROCESSORS)))
+    return matmul(source, tilings.with_split(source, fixed_split(w.shape, PROCESSORS)))
 
 
 def delta_projection(a: Activation, qkvz: Weight, ba: Dense) -> tuple[jax.Array, jax.Array]:
@@ -44,24 +47,24 @@ def delta_projection(a: Activation, qkvz: Weight, ba: Dense) -> tuple[jax.Array,
     source, side = operands(a, qkvz), operands(a, ba)
     tiling, padded = tilings.with_split(source, 1), partial(replace, computed_weights=missing > 0)
     if side_tiling := tilings.for_side(side, tiling):
-        main, small = product(source, tiling, side, padded(side_tiling))
+        main, small = matmul(source, tiling, side, padded(side_tiling))
     else:
-        main, small = product(source, tiling), product(side, padded(tilings.for_small(side)))
+        main, small = matmul(source, tiling), matmul(side, padded(tilings.for_small(side)))
     return main[0], small[0, :, :rows]
 
 
 def swiglu(a: Activation, gate_up: Weight, *, fp8: bool) -> Activation:
     source = operands(a, gate_up)
-    return gated_product(source, tilings.for_gated_product(source, fp8), fp8)
+    return gated_matmul(source, tilings.for_gated_matmul(source, fp8), fp8)
 
 
 def head_logits_needs(hidden: jax.Array, head: Weight) -> dict[str, bool]:
-    return product_needs(Activation(hidden), head) | {"dense weights": isinstance(head, Dense)}
+    return matmul_needs(Activation(hidden), head) | {"dense weights": isinstance(head, Dense)}
 
 
 def head_logits(hidden: jax.Array, head: Weight) -> jax.Array:
     source = operands(Activation(hidden), head)
-    return float32_product(source, tilings.with_split(source, 1, tokens_left=False))
+    return float32_matmul(source, tilings.with_split(source, 1, tokens_left=False))
 
 
 def attention_decode(q: jax.Array, pages: Pages, tables: jax.Array, rows: DecodeRows) -> jax.Array:
@@ -70,5 +73,5 @@ def attention_decode(q: jax.Array, pages: Pages, tables: jax.Array, rows: Decode
 
 def experts(a: Activation, moe: Experts, live: jax.Array, *, top_k: int) -> jax.Array:
     x = a.dense()
-    logits = expert_routing.partial_logits(x, moe.router)
-    return in_expert_order(a, moe, expert_routing.choose(logits, x, moe.shared_gate, live, top_k), top_k)
+    logits = partial_logits(x, moe.router)
+    return sorted_experts(a, moe, expert_routing.choose(logits, x, moe.shared_gate, live, top_k), top_k)

@@ -1,7 +1,10 @@
-"""The product with two-bit weights.
+"""A persistent mixed-input GEMM of FP8 tokens and two-bit weights, for the draft head.
 
 Masking a byte leaves an FP8 number: the patterns 0 to 15 are evenly spaced, 2⁻⁹ apart. So one instruction unpacks four
-weights, which go from registers into the tensor cores. The tokens stay in shared memory while the weights stream by.
+weights, which go from registers into the tensor cores.
+
+Grid: (blocks, tiles of tokens). Each of four warpgroups streams its own tiles of 64 weight rows by TMA. Shared memory:
+the tokens, with one barrier, and a ring for each warpgroup, with a barrier a stage.
 """
 
 import functools
@@ -14,20 +17,11 @@ from jax import lax
 
 from jgdn.common.sizes import FP8_MAX, GROUP
 from jgdn.jax_internals import from_registers
-from jgdn.pallas.hopper import PROCESSORS, overlapping
-from jgdn.pallas.hopper.mosaic import arith, inline, ir, mgpu, pl, plgpu
-from jgdn.pallas.hopper.registers import (
-    TILE,
-    WARPS,
-    explicit_params,
-    f32,
-    launch,
-    load,
-    spread,
-    store_transposed,
-    swizzled,
-    warp_rows,
-)
+from jgdn.pallas.common import launching
+from jgdn.pallas.common.launching import explicit_params, launch
+from jgdn.pallas.common.mosaic import arith, inline, ir, mgpu, pl, plgpu
+from jgdn.pallas.common.registers import TILE, WARPS, f32, load, spread, store_transposed, swizzled, warp_rows
+from jgdn.pallas.hopper import PROCESSORS
 from jgdn.pallas.weights import FP8, TwoBit
 
 WARPGROUPS = 4  # of a block. Each has its own ring, so that one unpacks while another multiplies
@@ -59,7 +53,7 @@ def _unpack(packed: jax.Array, shift: int, mask: int) -> jax.Array:
 
 
 def _rounded(hidden: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """The tokens in FP8, each quarter divided by its worth; each one's scale; and its product with a row of 1.5s."""
+    """The tokens in FP8, each quarter divided by its worth; each one's scale; and its sum times 1.5."""
     tokens, width = hidden.shape
     quarters = [(pl.ds(i * width // 4, width // 4), worth) for i, (*_, worth) in enumerate(QUARTERS)]
 
@@ -108,8 +102,8 @@ def rough_logits(hidden: jax.Array, head: TwoBit, *, blocks: int = PROCESSORS) -
             pl.when(step < turns * steps)(lambda: plgpu.copy_gmem_to_smem(source, ring.at[stage], full.at[stage]))
 
         pl.loop(0, stages)(fetch)
-        overlapping.await_inputs()
-        overlapping.let_next_start()
+        launching.await_inputs()
+        launching.let_next_start()
 
         @pl.loop(0, steps)
         def _(i: jax.Array) -> None:
@@ -141,7 +135,7 @@ def rough_logits(hidden: jax.Array, head: TwoBit, *, blocks: int = PROCESSORS) -
             total = lax.fori_loop(0, steps, add, plgpu.layout_cast(jnp.zeros(shape, jnp.float32), layout))
             store_transposed(out.at[mine, weight_rows(turn)], (total * (1 / UNIT) - middle) * size * scale)
 
-    return overlapping.kernel(
+    return launching.kernel(
         body,
         starts_early=True,
         out_type=jax.ShapeDtypeStruct((tokens, rows), jnp.float32),

@@ -1,4 +1,4 @@
-"""The products' pipeline for tokens in expert order: each tile of them takes its own expert's weights."""
+"""Grouped GEMM: the matmuls' pipeline for tokens sorted by expert. Each tile takes its own expert's weights."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jgdn.pallas.hopper.groups import Ref
-from jgdn.pallas.hopper.matmul import TOKEN_RUN, Pipeline, Place, load_scales
+from jgdn.pallas.common.groups import Ref
+from jgdn.pallas.hopper.pipeline import TOKEN_RUN, Pipeline, Place, load_scales
 
 
 def with_matrix(routed: Ref, shared: Ref, expert: jax.Array, use: Callable[[Ref], None]) -> None:
@@ -28,7 +28,7 @@ class ExpertPipeline(Pipeline):
     def reads_weights_once(self) -> bool:
         """With small tiles, marking the weights to leave the cache first takes up to 4% off a step.
 
-        Timed alone, the products do not show that. With large tiles it makes them slower.
+        Timed alone, the matmuls do not show that. With large tiles it makes them slower.
         """
         return self.tiling.tokens <= 32
 

@@ -1,4 +1,7 @@
-"""A block of the experts' products for a few tokens: it streams 128 rows of one expert's weights past them."""
+"""One tile of `fused_experts`: it streams 128 rows of an expert's weights past all of the tokens.
+
+The warpgroup refills its own ring of stages by TMA. Each stage has a barrier, and the tokens' scales have one more.
+"""
 
 import math
 from collections.abc import Callable
@@ -9,27 +12,20 @@ import jax.numpy as jnp
 from jax import lax
 
 from jgdn.common.sizes import FP8_MAX, GROUP
+from jgdn.pallas.common.expert_routing import Tokens
+from jgdn.pallas.common.mosaic import pl, plgpu
+from jgdn.pallas.common.registers import TILE, lane_layout, load, spread, store_transposed, swizzled
 from jgdn.pallas.hopper.cache_hint import read_once
 from jgdn.pallas.hopper.expert_pipeline import expert_scales, with_matrix
-from jgdn.pallas.hopper.expert_routing import Tokens
-from jgdn.pallas.hopper.mosaic import pl, plgpu
-from jgdn.pallas.hopper.registers import (
-    TILE,
-    lane_layout,
-    load,
-    spread,
-    store_transposed,
-    swizzled,
-)
 from jgdn.pallas.weights import FP8
 
 Weights = tuple[Any, Any]  # the routed experts' Weight, with a leading E, and the shared one's
-RING_BYTES = 74 * 1024  # of shared memory: three blocks to a multiprocessor
+RING_BYTES = 74 * 1024  # of shared memory: three blocks to an SM
 
 
 def _fetch_token_scales(source: Any, target: Any, arrived: Any) -> None:
     """It ends with a barrier between the threads."""
-    if copied := math.prod(target.shape) % 32 == 0:  # the copy engine moves multiples of 128 bytes
+    if copied := math.prod(target.shape) % 32 == 0:  # TMA moves multiples of 128 bytes
         plgpu.copy_gmem_to_smem(source, target, arrived)
     else:
         for i in range(target.shape[0]):
@@ -47,7 +43,7 @@ def multiply(
     tokens: Any,
     wait: Callable[[], None] | None = None,
 ) -> list[jax.Array]:
-    """For each of two runs of TILE weight rows, its product with the tokens: f32[TILE, tokens].
+    """For each of two runs of TILE weight rows, its matmul with the tokens: f32[TILE, tokens].
 
     The first weights are asked for before `wait` is called, and the tokens after.
     """
@@ -80,13 +76,13 @@ def multiply(
         def add(stage: jax.Array, first: jax.Array, offsets: range, totals: list[jax.Array]) -> list[jax.Array]:
             pieces, totals = [(offset, i) for offset in offsets for i in range(2)], list(totals)
 
-            def products(*accumulators: Any) -> list[jax.Array]:
+            def matmuls(*accumulators: Any) -> list[jax.Array]:
                 for (offset, i), acc in zip(pieces, accumulators, strict=True):
                     columns = pl.ds(offset, group)
                     plgpu.wgmma(acc, w_ring.at[stage, i, :, columns], x_ring.at[stage, :, columns].T)
                 return [acc[...] for acc in accumulators]
 
-            parts = pl.run_scoped(products, *[plgpu.ACC(shape)] * len(pieces))
+            parts = pl.run_scoped(matmuls, *[plgpu.ACC(shape)] * len(pieces))
             for (offset, i), part in zip(pieces, parts, strict=True):
                 if x.scale is not None:
                     factor = load(scales.at[lax.div(first + offset, group)], layout.reduce(0))

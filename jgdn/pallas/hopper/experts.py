@@ -1,4 +1,4 @@
-"""The mixture-of-experts block: its routing and its products, put together."""
+"""The mixture-of-experts block: which routing and matmul kernels it takes, by the number of tokens."""
 
 import functools
 from typing import Any
@@ -8,16 +8,19 @@ import jax.numpy as jnp
 
 from jgdn.common.sizes import GROUP
 from jgdn.pallas.activation import Activation
-from jgdn.pallas.hopper import expert_order, expert_products, expert_routing, tilings
-from jgdn.pallas.hopper.groups import activation_needs, with_fp8
-from jgdn.pallas.hopper.matmul import TOKEN_RUN, Operands
-from jgdn.pallas.hopper.products import gated_product, product
-from jgdn.pallas.hopper.read_ahead import Ahead, from_the_start
-from jgdn.pallas.hopper.registers import TILE, f32
+from jgdn.pallas.common import expert_routing, expert_sort
+from jgdn.pallas.common.groups import activation_needs, with_fp8
+from jgdn.pallas.common.prefetch import Prefetch, from_the_start
+from jgdn.pallas.common.registers import TILE, f32
+from jgdn.pallas.hopper import tilings
+from jgdn.pallas.hopper.fused_experts import fused_experts
+from jgdn.pallas.hopper.matmul import gated_matmul, matmul
+from jgdn.pallas.hopper.pipeline import TOKEN_RUN, Operands
+from jgdn.pallas.hopper.router import partial_logits
 from jgdn.pallas.weights import BlockFP8, Dense, Experts
 
 FEW = 32  # tokens that one tile holds without being sorted
-MANY = 512  # with more, cuBLAS is quicker at the router's product
+MANY = 512  # with more, cuBLAS is quicker at the router's matmul
 
 
 def experts_needs(a: Activation, moe: Experts, live: jax.Array, *, top_k: int) -> dict[str, bool]:
@@ -32,31 +35,31 @@ def experts_needs(a: Activation, moe: Experts, live: jax.Array, *, top_k: int) -
 
 
 def experts(a: Activation, moe: Experts, live: jax.Array, *, top_k: int) -> jax.Array:
-    """Returns partial sums [shares, T, D], which the norm that follows adds up as it reads them.
+    """Returns partial sums [splits, T, D], which the norm that follows adds up as it reads them.
 
-    A few tokens fit one tile, so each chosen expert multiplies all of them and nothing is moved. More are first copied
-    into expert order.
+    A few tokens fit one tile, so each chosen expert multiplies all of them and nothing is moved. More are first sorted
+    by expert.
     """
     x = a.dense()
     choose = functools.partial(expert_routing.choose, x=x, shared_gate=moe.shared_gate, live=live, top_k=top_k)
     if len(x) > MANY:
         routes = choose(jnp.einsum("td,ed->te", x, moe.router, preferred_element_type=jnp.float32)[None])
-        return in_expert_order(a, moe, routes, top_k)
+        return sorted_experts(a, moe, routes, top_k)
     if len(x) > FEW:  # most experts will be chosen, so the first are asked for meanwhile
         first, second, third = (from_the_start(moe.routed.gate_up, turn) for turn in range(3))
-        routes = choose(expert_routing.partial_logits(x, moe.router, first), ahead=second)
-        return in_expert_order(a, moe, routes, top_k, third)
+        routes = choose(partial_logits(x, moe.router, first), prefetch=second)
+        return sorted_experts(a, moe, routes, top_k, third)
     tokens, (gate_up, down) = _tokens(a, moe), zip(moe.routed, moe.shared, strict=True)
-    routes = choose(expert_routing.partial_logits(x, moe.router), ranked=False)
-    return expert_products.few_tokens(tokens, gate_up, down, routes, top_k + 1)
+    routes = choose(partial_logits(x, moe.router), ranked=False)
+    return fused_experts(tokens, gate_up, down, routes, top_k + 1)
 
 
-def in_expert_order(
-    a: Activation, moe: Experts, routes: expert_routing.Routes, top_k: int, ahead: Ahead | None = None
+def sorted_experts(
+    a: Activation, moe: Experts, routes: expert_routing.Routes, top_k: int, prefetch: Prefetch | None = None
 ) -> jax.Array:
-    ordered = sort_tokens(a, moe, routes, top_k, ahead)
-    y = sorted_products(ordered, moe, mean_load(a, moe, top_k))
-    return expert_order.combine(y, ordered.rows, routes.share)[None]
+    ordered = sort_tokens(a, moe, routes, top_k, prefetch)
+    y = sorted_matmuls(ordered, moe, mean_load(a, moe, top_k))
+    return expert_sort.combine(y, ordered.rows, routes.weight)[None]
 
 
 def mean_load(a: Activation, moe: Experts, top_k: int) -> float:
@@ -65,13 +68,13 @@ def mean_load(a: Activation, moe: Experts, top_k: int) -> float:
 
 
 def sort_tokens(
-    a: Activation, moe: Experts, routes: expert_routing.Routes, top_k: int, ahead: Ahead | None = None
-) -> expert_order.Sorted:
+    a: Activation, moe: Experts, routes: expert_routing.Routes, top_k: int, prefetch: Prefetch | None = None
+) -> expert_sort.Sorted:
     tile = tilings.expert_tile(mean_load(a, moe, top_k))
-    return expert_order.dispatch(_tokens(a, moe), routes, top_k, tile, TOKEN_RUN, ahead, shared=True)
+    return expert_sort.dispatch(_tokens(a, moe), routes, top_k, tile, TOKEN_RUN, prefetch, shared=True)
 
 
-def sorted_products(ordered: expert_order.Sorted, moe: Experts, load: float) -> jax.Array:
+def sorted_matmuls(ordered: expert_sort.Sorted, moe: Experts, load: float) -> jax.Array:
     """Each row through its expert's MLP."""
     fp8 = moe.shared.down.takes_fp8
 
@@ -79,13 +82,13 @@ def sorted_products(ordered: expert_order.Sorted, moe: Experts, load: float) -> 
         return Operands(shared.w, x, shared.scale if fp8 else None, x_scale, routed, ordered.tiles)
 
     first = source(*ordered.tokens, moe.routed.gate_up, moe.shared.gate_up)
-    if moe.shared.down.shape[1] % GROUP:  # less than a gated product's tile
-        gate, up = jnp.split(f32(product(first, tilings.for_experts(first, load))[0]), 2, axis=1)
+    if moe.shared.down.shape[1] % GROUP:  # less than a gated matmul's tile
+        gate, up = jnp.split(f32(matmul(first, tilings.for_experts(first, load))[0]), 2, axis=1)
         hidden = Activation((jax.nn.silu(gate) * up).astype(first.x.dtype))
     else:
-        hidden = gated_product(first, tilings.for_experts(first, load, parts=2), fp8)
+        hidden = gated_matmul(first, tilings.for_experts(first, load, parts=2), fp8)
     second = source(hidden.fp8 if fp8 else hidden.values, hidden.scale, moe.routed.down, moe.shared.down)
-    return product(second, tilings.for_experts(second, load))[0]
+    return matmul(second, tilings.for_experts(second, load))[0]
 
 
 def _tokens(a: Activation, moe: Experts) -> expert_routing.Tokens:

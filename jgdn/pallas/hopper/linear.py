@@ -1,4 +1,4 @@
-"""The dense products: which kernel and tiling each op takes."""
+"""The linear layers: which matmul kernel and tiling each op takes."""
 
 from typing import Any
 
@@ -6,24 +6,24 @@ import jax
 
 from jgdn.common.sizes import GROUP
 from jgdn.pallas.activation import Activation
+from jgdn.pallas.common.groups import activation_needs, with_fp8
+from jgdn.pallas.common.tilings import MEMORY_BOUND
 from jgdn.pallas.grouped import Grouped
 from jgdn.pallas.hopper import tilings
-from jgdn.pallas.hopper.groups import activation_needs, with_fp8
-from jgdn.pallas.hopper.matmul import ROWS, Operands
-from jgdn.pallas.hopper.products import float32_product, gate, gated_product, product
-from jgdn.pallas.portable import matmul as portable
+from jgdn.pallas.hopper.matmul import float32_matmul, gate, gated_matmul, matmul
+from jgdn.pallas.hopper.pipeline import ROWS, Operands
 from jgdn.pallas.weights import BlockFP8, Dense, Weight
 
 
-def product_needs(a: Activation, w: Weight, *_: Any, parts: int = 1) -> dict[str, bool]:
+def matmul_needs(a: Activation, w: Weight, *_: Any, parts: int = 1) -> dict[str, bool]:
     needs = activation_needs(a) | {f"whole tiles of {GROUP} weight rows": w.shape[0] % (parts * GROUP) == 0}
     if isinstance(w, Grouped):
-        return needs | {f"more than {portable.FEW} tokens for grouped weights": a.shape[0] > portable.FEW}
+        return needs | {f"more than {MEMORY_BOUND} tokens for grouped weights": a.shape[0] > MEMORY_BOUND}
     return needs | {f"at most {tilings.FEW} tokens for dense weights": w.takes_fp8 or a.shape[0] <= tilings.FEW}
 
 
 def swiglu_needs(a: Activation, gate_up: Weight, *, fp8: bool) -> dict[str, bool]:
-    return product_needs(a, gate_up, parts=2)
+    return matmul_needs(a, gate_up, parts=2)
 
 
 def operands(a: Activation, w: Weight) -> Operands:
@@ -38,36 +38,36 @@ def operands(a: Activation, w: Weight) -> Operands:
 
 def linear(a: Activation, w: Weight) -> jax.Array:
     source = operands(a, w)
-    return product(source, tilings.for_product(source))[0]
+    return matmul(source, tilings.for_matmul(source))[0]
 
 
 def output_projection(a: Activation, w: Weight) -> jax.Array:
     source = operands(a, w)
-    return product(source, tilings.for_product(source, may_split=True))
+    return matmul(source, tilings.for_matmul(source, may_split=True))
 
 
 def delta_projection(a: Activation, qkvz: Weight, ba: Dense) -> tuple[jax.Array, jax.Array]:
-    """Both products share a launch if there is room."""
+    """Both matmuls share a launch if there is room."""
     source, side = operands(a, qkvz), operands(a, ba)
-    tiling = tilings.for_product(source)
+    tiling = tilings.for_matmul(source)
     side_tiling = tilings.for_side(side, tiling)
     if side_tiling is None or ba.shape[0] % (16 if ba.shape[0] < ROWS else 8):
-        return product(source, tiling)[0], a.dense() @ ba.w.T
-    main, small = product(source, tiling, side, side_tiling)
+        return matmul(source, tiling)[0], a.dense() @ ba.w.T
+    main, small = matmul(source, tiling, side, side_tiling)
     return main[0], small[0]
 
 
 def head_logits_needs(hidden: jax.Array, head: Weight) -> dict[str, bool]:
-    return product_needs(Activation(hidden), head) | {"grouped weights": isinstance(head, Grouped)}
+    return matmul_needs(Activation(hidden), head) | {"grouped weights": isinstance(head, Grouped)}
 
 
 def head_logits(hidden: jax.Array, head: Weight) -> jax.Array:
     source = operands(Activation(hidden), head)
-    return float32_product(source, tilings.for_product(source))
+    return float32_matmul(source, tilings.for_matmul(source))
 
 
 def swiglu(a: Activation, gate_up: Weight, *, fp8: bool) -> Activation:
     source = operands(a, gate_up)
     if tiling := tilings.for_gate_apart(source):
-        return gate(product(source, tiling), fp8)
-    return gated_product(source, tilings.for_gated_product(source, fp8, may_split=True), fp8)
+        return gate(matmul(source, tiling), fp8)
+    return gated_matmul(source, tilings.for_gated_matmul(source, fp8, may_split=True), fp8)

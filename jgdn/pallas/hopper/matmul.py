@@ -1,272 +1,248 @@
-"""The pipeline under every dense product: it streams tiles of weights and tokens, and sums their scaled products.
+"""The GEMM kernels: plain, float32 and SwiGLU. Each is the loop of `tile_loops` with its own epilogue.
 
-The tensor cores multiply one group of 128 inner columns at a time. The result is scaled by that group's weight scale
-and token scales and added to a float32 total in registers. What becomes of the total is the caller's business.
+Grid: (blocks), either a block for each tile or at most one for each SM. `tile_loops` says what the warpgroups do. An
+epilogue adds a staging tile in shared memory, and SwiGLU's a barrier at which the two consumers meet.
 """
 
-import contextlib
-import dataclasses
 import functools
-import itertools
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+import math
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jgdn.common.sizes import GROUP
-from jgdn.pallas.activation import SCALE_RUN
-from jgdn.pallas.hopper.cache_hint import read_once
-from jgdn.pallas.hopper.groups import Ref
-from jgdn.pallas.hopper.mosaic import inline, pl, plgpu, statement
-from jgdn.pallas.hopper.registers import lane_layout, load, spread, swizzled
-
-ROWS = 64  # of one wgmma's left operand
-SWIZZLE = 128  # bytes in a row of a shared-memory tile
-TOKEN_RUN = 8  # a tile's tokens are a multiple of it
-
-
-@dataclasses.dataclass(frozen=True)
-class Tiling:
-    rows: int  # weight rows of a tile, in each part (gate and up are two parts)
-    tokens: int
-    stages: int
-    depth: int = 1  # groups of inner columns in a stage
-    split: int = 1  # shares of the inner dimension, each giving a partial sum
-    batch: int = 1  # products issued before the first is awaited
-    blocks: int = 0  # so many of one warpgroup that copies and two that multiply; 0 is a lone warpgroup a tile
-    tokens_left: bool = False  # the two warpgroups share the tile by tokens, not by weight rows
-    whole: int = 0  # so many leading tiles of rows are not split
-    computed_weights: bool = False  # the same program makes or chooses them, so they are awaited too
-    halves: bool = False  # an expert's tile that is at most half full is multiplied at half its size; not if gated
-
-    @property
-    def warpgroups(self) -> int:
-        """Those that multiply."""
-        return 2 if self.blocks else 1
+from jgdn.common.sizes import FP8_MAX, GROUP
+from jgdn.pallas.activation import Activation
+from jgdn.pallas.common import launching
+from jgdn.pallas.common.groups import (
+    Ref,
+    activation_type,
+    load_groups,
+    map_groups,
+    map_last_groups,
+    sigmoid,
+    store_group,
+)
+from jgdn.pallas.common.launching import compiler_params
+from jgdn.pallas.common.mosaic import pl, plgpu
+from jgdn.pallas.common.registers import load, spread, store_transposed, swizzled
+from jgdn.pallas.grouped import Grouped
+from jgdn.pallas.hopper.expert_pipeline import ExpertPipeline
+from jgdn.pallas.hopper.mixed_input import MixedInputPipeline
+from jgdn.pallas.hopper.pipeline import ROWS, TOKEN_RUN, Operands, Pipeline, Place, Tiling, block_count
+from jgdn.pallas.hopper.tile_loops import multiply_tiles
+from jgdn.pallas.weights import FP8
 
 
-class Operands(NamedTuple):
-    w: Ref  # [parts * N, K], or a `Grouped` of that shape
-    x: Ref  # [T, K]
-    w_scale: Ref = None  # f32[parts * N / GROUP, K / GROUP]
-    x_scale: Ref = None  # f32[K / GROUP, T + SCALE_RUN]
-    routed: Any = None  # for tokens in expert order, the routed experts' `Weight`; `w` is then the shared expert's
-    tiles: Any = None  # and the `Tiles` that say whose the tokens are
+def _launch(body: Callable[..., None], tiling: Tiling, blocks: int, out_type: Any, name: str) -> Any:
+    """`body` takes the block's number and then the references."""
+    return launching.kernel(
+        lambda *refs: body(lax.axis_index("block"), *refs),
+        starts_early=True,
+        out_type=out_type,
+        grid=(blocks,),
+        grid_names=("block",),
+        num_threads=3 if tiling.blocks else 1,
+        thread_name="warpgroup",
+        compiler_params=compiler_params(reduction_scratch_bytes=0),
+        kernel_name=name,
+    )
 
 
-class Place(NamedTuple):
-    """Where a tile starts. The last tile along an axis overlaps its neighbour rather than cross the edge, and both
-    write the same bits there."""
-
-    row: Any
-    token: Any
-    share: Any  # a plain 0 where the tile is not split
-    expert: Any = None
-    runs: Any = None  # of TOKEN_RUN tokens that are this expert's. The tile's other tokens are not written
+def _multiply(tiling: Tiling, source: Operands, *rest: Any, parts: int = 1) -> None:
+    kind = ExpertPipeline if source.tiles else MixedInputPipeline if isinstance(source.w, Grouped) else Pipeline
+    multiply_tiles(kind, tiling, source, *rest, parts=parts)
 
 
-def _fence_code() -> None:
-    """Keeps ptxas from starting a product before the last is added up, which takes registers that are not there.
-
-    It moves nothing across a branch, so this is one that it cannot see through: no grid here has a third axis.
-    """
-    branch = "{ .reg .pred p; .reg .b32 r; mov.u32 r, %nctaid.z; setp.ne.u32 p, r, 7; @p bra.uni ON; trap; ON: }"
-    inline(lambda _: statement(branch, [], ""), lambda: None)()
+def _transposed(total: jax.Array, dtype: Any = jnp.bfloat16) -> jax.Array:
+    return plgpu.layout_cast(total.astype(dtype), plgpu.Layout.WGMMA_TRANSPOSED)
 
 
-def load_scales(row: Ref) -> jax.Array:
-    """One alone comes as a scalar, since a vector of one cannot be stored."""
-    return load(row, lane_layout(row.shape[0])) if row.shape[0] > 1 else row[0]
+def _write_directly(out: Ref, totals: list[jax.Array], at: Place) -> None:
+    for i, total in enumerate(totals):
+        target = out.at[pl.ds(at.token, total.shape[1]), pl.ds(at.row + i * ROWS, ROWS)]
+        target.transpose((1, 0))[...] = _transposed(total, out.dtype)
 
 
-def tile_count(tiling: Tiling, tokens: int, rows: int) -> int:
-    return pl.cdiv(tokens, tiling.tokens) * (tiling.whole + (pl.cdiv(rows, tiling.rows) - tiling.whole) * tiling.split)
+def _write_narrow(out: Ref, totals: list[jax.Array], at: Place, _: Any, staging: Ref) -> None:
+    """For a weight with fewer rows than one matmul on the tensor cores has."""
+    _write_directly(staging, totals, Place(0, 0, 0))
+    plgpu.commit_smem()
+    lanes = plgpu.Layout.TILED(plgpu.Tiling(((8, 16), (2, 16), (1,))), (-5,), (-3, -2), -1)
+    out[0, pl.ds(at.token, staging.shape[0])] = load(staging.at[:, : out.shape[2]], lanes)
 
 
-def block_count(tiling: Tiling, tokens: int, rows: int) -> int:
-    return tiling.blocks or tile_count(tiling, tokens, rows)
-
-
-@dataclasses.dataclass
-class Pipeline:
-    """One block's ring of stages."""
-
-    tiling: Tiling
-    parts: int
-    source: Operands
-    ring: Operands  # the same in shared memory, with a leading axis of stages; `w_scale` has one of tiles
-    full: Ref
-    empty: Ref
-
-    @staticmethod
-    def scratch(t: Tiling, source: Operands, parts: int) -> tuple[Operands, int]:
-        """The ring, and how many copies fill a stage."""
-        span, groups = t.depth * SWIZZLE // source.w.dtype.itemsize, source.w.shape[1] // GROUP
-        w, x = (
-            swizzled((t.stages, parts, t.rows, span), source.w.dtype),
-            swizzled((t.stages, t.tokens, span), source.x.dtype),
-        )
-        if source.w_scale is None:
-            return Operands(w, x), parts + 1
-        # The copying warpgroup can be ahead by the whole ring and one step.
-        tiles = 2 + pl.cdiv(t.stages * span, source.w.shape[1]) if t.blocks else 1
-        w_scale = plgpu.SMEM((tiles, parts, pl.cdiv(t.rows, GROUP), groups), jnp.float32)
-        x_scale = plgpu.SMEM((t.stages, t.depth, pl.cdiv(t.tokens, SCALE_RUN) * SCALE_RUN), jnp.float32)
-        return Operands(w, x, w_scale, x_scale), parts + 2
-
-    @property
-    def group(self) -> int:
-        return SWIZZLE // self.source.w.dtype.itemsize
-
-    @property
-    def span(self) -> int:
-        """Inner columns in a stage."""
-        return self.tiling.depth * self.group
-
-    @property
-    def together(self) -> int:
-        """A share is a multiple of so many steps."""
-        return 1
-
-    @property
-    def part_rows(self) -> int:
-        return self.source.w.shape[0] // self.parts
-
-    @property
-    def tile_rows(self) -> int:
-        """A weight with fewer rows than a tile fills only its top. The rest of the totals then mean nothing."""
-        return min(self.tiling.rows, self.part_rows)
-
-    @property
-    def reads_weights_once(self) -> bool:
-        return bool(self.tiling.tokens == self.source.x.shape[0])
-
-    @property
-    def first_stages(self) -> int:
-        """Those that a block's first tile fills."""
-        return min(self.tiling.stages, self.source.w.shape[1] // self.span)
-
-    def fitted(self, at: Place, use: Callable[["Pipeline"], None]) -> None:
-        """Hands `use` the pipeline that multiplies this tile."""
-        use(self)
-
-    def tile_count(self) -> Any:
-        """A plain integer, unless only the running kernel knows it."""
-        return tile_count(self.tiling, self.source.x.shape[0], self.part_rows)
-
-    def place(self, tile: jax.Array) -> Place:
-        t, tokens = self.tiling, self.source.x.shape[0]
-        rest, token = lax.div(tile, pl.cdiv(tokens, t.tokens)), lax.rem(tile, pl.cdiv(tokens, t.tokens))
-        whole = jnp.minimum(rest, t.whole) if t.whole else 0
-        share = lax.rem(rest - whole, t.split) if t.split > 1 else 0
-        row = jnp.minimum((whole + lax.div(rest - whole, t.split)) * t.rows, self.part_rows - self.tile_rows)
-        return Place(row, jnp.minimum(token * t.tokens, tokens - t.tokens), share)
-
-    def steps(self, at: Place) -> tuple[Any, Any]:
-        """The first step of a tile's share, and how many it takes."""
-        t, steps = self.tiling, self.source.w.shape[1] // self.span
-        if t.split == 1:
-            return 0, steps
-        first, end = (lax.div((at.share + i) * (steps // self.together), t.split) * self.together for i in range(2))
-        return first, jnp.where(at.row < t.whole * t.rows, steps, end - first) if t.whole else end - first
-
-    def weight_scales(self, at: Place, block_row: jax.Array) -> jax.Array:
-        return load_scales(self.source.w_scale.at[block_row])
-
-    @contextlib.contextmanager
-    def fetching_weight_scales(self, at: Place, turn: Any) -> Iterator[None]:
-        """They are asked for first and stored last, so that what runs in between does not wait for them."""
-        loaded = {}
-        if self.source.w_scale is not None:
-            for part, i in itertools.product(range(self.parts), range(pl.cdiv(self.tiling.rows, GROUP))):
-                loaded[part, i] = self.weight_scales(at, lax.div(part * self.part_rows + at.row, GROUP) + i)
-        yield
-        for block, scales in loaded.items():
-            self.ring.w_scale[lax.rem(turn, self.ring.w_scale.shape[0]), *block, ... if scales.ndim else 0] = scales
-
-    def fetch_weights(self, at: Place, step: Any, stage: Any) -> None:
-        self.fetch_from(self.source.w, at, step, stage)
-
-    def fetch_from(self, w: Ref, at: Place, step: Any, stage: Any) -> None:
-        for part in range(self.parts):
-            rows, columns = pl.ds(part * self.part_rows + at.row, self.tile_rows), pl.ds(step * self.span, self.span)
-            target = self.ring.w.at[stage, part, : self.tile_rows]
-            plgpu.copy_gmem_to_smem(w.at[rows, columns], target, self.full.at[stage])
-            if self.reads_weights_once:
-                read_once()
-
-    def fetch_tokens(self, at: Place, step: Any, stage: Any) -> None:
-        t, full = self.tiling, self.full.at[stage]
-        x = self.source.x.at[pl.ds(at.token, t.tokens), pl.ds(step * self.span, self.span)]
-        plgpu.copy_gmem_to_smem(x, self.ring.x.at[stage, : t.tokens], full)
-        if self.source.x_scale is not None:
-            scales = self.source.x_scale.at[pl.ds(step * t.depth, t.depth), pl.ds(at.token, self.ring.x_scale.shape[2])]
-            plgpu.copy_gmem_to_smem(scales, self.ring.x_scale.at[stage], full)
-
-    def pieces(self) -> list[tuple[int, int]]:
-        """(part, weight row) of each of a warpgroup's totals."""
-        t = self.tiling
-        rows = range(0, t.rows, GROUP) if t.tokens_left else range(0, t.rows // t.warpgroups, ROWS)
-        return [(part, row) for part in range(self.parts) for row in rows]
-
-    def multiply(self, totals: list[jax.Array], stage: Any, step: Any, turn: Any, warpgroup: Any) -> list[jax.Array]:
-        t, ring, shape, layout = self.tiling, self.ring, totals[0].shape, plgpu.Layout.WGMMA
-        if t.tokens_left:
-            first_row, rows, tokens, axis = 0, GROUP, pl.ds(warpgroup * ROWS, ROWS), 0
+def _write_staged(tiling: Tiling, out: Ref, totals: list[jax.Array], at: Place, warpgroup: Any, staging: Ref) -> None:
+    staging = staging.at[warpgroup]
+    if tiling.tokens_left:
+        totals = [total[:, start : start + ROWS] for total in totals for start in (0, ROWS)]
+        token, row = at.token + warpgroup * ROWS, at.row
+    else:
+        token, row = at.token, at.row + warpgroup * len(totals) * ROWS
+        staging = staging.at[: totals[0].shape[1]]  # an expert's tile may be half the size
+    for i, total in enumerate(totals):
+        plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+        if tiling.tokens_left:
+            staging[...] = total.astype(out.dtype)
         else:
-            first_row, rows, tokens, axis = warpgroup * (t.rows // t.warpgroups), ROWS, pl.ds(0, t.tokens), 1
-        pieces = self.pieces()
+            staging.transpose((1, 0))[...] = total.astype(out.dtype)
+        plgpu.commit_smem()
+        _copy_out(staging, out.at[at.k_split, pl.ds(token, staging.shape[0]), pl.ds(row + i * ROWS, ROWS)], at.runs)
 
-        def block(group: int, piece: int) -> tuple[int, int, int]:
-            """Of the weights, which has one scale."""
-            return group, pieces[piece][0], pieces[piece][1] // GROUP * GROUP
 
-        @functools.cache
-        def token_scales(group: int) -> jax.Array:
-            return plgpu.load(ring.x_scale.at[stage, group, tokens], layout=layout.reduce(1 - axis), optimized=False)
+def _copy_out(staging: Ref, target: Ref, runs: Any) -> None:
+    if runs is None:
+        plgpu.copy_smem_to_gmem(staging, target)
+        return
 
-        def scales(group: int, part: int, row: int) -> jax.Array:
-            line = lax.rem(turn, ring.w_scale.shape[0]), part, lax.div(first_row + row, GROUP)
-            return token_scales(group) * ring.w_scale[*line, step * t.depth + group]
+    @pl.loop(0, runs)
+    def _(i: jax.Array) -> None:
+        run = pl.ds(i * TOKEN_RUN, TOKEN_RUN)
+        plgpu.copy_smem_to_gmem(staging.at[run], target.at[run], commit_group=False)
 
-        def add_products(batch: list[tuple[int, int]], *products: Ref) -> list[jax.Array]:
-            for (group, piece), product in zip(batch, products, strict=True):
-                (part, row), columns = pieces[piece], pl.ds(group * self.group, self.group)
-                w, x = ring.w.at[stage, part, pl.ds(first_row + row, rows), columns], ring.x.at[stage, tokens, columns]
-                left, right = (x, w) if t.tokens_left else (w, x)
-                plgpu.wgmma(product, left, right.transpose((1, 0)))
-            sums = list(totals)
-            for i, (group, piece) in enumerate(batch):
-                product = plgpu.wgmma_accumulator_load(products[i], wait_n=len(batch) - 1 - i)
-                sums[piece] += product * spread(known[block(group, piece)], shape, axis, layout) if known else product
-                sums[piece] = lax.optimization_barrier(sums[piece])  # or every product is kept until the end
-            return sums
+    plgpu.commit_smem_to_gmem_group()
 
-        work = [(group, piece) for group in range(t.depth) for piece in range(len(pieces))]
-        known: dict[tuple[int, int, int], jax.Array] = {}
-        for start in range(0, len(work), t.batch):
-            batch = work[start : start + t.batch]
-            keys = dict.fromkeys(itertools.starmap(block, batch))
-            if ring.x_scale is not None:
-                known |= {key: scales(*key) for key in keys if key not in known}
-            totals = pl.run_scoped(functools.partial(add_products, batch), *[plgpu.ACC(shape)] * len(batch))
-            if start + t.batch < len(work):
-                _fence_code()
-        return totals
 
-    def total(self, at: Place, turn: Any, done: Any, warpgroup: Any, release: Callable[[Any, Any], None]) -> Any:
-        """One tile, after `done` steps of others. `release(i, stage)` is called as each stage is used up."""
-        t, (first, steps) = self.tiling, self.steps(at)
+def _write_first(tiling: Tiling, out: Ref, totals: list[jax.Array], at: Place, warpgroup: Any, staging: Ref) -> None:
+    """For a weight that has rows for only one of the warpgroups."""
+    pl.when(warpgroup == 0)(lambda: _write_staged(tiling, out, totals, at, 0, staging))
 
-        def step(i: jax.Array, totals: list[jax.Array]) -> list[jax.Array]:
-            stage = lax.rem(done + i, t.stages)
-            plgpu.barrier_wait(self.full.at[stage])
-            totals = self.multiply(totals, stage, first + i, turn, warpgroup)
-            release(i, stage)
-            return totals
 
-        shape = (ROWS, GROUP if t.tokens_left else t.tokens)
-        zeros = [plgpu.layout_cast(jnp.zeros(shape, jnp.float32), plgpu.Layout.WGMMA) for _ in self.pieces()]
-        return lax.fori_loop(0, steps, step, zeros)
+@functools.partial(jax.jit, static_argnames=("tiling", "side_tiling"))
+def matmul(source: Operands, tiling: Tiling, side: Operands | None = None, side_tiling: Tiling | None = None) -> Any:
+    """bf16[split, T, N], and the same of a small side matmul that further blocks compute meanwhile."""
+
+    def out_type(source: Operands, tiling: Tiling) -> Any:
+        return jax.ShapeDtypeStruct((tiling.split, source.x.shape[0], source.w.shape[0]), jnp.bfloat16)
+
+    def run(block: jax.Array, source: Operands, out: Ref, tiling: Tiling) -> None:
+        if tiling.blocks:
+            shape = 2, ROWS if tiling.tokens_left else tiling.tokens, ROWS
+            staging = swizzled(shape, jnp.bfloat16, 2 * math.gcd(out.shape[2], ROWS))  # a copy stops at the edge
+            write = _write_first if out.shape[2] == ROWS else _write_staged
+            _multiply(tiling, source, block, functools.partial(write, tiling, out), staging)
+        elif out.shape[2] < ROWS:
+            staging = plgpu.SMEM((tiling.tokens, ROWS), jnp.bfloat16)
+            _multiply(tiling, source, block, functools.partial(_write_narrow, out), staging)
+        else:
+            _multiply(tiling, source, block, lambda totals, at, _: _write_directly(out.at[at.k_split], totals, at))
+
+    kind = "grouped" if isinstance(source.w, Grouped) else "fp8" if source.w.dtype == FP8 else "bf16"
+    name = "expert_linear" if source.tiles else f"{kind}_matmul"
+    blocks = block_count(tiling, len(source.x), source.w.shape[0])
+    if side is None or side_tiling is None:
+        return _launch(functools.partial(run, tiling=tiling), tiling, blocks, out_type(source, tiling), name)(source)
+    side_blocks = block_count(side_tiling, len(side.x), len(side.w))
+
+    def both(block: jax.Array, source: Operands, side: Operands, out: Ref, side_out: Ref) -> None:
+        lax.cond(
+            block < side_blocks,
+            lambda: run(block, side, side_out, side_tiling),
+            lambda: run(block - side_blocks, source, out, tiling),
+        )
+
+    out_types = out_type(source, tiling), out_type(side, side_tiling)
+    return _launch(both, tiling, blocks + side_blocks, out_types, name + "_pair")(source, side)
+
+
+def float32_matmul(source: Operands, tiling: Tiling) -> jax.Array:
+    """f32[T, N], from a tiling without split-K and the weights on the left."""
+    tokens, rows = len(source.x), source.w.shape[0]
+
+    def body(block: jax.Array, source: Operands, out: Ref) -> None:
+        def finish(totals: list[jax.Array], at: Place, warpgroup: Any) -> None:
+            for i, total in enumerate(totals):
+                row = at.row + (warpgroup * len(totals) + i) * ROWS
+                store_transposed(out.at[pl.ds(at.token, tiling.tokens), pl.ds(row, ROWS)], total)
+
+        _multiply(tiling, source, block, finish)
+
+    out_type = jax.ShapeDtypeStruct((tokens, rows), jnp.float32)
+    return _launch(body, tiling, block_count(tiling, tokens, rows), out_type, "float32_matmul")(source)
+
+
+@functools.partial(jax.jit, static_argnames=("tiling", "fp8"))
+def gated_matmul(source: Operands, tiling: Tiling, fp8: bool) -> Activation:
+    """silu(x gateᵀ) * (x upᵀ). A tile is one group of the result's columns, so it can be rounded on the spot.
+
+    A tile that is split cannot: it leaves partial sums of the gate and of up, which a second launch finishes.
+    """
+    tokens, width = len(source.x), source.w.shape[0] // 2
+    split_width = (width - tiling.whole * GROUP) * (tiling.split > 1)
+
+    def gated(totals: list[jax.Array]) -> list[jax.Array]:
+        half = len(totals) // 2
+        return [gate * sigmoid(gate) * up for gate, up in zip(totals[:half], totals[half:], strict=True)]
+
+    def finish(out: Activation, totals: list[jax.Array], at: Place, warpgroup: Any, staging: Ref, meeting: Ref) -> None:
+        def meet() -> None:
+            if tiling.warpgroups > 1:
+                plgpu.barrier_arrive(meeting)
+                plgpu.barrier_wait(meeting)
+
+        meet()
+        for i, piece in enumerate(gated(totals)):
+            staging.at[:, pl.ds((warpgroup + i) * ROWS, ROWS)].transpose((1, 0))[...] = piece.astype(staging.dtype)
+        meet()
+
+        def store(i: jax.Array) -> None:
+            x = load_groups(staging.at[pl.ds(i * TOKEN_RUN, TOKEN_RUN)])
+            store_group(x, out, pl.ds(at.token + i * TOKEN_RUN, TOKEN_RUN), lax.div(at.row, GROUP))
+
+        pl.loop(warpgroup, tiling.tokens // TOKEN_RUN if at.runs is None else at.runs, step=tiling.warpgroups)(store)
+
+    def finish_left(out: Activation, totals: list[jax.Array], at: Place, warpgroup: Any, staging: Ref) -> None:
+        (x,), rows, staging = gated(totals), pl.ds(at.token + warpgroup * ROWS, ROWS), staging.at[warpgroup]
+        x = x.astype(jnp.bfloat16).astype(jnp.float32)  # as in `finish`, so that a token's bits are the same
+        peak = jnp.maximum(jnp.abs(x).max(axis=1), 1e-30)
+        plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+        staging[...] = (x * spread(FP8_MAX / peak, x.shape, 0, plgpu.Layout.WGMMA)).astype(FP8)
+        plgpu.commit_smem()
+        plgpu.copy_smem_to_gmem(staging, out.fp8.at[rows, pl.ds(at.row, GROUP)])
+        out.scale[lax.div(at.row, GROUP), rows] = peak * (1 / FP8_MAX)
+
+    def leave_sums(sums: Ref, totals: list[jax.Array], at: Place, warpgroup: Any) -> None:
+        for part, total in enumerate(totals):
+            row = at.row - width + (1 + part) * split_width
+            if tiling.tokens_left:
+                sums[at.k_split, pl.ds(at.token + warpgroup * ROWS, ROWS), pl.ds(row, GROUP)] = total.astype(sums.dtype)
+            else:
+                _write_directly(sums.at[at.k_split], [total], at._replace(row=row + warpgroup * ROWS))
+
+    def body(block: jax.Array, source: Operands, out: Activation, sums: Ref) -> None:
+        usual = functools.partial(finish_left if tiling.tokens_left else finish, out)
+
+        def either(totals: list[jax.Array], at: Place, warpgroup: Any, *scratch: Ref) -> None:
+            if isinstance(at.k_split, int):
+                usual(totals, at, warpgroup, *scratch)
+            else:
+                leave_sums(sums, totals, at, warpgroup)
+
+        scratch = [swizzled((2, ROWS, GROUP), FP8)]
+        if not tiling.tokens_left:
+            meeting = plgpu.Barrier(num_arrivals=2) if tiling.blocks else None
+            scratch = [swizzled((tiling.tokens, GROUP), jnp.bfloat16), meeting]
+        _multiply(tiling, source, block, either, *scratch, parts=2)
+
+    sums_type = jax.ShapeDtypeStruct((tiling.split, tokens, 2 * split_width), jnp.bfloat16) if split_width else None
+    out_type = activation_type(tokens, width, values=not fp8, fp8=fp8), sums_type
+    name = "expert_swiglu" if source.tiles else "swiglu"
+    out, sums = _launch(body, tiling, block_count(tiling, tokens, width), out_type, name)(source)
+    if not split_width:
+        return out
+    return map_last_groups(_gated_sums, sums, width=split_width, out=out, name="gate")
+
+
+def _gated_sums(tokens: Any, group: jax.Array, sums: Ref) -> jax.Array:
+    gate, up = (
+        functools.reduce(jnp.add, (load_groups(sums.at[k_split, tokens, columns]) for k_split in range(sums.shape[0])))
+        for columns in (pl.ds(start + group * GROUP, GROUP) for start in (0, sums.shape[2] // 2))
+    )
+    return gate * sigmoid(gate) * up
+
+
+def gate(sums: jax.Array, fp8: bool) -> Activation:
+    """From partial sums [splits, T, 2 N]."""
+    return map_groups(_gated_sums, sums, shape=(sums.shape[1], sums.shape[2] // 2), fp8=fp8, name="gate")

@@ -11,7 +11,7 @@ from typing import Any
 
 import jax
 
-from jgdn.pallas.hopper.mosaic import inline, mgpu, pl, plgpu, statement
+from jgdn.pallas.common.mosaic import inline, mgpu, pl, plgpu, statement
 
 _FIRST_THREAD = ".reg .pred p; .reg .b32 t; mov.u32 t, %tid.x; setp.eq.u32 p, t, 0;"
 

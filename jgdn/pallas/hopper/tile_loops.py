@@ -1,4 +1,9 @@
-"""How a block's warpgroups take a dense product's pipeline through its tiles: one alone, or one copying for two."""
+"""The two ways in which a block runs a GEMM's `Pipeline`.
+
+With many tokens it is a warp-specialised persistent GEMM: warpgroup 2, the producer, loads tile after tile, and
+warpgroups 0 and 1, the consumers, multiply. With few, a block is one warpgroup that takes one tile and refills its own
+stages. Shared memory is the ring. A stage has a `full` barrier, and with a producer an `empty` one.
+"""
 
 import dataclasses
 import functools
@@ -8,12 +13,12 @@ from typing import Any
 import jax
 from jax import lax
 
-from jgdn.pallas.hopper.groups import Ref
-from jgdn.pallas.hopper.matmul import Operands, Pipeline, Place, Tiling
-from jgdn.pallas.hopper.mosaic import pl, plgpu
-from jgdn.pallas.hopper.overlapping import await_inputs, let_next_start
+from jgdn.pallas.common.groups import Ref
+from jgdn.pallas.common.launching import await_inputs, let_next_start
+from jgdn.pallas.common.mosaic import pl, plgpu
+from jgdn.pallas.hopper.pipeline import Operands, Pipeline, Place, Tiling
 
-Finish = Callable[[list[jax.Array], Place, Any], None]  # (one warpgroup's totals, the tile, the warpgroup)
+Epilogue = Callable[[list[jax.Array], Place, Any], None]  # (one warpgroup's totals, the tile, the warpgroup)
 
 
 def _fill(fetch: Callable[[Place, Any, Any], None], line: Pipeline, at: Place) -> None:
@@ -22,8 +27,8 @@ def _fill(fetch: Callable[[Place, Any, Any], None], line: Pipeline, at: Place) -
     pl.loop(0, line.first_stages)(lambda stage: fetch(at, first + stage, stage))
 
 
-def _run_alone(line: Pipeline, tile: jax.Array, finish: Finish) -> None:
-    """One warpgroup refills its own stages. Such blocks are small enough to share a multiprocessor.
+def _run_alone(line: Pipeline, tile: jax.Array, epilogue: Epilogue) -> None:
+    """One warpgroup refills its own stages. Such blocks are small enough to share an SM.
 
     The next kernel may start once the last weights have been asked for. Any sooner, its own would only compete with
     these, and it would have none left to ask for in the pause between the two.
@@ -44,11 +49,11 @@ def _run_alone(line: Pipeline, tile: jax.Array, finish: Finish) -> None:
         _fill(line.fetch_weights, line, at)
         await_inputs()
         _fill(line.fetch_tokens, line, at)
-    finish(line.total(at, 0, 0, 0, refill), at, 0)
+    epilogue(line.total(at, 0, 0, 0, refill), at, 0)
 
 
-def _run_specialized(line: Pipeline, block: jax.Array, finish: Finish) -> None:
-    """One warpgroup copies, tile after tile. Of the other two, one scales while the other has the tensor cores."""
+def _run_specialized(line: Pipeline, block: jax.Array, epilogue: Epilogue) -> None:
+    """Of the two consumers, one scales while the other has the tensor cores."""
     t, warpgroup = line.tiling, lax.axis_index("warpgroup")
     turns = lax.div(line.tile_count() - block + t.blocks - 1, t.blocks)
     fills_ring = line.first_stages == t.stages  # or else the ring holds several tiles
@@ -84,7 +89,7 @@ def _run_specialized(line: Pipeline, block: jax.Array, finish: Finish) -> None:
 
     def consume(line: Pipeline, turn: jax.Array, done: jax.Array) -> jax.Array:
         at = line.place(block + turn * t.blocks)
-        line.fitted(at, lambda line: finish(line.total(at, turn, done, warpgroup, release), at, warpgroup))
+        line.fitted(at, lambda line: epilogue(line.total(at, turn, done, warpgroup, release), at, warpgroup))
         return done + line.steps(at)[1]
 
     def producer() -> None:
@@ -102,7 +107,7 @@ def _run_specialized(line: Pipeline, block: jax.Array, finish: Finish) -> None:
         await_inputs()
         first: Any = 0
         done = 0
-        if t.whole:  # in one loop with the split tiles, ptxas would clear each product's registers one by one
+        if t.whole:  # in one loop with the split tiles, ptxas would clear each matmul's registers one by one
             first = lax.div(pl.cdiv(line.source.x.shape[0], t.tokens) * t.whole - block + t.blocks - 1, t.blocks)
             unsplit = dataclasses.replace(line, tiling=dataclasses.replace(t, split=1, whole=0))
             done = lax.fori_loop(0, first, functools.partial(consume, unsplit), 0)
@@ -117,11 +122,11 @@ def multiply_tiles(
     tiling: Tiling,
     source: Operands,
     block: jax.Array,
-    finish: Callable[..., None],
+    epilogue: Callable[..., None],
     *scratch: Any,
     parts: int = 1,
 ) -> None:
-    """A kernel's body. It calls `finish(totals, place, warpgroup, *scratch)` for each tile of this block.
+    """A kernel's body. It calls `epilogue(totals, place, warpgroup, *scratch)` for each tile of this block.
 
     The first weights are asked for before the kernel awaits its inputs.
     """
@@ -135,6 +140,6 @@ def multiply_tiles(
         run = _run_specialized if tiling.blocks else _run_alone
         line = kind(tiling, parts, source, ring, full, empty)
         has_work = isinstance(tiles := line.tile_count(), int) or block < tiles
-        pl.when(has_work)(lambda: run(line, block, lambda *args: finish(*args, *scratch)))
+        pl.when(has_work)(lambda: run(line, block, lambda *args: epilogue(*args, *scratch)))
 
     pl.run_scoped(scoped, ring, full, empty, *scratch, collective_axes="warpgroup")

@@ -1,18 +1,26 @@
-"""Which tiling serves a product of a given shape."""
+"""Which tiling serves a matmul of a given shape. A poor choice costs time, and changes only the order of sums.
+
+Sizes in KiB are budgets within an SM's 227 KiB of shared memory. The largest tiles are those that ptxas builds without
+spills, which `tests/pallas/test_compiled_for_hopper.py` checks. The limits on tokens, and the nanoseconds in `_cost`
+and `_grouped_cost`, are empirical: they come from timing the published shapes on Hopper.
+
+To fit them again, force each tiling that `_persistent` or `_for_grouped` lists, time it with `python -m scripts.bench
+kernels --only linear`, and fit the terms by least squares. Confirm on a whole step, where the L2 cache counts too.
+"""
 
 import math
 from dataclasses import replace
 
 from jgdn.common.sizes import GROUP
+from jgdn.pallas.common.formats import scales_and_zeros
 from jgdn.pallas.grouped import Grouped
 from jgdn.pallas.hopper import PROCESSORS
-from jgdn.pallas.hopper.matmul import ROWS, SWIZZLE, Operands, Tiling, tile_count
-from jgdn.pallas.portable.formats import lines_of
+from jgdn.pallas.hopper.pipeline import ROWS, SWIZZLE, Operands, Tiling, tile_count
 
 KIB = 1024
 FEW = 72  # up to this many tokens, a block of one warpgroup keeps up with memory
 STREAMED = 2 * FEW  # and in FP8 two such blocks, which read the same weights, still do
-SIDE_BLOCKS = 4  # with fewer, a side product would end after the main one
+SIDE_BLOCKS = 4  # with fewer, a side matmul would end after the main one
 EXPERT_TILES = {8: 3, 16: 6, 32: 16, 64: 36, 80: 72}  # tokens of a tile: the highest mean load that it serves
 CROWDED_TILE = 96  # at higher loads experts need several tiles, since the registers hold no larger one
 
@@ -44,7 +52,7 @@ def _streaming(source: Operands, rows: int, split: int = 1, most_tokens: int = F
 
 
 def _cost(tiling: Tiling, source: Operands, parts: int) -> float:
-    """Roughly, the nanoseconds that the busiest multiprocessor takes, and that adding up the shares takes later."""
+    """Roughly, the nanoseconds that the busiest SM takes, and that adding up the split-K partials takes later."""
     tokens, rows = len(source.x), len(source.w) // parts
     waves = -(-tile_count(tiling, tokens, rows) // PROCESSORS)
     rate = 55 if tiling.tokens_left else 52 if _has_spare_registers(tiling, parts) else 45
@@ -55,7 +63,7 @@ def _cost(tiling: Tiling, source: Operands, parts: int) -> float:
 
 
 def _with_split_end(tiling: Tiling, source: Operands) -> Tiling:
-    """For a gated product whose last wave would leave most multiprocessors idle: its tiles are split among them."""
+    """For a gated matmul whose last wave would leave most SMs idle: its tiles are split among them."""
     across, down = -(-len(source.x) // tiling.tokens), len(source.w) // (2 * GROUP)
     whole = across * down // PROCESSORS * PROCESSORS // across
     split = min(PROCESSORS // ((down - whole) * across), _groups(source) // 5, 8) if 0 < whole < down else 1
@@ -76,7 +84,7 @@ def _persistent(source: Operands, parts: int, splits: range, tokens_left: bool, 
 
 
 def _on_blocks(tiling: Tiling, source: Operands, parts: int) -> Tiling:
-    """On as few as end no later, which may leave room for a side product."""
+    """On as few as end no later, which may leave room for a side matmul."""
     tiles = tile_count(tiling, len(source.x), len(source.w) // parts)
     blocks = PROCESSORS if tiling.whole else -(-tiles // -(-tiles // PROCESSORS))
     staging = 16 * KIB if tiling.tokens_left else tiling.tokens * 2 * GROUP
@@ -85,12 +93,12 @@ def _on_blocks(tiling: Tiling, source: Operands, parts: int) -> Tiling:
 
 
 def _has_spare_registers(tiling: Tiling, parts: int) -> bool:
-    """For both of a warpgroup's products at once, so that it scales one while the other is multiplied. A gated tile
+    """For both of a warpgroup's matmuls at once, so that it scales one while the other is multiplied. A gated tile
     has none: its two parts have their own scales."""
     return parts == 1 and tiling.rows > GROUP and tiling.tokens <= 96
 
 
-def for_product(source: Operands, may_split: bool = False) -> Tiling:
+def for_matmul(source: Operands, may_split: bool = False) -> Tiling:
     if isinstance(source.w, Grouped):
         return _for_grouped(source, most_split=4 if may_split else 1)
     most = max(1, min(4, _groups(source) // 8)) if may_split else 1
@@ -102,21 +110,13 @@ def for_product(source: Operands, may_split: bool = False) -> Tiling:
     return _streaming(source, GROUP, max(1, min(most, PROCESSORS * GROUP // len(source.w))))
 
 
-def fixed_split(shape: tuple[int, ...], blocks: int) -> int:
-    """By the weight's shape alone, for about so many blocks of ROWS rows. Each share is whole steps of any tiling, so
-    all tilings cut at the same columns."""
-    rows, depth = shape
-    most = min(4, depth // (8 * GROUP), 5 * blocks * ROWS // (4 * rows))
-    return next((split for split in range(most, 1, -1) if depth % (split * 2 * GROUP) == 0), 1)
-
-
 def with_split(source: Operands, split: int, tokens_left: bool = True) -> Tiling:
     if len(source.x) > STREAMED:
         return _persistent(source, 1, range(split, split + 1), tokens_left)
     return _streaming(source, ROWS if split > 1 else GROUP, split)
 
 
-def for_gated_product(source: Operands, tokens_left: bool, may_split: bool = False) -> Tiling:
+def for_gated_matmul(source: Operands, tokens_left: bool, may_split: bool = False) -> Tiling:
     """The tokens may be the left operand only if the result is FP8."""
     if isinstance(source.w, Grouped):
         return _for_grouped(source, parts=2)
@@ -131,7 +131,7 @@ def for_gated_product(source: Operands, tokens_left: bool, may_split: bool = Fal
 
 
 def for_gate_apart(source: Operands) -> Tiling | None:
-    """Where gated tiles just outnumber the multiprocessors, a plain product in smaller tiles ends sooner."""
+    """Where gated tiles just outnumber the SMs, a plain matmul in smaller tiles ends sooner."""
     if isinstance(source.w, Grouped):
         apart, gated = _for_grouped(source, most_split=4), _for_grouped(source, parts=2)
         gate = 3000 + len(source.x) * source.w.shape[0] / 700
@@ -149,7 +149,7 @@ def for_small(source: Operands) -> Tiling:
 
 
 def for_side(source: Operands, main: Tiling) -> Tiling | None:
-    """For a small product in the same launch as a large one, if that leaves room for it."""
+    """For a small matmul in the same launch as a large one, if that leaves room for it."""
     tokens = len(source.x)
     if not main.blocks:
         return _streaming(source, ROWS, most_tokens=40 if tokens <= FEW else FEW)
@@ -200,7 +200,7 @@ def _for_grouped(source: Operands, parts: int = 1, most_split: int = 1) -> Tilin
         for split in range(1, max(1, min(most_split, depth // (8 * GROUP))) + 1)
     ]
     best = min(options, key=lambda tiling: _grouped_cost(tiling, source, parts))
-    row_bytes = sum(x.size * x.dtype.itemsize for x in (source.w.q, *lines_of(source.w))) / rows * GROUP / depth
+    row_bytes = sum(x.size * x.dtype.itemsize for x in (source.w.q, *scales_and_zeros(source.w))) / rows * GROUP / depth
     stages = (224 * KIB - best.tokens * 2 * GROUP) // int(parts * best.rows * row_bytes + best.tokens * 2 * GROUP)
     blocks = min(PROCESSORS, tile_count(best, tokens, rows // parts))
     return replace(best, stages=min(stages, depth // GROUP // best.split, 8), blocks=blocks)

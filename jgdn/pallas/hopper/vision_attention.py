@@ -1,6 +1,8 @@
-"""Flash attention within one image. One warpgroup copies a head's keys and values, and the others each hold 64 queries.
+"""Warp-specialised FlashAttention within one image, with no causal mask.
 
-The queries stay in shared memory: ptxas 13.0 has reused the registers of a left operand that outlives a loop's turn.
+Grid: (heads, tiles of 256 queries). Warpgroup 4, the producer, loads keys and values by TMA, and the others each attend
+for 64 queries. Shared memory: four stages, each with a `full` and a `free` barrier, and the queries. Those stay there,
+since ptxas 13.0 has reused the registers of a left operand that outlives a loop's turn.
 """
 
 from functools import partial
@@ -9,13 +11,14 @@ from typing import Any
 import jax
 from jax import lax
 
-from jgdn.pallas.hopper import overlapping
-from jgdn.pallas.hopper.mosaic import pl, plgpu
-from jgdn.pallas.hopper.registers import TILE, explicit_params, plus_product, times_transposed
-from jgdn.pallas.portable.pipeline import tiles
-from jgdn.pallas.portable.vision_attention import Softmax, on_padded_heads
+from jgdn.pallas.common import launching
+from jgdn.pallas.common.launching import explicit_params
+from jgdn.pallas.common.mosaic import pl, plgpu
+from jgdn.pallas.common.registers import TILE, copy_tiles
+from jgdn.pallas.common.vision import Softmax, on_padded_heads
+from jgdn.pallas.hopper.wgmma import plus_matmul, times_transposed
 
-READERS, KEYS, STAGES = 4, 64, 4
+CONSUMERS, KEYS, STAGES = 4, 64, 4
 
 
 def vision_attention(q: jax.Array, k: jax.Array, v: jax.Array, length: jax.Array) -> jax.Array:
@@ -26,11 +29,11 @@ def _attend(heads: int, d: int, length: jax.Array, q: jax.Array, k: jax.Array, v
     patches, width = len(q), q.shape[1] // heads
 
     def body(q: Any, k: Any, v: Any, length: Any, out: Any, held: Any, ring: Any, barriers: Any) -> None:
-        (loaded, full, free), thread, real = barriers, lax.axis_index("thread"), length[0]
-        head, first = pl.ds(lax.axis_index("head") * width, width), lax.axis_index("tile") * READERS * TILE
+        (loaded, full, free), warpgroup, real = barriers, lax.axis_index("warpgroup"), length[0]
+        head, first = pl.ds(lax.axis_index("head") * width, width), lax.axis_index("tile") * CONSUMERS * TILE
         steps = lax.select(first < real, lax.div(real + KEYS - 1, KEYS), 1)  # padding needs only a finite result
 
-        def copy() -> None:
+        def producer() -> None:
             plgpu.set_max_registers(24, action="decrease")
 
             @pl.loop(0, steps)
@@ -44,40 +47,41 @@ def _attend(heads: int, d: int, length: jax.Array, q: jax.Array, k: jax.Array, v
 
             pl.loop(0, lax.min(steps, STAGES))(lambda stage: plgpu.barrier_wait(free.at[stage]))
 
-        def fold(step: jax.Array, state: Softmax, last: bool = False) -> Softmax:
+        def add_keys(step: jax.Array, state: Softmax, last: bool = False) -> Softmax:
             stage = lax.rem(step, STAGES)
             plgpu.barrier_wait(full.at[stage])
-            scores = times_transposed(held.at[thread], ring.at[stage, 0])
+            scores = times_transposed(held.at[warpgroup], ring.at[stage, 0])
             state, weights = state.weigh(scores, d, real - step * KEYS if last else None)
-            state = state._replace(weighted=plus_product(state.weighted, weights, ring.at[stage, 1]))
+            state = state._replace(weighted=plus_matmul(state.weighted, weights, ring.at[stage, 1]))
             plgpu.barrier_arrive(free.at[stage])
             return state
 
-        def compute() -> None:
+        def consumer() -> None:
             plgpu.set_max_registers(112, action="increase")
-            start = first + thread * TILE
+            start = first + warpgroup * TILE
             mine = pl.ds(lax.min(start, patches - TILE), TILE), head
-            plgpu.copy_gmem_to_smem(q.at[mine], held.at[thread], loaded.at[thread])
-            plgpu.barrier_wait(loaded.at[thread])
-            state = fold(steps - 1, lax.fori_loop(0, steps - 1, fold, Softmax.empty(TILE, width)), last=True)
+            plgpu.copy_gmem_to_smem(q.at[mine], held.at[warpgroup], loaded.at[warpgroup])
+            plgpu.barrier_wait(loaded.at[warpgroup])
+            state = add_keys(steps - 1, lax.fori_loop(0, steps - 1, add_keys, Softmax.empty(TILE, width)), last=True)
 
             @pl.when(start < patches)
             def _() -> None:
                 out[mine] = state.output()
 
-        lax.cond(thread < READERS, compute, copy)
+        lax.cond(warpgroup < CONSUMERS, consumer, producer)
 
     barriers = (
-        plgpu.Barrier(num_arrivals=n, num_barriers=count) for n, count in [(1, READERS), (2, STAGES), (READERS, STAGES)]
+        plgpu.Barrier(num_arrivals=n, num_barriers=count)
+        for n, count in [(1, CONSUMERS), (2, STAGES), (CONSUMERS, STAGES)]
     )
-    return overlapping.kernel(
+    return launching.kernel(
         body,
         out_type=jax.ShapeDtypeStruct(q.shape, q.dtype),
-        scratch_types=(tiles(READERS, TILE, width), tiles(STAGES, 2, KEYS, width), tuple(barriers)),
-        grid=(heads, pl.cdiv(patches, READERS * TILE)),
+        scratch_types=(copy_tiles(CONSUMERS, TILE, width), copy_tiles(STAGES, 2, KEYS, width), tuple(barriers)),
+        grid=(heads, pl.cdiv(patches, CONSUMERS * TILE)),
         grid_names=("head", "tile"),
-        num_threads=READERS + 1,
-        thread_name="thread",
+        num_threads=CONSUMERS + 1,
+        thread_name="warpgroup",
         kernel_name="vision_attention",
         compiler_params=explicit_params(),
     )(q, k, v, length)

@@ -1,6 +1,7 @@
-"""Flash attention over pages. A block of one warpgroup holds 64 queries, and takes half a page at a step.
+"""Paged attention: FlashAttention-2 for prefill, and flash-decoding over the KV splits of `common/kv_splits.py`.
 
-Decode rows are shared out among the blocks, and their parts merged, as on Hopper.
+Grids: (blocks of 64 tokens, query heads), and (splits, KV heads × tiles of queries). One warpgroup holds 64 queries.
+Shared memory: those, and two stages of half a page each, filled by `cp.async`. Mosaic GPU places the barriers.
 """
 
 from collections.abc import Callable
@@ -12,17 +13,19 @@ from jax import lax
 
 from jgdn.common.sizes import BLOCK
 from jgdn.pallas.cards import processors
-from jgdn.pallas.hopper import flash, overlapping
-from jgdn.pallas.hopper.attention_decode import Division, divide, merge, tiling
-from jgdn.pallas.hopper.flash import HEAD, PAGE, TILE, Softmax
-from jgdn.pallas.hopper.mosaic import pl
+from jgdn.pallas.common import flash, launching, mma
+from jgdn.pallas.common.dequantise import widen_lines
+from jgdn.pallas.common.flash import HEAD, PAGE, TILE, Softmax
+from jgdn.pallas.common.kv_splits import Schedule, merge, split_pages, tiling
+from jgdn.pallas.common.launching import compiler_params
+from jgdn.pallas.common.mosaic import pl
+from jgdn.pallas.common.registers import copy_tiles
 from jgdn.pallas.pages import Pages
-from jgdn.pallas.portable import mma
-from jgdn.pallas.portable.fp8_pages import widen_lines
-from jgdn.pallas.portable.pipeline import Copy, compiler_params, pipeline, start, tiles
+from jgdn.pallas.portable.pipeline import Copy, pipeline, start
 from jgdn.pallas.rows import DecodeRows, PrefillRows
 
 KEYS = PAGE // 2
+LineOf = Callable[[Any, int], Any]
 
 
 class _Shared(NamedTuple):
@@ -34,20 +37,20 @@ class _Shared(NamedTuple):
 
     @classmethod
     def scratch(cls, pages: Pages) -> "_Shared":
-        wide = tiles(2, KEYS, HEAD) if pages.is_fp8 else None
-        return cls(tiles(TILE, HEAD), tiles(2, 2, KEYS, HEAD, dtype=pages.data.dtype), wide)
+        wide = copy_tiles(2, KEYS, HEAD) if pages.is_fp8 else None
+        return cls(copy_tiles(TILE, HEAD), copy_tiles(2, 2, KEYS, HEAD, dtype=pages.data.dtype), wide)
 
     def attend(
-        self, q: Any, pool: Any, line_of: Callable[[Any, int], Any], keys: tuple[Any, Any], lead: Any, group: int = 1
+        self, q: Any, pool: Any, line_of: LineOf, keys: tuple[Any, Any], query_offset: Any, group: int = 1
     ) -> Softmax:
-        """Over the positions in the range `keys`, of which line i of `q` sees those up to `lead + i // group`."""
+        """Attends to the positions in `keys`, of which line i of `q` sees those up to `query_offset + i // group`."""
         first, end = keys
 
         def copies(step: Any, stage: Any) -> list[Copy]:
             at = first + step * KEYS
             return [(pool.at[pl.ds(line_of(at, part), KEYS)], self.ring.at[stage, part]) for part in range(2)]
 
-        def fold(step: Any, stage: Any, state: Softmax) -> Softmax:
+        def add_keys(step: Any, stage: Any, state: Softmax) -> Softmax:
             at, held = first + step * KEYS, self.ring.at[stage]
             if self.wide is None:
                 pl.when(end - at < KEYS)(lambda: flash.clear_tail(held.at[1], end - at))
@@ -55,14 +58,14 @@ class _Shared(NamedTuple):
                 for part in range(2):
                     widen_lines(held.at[part], self.wide.at[part])
                 held = self.wide
-            state, weights = state.weigh(mma.times(self.q, held.at[0], transposed=True), lead - at, group)
-            return state._replace(weighted=mma.plus_product(state.weighted, mma.as_left(weights), held.at[1]))
+            state, weights = state.weigh(mma.times(self.q, held.at[0], transposed=True), query_offset - at, group)
+            return state._replace(weighted=mma.plus_matmul(state.weighted, mma.as_left(weights), held.at[1]))
 
         start([(q, self.q)])
-        return pipeline(lax.div(end - first + KEYS - 1, KEYS), 2, copies, fold, Softmax.empty(), copies_a_step=2)
+        return pipeline(lax.div(end - first + KEYS - 1, KEYS), 2, copies, add_keys, Softmax.empty(), copies_a_step=2)
 
 
-def _lines(pages: Pages, layer: Any, table: Any, head: Any) -> Callable[[Any, int], Any]:
+def _lines(pages: Pages, layer: Any, table: Any, head: Any) -> LineOf:
     """Where a position's key (0) or value (1) is, in the pool seen as one matrix. It is a multiple of KEYS."""
 
     def line_of(position: Any, part: int) -> Any:
@@ -73,7 +76,6 @@ def _lines(pages: Pages, layer: Any, table: Any, head: Any) -> Callable[[Any, in
 
 
 def attention_prefill(q: jax.Array, pages: Pages, tables: jax.Array, rows: PrefillRows, out: jax.Array) -> jax.Array:
-    """A block of the grid takes 64 tokens of one query head."""
     group, blocks = flash.group_size(q, pages), len(q) // BLOCK
 
     def body(q: Any, pool: Any, layer: Any, tables: Any, rows: PrefillRows, out: Any, shared: _Shared) -> None:
@@ -88,7 +90,7 @@ def attention_prefill(q: jax.Array, pages: Pages, tables: jax.Array, rows: Prefi
             out[mine] = shared.attend(q.at[mine], pool, line_of, (0, end), first).output()
 
     result = jax.new_ref(out)
-    overlapping.kernel(
+    launching.kernel(
         body,
         scratch_types=(_Shared.scratch(pages),),
         grid=(blocks, pages.heads * group),
@@ -104,36 +106,38 @@ def attention_decode(
 ) -> jax.Array:
     how, row_count = tiling(q, pages, rows, processors(), whole_rows), len(tables)
     tokens, columns = pl.cdiv(rows.width, how.tiles), pages.heads * how.tiles
-    division = divide(rows, how.shares, whole_rows)
+    schedule = split_pages(rows, how.splits, whole_rows)
     # A tile holds whole tokens, each with all the query heads of one KV head.
     tiled = q[: row_count * rows.width].reshape(row_count, rows.width, pages.heads, -1, HEAD).swapaxes(1, 2)
     tiled = jnp.pad(tiled, [(0, 0), (0, 0), (0, how.tiles * tokens - rows.width), (0, 0), (0, 0)])
     tiled = jnp.pad(tiled.reshape(-1, tokens * how.group, HEAD), [(0, 0), (0, TILE - tokens * how.group), (0, 0)])
 
     def body(q: Any, pool: Any, layer: Any, tables: Any, table: Any, parts: Any, mass: Any, shared: _Shared) -> None:
-        share, column, division = lax.axis_index("share"), lax.axis_index("column"), Division.of(table)
+        split, column, schedule = lax.axis_index("split"), lax.axis_index("column"), Schedule.of(table)
 
-        @pl.loop(division.first_row[share], division.end_row[share])
+        @pl.loop(schedule.first_row[split], schedule.end_row[split])
         def _(r: jax.Array) -> None:
-            first = jnp.maximum(division.first_place[share] - division.place[r], 0) * PAGE
-            end = jnp.minimum((division.end_place[share] - division.place[r]) * PAGE, division.length[r])
+            first = jnp.maximum(schedule.first_place[split] - schedule.place[r], 0) * PAGE
+            end = jnp.minimum((schedule.end_place[split] - schedule.place[r]) * PAGE, schedule.length[r])
 
             @pl.when(first < end)
             def _() -> None:
                 line_of = _lines(pages, layer, tables.at[r], lax.div(column, how.tiles))
-                lead, own = division.position[r] + lax.rem(column, how.tiles) * tokens, r * columns + column
-                state = shared.attend(q.at[pl.ds(own * TILE, TILE)], pool, line_of, (first, end), lead, how.group)
-                parts[share + r, column] = state.output()
-                mass[share + r, column] = state.peak + jnp.log2(state.total)
+                query_offset, own = schedule.position[r] + lax.rem(column, how.tiles) * tokens, r * columns + column
+                state = shared.attend(
+                    q.at[pl.ds(own * TILE, TILE)], pool, line_of, (first, end), query_offset, how.group
+                )
+                parts[split + r, column] = state.output()
+                mass[split + r, column] = state.peak + jnp.log2(state.total)
 
-    shape = (how.shares + row_count - 1, columns, TILE)
-    parts, mass = overlapping.kernel(
+    shape = (how.splits + row_count - 1, columns, TILE)
+    parts, mass = launching.kernel(
         body,
         out_type=(jax.ShapeDtypeStruct((*shape, HEAD), jnp.bfloat16), jax.ShapeDtypeStruct(shape, jnp.float32)),
         scratch_types=(_Shared.scratch(pages),),
-        grid=(how.shares, columns),
-        grid_names=("share", "column"),
+        grid=(how.splits, columns),
+        grid_names=("split", "column"),
         kernel_name="portable_attention_decode",
         compiler_params=compiler_params(),
-    )(tiled.reshape(-1, HEAD), pages.data.reshape(-1, HEAD), pages.layer, tables, division)
-    return merge(parts, mass, division, len(q), row_count, rows.width, how).reshape(q.shape)
+    )(tiled.reshape(-1, HEAD), pages.data.reshape(-1, HEAD), pages.layer, tables, schedule)
+    return merge(parts, mass, schedule, len(q), row_count, rows.width, how).reshape(q.shape)

@@ -1,6 +1,8 @@
-"""The chunked delta rule, in Hopper's two halves. The factors are its kernel on other instructions.
+"""The gated delta rule's chunked WY form: `common/delta_factors.py` on `mma`, and then the scan of the recurrent state.
 
-The scan has room for one block's inputs, not two. So they come in two batches, each while the other is in use.
+The scan's grid: (lanes of rows, value heads, halves of a head's value channels). One warpgroup, with its half of the
+state in registers. Shared memory has room for one block's inputs, so q, k and v come by `cp.async` while the factors
+are in use, and the reverse. Mosaic GPU places the barriers.
 """
 
 from collections.abc import Callable
@@ -12,27 +14,27 @@ from jax import Array, lax
 
 from jgdn.common.sizes import BLOCK
 from jgdn.pallas.cards import processors
-from jgdn.pallas.delta_state import DeltaState, DeltaWeights
-from jgdn.pallas.hopper import delta_factors as hopper
-from jgdn.pallas.hopper import overlapping
-from jgdn.pallas.hopper.delta_factors import (
+from jgdn.pallas.common import launching, mma
+from jgdn.pallas.common.delta_factors import (
     DECAY,
     HEAD,
     KEY_SCALE,
+    PART,
     QUERY_SCALE,
     by_column,
+    delta_factors,
     index,
     load_for_columns,
 )
-from jgdn.pallas.hopper.delta_scan import PART
-from jgdn.pallas.hopper.mosaic import pl, plgpu
-from jgdn.pallas.hopper.registers import load, store_transposed
-from jgdn.pallas.portable import mma
-from jgdn.pallas.portable.pipeline import compiler_params, start, tiles, wait
+from jgdn.pallas.common.launching import compiler_params
+from jgdn.pallas.common.mosaic import pl, plgpu
+from jgdn.pallas.common.registers import copy_tiles, load, store_transposed
+from jgdn.pallas.delta_state import DeltaState, DeltaWeights
+from jgdn.pallas.portable.pipeline import start, wait
 from jgdn.pallas.rows import PrefillRows
 
 
-class _Instructions(hopper.Instructions):
+class _Instructions:
     def publish(self) -> None:
         """Mosaic GPU has put a barrier after the store."""
 
@@ -52,17 +54,16 @@ class _Instructions(hopper.Instructions):
         a = mma.left(a.T) if a_transposed else mma.as_left(a) if mma.in_registers(a) else a
         return mma.times(a, b, transposed=b_transposed)
 
-    def merged(self, z: Array, corners: Callable[[], Array], overlap: Any, inverse: Any) -> Array:
+    def merged(self, z: Array, corners: Callable[[], Array], gram: Any, inverse: Any) -> Array:
         inverse[...] = z
-        masked = corners() * self.times(z, overlap).astype(z.dtype)
-        return mma.plus_product(z.astype(jnp.float32), mma.as_left(masked), inverse).astype(z.dtype)
+        masked = corners() * self.times(z, gram).astype(z.dtype)
+        return mma.plus_matmul(z.astype(jnp.float32), mma.as_left(masked), inverse).astype(z.dtype)
 
 
 def delta_chunk(
     qkv: Array, ba: Array, weights: DeltaWeights, state: DeltaState, rows: PrefillRows
 ) -> tuple[Array, DeltaState]:
-    """A block of the grid keeps half of a head's value channels in registers, as it walks through some rows."""
-    to_output, to_state, scales = hopper.delta_factors(qkv, ba, weights.A_log, weights.dt_bias, rows, _Instructions())
+    to_output, to_state, scales = delta_factors(qkv, ba, weights.A_log, weights.dt_bias, rows, _Instructions())
     heads, parts, row_count = state.memory.shape[2], HEAD // PART, rows.length.size
     key_heads = (qkv.shape[1] // HEAD - heads) // 2
     lanes = max(1, min(processors() // (heads * parts), row_count))
@@ -94,15 +95,15 @@ def delta_chunk(
                 start([(to_output.at[own], p), (to_state.at[own], m)])
                 values = plgpu.load(v.T, layout=plgpu.Layout.WGMMA).astype(jnp.float32)
                 error = values - mma.times(rounded, k, transposed=True) * by_column(key_scale)
-                # Dead tokens may hold NaN, which the next products would spread.
+                # Dead tokens may hold NaN, which the next matmuls would spread.
                 error = mma.as_left(jnp.where(index(1) < rows.length[row] - step * BLOCK, error, 0.0).astype(k.dtype))
                 output = mma.times(rounded, q, transposed=True) * by_column(query_scale)
 
                 wait()
                 pl.when(step + 1 < blocks)(lambda: fetch_tokens(block + 1))
-                output = mma.plus_product(output, error, p, transposed=True)
+                output = mma.plus_matmul(output, error, p, transposed=True)
                 store_transposed(out.at[pl.ds(block * BLOCK, BLOCK), pl.ds(channel, PART)], output)
-                state = mma.plus_product(state * decay, error, m)
+                state = mma.plus_matmul(state * decay, error, m)
 
                 @pl.when(rows.snapshot[block] >= 0)
                 def _() -> None:
@@ -121,10 +122,10 @@ def delta_chunk(
             pl.when(rows.length[row] > 0)(lambda: walk(row))
 
     memory = jax.new_ref(state.memory)
-    out = overlapping.kernel(
+    out = launching.kernel(
         body,
         out_type=jax.ShapeDtypeStruct((len(qkv), heads * HEAD), qkv.dtype),
-        scratch_types=[tiles(BLOCK, width) for width in (HEAD, HEAD, PART, BLOCK, HEAD)],
+        scratch_types=[copy_tiles(BLOCK, width) for width in (HEAD, HEAD, PART, BLOCK, HEAD)],
         grid=(lanes, heads, parts),
         grid_names=("lane", "head", "part"),
         kernel_name="portable_delta_scan",

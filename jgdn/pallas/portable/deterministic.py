@@ -1,4 +1,4 @@
-"""The products that otherwise split by the number of tokens, or leave a part to cuBLAS."""
+"""Batch-invariant forms of the ops that otherwise split by the number of tokens, or leave a matmul to cuBLAS."""
 
 from typing import Any
 
@@ -7,32 +7,32 @@ import jax.numpy as jnp
 
 from jgdn.pallas.activation import Activation
 from jgdn.pallas.cards import processors
-from jgdn.pallas.hopper.groups import activation_needs
-from jgdn.pallas.hopper.registers import TILE
-from jgdn.pallas.hopper.tilings import fixed_split
+from jgdn.pallas.common.groups import activation_needs
+from jgdn.pallas.common.registers import TILE
+from jgdn.pallas.common.tilings import fixed_split
 from jgdn.pallas.pages import Pages
 from jgdn.pallas.portable import attention
 from jgdn.pallas.portable.experts import routed_by
 from jgdn.pallas.portable.linear import in_stored_order, linear
-from jgdn.pallas.portable.matmul import product
+from jgdn.pallas.portable.matmul import matmul
 from jgdn.pallas.rows import DecodeRows
 from jgdn.pallas.weights import Dense, Experts, Weight
 
 
-def product_needs(a: Any, w: Weight, *_: Any, parts: int = 1, **__: Any) -> dict[str, bool]:
+def matmul_needs(a: Any, w: Weight, *_: Any, parts: int = 1, **__: Any) -> dict[str, bool]:
     return activation_needs(a) | {f"whole tiles of {TILE} weight rows": w.shape[0] % (parts * TILE) == 0}
 
 
-def _small_product(x: jax.Array, w: jax.Array, dtype: Any) -> jax.Array:
-    return product(x, Dense(jnp.pad(w.astype(x.dtype), ((0, -len(w) % TILE), (0, 0)))), dtype=dtype)[0, :, : len(w)]
+def _small_matmul(x: jax.Array, w: jax.Array, dtype: Any) -> jax.Array:
+    return matmul(x, Dense(jnp.pad(w.astype(x.dtype), ((0, -len(w) % TILE), (0, 0)))), dtype=dtype)[0, :, : len(w)]
 
 
 def output_projection(a: Activation, w: Weight) -> jax.Array:
-    return product(in_stored_order(a.dense(), w), w, split=fixed_split(w.shape, 2 * processors()))
+    return matmul(in_stored_order(a.dense(), w), w, split=fixed_split(w.shape, 2 * processors()))
 
 
 def delta_projection(a: Activation, qkvz: Weight, ba: Dense) -> tuple[jax.Array, jax.Array]:
-    return linear(a, qkvz), _small_product(a.dense(), ba.w, a.dtype)
+    return linear(a, qkvz), _small_matmul(a.dense(), ba.w, a.dtype)
 
 
 def attention_decode(q: jax.Array, pages: Pages, tables: jax.Array, rows: DecodeRows) -> jax.Array:
@@ -40,4 +40,4 @@ def attention_decode(q: jax.Array, pages: Pages, tables: jax.Array, rows: Decode
 
 
 def experts(a: Activation, moe: Experts, live: jax.Array, *, top_k: int) -> jax.Array:
-    return routed_by(_small_product(a.dense(), moe.router, jnp.float32), a, moe, live, top_k)
+    return routed_by(_small_matmul(a.dense(), moe.router, jnp.float32), a, moe, live, top_k)

@@ -1,15 +1,15 @@
-"""The mixture-of-experts block. Tokens are copied into expert order, and each tile of them takes a plain product."""
+"""The mixture-of-experts block, as a grouped GEMM on tokens that are sorted by expert and padded to whole tiles."""
 
 import jax
 import jax.numpy as jnp
 
 from jgdn.common.sizes import GROUP
 from jgdn.pallas.activation import Activation
+from jgdn.pallas.common import expert_routing, expert_sort
+from jgdn.pallas.common.groups import activation_needs
 from jgdn.pallas.grouped import Grouped
-from jgdn.pallas.hopper import expert_order, expert_routing
-from jgdn.pallas.hopper.groups import activation_needs
 from jgdn.pallas.portable import linear
-from jgdn.pallas.portable.matmul import MOST, product
+from jgdn.pallas.portable.matmul import MOST, matmul
 from jgdn.pallas.weights import Experts, Weight
 
 
@@ -37,12 +37,12 @@ def routed_by(logits: jax.Array, a: Activation, moe: Experts, live: jax.Array, t
     x, count, (gate_up, down) = a.dense(), len(moe.router), moe.routed
     routes = expert_routing.choose(logits[None], x, moe.shared_gate, live, top_k)
     tile = next((rows for rows in (8, 16, 32, 64) if rows >= 1.75 * len(x) * top_k / count), MOST)
-    ordered = expert_order.dispatch(expert_routing.Tokens(x), routes, top_k, tile, run=tile, shared=False)
+    ordered = expert_sort.dispatch(expert_routing.Tokens(x), routes, top_k, tile, run=tile, shared=False)
     y, rows, owners = ordered.tokens.values, ordered.rows, ordered.tiles.owner
 
-    y = product(_input(y, gate_up, owners), gate_up, gated=True, owners=owners)[0]
-    y = product(_input(y, down, owners), down, owners=owners)[0]
+    y = matmul(_input(y, gate_up, owners), gate_up, gated=True, owners=owners)[0]
+    y = matmul(_input(y, down, owners), down, owners=owners)[0]
     shared = linear.linear(linear.swiglu(a, moe.shared.gate_up, fp8=False), moe.shared.down)
     return jnp.stack(
-        [expert_order.combine(y, rows, routes.share), (routes.share[:, top_k, None] * shared).astype(x.dtype)]
+        [expert_sort.combine(y, rows, routes.weight), (routes.weight[:, top_k, None] * shared).astype(x.dtype)]
     )

@@ -1,4 +1,4 @@
-"""Copies from global to shared memory that run while a warpgroup computes."""
+"""A multi-stage `cp.async` pipeline: copies from global to shared memory that run while the warpgroup computes."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -7,24 +7,12 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jgdn.pallas.hopper.mosaic import arith, inline, ir, llvm, mgpu, nvvm, pl, plgpu
-from jgdn.pallas.hopper.registers import THREADS, swizzled
+from jgdn.pallas.common.mosaic import arith, inline, ir, llvm, mgpu, nvvm, pl, plgpu
+from jgdn.pallas.common.registers import THREADS
 
 Carry = TypeVar("Carry")
-Copy = tuple[Any, Any]  # a slice of a matrix in global memory, and `tiles` of its shape
+Copy = tuple[Any, Any]  # a slice of a matrix in global memory, and `copy_tiles` of its shape
 PIECE = 16  # bytes that a thread copies at once
-
-
-def compiler_params() -> Any:
-    """Mosaic GPU places the barriers."""
-    return plgpu.CompilerParams(approx_math=True, lowering_semantics=plgpu.LoweringSemantics.Lane)
-
-
-def tiles(*shape: int, dtype: Any = jnp.bfloat16) -> Any:
-    """Shared memory in the widest tiles that four warps can divide for a copy."""
-    row_tiles, row_bytes = shape[-2] // 8, shape[-1] * jnp.dtype(dtype).itemsize
-    widths = (w for w in (128, 64, 32) if row_bytes % w == 0 and row_tiles * (row_bytes // w) % 4 == 0)
-    return swizzled(shape, dtype, next(widths))
 
 
 def start(copies: Sequence[Copy]) -> None:

@@ -14,11 +14,11 @@ import numpy as np
 
 from jgdn.model.config import SHAPES
 from jgdn.pallas.activation import Activation
+from jgdn.pallas.common.expert_routing import Routes, choose
+from jgdn.pallas.common.expert_sort import Sorted, combine
+from jgdn.pallas.common.groups import with_fp8
 from jgdn.pallas.experts import experts_reference
-from jgdn.pallas.hopper.expert_order import Sorted, combine
-from jgdn.pallas.hopper.expert_routing import Routes, choose
-from jgdn.pallas.hopper.experts import experts, mean_load, sort_tokens, sorted_products
-from jgdn.pallas.hopper.groups import with_fp8
+from jgdn.pallas.hopper.experts import experts, mean_load, sort_tokens, sorted_matmuls
 from jgdn.pallas.noise import Noise
 from jgdn.pallas.op import ROUNDED, random_like
 from jgdn.pallas.weights import Experts, Mlp
@@ -93,7 +93,7 @@ def matmuls(moe: Experts, tokens: int) -> Row:
     batches, routes = zip(*(route(a, moe) for a in activations), strict=True)
 
     def chain(_: Any, batches: list[Sorted], moe: Experts) -> list[jax.Array]:
-        return [sorted_products(batch, moe, mean_load(activations[0], moe, TOP_K)) for batch in batches]
+        return [sorted_matmuls(batch, moe, mean_load(activations[0], moe, TOP_K)) for batch in batches]
 
     outputs, want = jax.jit(chain)(None, batches, moe), reference(activations[0], moe, jnp.ones(tokens, bool))
     error = checked(jax.jit(combine)(outputs[0], batches[0].rows, routes[0].share), want, ROUNDED)

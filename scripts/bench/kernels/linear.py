@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jgdn.model.config import SHAPES
 from jgdn.pallas.activation import Activation
 from jgdn.pallas.cards import H100
-from jgdn.pallas.hopper.groups import with_fp8
+from jgdn.pallas.common.groups import with_fp8
 from jgdn.pallas.kernels import REFERENCES, Kernels
 from jgdn.pallas.linear import linear, output_projection, swiglu
 from jgdn.pallas.noise import Noise

@@ -1,4 +1,4 @@
-"""The first half of the chunked delta rule: what a block's tokens do to each other, whatever the state.
+"""The first half of the gated delta rule's chunked WY form: the UT transform, which does not depend on the state.
 
 With q and k normalised, and D and d as in `delta_chunk`, the decay factors out of the triangular system:
 
@@ -6,7 +6,8 @@ With q and k normalised, and D and d as in `delta_chunk`, the decay factors out 
     O = d·Q Sᵀ + P E                          P = D ∘ (tril(Q Kᵀ) Z)
     S ← d[last]·S + Eᵀ M                      M = D[last]·Zᵀ K
 
-No block waits for another here, so this kernel fills the card. It leaves P, M and d for `delta_scan`.
+It leaves P, M and d for the scan. Grid: (blocks of 64 tokens, value heads or their groups). One warpgroup. Shared
+memory: k, K Kᵀ, Z and staging for P and M, with one barrier for k's arrival.
 
 When keys repeat, the entries of Z nearly cancel. Rounded to bfloat16 they would all err the same way, and put the
 state off by a fifth. In P and M the cancelling is already done, so those are safe to round.
@@ -14,20 +15,23 @@ state off by a fifth. In P and M the cancelling is already done, so those are sa
 
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jgdn.common.sizes import BLOCK
-from jgdn.pallas.delta_state import L2_EPSILON
-from jgdn.pallas.hopper import PROCESSORS, overlapping
-from jgdn.pallas.hopper.mosaic import pl, plgpu
-from jgdn.pallas.hopper.registers import swizzled, times
+from jgdn.pallas.cards import H100
+from jgdn.pallas.common import launching
+from jgdn.pallas.common.launching import compiler_params
+from jgdn.pallas.common.mosaic import pl, plgpu
+from jgdn.pallas.common.registers import swizzled
+from jgdn.pallas.delta_state import L2_EPSILON, DeltaState
 from jgdn.pallas.rows import PrefillRows
 
 HEAD = 128  # K and V
+PART = 64  # value channels that a block of the scan carries: the height of a wgmma
 SQUARE = (BLOCK, BLOCK)
 KEY_SCALE, QUERY_SCALE, DECAY = range(3)  # the rows of `scales`
 LEAST_LOG2_DECAY = -40.0  # as good as zero, and it keeps the running sums small enough to subtract
@@ -39,10 +43,6 @@ class Factors(NamedTuple):
     to_output: Any  # bf16[T / BLOCK, Hv, BLOCK, BLOCK]  P
     to_state: Any  # bf16[T / BLOCK, Hv, BLOCK, K]  M
     scales: Any  # f32[T / BLOCK, Hv, 3, BLOCK]  d/|k|, d/(|q|·√K) and d: the scan multiplies q and k as they are stored
-
-
-def tiles(*shape: int, dtype: Any = jnp.bfloat16) -> Any:
-    return swizzled(shape, dtype)
 
 
 def index(axis: int, shape: tuple[int, ...] = SQUARE) -> Array:
@@ -84,7 +84,7 @@ def _column(ref: Any, first: Array, column: Array) -> Array:
 
 
 def _softplus(x: Array) -> Array:
-    """The fast logarithm is too coarse near 1, so small values, which are the long memories, take a series."""
+    """The fast logarithm is too coarse near 1, so small values, which are the slow decays, take a series."""
     e = jnp.exp(-jnp.abs(x))
     return jnp.maximum(x, 0.0) + jnp.where(e < 0.03, e * (1 - e * (1 / 2 - e * (1 / 3))), jnp.log(1 + e))
 
@@ -100,54 +100,32 @@ def _band(first: Array, width: Array | int) -> Array:
     return jnp.clip(reach.astype(jnp.float16) - distance, 0.0, 1.0)
 
 
-class Instructions:
-    """The steps that use Hopper's own instructions."""
+class Instructions(Protocol):
+    """The steps that differ between Hopper and other cards."""
 
     def publish(self) -> None:
         """Lets the tensor cores read what was just put in shared memory."""
-        plgpu.commit_smem()
 
-    def fetch(self, source: Any, target: Any, loaded: Any) -> None:
-        plgpu.copy_gmem_to_smem(source, target, loaded)
-
-    def wait(self, loaded: Any) -> None:
-        plgpu.barrier_wait(loaded)
-
-    def send(self, source: Any, target: Any) -> None:
-        plgpu.copy_smem_to_gmem(source, target)
-
-    def wait_until_sent(self, *, only_read: bool) -> None:
-        plgpu.wait_smem_to_gmem(0, wait_read_only=only_read)
-
-    def times(self, a: Any, b: Any, *, a_transposed: bool = False, b_transposed: bool = False) -> Array:
-        return times(a.transpose((1, 0)) if a_transposed else a, b.transpose((1, 0)) if b_transposed else b)
-
-    def merged(self, z: Array, corners: Callable[[], Array], overlap: Any, inverse: Any) -> Array:
-        """z + (corners ∘ (z overlap)) z, with z left in `inverse`."""
-
-        def multiply(left: Any, merged: Any) -> Array:
-            plgpu.wgmma(left, z, overlap)
-            inverse[...] = z
-            self.publish()
-            masked = corners() * left[...]
-            merged[...] = z
-            plgpu.wgmma(merged, masked, inverse)
-            return merged[...]
-
-        return pl.run_scoped(multiply, *[plgpu.ACC(SQUARE, jnp.float16)] * 2)
+    def fetch(self, source: Any, target: Any, loaded: Any) -> None: ...
+    def wait(self, loaded: Any) -> None: ...
+    def send(self, source: Any, target: Any) -> None: ...
+    def wait_until_sent(self, *, only_read: bool) -> None: ...
+    def times(self, a: Any, b: Any, *, a_transposed: bool = False, b_transposed: bool = False) -> Array: ...
+    def merged(self, z: Array, corners: Callable[[], Array], gram: Any, inverse: Any) -> Array:
+        """z + (corners ∘ (z gram)) z, with z left in `inverse`."""
 
 
-def _invert(use: Instructions, beta: Array, overlap: Any, inverse: Any) -> None:
-    """Leaves Z in `inverse`, given β and `overlap` = −tril(K Kᵀ, −1).
+def _invert(use: Instructions, beta: Array, gram: Any, inverse: Any) -> None:
+    """Leaves Z in `inverse`, given β and `gram` = −tril(K Kᵀ, −1).
 
     Diagonal blocks are merged in pairs, from 1 × 1 up: the corner of a pair is Z₂ · overlap₂₁ · Z₁. Every value on the
-    way is about 1 at most, so float16 holds it. A power series would need fewer products, but for equal keys its terms
+    way is about 1 at most, so float16 holds it. A power series would need fewer matmuls, but for equal keys its terms
     reach 10¹⁷ before they cancel.
     """
 
     def merge(level: Array, z: Array) -> Array:
         size = 1 << level
-        return use.merged(z, lambda: _band((_tokens(0) & -size) ^ size, size), overlap, inverse)
+        return use.merged(z, lambda: _band((_tokens(0) & -size) ^ size, size), gram, inverse)
 
     diagonal = _band(_tokens(0), 1) * by_row(beta.astype(jnp.float16))
     inverse[...] = lax.fori_loop(0, BLOCK.bit_length() - 1, merge, diagonal)
@@ -167,13 +145,13 @@ def delta_factors(
     blocks, heads = ba.shape[0] // BLOCK, ba.shape[1] // 2
     key_heads = (qkv.shape[1] // HEAD - heads) // 2
     group = heads // key_heads
-    each = 1 if blocks * heads <= 6 * PROCESSORS else group
+    each = 1 if blocks * heads <= 6 * H100.processors else group
 
     def body(
         qkv: Any, ba: Any, A_log: Any, dt_bias: Any, rows: PrefillRows,
         to_output: Any, to_state: Any, scales: Any, *scratch: Any,
     ) -> None:  # fmt: skip
-        wide, square, k, overlap, inverse, turn, loaded = scratch
+        wide, square, k, gram, inverse, turn, loaded = scratch
         # Last block first: the scan starts with the factors that were written last, and are still in the L2 cache.
         block, first_head = blocks - 1 - lax.axis_index("block"), lax.axis_index("heads") * each
         row, first, key_head = rows.owner[block], block * BLOCK, lax.div(first_head, group)
@@ -198,7 +176,7 @@ def delta_factors(
             use.publish()
 
             earlier = _band(_tokens(0) - BLOCK, BLOCK)
-            overlap[...] = -use.times(k, k, b_transposed=True).astype(jnp.float16) * earlier
+            gram[...] = -use.times(k, k, b_transposed=True).astype(jnp.float16) * earlier
             use.publish()
             seen = _band(_tokens(0) - (BLOCK - 1), BLOCK)
             qk = use.times(q, k, b_transposed=True).astype(jnp.float16) * seen
@@ -214,7 +192,7 @@ def delta_factors(
                 scales[block, head, QUERY_SCALE] = decay * q_scale * HEAD**-0.5
                 scales[block, head, DECAY] = decay
 
-                _invert(use, jnp.where(is_live, lax.logistic(b), 0.0), overlap, inverse)
+                _invert(use, jnp.where(is_live, lax.logistic(b), 0.0), gram, inverse)
 
                 use.wait_until_sent(only_read=True)
                 spans = jnp.minimum(by_row(total) - turned(total), 0.0)
@@ -223,9 +201,9 @@ def delta_factors(
                 @pl.when(wants_state)
                 def _() -> None:
                     to_end = by_row(jnp.exp2(turn[BLOCK - 1] - total))
-                    for half in pl.ds(0, BLOCK), pl.ds(BLOCK, BLOCK):  # one product would hold twice the registers
-                        product = use.times(inverse, k.at[:, half], a_transposed=True)
-                        wide[:, half] = (product * to_end).astype(wide.dtype)
+                    for half in pl.ds(0, BLOCK), pl.ds(BLOCK, BLOCK):  # one matmul would hold twice the registers
+                        matmul = use.times(inverse, k.at[:, half], a_transposed=True)
+                        wide[:, half] = (matmul * to_end).astype(wide.dtype)
 
                 use.publish()
                 use.send(square, to_output.at[block, head])
@@ -233,7 +211,7 @@ def delta_factors(
 
             use.wait_until_sent(only_read=False)
 
-    factors = overlapping.kernel(
+    factors = launching.kernel(
         body,
         out_type=(
             jax.ShapeDtypeStruct((blocks, heads, *SQUARE), qkv.dtype),
@@ -241,19 +219,24 @@ def delta_factors(
             jax.ShapeDtypeStruct((blocks, heads, 3, BLOCK), jnp.float32),
         ),
         scratch_types=(
-            tiles(BLOCK, HEAD),  # k as it arrives, then each M as it leaves
-            tiles(*SQUARE),  # each P as it leaves
-            tiles(BLOCK, HEAD, dtype=jnp.float16),
-            tiles(*SQUARE, dtype=jnp.float16),
-            tiles(*SQUARE, dtype=jnp.float16),
+            swizzled((BLOCK, HEAD)),  # k as it arrives, then each M as it leaves
+            swizzled(SQUARE),  # each P as it leaves
+            swizzled((BLOCK, HEAD), jnp.float16),
+            swizzled(SQUARE, jnp.float16),
+            swizzled(SQUARE, jnp.float16),
             plgpu.SMEM((BLOCK,), jnp.float32),
             plgpu.Barrier(),
         ),
         grid=(blocks, heads // each),
         grid_names=("block", "heads"),
         kernel_name="delta_factors",
-        compiler_params=plgpu.CompilerParams(
-            approx_math=True, reduction_scratch_bytes=0, lowering_semantics=plgpu.LoweringSemantics.Lane
-        ),
+        compiler_params=compiler_params(reduction_scratch_bytes=0),
     )(qkv, ba, A_log, dt_bias, rows)
     return Factors(*factors)
+
+
+def delta_chunk_needs(qkv: Array, ba: Array, weights: Any, state: DeltaState, _: Any) -> dict[str, bool]:
+    return {
+        "bfloat16": qkv.dtype == ba.dtype == jnp.bfloat16,
+        f"heads of {HEAD} × {HEAD}": state.memory.shape[3:] == (HEAD, HEAD),
+    }

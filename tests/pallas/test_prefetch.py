@@ -5,9 +5,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jgdn.pallas.hopper import read_ahead
-from jgdn.pallas.hopper.mosaic import plgpu
-from jgdn.pallas.hopper.registers import launch
+from jgdn.pallas.common import prefetch
+from jgdn.pallas.common.launching import launch
+from jgdn.pallas.common.mosaic import plgpu
 from tests.pallas.conftest import needs_mosaic, run_kernel
 
 pytestmark = needs_mosaic
@@ -16,7 +16,7 @@ pytestmark = needs_mosaic
 @pytest.fixture
 def small(monkeypatch):
     for name, value in {"LEAST_BYTES": 0, "PIECES": 9, "READERS": 4}.items():
-        monkeypatch.setattr(read_ahead, name, value)
+        monkeypatch.setattr(prefetch, name, value)
 
 
 @pytest.mark.skipif(jax.default_backend() == "gpu", reason="only the interpreter can report a request")
@@ -33,8 +33,8 @@ def test_each_wanted_piece_is_asked_for_once(small, monkeypatch, grid, turn, wan
         plgpu.inline_mgpu(arg_types=(plgpu.RefType(write=False),))(report)(piece)
 
     def kernel(weight):
-        ahead, out_type = read_ahead.from_the_start(weight, turn), jax.ShapeDtypeStruct((1,), jnp.int32)
-        return launch("idle", *read_ahead.with_readers(lambda _: None, grid, ahead), out_type)(ahead)
+        ahead, out_type = prefetch.from_the_start(weight, turn), jax.ShapeDtypeStruct((1,), jnp.int32)
+        return launch("idle", *prefetch.with_readers(lambda _: None, grid, ahead), out_type)(ahead)
 
     monkeypatch.setattr("jax.experimental.pallas.mosaic_gpu.async_prefetch", reported)
     run_kernel(kernel, np.arange(20, dtype=np.int32).repeat(64 * 64).reshape(-1, 512))

@@ -1,6 +1,6 @@
-"""From fields of 2, 4 or 8 bits to bfloat16, two at a time, by shifts and masks: older cards convert none of them.
+"""Dequantises fields of 2, 4 or 8 bits to bfloat16, two at a time, by shifts and masks: older cards convert none.
 
-Each takes 16-bit words in a layout whose threads hold pairs, and the place of the field's lowest bit.
+Most of these take 16-bit words in a layout whose threads hold pairs, and the place of the field's lowest bit.
 """
 
 from typing import Any
@@ -11,11 +11,12 @@ import numpy as np
 from jax import lax
 
 from jgdn.jax_internals import from_registers
+from jgdn.pallas.common.mma import inline_map
+from jgdn.pallas.common.mosaic import ir, llvm, mgpu, pl, plgpu
 from jgdn.pallas.grouped import Code
-from jgdn.pallas.hopper.mosaic import ir, llvm, mgpu
-from jgdn.pallas.portable.mma import inline_map
 
 OFFSET = 128  # with this exponent, the last bit of a bfloat16 is worth 1
+LINES = 16  # of an FP8 page, that are widened at a time
 AND_THEN_OR = 0xEA  # the truth table of a & b | c
 
 
@@ -88,3 +89,16 @@ def _rescaled(bits: jax.Array, power: int) -> jax.Array:
     exponent, mantissa = (bits.astype(jnp.int32) >> 7) & 0xFF, bits.astype(jnp.int32) & 0x7F
     size = jnp.ldexp((mantissa + 128.0 * (exponent > 0)), jnp.maximum(exponent, 1) + power - 134)
     return jnp.where(bits >> 15 == 1, -size, size).astype(jnp.bfloat16)
+
+
+def widen_lines(stored: Any, wide: Any, at_once: int = LINES) -> None:
+    """u8[lines, d] -> bf16[lines, d]. Any byte gives a finite number, so a page's unwritten tail does no harm.
+
+    More lines `at_once` are quicker, and take a register each.
+    """
+    layout = plgpu.Layout.SMEM_GMEM_COPY((at_once, wide.shape[1]), jnp.bfloat16, swizzle=128)
+
+    @pl.loop(0, wide.shape[0] // at_once)
+    def _(i: jax.Array) -> None:
+        lines = pl.ds(i * at_once, at_once)
+        wide[lines] = fp8_bytes(plgpu.load(stored.at[lines], layout=layout, optimized=False), layout)

@@ -1,4 +1,8 @@
-"""The residual norm, and the two mixers' output gates."""
+"""Fused residual add and RMSNorm, and the two mixers' output gates, which are elementwise kernels of `groups`.
+
+The norm's grid: (tokens). Each warpgroup takes some groups of the token's columns and puts their sums of squares in
+shared memory; after one barrier, all read the total.
+"""
 
 import math
 from functools import partial
@@ -9,12 +13,12 @@ import jax.numpy as jnp
 
 from jgdn.common.sizes import GROUP
 from jgdn.pallas.activation import Activation
-from jgdn.pallas.hopper import overlapping
-from jgdn.pallas.hopper.groups import (
+from jgdn.pallas.cards import is_portable
+from jgdn.pallas.common import launching
+from jgdn.pallas.common.groups import (
     Ref,
     activation_needs,
     activation_type,
-    compiler_params,
     group_layout,
     load_groups,
     map_groups,
@@ -22,8 +26,9 @@ from jgdn.pallas.hopper.groups import (
     round_groups,
     sigmoid,
 )
-from jgdn.pallas.hopper.mosaic import pl, plgpu
-from jgdn.pallas.hopper.registers import lane_layout, spread
+from jgdn.pallas.common.launching import compiler_params
+from jgdn.pallas.common.mosaic import pl, plgpu
+from jgdn.pallas.common.registers import lane_layout, spread
 from jgdn.pallas.weights import FP8
 
 
@@ -35,7 +40,7 @@ def add_norm(
     x: jax.Array, residual: jax.Array, weight: jax.Array, *, eps: float, fp8: bool, values: bool = True
 ) -> tuple[Activation, jax.Array]:
     """A block for each token, whose row it sees as [groups, GROUP]."""
-    tokens, width = residual.shape
+    (tokens, width), fp8 = residual.shape, fp8 and not is_portable()
     out_type = activation_type(tokens, width, values=values or not fp8, fp8=fp8)
     shape = (tokens, width // GROUP, GROUP)
     rows = math.gcd(width // GROUP, 8)
@@ -45,8 +50,8 @@ def add_norm(
     def body(x: Ref, residual: Ref, weight: Ref, out: Activation, total_out: Ref, squares: Ref, summed: Ref) -> None:
         token, mine = jax.lax.axis_index("token"), pl.ds(jax.lax.axis_index("warpgroup") * rows, rows)
         gain = load_groups(weight.at[mine])
-        overlapping.await_inputs()
-        terms = [load_groups(x.at[share, token, mine]) for share in range(x.shape[0])]
+        launching.await_inputs()
+        terms = [load_groups(x.at[k_split, token, mine]) for k_split in range(x.shape[0])]
         total = sum(terms, load_groups(residual.at[token, mine])).astype(jnp.bfloat16)
         wide = total.astype(jnp.float32)
         squares[mine] = (wide * wide).sum(axis=1)
@@ -62,7 +67,7 @@ def add_norm(
 
     total_type = jax.ShapeDtypeStruct(shape, jnp.bfloat16)
     grouped = out_type.replace(values=out_type.values and total_type, fp8=out_type.fp8 and total_type.update(dtype=FP8))
-    out, total = overlapping.kernel(
+    out, total = launching.kernel(
         body,
         brief=True,
         starts_early=True,

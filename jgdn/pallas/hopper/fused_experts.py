@@ -1,4 +1,9 @@
-"""The experts' two products for a few tokens, which stay where they are."""
+"""Fused MoE for a few tokens: both matmuls of every chosen expert in one launch, with no sorting.
+
+Grid: (choices × an expert's tiles in both matmuls). One warpgroup, whose ticket names its tile; it ends at once unless
+its choice is the first of that expert. The gate-and-up tiles have the lower tickets, and a down tile waits for its
+expert's (`signals`). Shared memory: the ticket, and the ring of `expert_tile`.
+"""
 
 import functools
 from collections.abc import Callable
@@ -9,10 +14,11 @@ import jax.numpy as jnp
 from jax import lax
 
 from jgdn.common.sizes import GROUP
-from jgdn.pallas.hopper.expert_routing import CHOICES, Routes, Tokens
+from jgdn.pallas.common.expert_routing import CHOICES, Routes, Tokens
+from jgdn.pallas.common.launching import launch
+from jgdn.pallas.common.mosaic import pl, plgpu
+from jgdn.pallas.common.registers import TILE, column_layout, iota, lane_layout, load
 from jgdn.pallas.hopper.expert_tile import Weights, by_token, gated_hidden, hidden_type_of, multiply
-from jgdn.pallas.hopper.mosaic import pl, plgpu
-from jgdn.pallas.hopper.registers import TILE, column_layout, iota, lane_layout, launch, load
 from jgdn.pallas.hopper.signals import signal, take_ticket, wait_for
 
 NextUser = Callable[[Any], jax.Array]  # from a place in the routing table on, the first that names the same expert
@@ -31,28 +37,28 @@ def _serve_expert(experts: jax.Array, place: jax.Array, serve: Callable[[jax.Arr
 
 
 def _write_weighted(
-    out: Any, columns: Any, share: Any, first: tuple[jax.Array, jax.Array], next_user: NextUser, buffer: Any
+    out: Any, columns: Any, weight: Any, first: tuple[jax.Array, jax.Array], next_user: NextUser, buffer: Any
 ) -> None:
-    """For each token that chose the expert: its row of `buffer`, times its share. `first` is a place and its share."""
+    """Writes the rows of `buffer` whose tokens chose the expert, weighted. `first` is a place and its weight."""
 
     def one(carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-        user, weight = carry
+        user, own = carry
         token, following = pl.ds(lax.div(user, CHOICES), 1), next_user(user + 1)
-        y = weight * load(buffer.at[token], column_layout())
+        y = own * load(buffer.at[token], column_layout())
         out[lax.rem(user, CHOICES), token, columns] = y.astype(out.dtype)
-        return following, share[lax.min(following, share.shape[0] - 1)]
+        return following, weight[lax.min(following, weight.shape[0] - 1)]
 
-    lax.while_loop(lambda carry: carry[0] < share.shape[0], one, first)
+    lax.while_loop(lambda carry: carry[0] < weight.shape[0], one, first)
 
 
-def few_tokens(x: Tokens, gate_up: Weights, down: Weights, routes: Routes, choices: int) -> jax.Array:
+def fused_experts(x: Tokens, gate_up: Weights, down: Weights, routes: Routes, choices: int) -> jax.Array:
     """The weighted output of each token's each choice: [choices, T, D].
 
-    It is one launch, so that the second products' weights are on their way while the last of the first ones end.
+    It is one launch, so that the second matmuls' weights are on their way while the last of the first ones end.
     """
     (tokens, width), jobs = x.values.shape, len(x.values) * choices
     hidden_type = hidden_type_of(jobs * tokens, down)
-    firsts, seconds = hidden_type.values.shape[1] // TILE, width // GROUP  # an expert's blocks in each product
+    firsts, seconds = hidden_type.values.shape[1] // TILE, width // GROUP  # an expert's blocks in each matmul
 
     def locate(index: jax.Array, blocks: int) -> tuple[jax.Array, Any, jax.Array]:
         """A block's place in the routing table, that place's hidden rows, and which of its blocks this is."""
@@ -60,8 +66,8 @@ def few_tokens(x: Tokens, gate_up: Weights, down: Weights, routes: Routes, choic
         place = lax.div(job, choices) * CHOICES + lax.rem(job, choices)
         return place, pl.ds(job * tokens, tokens), lax.rem(index, blocks)
 
-    def body(tables: tuple[Any, Any], x: Tokens, weights: Any, signals: Any, outputs: Any, ticket: Any) -> None:
-        (table, share), (gate_up, down), (out, hidden) = tables, weights, outputs
+    def body(tables: tuple[Any, Any], x: Tokens, matrices: Any, signals: Any, outputs: Any, ticket: Any) -> None:
+        (table, weight), (gate_up, down), (out, hidden) = tables, matrices, outputs
         experts = load(table, lane_layout(CHOICES))  # in flight while the ticket is taken
         index = take_ticket(signals, signals.shape[0] - 1, ticket)  # no choice has a token's last column
 
@@ -76,20 +82,22 @@ def few_tokens(x: Tokens, gate_up: Weights, down: Weights, routes: Routes, choic
 
         def second() -> None:
             place, rows, block = locate(index - jobs * firsts, seconds)
-            row, own_share = block * GROUP, share[place]
+            row, own_weight = block * GROUP, weight[place]
 
             def serve(expert: jax.Array, next_user: NextUser) -> None:
                 wait = functools.partial(wait_for, signals, place, firsts)
-                write = functools.partial(_write_weighted, out, pl.ds(row, GROUP), share, (place, own_share), next_user)
+                write = functools.partial(
+                    _write_weighted, out, pl.ds(row, GROUP), weight, (place, own_weight), next_user
+                )
                 by_token(multiply(down, expert, (row, row + TILE), hidden, rows, wait), write)
 
             _serve_expert(experts, place, serve)
 
         lax.cond(index < jobs * firsts, first, second)
 
-    table, share, signals = (each.reshape(-1) for each in (routes.expert, routes.share, routes.signals))
+    table, weight, signals = (each.reshape(-1) for each in (routes.expert, routes.weight, routes.signals))
     out_type = jax.ShapeDtypeStruct((choices, tokens, width), jnp.bfloat16), hidden_type
     kernel = launch(
-        "expert_products", body, {"block": jobs * (firsts + seconds)}, out_type, [plgpu.SMEM((1,), jnp.int32)]
+        "expert_matmuls", body, {"block": jobs * (firsts + seconds)}, out_type, [plgpu.SMEM((1,), jnp.int32)]
     )
-    return kernel((table, share), x, (gate_up, down), jax.new_ref(signals))[0]
+    return kernel((table, weight), x, (gate_up, down), jax.new_ref(signals))[0]

@@ -1,4 +1,4 @@
-"""Products on the tensor cores, from registers. A result has the layout that Hopper's has, `Layout.WGMMA`."""
+"""Small matmuls by `mma`, which every card has. A result has the layout of Hopper's, `Layout.WGMMA`."""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jgdn.jax_internals import from_registers
-from jgdn.pallas.hopper.mosaic import inline, mgpu, pl, plgpu
+from jgdn.pallas.common.mosaic import inline, mgpu, pl, plgpu
 
 DEPTH, WIDTH = 64, 32  # of the piece of a right operand that is in registers at a time, if it is stored transposed
 
@@ -41,12 +41,12 @@ def _relisted(x: jax.Array, old: Any, new: Any) -> jax.Array:
 
 
 def as_left(x: jax.Array) -> jax.Array:
-    """A result as the next product's left operand."""
+    """A result as the next matmul's left operand."""
     return _relisted(x, plgpu.Layout.WGMMA, left_layout())
 
 
 def as_result(x: jax.Array) -> jax.Array:
-    """The reverse. Hopper's products take their left operand so."""
+    """The reverse. Hopper's matmuls take their left operand so."""
     return _relisted(x, left_layout(), plgpu.Layout.WGMMA)
 
 
@@ -70,7 +70,7 @@ def left(ref: Any) -> jax.Array:
     return plgpu.load(ref, layout=left_layout())
 
 
-def plus_product(total: jax.Array, a: Any, b: Any, *, transposed: bool = False) -> jax.Array:
+def plus_matmul(total: jax.Array, a: Any, b: Any, *, transposed: bool = False) -> jax.Array:
     """total + a b, or a bᵀ. `b` is in shared memory, and `a` is there too or in registers as a left operand."""
     depth, width = b.shape[::-1] if transposed else b.shape
     step = WIDTH if transposed else DEPTH
@@ -86,4 +86,4 @@ def plus_product(total: jax.Array, a: Any, b: Any, *, transposed: bool = False) 
 
 
 def times(a: Any, b: Any, *, transposed: bool = False) -> jax.Array:
-    return plus_product(zeros(a.shape[0], b.shape[0 if transposed else 1]), a, b, transposed=transposed)
+    return plus_matmul(zeros(a.shape[0], b.shape[0 if transposed else 1]), a, b, transposed=transposed)

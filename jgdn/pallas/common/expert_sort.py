@@ -1,4 +1,7 @@
-"""The moves of tokens into and out of expert order, in which each expert's lie together and are cut into tiles."""
+"""The MoE dispatch and combine: they copy tokens into rows that are sorted by expert, and sum the results back.
+
+Each one's grid: (tokens). One warpgroup, with no shared memory and no barriers.
+"""
 
 import math
 from functools import partial
@@ -9,10 +12,11 @@ import jax.numpy as jnp
 from jax import lax
 
 from jgdn.pallas.activation import SCALE_RUN
-from jgdn.pallas.hopper.expert_routing import Routes, Tokens
-from jgdn.pallas.hopper.mosaic import pl
-from jgdn.pallas.hopper.read_ahead import Ahead, with_readers
-from jgdn.pallas.hopper.registers import THREADS, column_layout, f32, iota, lane_layout, launch, load
+from jgdn.pallas.common.expert_routing import Routes, Tokens
+from jgdn.pallas.common.launching import launch
+from jgdn.pallas.common.mosaic import pl
+from jgdn.pallas.common.prefetch import Prefetch, with_readers
+from jgdn.pallas.common.registers import THREADS, column_layout, f32, iota, lane_layout, load
 
 
 class Tiles(NamedTuple):
@@ -35,12 +39,12 @@ def _row_layout(width: int, itemsize: int) -> Any:
 
 
 def dispatch(
-    source: Tokens, routes: Routes, top_k: int, tile: int, run: int, ahead: Ahead | None = None, *, shared: bool
+    source: Tokens, routes: Routes, top_k: int, tile: int, run: int, prefetch: Prefetch | None = None, *, shared: bool
 ) -> Sorted:
     """Copies each token to a row of each of its experts. A `tile` of rows is a multiple of a `run`.
 
     The shared expert, if it is wanted, is a token's last choice. Its tiles come first: they all read the same weights,
-    so at the end of a product they would leave memory idle.
+    so at the end of a matmul they would leave memory idle.
     """
     (x, scale), routed, choices = source, len(routes.load) - 1, top_k + shared
     (tokens, width), layout = x.shape, _row_layout(x.shape[1], x.dtype.itemsize)
@@ -95,20 +99,20 @@ def dispatch(
     scale_type = None if scale is None else array((len(scale), total + SCALE_RUN), jnp.float32)
     tiles = Tiles(*(array((length,), jnp.int32) for length in (*[most(tile)] * 3, 1)))
     out_type = Sorted(Tokens(array((total, width), x.dtype), scale_type), array((tokens, choices), jnp.int32), tiles)
-    kernel = launch("expert_dispatch", *with_readers(body, {"token": tokens}, ahead), out_type, brief=True)
-    return kernel(ahead, source, routes)
+    kernel = launch("expert_dispatch", *with_readers(body, {"token": tokens}, prefetch), out_type, brief=True)
+    return kernel(prefetch, source, routes)
 
 
-def combine(y: jax.Array, rows: jax.Array, share: jax.Array) -> jax.Array:
+def combine(y: jax.Array, rows: jax.Array, weight: jax.Array) -> jax.Array:
     """The weighted sum of each token's rows of y."""
     (tokens, choices), width = rows.shape, y.shape[1]
     layout = _row_layout(width, y.dtype.itemsize)
 
-    def body(y: Any, rows: Any, share: Any, out: Any) -> None:
+    def body(y: Any, rows: Any, weight: Any, out: Any) -> None:
         token = lax.axis_index("token")
         parts = [load(y.at[pl.ds(lax.max(rows[token, j], 0), 1)], layout) for j in range(choices)]
-        first, *rest = (share[token, j] * f32(part) for j, part in enumerate(parts))
+        first, *rest = (weight[token, j] * f32(part) for j, part in enumerate(parts))
         out[pl.ds(token, 1)] = sum(rest, first).astype(out.dtype)
 
     out_type = jax.ShapeDtypeStruct((tokens, width), y.dtype)
-    return launch("expert_combine", body, {"token": tokens}, out_type, brief=True)(y, rows, share)
+    return launch("expert_combine", body, {"token": tokens}, out_type, brief=True)(y, rows, weight)

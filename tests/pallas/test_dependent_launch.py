@@ -15,10 +15,9 @@ from jgdn.common.table import Bucket
 from jgdn.model.config import SHAPES, interleave_layers
 from jgdn.pallas import kernels
 from jgdn.pallas.cards import H100, lowering
+from jgdn.pallas.common.norm import add_norm
 from jgdn.pallas.hopper import tilings
-from jgdn.pallas.hopper.norm import add_norm
-from jgdn.pallas.hopper.products import product
-from jgdn.pallas.portable import elementwise
+from jgdn.pallas.hopper.matmul import matmul
 from tests.device.shapes import abstract_programs
 from tests.pallas.conftest import needs_mosaic
 from tests.pallas.test_linear import abstract
@@ -59,12 +58,12 @@ def early_accesses(traced, weights):
 @pytest.mark.parametrize(
     ("shape", "bucket", "options", "expected"),
     [
-        ("27B", Bucket(16, 1, False, 9), {"quantization": "fp8"}, {"fp8_product_pair", "add_norm", "rough_logits"}),
-        ("27B", Bucket(288, 32, False, 9), {"quantization": "fp8"}, {"fp8_product", "swiglu"}),
-        ("27B", Bucket(72, 8, False, 9), {"quantization": "int4"}, {"grouped_product"}),
+        ("27B", Bucket(16, 1, False, 9), {"quantization": "fp8"}, {"fp8_matmul_pair", "add_norm", "rough_logits"}),
+        ("27B", Bucket(288, 32, False, 9), {"quantization": "fp8"}, {"fp8_matmul", "swiglu"}),
+        ("27B", Bucket(72, 8, False, 9), {"quantization": "int4"}, {"grouped_matmul"}),
         ("35B-A3B", Bucket(128, 1, True, 1), {}, {"expert_logits"}),
-        ("0.8B", Bucket(8, 1, False, 1), {"deterministic": True, "devices": 4}, {"float32_product"}),  # pads a weight
-        ("27B", Bucket(128, 8, True, 9), {"deterministic": True, "quantization": "fp8"}, {"fp8_product_pair"}),
+        ("0.8B", Bucket(8, 1, False, 1), {"deterministic": True, "devices": 4}, {"float32_matmul"}),  # pads a weight
+        ("27B", Bucket(128, 8, True, 9), {"deterministic": True, "quantization": "fp8"}, {"fp8_matmul_pair"}),
     ],
 )
 def test_a_step_reads_only_its_weights_early(shape, bucket, options, expected, monkeypatch):
@@ -94,11 +93,11 @@ def signals(jaxpr, in_loop=False):
             yield from signals(part, in_loop or eqn.primitive.name in ("scan", "while"))
 
 
-def test_a_product_lets_the_next_kernel_start_late_and_a_norm_at_once():
+def test_a_matmul_lets_the_next_kernel_start_late_and_a_norm_at_once():
     """Results are the same either way, so only this shows a change that costs several per cent of a step."""
 
     def run(down, residual, weight):
-        return add_norm(product(down, tilings.for_product(down, may_split=True)), residual, weight, eps=1e-6, fp8=True)
+        return add_norm(matmul(down, tilings.for_matmul(down, may_split=True)), residual, weight, eps=1e-6, fp8=True)
 
     jaxpr = jax.make_jaxpr(run)(abstract(8, 5120, 17408), jnp.zeros((8, 5120), jnp.bfloat16), jnp.zeros(5120))
     assert list(signals(jaxpr)) == ["wait", "next, in the loop", "next", "wait"]
@@ -115,5 +114,5 @@ def test_a_weight_that_the_program_computes_is_found():
 def test_a_portable_kernel_has_no_instruction_that_ampere_lacks():
     x = jnp.zeros((8, 512), jnp.bfloat16)
     with lowering(4):
-        jaxpr = jax.make_jaxpr(partial(elementwise.add_norm, eps=1e-6, fp8=False))(x[None], x, jnp.zeros(512))
+        jaxpr = jax.make_jaxpr(partial(add_norm, eps=1e-6, fp8=False))(x[None], x, jnp.zeros(512))
     assert "mpmd_map" in str(jaxpr) and "griddepcontrol" not in str(jaxpr)

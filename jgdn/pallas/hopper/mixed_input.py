@@ -1,6 +1,6 @@
-"""The products' pipeline for grouped weights, when there are too many tokens for the portable product.
+"""Mixed-input GEMM: the matmuls' pipeline for grouped weights, when there are too many tokens for the portable one.
 
-Weights are widened to bfloat16 and scaled in registers, so the sums stay on the tensor cores to the last column.
+Weights are dequantised to bfloat16 in registers, so the sums stay on the tensor cores to the last column.
 """
 
 import dataclasses
@@ -13,16 +13,16 @@ import jax.numpy as jnp
 from jax import lax
 
 from jgdn.common.sizes import GROUP
-from jgdn.pallas.hopper.groups import Ref
-from jgdn.pallas.hopper.matmul import ROWS, SWIZZLE, Operands, Pipeline, Place, Tiling
-from jgdn.pallas.hopper.mosaic import pl, plgpu
-from jgdn.pallas.hopper.registers import swizzled
-from jgdn.pallas.portable import mma
-from jgdn.pallas.portable.formats import grouped_format, lines_of, scaled
+from jgdn.pallas.common import mma
+from jgdn.pallas.common.formats import grouped_format, scaled, scales_and_zeros
+from jgdn.pallas.common.groups import Ref
+from jgdn.pallas.common.mosaic import pl, plgpu
+from jgdn.pallas.common.registers import swizzled
+from jgdn.pallas.hopper.pipeline import ROWS, SWIZZLE, Operands, Pipeline, Place, Tiling
 
 
 @dataclasses.dataclass
-class WideningPipeline(Pipeline):
+class MixedInputPipeline(Pipeline):
     """In the ring, `w` is the packed values and `w_scale` their lines."""
 
     @staticmethod
@@ -30,7 +30,7 @@ class WideningPipeline(Pipeline):
         w, span = source.w, t.depth * GROUP
         row_bytes = span * w.code.bits // 8
         values = swizzled((t.stages, parts, t.rows, row_bytes // 2), w.q.dtype, min(row_bytes, SWIZZLE))
-        lines = [plgpu.SMEM((t.stages, parts, span // w.group, t.rows), line.dtype) for line in lines_of(w)]
+        lines = [plgpu.SMEM((t.stages, parts, span // w.group, t.rows), line.dtype) for line in scales_and_zeros(w)]
         ring = Operands(values, swizzled((t.stages, t.tokens, span), source.x.dtype), lines)
         return ring, parts * (1 + len(lines)) + 1
 
@@ -40,7 +40,7 @@ class WideningPipeline(Pipeline):
 
     @property
     def together(self) -> int:
-        """Steps in one pass of the loop. With two products in it, each is widened while the other is multiplied."""
+        """Steps in one pass of the loop. With two matmuls in it, each is widened while the other is multiplied."""
         return 2 if len(self.pieces()) == 1 and self.source.w.shape[1] // self.span % 2 == 0 else 1
 
     def fetch_weights(self, at: Place, step: Any, stage: Any) -> None:
@@ -48,7 +48,7 @@ class WideningPipeline(Pipeline):
         for part in range(self.parts):
             rows, values = pl.ds(part * self.part_rows + at.row, self.tiling.rows), self.ring.w.at[stage, part]
             plgpu.copy_gmem_to_smem(w.q.at[rows, pl.ds(step * values.shape[1], values.shape[1])], values, full)
-            for line, ring in zip(lines_of(w), self.ring.w_scale, strict=True):
+            for line, ring in zip(scales_and_zeros(w), self.ring.w_scale, strict=True):
                 groups = pl.ds(step * ring.shape[2], ring.shape[2])
                 plgpu.copy_gmem_to_smem(line.at[groups, rows], ring.at[stage, part], full)
 

@@ -1,4 +1,4 @@
-"""Asks the L2 cache for the first experts' weights while a router's kernels run.
+"""Prefetches the first experts' weights into the L2 cache while the routing kernels run. Only Hopper asks for it.
 
 Memory is idle during those, about 3 µs each. They gain blocks that fill the pause with requests, and change no result.
 """
@@ -11,38 +11,38 @@ import jax
 from flax import struct
 from jax import lax
 
-from jgdn.pallas.hopper.mosaic import pl, plgpu
+from jgdn.pallas.common.mosaic import pl, plgpu
 
 PIECE = 64, 256  # the rows of one request, and their bytes
 PIECES = 400  # about as many as memory delivers in a pause
 READERS = 96  # blocks that ask for them
-LEAST_BYTES = 30e6  # a product that reads less ends no sooner
+LEAST_BYTES = 30e6  # a matmul that reads less ends no sooner
 
 Grid = dict[str, int]
 
 
-class Ahead(struct.PyTreeNode):
+class Prefetch(struct.PyTreeNode):
     pieces: Any  # [n, *PIECE]  a weight's bytes, in their order
     wanted: range = struct.field(pytree_node=False)
 
 
-def from_the_start(weight: Any, turn: int) -> Ahead | None:
+def from_the_start(weight: Any, turn: int) -> Prefetch | None:
     """For a stack of matrices that will be read in order. Each turn goes on from the last."""
     values = jax.tree.leaves(weight)[0]
     size = values.size * values.dtype.itemsize
     if size < LEAST_BYTES or size % math.prod(PIECE):
         return None
     pieces = values.reshape(-1, PIECE[0], PIECE[1] // values.dtype.itemsize)
-    return Ahead(pieces, range(len(pieces))[turn * PIECES : (turn + 1) * PIECES])
+    return Prefetch(pieces, range(len(pieces))[turn * PIECES : (turn + 1) * PIECES])
 
 
-def with_readers(body: Callable[..., None], grid: Grid, ahead: Ahead | None) -> tuple[Callable[..., None], Grid]:
-    """A kernel's body and grid, with the further blocks. Its first operand is then `ahead`."""
-    if ahead is None:
+def with_readers(body: Callable[..., None], grid: Grid, prefetch: Prefetch | None) -> tuple[Callable[..., None], Grid]:
+    """A kernel's body and grid, with the further blocks. Its first operand is then `prefetch`."""
+    if prefetch is None:
         return lambda _, *refs: body(*refs), grid
     (first, own), *others = grid.items()
     each = math.prod(size for _, size in others)
-    more, wanted = max(1, READERS // each), ahead.wanted
+    more, wanted = max(1, READERS // each), prefetch.wanted
 
     def read(pieces: Any) -> None:
         reader = lax.axis_index(first) - own
@@ -50,7 +50,7 @@ def with_readers(body: Callable[..., None], grid: Grid, ahead: Ahead | None) -> 
             reader = reader * size + lax.axis_index(name)
         pl.loop(wanted.start + reader, wanted.stop, step=more * each)(lambda i: plgpu.async_prefetch(pieces.at[i]))
 
-    def extended(ahead: Ahead, *refs: Any) -> None:
-        lax.cond(lax.axis_index(first) < own, lambda: body(*refs), lambda: read(ahead.pieces))
+    def extended(prefetch: Prefetch, *refs: Any) -> None:
+        lax.cond(lax.axis_index(first) < own, lambda: body(*refs), lambda: read(prefetch.pieces))
 
     return extended, grid | {first: own + more}

@@ -1,4 +1,7 @@
-"""Which experts each token goes to."""
+"""Top-k routing with softmax weights: which experts each token goes to.
+
+Grid: (runs of 4 tokens). One warpgroup, in which a warp has a token. No shared memory and no barriers.
+"""
 
 import functools
 import math
@@ -10,23 +13,11 @@ import numpy as np
 from jax import lax
 
 from jgdn.jax_internals import from_registers
+from jgdn.pallas.common.launching import launch
+from jgdn.pallas.common.mosaic import inline, llvm, mgpu, pl, plgpu
+from jgdn.pallas.common.prefetch import Prefetch, with_readers
+from jgdn.pallas.common.registers import WARPS, f32, iota, load, spread, warp_rows
 from jgdn.pallas.float_order import flip_negative
-from jgdn.pallas.hopper import overlapping
-from jgdn.pallas.hopper.mosaic import inline, llvm, mgpu, pl, plgpu
-from jgdn.pallas.hopper.read_ahead import Ahead, with_readers
-from jgdn.pallas.hopper.registers import (
-    TILE,
-    WARPS,
-    f32,
-    iota,
-    launch,
-    load,
-    spread,
-    store_transposed,
-    swizzled,
-    times_transposed,
-    warp_rows,
-)
 
 CHOICES = 32  # columns of the routing table, one for each lane of a warp
 
@@ -35,42 +26,17 @@ class Routes(NamedTuple):
     """A token's top k, and then the shared expert, whose number is E."""
 
     expert: Any  # i32[T, CHOICES]  -1 past those, and for a dead token
-    share: Any  # f32[T, CHOICES]  the weight of that expert's output
+    weight: Any  # f32[T, CHOICES]  the weight of that expert's output
     rank: Any = None  # i32[T, CHOICES]  the token's place among that expert's, which are in no particular order
     load: Any = None  # i32[E + 1]  how many tokens each expert has
-    signals: Any = None  # i32[T, CHOICES]  zeros, for the products to count in. Only where there is no rank
+    signals: Any = None  # i32[T, CHOICES]  zeros, for the matmuls to count in. Only where there is no rank
 
 
 class Tokens(NamedTuple):
-    """The input of the experts' products."""
+    """The input of the experts' matmuls."""
 
     values: Any  # [T, K]
     scale: Any = None  # if they are FP8, f32[groups, T or more]
-
-
-def partial_logits(x: jax.Array, router: jax.Array, ahead: Ahead | None = None) -> jax.Array:
-    """f32[shares, T, E]. The inner dimension is split so that, with few tokens too, many blocks read the router."""
-    (tokens, width), span = x.shape, math.gcd(x.shape[1], 256)
-    tile = tokens if tokens <= TILE else math.gcd(tokens, TILE)
-
-    def body(x: Any, router: Any, out: Any, x_tile: Any, router_tile: Any, loaded: Any) -> None:
-        share, rows = lax.axis_index("share"), pl.ds(lax.axis_index("rows") * TILE, TILE)
-        mine = slice(None) if tile == tokens else pl.ds(lax.axis_index("tokens") * tile, tile)
-        plgpu.copy_gmem_to_smem(router.at[rows, pl.ds(share * span, span)], router_tile, loaded)
-        overlapping.await_inputs()
-        plgpu.copy_gmem_to_smem(x.at[mine, pl.ds(share * span, span)], x_tile, loaded)
-        plgpu.barrier_wait(loaded)
-        store_transposed(out.at[share, mine, rows], times_transposed(router_tile, x_tile))
-
-    grid = {"share": width // span, "rows": len(router) // TILE} | ({"tokens": tokens // tile} if tile < tokens else {})
-    return launch(
-        "expert_logits",
-        *with_readers(body, grid, ahead),
-        jax.ShapeDtypeStruct((width // span, tokens, len(router)), jnp.float32),
-        [swizzled((tile, span), x.dtype), swizzled((TILE, span), x.dtype), plgpu.Barrier(num_arrivals=2)],
-        brief=True,
-        starts_early=True,
-    )(ahead, x, router)
 
 
 def _take_places(counters: Any, which: jax.Array) -> jax.Array:
@@ -105,20 +71,20 @@ def choose(
     shared_gate: jax.Array,
     live: jax.Array,
     top_k: int,
-    ahead: Ahead | None = None,
+    prefetch: Prefetch | None = None,
     *,
     ranked: bool = True,
 ) -> Routes:
-    """From partial logits f32[shares, T, E]. A warp takes the largest of one token's, k times over.
+    """From partial logits f32[splits, T, E]. A warp takes the largest of one token's, k times over.
 
-    Routes that are `ranked` have what `expert_order` needs to sort the tokens.
+    Routes that are `ranked` have what `expert_sort` needs to sort the tokens.
     """
-    (shares, tokens, count), shape = logits.shape, (WARPS, CHOICES)
+    (splits, tokens, count), shape = logits.shape, (WARPS, CHOICES)
     layout, wide = warp_rows(1), warp_rows(math.gcd(x.shape[1] // 32, 8))
 
     def body(logits: Any, x: Any, shared_gate: Any, live: Any, counters: Any, out: Routes) -> None:
         mine = pl.ds(lax.axis_index("tokens") * WARPS, WARPS)
-        left = functools.reduce(lax.add, [load(logits.at[i, mine], layout) for i in range(shares)])
+        left = functools.reduce(lax.add, [load(logits.at[i, mine], layout) for i in range(splits)])
         alive = spread(load(live.at[mine], layout.reduce(1)), shape, 0, layout) != 0
         gate = spread(load(shared_gate.at[0], wide.reduce(0)), (WARPS, x.shape[1]), 1, wide)
         gate = plgpu.layout_cast((f32(gate) * f32(load(x.at[mine], wide))).sum(1), layout.reduce(1))
@@ -142,7 +108,7 @@ def choose(
         odds = lax.exp(best - spread(best.max(1), shape, 0, layout))
         gate = spread(1 / (1 + lax.exp(-gate)), shape, 0, layout)
         out.expert[mine] = experts = jnp.where(alive, experts, -1)
-        out.share[mine] = jnp.where(place == top_k, gate, odds / spread(odds.sum(1), shape, 0, layout))
+        out.weight[mine] = jnp.where(place == top_k, gate, odds / spread(odds.sum(1), shape, 0, layout))
         if ranked:
             out.rank[mine] = _take_places(counters, experts)
         else:
@@ -150,7 +116,7 @@ def choose(
 
     numbers, weights = (jax.ShapeDtypeStruct((tokens, CHOICES), dtype) for dtype in (jnp.int32, jnp.float32))
     out_type = Routes(numbers, weights, rank=numbers) if ranked else Routes(numbers, weights, signals=numbers)
-    kernel = launch("expert_choice", *with_readers(body, {"tokens": tokens // WARPS}, ahead), out_type, brief=True)
+    kernel = launch("expert_choice", *with_readers(body, {"tokens": tokens // WARPS}, prefetch), out_type, brief=True)
     counters = jax.new_ref(jnp.zeros(count + 1, jnp.int32)) if ranked else None
-    routes = kernel(ahead, logits, x, shared_gate, live.astype(jnp.int32), counters)
+    routes = kernel(prefetch, logits, x, shared_gate, live.astype(jnp.int32), counters)
     return routes._replace(load=None if counters is None else jax.freeze(counters))

@@ -1,4 +1,7 @@
-"""The convolution over open blocks. It reads each token where it lies: in the step's buffer, or in the row's slot."""
+"""Causal conv1d over open blocks. It reads each token where it lies: in the step's buffer, or in the row's slot.
+
+Grid: (rows, runs of 8 tokens, tiles of channels and one for the gates). One warpgroup; no shared memory or barriers.
+"""
 
 from collections.abc import Callable
 from functools import partial
@@ -8,17 +11,17 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jgdn.pallas.common.conv_prefill import STRIDE, convolved, halved_taps, vector_size
+from jgdn.pallas.common.launching import launch
+from jgdn.pallas.common.mosaic import pl, plgpu
+from jgdn.pallas.common.registers import THREADS, lane_layout, load
 from jgdn.pallas.delta_state import HISTORY, OpenBlockState
-from jgdn.pallas.hopper.conv_prefill import STRIDE, convolved, halved_taps, vector_size
-from jgdn.pallas.hopper.mosaic import pl, plgpu
-from jgdn.pallas.hopper.registers import THREADS, lane_layout, launch, load
 from jgdn.pallas.rows import OPEN_SPAN, OpenRows
 
 
 def conv_open(
     qkvz: Array, weight: Array, state: OpenBlockState, rows: OpenRows, ba: Array
 ) -> tuple[Array, Array, OpenBlockState]:
-    """A block takes STRIDE tokens of a row, and some of their channels or else their gates."""
     (ring, channels), vector = state.window.shape[2:], vector_size(qkvz, weight)
     width = vector * THREADS
 

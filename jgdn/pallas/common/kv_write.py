@@ -1,4 +1,8 @@
-"""Normalises and rotates queries and keys, and copies keys and values into their pages."""
+"""Fused QK-norm, RoPE and write to the paged KV cache.
+
+Grid: (runs of 8 tokens, query, key and value heads). One warpgroup. Keys and values are staged in shared memory, and
+go to their pages by TMA on Hopper if they stay bfloat16, or else by plain stores. Mosaic GPU places the barriers.
+"""
 
 from functools import partial
 from typing import Any
@@ -8,8 +12,11 @@ import jax.numpy as jnp
 from jax import lax
 
 from jgdn.common.sizes import FP8_MAX
-from jgdn.pallas.hopper import flash, overlapping
-from jgdn.pallas.hopper.mosaic import pl, plgpu
+from jgdn.pallas.cards import is_portable
+from jgdn.pallas.common import launching
+from jgdn.pallas.common.launching import compiler_params
+from jgdn.pallas.common.mosaic import pl, plgpu
+from jgdn.pallas.common.registers import f32, load, spread
 from jgdn.pallas.pages import Pages
 
 _TOKENS = 8  # a block of the grid takes one head of this many tokens
@@ -49,21 +56,17 @@ def kv_write(
     pages: Pages,
     *,
     eps: float,
-    bulk_copies: bool = True,
 ) -> tuple[jax.Array, Pages]:
     kv_heads, page_size, d = pages.data.shape[3:]
-    tokens, half = cos.shape
+    (tokens, half), by_tma = cos.shape, not is_portable() and not pages.is_fp8
     q_heads = qkv.shape[1] // (2 * d) - kv_heads
     # Sixteen lanes a token, 32 columns at a time: the two halves of a rotated pair then meet in one thread.
     tiling = plgpu.Tiling(((_TOKENS, 32), (2, 32), (2,)))
     layout = plgpu.Layout.TILED(tiling, warp_dims=(-5,), lane_dims=(-3, -2), vector_dim=-1)
     pieces = ((0, half), (half, half), (2 * half, d - 2 * half))  # (first column, columns)
 
-    def load(ref: Any, layout: Any = layout) -> jax.Array:
-        return plgpu.load(ref, layout=layout, optimized=False).astype(jnp.float32)
-
-    def spread(x: jax.Array, columns: int, axis: int) -> jax.Array:
-        return plgpu.layout_cast(lax.broadcast_in_dim(x, (_TOKENS, columns), [axis]), layout)
+    def across(x: jax.Array, columns: int, axis: int) -> jax.Array:
+        return spread(x, (_TOKENS, columns), axis, layout)
 
     def body(*refs: Any) -> None:
         qkv, q_norm, k_norm, cos, sin, destination, layer, data, q, staged = refs
@@ -71,11 +74,11 @@ def kv_write(
         mine = pl.ds(first, _TOKENS)
 
         def prepare(source: Any, norm: Any, target: Any) -> None:
-            xs = [load(source.at[:, pl.ds(*piece)]) for piece in pieces]
-            weights = [1 + load(norm.at[pl.ds(*piece)], layout.reduce(0)) for piece in pieces]
-            c, s = load(cos.at[mine]), load(sin.at[mine])
+            xs = [f32(load(source.at[:, pl.ds(*piece)], layout)) for piece in pieces]
+            weights = [1 + f32(load(norm.at[pl.ds(*piece)], layout.reduce(0))) for piece in pieces]
+            c, s = load(cos.at[mine], layout), load(sin.at[mine], layout)
             scale = lax.rsqrt(sum((x * x).sum(axis=1) for x in xs) * (1 / d) + eps)
-            a, b, rest = (x * spread(scale, w.size, 0) * spread(w, w.size, 1) for x, w in zip(xs, weights, strict=True))
+            a, b, rest = (x * across(scale, w.size, 0) * across(w, w.size, 1) for x, w in zip(xs, weights, strict=True))
             for piece, x in zip(pieces, (a * c - b * s, b * c + a * s, rest), strict=True):
                 target[:, pl.ds(*piece)] = x.astype(target.dtype)
 
@@ -88,21 +91,21 @@ def kv_write(
             pool, places = data.at[layer[0]], [destination[first + i] for i in range(_TOKENS)]
 
             def value() -> None:
-                staged[...] = plgpu.load(source, layout=layout, optimized=False)
+                staged[...] = load(source, layout)
 
             lax.cond(is_value == 1, value, lambda: prepare(source, k_norm, staged))
-            if in_bulk := bulk_copies and not pages.is_fp8:
+            if by_tma:
                 plgpu.commit_smem()
             for i, place in enumerate(places):
                 line = pool.at[lax.div(place, page_size), is_value, kv_head, lax.rem(place, page_size)]
-                pl.when(place >= 0)(partial(plgpu.copy_smem_to_gmem if in_bulk else _store, staged.at[i], line))
-            if in_bulk:
+                pl.when(place >= 0)(partial(plgpu.copy_smem_to_gmem if by_tma else _store, staged.at[i], line))
+            if by_tma:
                 plgpu.wait_smem_to_gmem(0)
 
         lax.cond(head < q_heads, query, key_or_value)
 
     updated = jax.new_ref(pages.data)
-    q = overlapping.kernel(
+    q = launching.kernel(
         body,
         brief=True,
         out_type=jax.ShapeDtypeStruct((tokens, q_heads * d), qkv.dtype),
@@ -110,6 +113,6 @@ def kv_write(
         grid=(tokens // _TOKENS, q_heads + 2 * kv_heads),
         grid_names=("tokens", "head"),
         kernel_name="kv_write",
-        compiler_params=flash.compiler_params(),
+        compiler_params=compiler_params(),
     )(qkv, q_norm, k_norm, cos, sin, destination, pages.layer, updated)
     return q, pages.replace(data=jax.freeze(updated))

@@ -1,4 +1,4 @@
-"""The portable product for each format of weight, and the ops that are made of it."""
+"""The portable matmul for each format of weight, and the ops that are made of it."""
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +12,7 @@ from jgdn.pallas.experts import experts_reference
 from jgdn.pallas.grouped import E2M1, E4M3, INT4, INT8, ROUNDED_INT4, ROUNDED_INT8, Scheme
 from jgdn.pallas.hopper import linear as hopper
 from jgdn.pallas.hopper import tilings
-from jgdn.pallas.hopper.matmul import Operands
+from jgdn.pallas.hopper.pipeline import Operands
 from jgdn.pallas.noise import Noise
 from jgdn.pallas.op import random_like
 from jgdn.pallas.portable import SHARED_BYTES, experts
@@ -83,7 +83,7 @@ def test_every_grouped_format_lowers_at_every_size(code, scales, zeros, group, c
         lower_for_cuda(hopper.linear, tokens(count, 1024), scheme.abstract((16_384, 1024)))
 
 
-def test_shares_of_an_uneven_inner_dimension():
+def test_split_k_of_an_uneven_inner_dimension():
     arguments = random_like(Noise(), tokens(40, 17 * 128), FORMATS["int4"]((128, 17 * 128)))
     got = run_kernel(portable(any_card.output_projection), *arguments)
     assert len(got) == 2 and relative_error(got.astype(F32).sum(0), linear.linear_reference(*arguments)) < BF16
@@ -101,7 +101,7 @@ def test_swiglu(name, count):
 def test_the_gates_share_the_launch():
     weights = FORMATS["int4"]((128, 256)), FORMATS["dense"]((64, 256))
     kernel = portable(any_card.delta_projection)
-    assert "portable_product_pair" in lower_for_cuda(kernel, tokens(8, 256), *weights)
+    assert "portable_matmul_pair" in lower_for_cuda(kernel, tokens(8, 256), *weights)
     assert start_up_error(linear.delta_projection, tokens(8, 256), *weights, kernel=kernel) < BF16
 
 
@@ -145,9 +145,7 @@ def test_experts_beside_a_dense_shared_one_and_dead_tokens(name):
 
 def test_the_gates_share_the_launch_on_hopper(rewritten):
     weights = FORMATS["int4"]((256, 384)), FORMATS["dense"]((128, 384))
-    assert "grouped_product_pair" in lower_for_cuda(
-        linear.delta_projection.candidates[0].run, tokens(40, 384), *weights
-    )
+    assert "grouped_matmul_pair" in lower_for_cuda(linear.delta_projection.candidates[0].run, tokens(40, 384), *weights)
     assert start_up_error(linear.delta_projection, tokens(40, 384), *weights) < BF16
     if jax.default_backend() != "gpu":
         assert sum(rewritten) == 8 * 128  # the gates' tiles of 16 tokens start at 0, 16 and 24

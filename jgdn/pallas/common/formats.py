@@ -1,4 +1,4 @@
-"""For each format of weight: the matrix that a product streams, and how 64 of its rows become bfloat16."""
+"""For each format of weight: the arrays that a matmul streams, and how 64 of its rows are dequantised to bfloat16."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -8,11 +8,11 @@ import jax.numpy as jnp
 from jax import lax
 
 from jgdn.common.sizes import GROUP
+from jgdn.pallas.common import dequantise
+from jgdn.pallas.common.mma import columns, left, left_layout, side_by_side
+from jgdn.pallas.common.mosaic import plgpu
+from jgdn.pallas.common.registers import f32, load, spread
 from jgdn.pallas.grouped import E4M3, INT4, INT8, Code, Grouped
-from jgdn.pallas.hopper.mosaic import plgpu
-from jgdn.pallas.hopper.registers import f32, load, spread
-from jgdn.pallas.portable import widen
-from jgdn.pallas.portable.mma import columns, left, left_layout, side_by_side
 from jgdn.pallas.weights import FP8, BlockFP8, Dense, TwoBit
 
 
@@ -43,10 +43,10 @@ def stream_of(w: Any) -> tuple[Stream, Format]:
         return Stream(matrix(w.w), blocks=matrix(w.scale)), Format(1, _block_fp8)
     if isinstance(w, TwoBit):
         return Stream(w.q, factor=w.scale[None]), Format(4, _two_bit, least_span=2 * GROUP)
-    return Stream(matrix(w.q), tuple(map(matrix, lines_of(w))), factor=matrix(w.factor)), grouped_format(w)
+    return Stream(matrix(w.q), tuple(map(matrix, scales_and_zeros(w))), factor=matrix(w.factor)), grouped_format(w)
 
 
-def lines_of(w: Grouped) -> tuple[Any, ...]:
+def scales_and_zeros(w: Grouped) -> tuple[Any, ...]:
     return (w.scales,) if w.zeros is None else (w.scales, w.zeros)
 
 
@@ -57,11 +57,13 @@ def _bytes(tile: Any) -> jax.Array:
 def _two_bit(tile: Any) -> jax.Array:
     """The four quarters side by side, each level too high by a half: 129.5 is no bfloat16."""
     words = _bytes(tile)
-    return side_by_side([widen.offset_integers(words, 2 * i, 2, left_layout()) - (widen.OFFSET + 1) for i in range(4)])
+    return side_by_side(
+        [dequantise.offset_integers(words, 2 * i, 2, left_layout()) - (dequantise.OFFSET + 1) for i in range(4)]
+    )
 
 
 def _block_fp8(tile: Any, scales: Any) -> jax.Array:
-    levels = widen.floats(_bytes(tile), 0, E4M3, left_layout())
+    levels = dequantise.floats(_bytes(tile), 0, E4M3, left_layout())
     groups = range(scales.shape[0])
     return side_by_side([columns(levels, i * GROUP, GROUP) * scales[i].astype(jnp.bfloat16) for i in groups])
 
@@ -71,15 +73,15 @@ def _levels(words: jax.Array, field: int, code: Code, zero: Any) -> jax.Array:
     layout = left_layout()
 
     def nibble(place: int, zero: Any) -> jax.Array:
-        zero = zero + widen.OFFSET
+        zero = zero + dequantise.OFFSET
         zero = zero if isinstance(zero, int) else spread(f32(zero).astype(jnp.bfloat16), words.shape, 0, layout)
-        return widen.offset_integers(words, place, 4, layout) - zero
+        return dequantise.offset_integers(words, place, 4, layout) - zero
 
     if code == INT4:
         return nibble(4 * field, zero)
     if code == INT8:
         return nibble(8 * field + 4, zero >> 4) * 16 + nibble(8 * field, zero & 15)
-    return widen.floats(words, code.bits * field, code, layout)
+    return dequantise.floats(words, code.bits * field, code, layout)
 
 
 def _scale(stored: jax.Array) -> jax.Array:

@@ -1,4 +1,7 @@
-"""The convolution over prefill rows."""
+"""Causal depthwise conv1d with SiLU, over prefill rows.
+
+Grid: (spans of 32 tokens, tiles of channels). One warpgroup, with no shared memory and no barriers.
+"""
 
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -8,10 +11,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jgdn.common.sizes import BLOCK
+from jgdn.pallas.common.launching import launch
+from jgdn.pallas.common.mosaic import pl, plgpu
+from jgdn.pallas.common.registers import THREADS
 from jgdn.pallas.delta_state import DeltaState
-from jgdn.pallas.hopper import overlapping
-from jgdn.pallas.hopper.mosaic import pl, plgpu
-from jgdn.pallas.hopper.registers import THREADS
 from jgdn.pallas.rows import PrefillRows
 
 SPAN, STRIDE = 32, 8  # the tokens that a thread walks down, and how many of them it loads at once
@@ -48,6 +51,7 @@ def conv_prefill(qkvz: Array, weight: Array, state: DeltaState, rows: PrefillRow
     history, ring = taps - 1, state.window.shape[2]
     vector = vector_size(qkvz, weight)
     width = vector * THREADS
+    layout = plgpu.Layout.WG_STRIDED((width,), vec_size=vector)
 
     def body(x: Any, weight: Any, rows: Any, layer: Any, windows: Any, out: Any) -> None:
         first, columns = lax.axis_index("span") * SPAN, pl.ds(lax.axis_index("columns") * width, width)
@@ -58,17 +62,14 @@ def conv_prefill(qkvz: Array, weight: Array, state: DeltaState, rows: PrefillRow
             return lax.rem(rows.position[row] + offset + ring, ring)
 
         def load(ref: Any, *where: Any) -> Array:
-            return plgpu.load(ref.at[*where, columns], layout=plgpu.Layout.WG_STRIDED((width,), vec_size=vector))
+            return plgpu.load(ref.at[*where, columns], layout=layout)
 
         def stored() -> list[Array]:
             origin = rows.source[row]
             return lax.cond(
                 origin >= 0,
                 lambda: [load(window, origin, place(index - history)) for index in range(history)],
-                lambda: (
-                    [plgpu.layout_cast(jnp.zeros(width, x.dtype), plgpu.Layout.WG_STRIDED((width,), vec_size=vector))]
-                    * history
-                ),
+                lambda: [plgpu.layout_cast(jnp.zeros(width, x.dtype), layout)] * history,
             )
 
         def write_windows(before: list[Array]) -> None:
@@ -106,15 +107,7 @@ def conv_prefill(qkvz: Array, weight: Array, state: DeltaState, rows: PrefillRow
             pl.when(opens_row)(lambda: write_windows(before))
 
     window = jax.new_ref(state.window)
-    out = overlapping.kernel(
-        body,
-        out_type=jax.ShapeDtypeStruct((len(qkvz), channels), qkvz.dtype),
-        grid=(qkvz.shape[0] // SPAN, channels // width),
-        grid_names=("span", "columns"),
-        kernel_name="conv_prefill",
-        # No thread reads what another wrote.
-        compiler_params=plgpu.CompilerParams(
-            approx_math=True, unsafe_no_auto_barriers=True, lowering_semantics=plgpu.LoweringSemantics.Lane
-        ),
-    )(qkvz, weight, rows, state.layer, window)
+    grid = {"span": len(qkvz) // SPAN, "columns": channels // width}
+    out_type = jax.ShapeDtypeStruct((len(qkvz), channels), qkvz.dtype)
+    out = launch("conv_prefill", body, grid, out_type)(qkvz, weight, rows, state.layer, window)
     return out, state.replace(window=jax.freeze(window))

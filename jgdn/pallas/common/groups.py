@@ -1,4 +1,7 @@
-"""Writing an activation a group of columns at a time, rounded to FP8 on the way if its product wants that."""
+"""Elementwise kernels that write an activation, quantised to FP8 by token and group if its matmul takes that.
+
+Grid: (tiles of 8 to 32 tokens, groups of 128 columns). One warpgroup, with no shared memory and no barriers.
+"""
 
 import math
 from collections.abc import Callable
@@ -9,9 +12,11 @@ import jax.numpy as jnp
 
 from jgdn.common.sizes import BLOCK, FP8_MAX, GROUP
 from jgdn.pallas.activation import SCALE_RUN, Activation
-from jgdn.pallas.hopper import overlapping
-from jgdn.pallas.hopper.mosaic import pl, plgpu
-from jgdn.pallas.hopper.registers import spread
+from jgdn.pallas.cards import is_portable
+from jgdn.pallas.common import launching
+from jgdn.pallas.common.launching import compiler_params
+from jgdn.pallas.common.mosaic import pl, plgpu
+from jgdn.pallas.common.registers import spread
 from jgdn.pallas.weights import FP8
 
 Ref = Any
@@ -30,10 +35,6 @@ def activation_type(tokens: int, width: int, *, values: bool, fp8: bool) -> Acti
         jax.ShapeDtypeStruct((tokens, width), FP8) if fp8 else None,
         jax.ShapeDtypeStruct((width // GROUP, tokens + SCALE_RUN), jnp.float32) if fp8 else None,
     )
-
-
-def compiler_params(**options: Any) -> Any:
-    return plgpu.CompilerParams(lowering_semantics=plgpu.LoweringSemantics.Lane, approx_math=True, **options)
 
 
 def group_layout(rows: int) -> Any:
@@ -72,7 +73,7 @@ def store_group(x: jax.Array, out: Activation, tokens: Any, group: jax.Array) ->
 def _over_groups(visit: Callable[..., None], shape: tuple[int, ...], name: str, out_type: Any = ()) -> Any:
     """A kernel that calls `visit(tokens, group, *refs)` for each piece of an activation of this shape."""
     tile = math.gcd(shape[0], 32) if shape[0] > 128 and shape[1] > 8 * GROUP else 8
-    return overlapping.kernel(
+    return launching.kernel(
         lambda *refs: visit(pl.ds(jax.lax.axis_index("tokens") * tile, tile), jax.lax.axis_index("group"), *refs),
         brief=True,
         out_type=out_type,
@@ -91,6 +92,7 @@ def map_groups(
     def visit(tokens: Any, group: jax.Array, inputs: Any, out: Activation) -> None:
         store_group(compute(tokens, group, *inputs), out, tokens, group)
 
+    fp8 = fp8 and not is_portable()  # no portable matmul takes it
     return _over_groups(visit, shape, name, activation_type(*shape, values=not fp8, fp8=fp8))(operands)
 
 

@@ -1,0 +1,1 @@
+"""What `hopper/` and `portable/` share: helpers, and the kernels that have one body for every card."""
