@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from jgdn.model.delta import GatedDeltaNet
 from jgdn.pallas.delta_decode import delta_decode, delta_decode_reference
 from jgdn.pallas.delta_state import DeltaWeights
 from jgdn.pallas.hopper.delta_decode import delta_decode as delta_decode_kernel
@@ -52,7 +53,10 @@ def definition(weights, history, memory, qkvz, ba):
 
 
 def play(op, heads, dtype, width, script, tolerance, *, head=128, log_rate=-2.0, equal_keys=False):
-    """Each step of the script gives each row (slot, count, accepted), or None. All that is not live holds NaN."""
+    """Each step of the script gives each row (slot, count, accepted), or None. All that is not live holds NaN.
+
+    The engine's own rule says when a row folds. Returns whether each did: only then was its recurrent state written.
+    """
     random, tokens = np.random.default_rng(0), -(-len(script[0]) * width // 8) * 8
     *shapes, weights, state = delta_shapes(*heads, width, tokens, dtype, head)
     weights = DeltaWeights(
@@ -79,8 +83,9 @@ def play(op, heads, dtype, width, script, tolerance, *, head=128, log_rate=-2.0,
             if equal_keys:
                 qkvz[span, :keys], ba[span, : heads[1]] = repeated, 8
             position[slot], waiting = position[slot] + accepted, pending[slot] + accepted
-            folds.append(waiting + width > capacity or not count)
-            table[r], pending[slot] = (slot, position[slot], count, waiting, folds[-1]), 0 if folds[-1] else waiting
+            fold, left = GatedDeltaNet.fold(state, DecodeRows(slot, position[slot], count, waiting, None, width))
+            folds.append(bool(fold))
+            table[r], pending[slot] = (slot, position[slot], count, waiting, folds[-1]), int(left)
             live.append((span, slot, after[slot][accepted], folds[-1]))
         before = state
         out, state = jax.tree.map(np.asarray, op(qkvz, ba, weights, state, DecodeRows(*table.T, width)))
@@ -97,6 +102,7 @@ def play(op, heads, dtype, width, script, tolerance, *, head=128, log_rate=-2.0,
             if len(want):
                 assert relative_error(out.rounded()[span], want) < (tolerance if out.fp8 is None else 3.2e-2)
     assert any(folds) and not all(folds)
+    return folds
 
 
 def every_accepted_length(width):
@@ -120,8 +126,9 @@ def test_reference_follows_the_definition(width):
     play(reference, (2, 6), np.float32, width, every_accepted_length(width), 1e-5, head=16)
 
 
-def test_without_drafts_the_memory_is_written_once_in_sixteen_steps():
-    play(reference, (1, 2), np.float32, 1, [[(0, 1, int(step > 0))] for step in range(18)], 1e-5, head=16)
+def test_without_drafts_the_recurrent_state_is_written_once_in_sixteen_steps():
+    written = play(reference, (1, 2), np.float32, 1, [[(0, 1, int(step > 0))] for step in range(50)], 1e-5, head=16)
+    assert np.flatnonzero(written).tolist() == [16, 32, 48]
 
 
 @pytest.mark.parametrize("extreme", EXTREMES)
