@@ -5,16 +5,19 @@ from pathlib import Path
 
 import jax
 import numpy as np
+from flax.traverse_util import unflatten_dict
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
 from jgdn.checkpoint import dummy, stream
 from jgdn.checkpoint.errors import CheckpointError
 from jgdn.checkpoint.formats.declared import Declared
-from jgdn.checkpoint.layout import FLOAT32, FP8, Kind, Parameter, Place, Tree, nest, parameters
 from jgdn.checkpoint.stored import Matrix
+from jgdn.checkpoint.tensor import FLOAT32, FP8
 from jgdn.model import sharding
+from jgdn.model.architectures import parameters
 from jgdn.model.config import ModelConfig
+from jgdn.model.parameter import COLUMNS, KeyPath, Kind, Parameter, Params
 from jgdn.pallas.grouped import ROUNDED_INT4, ROUNDED_INT8, Scheme
 
 
@@ -26,26 +29,26 @@ class Checkpoint:
     sampling_defaults: dict[str, float] = field(default_factory=dict)
     quantized: str | None = None  # "fp8" if it is stored in FP8 blocks. For random weights, how they are to be made
     declared: Declared = field(default_factory=Declared)
-    matrices: dict[Place, Matrix] | None = field(default=None, repr=False)  # None for random weights
-    schemes: dict[Place, Scheme] = field(default_factory=dict, repr=False)  # of what is stored in groups, and kept so
+    matrices: dict[KeyPath, Matrix] | None = field(default=None, repr=False)  # None for random weights
+    schemes: dict[KeyPath, Scheme] = field(default_factory=dict, repr=False)  # of what is stored in groups, and kept so
 
-    def abstract(self, dtype: DTypeLike, quantization: str | None, mesh: Mesh, mtp: bool = True) -> Tree:
+    def abstract(self, dtype: DTypeLike, quantization: str | None, mesh: Mesh, mtp: bool = True) -> Params:
         """The shapes, types and shardings of what `load` returns."""
         dtypes = self.dtypes(dtype, quantization, mesh.size, mtp)
-        return nest((p.path, p.abstract(held_as, self.config, mesh)) for p, held_as in dtypes.items())
+        return unflatten_dict({p.path: p.abstract(own, mesh) for p, own in dtypes.items()})
 
-    def load(self, dtype: DTypeLike, quantization: str | None, mesh: Mesh, mtp: bool = True) -> Tree:
+    def load(self, dtype: DTypeLike, quantization: str | None, mesh: Mesh, mtp: bool = True) -> Params:
         """The parameter tree, each device holding its share. `quantization` rounds the large matrices."""
         dtypes = self.dtypes(dtype, quantization, mesh.size, mtp)
         if self.matrices is None:
             return dummy.generate(self.config, dtypes, mesh)
-        return stream.load(self.config, dtypes, self.matrices, mesh)
+        return stream.load(dtypes, self.matrices, mesh)
 
-    def dense(self, dtype: DTypeLike) -> Tree:
+    def dense(self, dtype: DTypeLike) -> Params:
         """The parameter tree of plain arrays, on no device in particular. What is stored quantised is widened."""
         assert self.matrices is not None
         dtypes = {p: FLOAT32 if p.kind is Kind.SMALL else np.dtype(dtype) for p in parameters(self.config)}
-        params = stream.load(self.config, dtypes, self.matrices, sharding.make_mesh(1))
+        params = stream.load(dtypes, self.matrices, sharding.make_mesh(1))
         return jax.tree.map(lambda x: x.addressable_data(0), params)
 
     def dtypes(self, dtype: DTypeLike | None, quantization: str | None, devices: int, mtp: bool) -> stream.Dtypes:
@@ -63,7 +66,7 @@ class Checkpoint:
             follows = matrix is None or parameter.in_mtp or matrix.is_fp8
             wanted = (quantization or (self.quantized if follows else None)) if parameter.kind is Kind.LINEAR else None
             if scheme and (wanted != "int4" or scheme.code.bits == 4):
-                if scheme.order and devices > 1 and sharding.split_axis(parameter.path) == sharding.COLUMNS:
+                if scheme.order and devices > 1 and parameter.split == COLUMNS:
                     raise CheckpointError(
                         f"{'.'.join(parameter.path)} is quantised in activation order (desc_act), which cannot be "
                         "split over devices. Use tensor_parallel_size 1, or a checkpoint without it."

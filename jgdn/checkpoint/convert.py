@@ -24,6 +24,7 @@ import msgspec
 import numpy as np
 import orbax.checkpoint as ocp
 import tensorstore as ts
+from flax.traverse_util import unflatten_dict
 from jax.sharding import Mesh
 from safetensors.numpy import save_file
 
@@ -31,11 +32,11 @@ from jgdn.checkpoint import stream
 from jgdn.checkpoint.checkpoint import Checkpoint
 from jgdn.checkpoint.converted import MANIFEST, PARAMS, ZARR_DTYPES, Manifest, stored_places
 from jgdn.checkpoint.errors import CheckpointError
-from jgdn.checkpoint.layout import Parameter, Place, nest
 from jgdn.checkpoint.locate import SMALL_FILES
 from jgdn.checkpoint.opening import Name, open_checkpoint
 from jgdn.checkpoint.vision import TOWER_FILE, Tower, open_tower
 from jgdn.model import sharding
+from jgdn.model.parameter import KeyPath, Parameter
 from jgdn.pallas.grouped import Grouped, Scheme
 
 _WRITES_IN_FLIGHT = 4
@@ -107,7 +108,7 @@ def _fields(weight: Grouped) -> list[str]:
     return [path[0].name for path, _ in jax.tree.leaves_with_path(weight)]
 
 
-def _arrays(parameter: Parameter, held: Any) -> dict[Place, Any]:
+def _arrays(parameter: Parameter, held: Any) -> dict[KeyPath, Any]:
     """The leaves of what holds a parameter, by their places in the stored tree."""
     places = (
         [(*parameter.path, name) for name in _fields(held)] if isinstance(held, Grouped) else stored_places(parameter)
@@ -140,18 +141,18 @@ class _EmptyArrays(ocp.type_handlers.NumpyHandler):
 def _write_params(
     checkpoint: Checkpoint, dtypes: stream.Dtypes, folder: Path, stop_if_signalled: Callable[[], None]
 ) -> None:
-    config, matrices = checkpoint.config, checkpoint.matrices
+    matrices = checkpoint.matrices
     assert matrices is not None
     mesh = Mesh(np.array(jax.devices("cpu")[:1]), (sharding.AXIS,))
-    leaves = {p: _arrays(p, p.abstract(dtype, config, mesh)) for p, dtype in dtypes.items()}
+    leaves = {p: _arrays(p, p.abstract(dtype, mesh)) for p, dtype in dtypes.items()}
     registry = ocp.type_handlers.create_type_handler_registry((jax.ShapeDtypeStruct, _EmptyArrays()))
     with ocp.Checkpointer(ocp.PyTreeCheckpointHandler(use_ocdbt=False, type_handler_registry=registry)) as saver:
-        saver.save(folder, nest(item for own in leaves.values() for item in own.items()))
+        saver.save(folder, unflatten_dict({path: leaf for own in leaves.values() for path, leaf in own.items()}))
 
     # malloc keeps freed slabs for each thread that has ever held one, so TensorStore gets few threads.
     context = ts.Context({f"{work}_concurrency": {"limit": _WRITES_IN_FLIGHT} for work in ("data_copy", "file_io")})
     writes: deque[ts.WriteFutures] = deque()
-    slabs = stream.stream(config, dtypes, matrices, mesh, "Converting")
+    slabs = stream.stream(dtypes, matrices, mesh, "Converting")
     try:
         for parameter, group in groupby(slabs, lambda item: item[0].parameter):
             weights, *others = (

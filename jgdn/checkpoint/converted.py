@@ -19,12 +19,12 @@ import msgspec
 import numpy as np
 
 from jgdn.checkpoint.errors import CheckpointError
-from jgdn.checkpoint.layout import FLOAT32, FP8, Kind, Parameter, Place, scale_shape
 from jgdn.checkpoint.packed import Packed
 from jgdn.checkpoint.settings import Json, Positive, read_json, refuse_pointer
 from jgdn.checkpoint.stored import Matrix, Run
-from jgdn.checkpoint.tensor import Tensor
+from jgdn.checkpoint.tensor import FLOAT32, FP8, Tensor
 from jgdn.model.config import FP8_BLOCK
+from jgdn.model.parameter import KeyPath, Kind, Parameter, scale_shape
 from jgdn.pallas.grouped import CODES, E4M3, Code, Scheme
 
 FORMAT_VERSION = 2  # the newest. A checkpoint with no weight in groups is written as 1
@@ -71,14 +71,14 @@ def read_manifest(folder: Path) -> Manifest | None:
         raise CheckpointError(f"{file} is damaged: {error}") from None
 
 
-def stored_places(parameter: Parameter) -> tuple[Place, Place]:
+def stored_places(parameter: Parameter) -> tuple[KeyPath, KeyPath]:
     """Where the stored tree has its values, and its scales if it is FP8."""
     return (*parameter.path, "w") if parameter.kind is Kind.LINEAR else parameter.path, (*parameter.path, "scale")
 
 
 def find_matrices(
     folder: Path, wanted: Iterable[Parameter], manifest: Manifest, *, exactly: bool
-) -> dict[Place, Matrix]:
+) -> dict[KeyPath, Matrix]:
     """With `exactly`, an array that no wanted parameter reads is refused."""
     unread = {file.parent for file in (folder / PARAMS).glob("*/.zarray")} if exactly else set()
     matrices = {}
@@ -100,7 +100,7 @@ def find_matrices(
     return matrices
 
 
-def refuse_misread_gptq(folder: Path, matrices: dict[Place, Matrix]) -> None:
+def refuse_misread_gptq(folder: Path, matrices: dict[KeyPath, Matrix]) -> None:
     """Some releases converted symmetric GPTQ with every zero point off by one. That cannot be undone, since they also
     dequantised some weights by those zero points."""
     for path, matrix in matrices.items():

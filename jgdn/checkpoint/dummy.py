@@ -13,40 +13,42 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax.traverse_util import unflatten_dict
 from jax.sharding import Mesh
 
-from jgdn.checkpoint.layout import FLOAT32, FP8, Kind, Parameter, Tree, nest, scale_shape
 from jgdn.checkpoint.stream import THREADS, Dtypes
+from jgdn.checkpoint.tensor import FLOAT32, FP8
 from jgdn.common.sizes import FP8_MAX
-from jgdn.model import sharding
 from jgdn.model.config import FP8_BLOCK, ModelConfig
+from jgdn.model.parameter import COLUMNS, Kind, Parameter, Params, scale_shape
 from jgdn.pallas.grouped import Scheme
 from jgdn.pallas.noise import mix, signed_unit
 from jgdn.pallas.weights import BlockFP8
 
 
-def generate(config: ModelConfig, dtypes: Dtypes, mesh: Mesh) -> Tree:
+def generate(config: ModelConfig, dtypes: Dtypes, mesh: Mesh) -> Params:
     with ThreadPoolExecutor(THREADS) as pool:  # there is a program for each shape, and they compile side by side
         made = list(pool.map(lambda parameter: _make(config, parameter, dtypes[parameter], mesh), dtypes))
-    return jax.block_until_ready(nest(zip((parameter.path for parameter in dtypes), made, strict=True)))
+    return jax.block_until_ready(unflatten_dict({p.path: weight for p, weight in zip(dtypes, made, strict=True)}))
 
 
 def _make(config: ModelConfig, parameter: Parameter, dtype: np.dtype | Scheme, mesh: Mesh) -> Any:
     seed = zlib.crc32(".".join(parameter.path).encode())
     rng = np.random.default_rng(seed)
-    held = parameter.abstract(dtype, config, mesh)
+    held = parameter.abstract(dtype, mesh)
     leaf = jax.tree.leaves(held)[0]
 
     def order(axis: int) -> np.ndarray:
         """For each index of the sharded array along an axis, its index in the unsharded one."""
-        size = parameter.shape[axis]
-        if sharding.split_axis(parameter.path) != axis:
-            return np.arange(size)
-        shares = (sharding.share(config, parameter.path, size, rank, mesh.size) for rank in range(mesh.size))
-        return np.concatenate([np.arange(stretch.start, stretch.stop) for share in shares for stretch in share])
+        if parameter.split != axis:
+            return np.arange(parameter.shape[axis])
+        return np.concatenate([own for rank in range(mesh.size) for own in parameter.shard(rank, mesh.size)])
 
     if parameter.kind is Kind.SMALL:
-        return jax.device_put(_small(parameter, rng)[..., order(-1)].astype(FLOAT32), leaf.sharding)
+        values = np.asarray(parameter.init(jax.random.key(0), parameter.shape, FLOAT32)) + rng.normal(
+            0, 0.1, parameter.shape
+        )
+        return jax.device_put(values[..., order(-1)].astype(FLOAT32), leaf.sharding)
 
     rows = order(-2)
     bound = math.sqrt(3) * _deviation(config, parameter)
@@ -72,22 +74,8 @@ def _deviation(config: ModelConfig, parameter: Parameter) -> float:
     """Layers add little to the embedding, so that tokens stay distinct at any depth and choose different experts."""
     if parameter.path == ("embed",) and not config.tie_word_embeddings:
         return 1.0
-    gain = config.num_hidden_layers**-0.5 if parameter.path[-1] in ("out", "down") else 1.0
+    gain = config.num_hidden_layers**-0.5 if parameter.split == COLUMNS else 1.0
     return gain / math.sqrt(parameter.shape[-1])
-
-
-def _small(parameter: Parameter, rng: np.random.Generator) -> np.ndarray:
-    shape = parameter.shape
-    match parameter.path[-2:]:
-        case (_, "A_log"):
-            return np.log(rng.uniform(1, 16, shape))
-        case (_, "dt_bias"):  # softplus of it is log-uniform from 0.001 to 0.1, as the model is initialised
-            return np.log(np.expm1(10 ** rng.uniform(-3, -1, shape)))
-        case (_, "conv"):
-            return rng.uniform(-0.5, 0.5, shape)
-        case ("delta", "norm"):  # the one norm that does not add 1 to its weight
-            return rng.normal(1, 0.1, shape)
-    return rng.normal(0, 0.1, shape)
 
 
 @functools.lru_cache(maxsize=64)

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jgdn.checkpoint.layout import FLOAT32, FP8
+from jgdn.checkpoint.tensor import FLOAT32, FP8
 from jgdn.common.sizes import FP8_MAX
 from jgdn.model.config import FP8_BLOCK
 

@@ -5,40 +5,24 @@ import math
 import re
 from collections.abc import Iterable
 from dataclasses import replace
-from functools import reduce
-from operator import getitem
+from itertools import groupby
 from pathlib import Path
 
 import numpy as np
+from flax.traverse_util import flatten_dict
 
 from jgdn.checkpoint import formats
 from jgdn.checkpoint.errors import CheckpointError, some
 from jgdn.checkpoint.formats.declared import Declared
-from jgdn.checkpoint.layout import FLOAT32, FP8, Parameter, Place, Tree, parameters, scale_shape
 from jgdn.checkpoint.packed import Packed
 from jgdn.checkpoint.shards import is_mtp, short_name
 from jgdn.checkpoint.stored import Matrix, Run
-from jgdn.checkpoint.tensor import Tensor
+from jgdn.checkpoint.tensor import FP8, Tensor
+from jgdn.model.architectures import parameters
 from jgdn.model.config import ATTENTION, ModelConfig
+from jgdn.model.parameter import ROWS, KeyPath, Kind, Parameter, Params, scale_shape
 
 logger = logging.getLogger(__name__)
-
-# What each key of a parameter's path is called in a checkpoint, where that differs.
-_NAMES = {
-    "embed": "embed_tokens",
-    "head": "lm_head",
-    "embedding_norm": "pre_fc_norm_embedding",
-    "hidden_norm": "pre_fc_norm_hidden",
-    "layer": "layers.0",
-    "input_norm": "input_layernorm",
-    "post_norm": "post_attention_layernorm",
-    "delta": "linear_attn",
-    "attention": "self_attn",
-    "moe": "mlp",
-    "router": "gate",
-    "shared": "shared_expert",
-    "shared_gate": "shared_expert_gate",
-}
 
 
 class Inventory:
@@ -65,7 +49,7 @@ class Inventory:
     def weight(self, module: str, *shape: int) -> Tensor | Packed:
         """A module's weight, in whichever format it has."""
         own = formats.Module(
-            self._full_name(module),
+            _full_name(module, self._prefix),
             shape,
             has=lambda part: f"{module}.{part}" in self,
             peek=lambda part: self._tensors[self._names[f"{module}.{part}"]],
@@ -82,7 +66,7 @@ class Inventory:
         """A fault is only noted, so that `close` can report them all."""
         stand_in = Tensor(name, self._source, 0, np.dtype(np.float32), shape)
         if name not in self._names:
-            self._missing.append(self._full_name(name))
+            self._missing.append(_full_name(name, self._prefix))
             return stand_in
         full_name = self._names.pop(name)
         tensor = self._tensors[full_name]
@@ -96,9 +80,6 @@ class Inventory:
             self._faults.append(f"{full_name} is {list(tensor.shape)} where the config implies {list(shape)}")
             return stand_in
         return tensor
-
-    def _full_name(self, name: str) -> str:
-        return name if is_mtp(name) or name.startswith(("lm_head", "visual.")) else self._prefix + name
 
     def close(self) -> None:
         """Refuses what was noted. Left-over MTP tensors are another engine's drafter's, and cannot change a reply."""
@@ -118,14 +99,11 @@ class Inventory:
 
 
 def find_matrices(
-    source: Path, tensors: dict[str, Tensor], config: ModelConfig, wanted: Iterable[Parameter], declared: Declared
-) -> dict[Place, Matrix]:
+    source: Path, tensors: dict[str, Tensor], wanted: Iterable[Parameter], declared: Declared
+) -> dict[KeyPath, Matrix]:
     """Refuses tensors that are not exactly those of the wanted parameters."""
     inventory = Inventory(source, tensors, declared)
-    matrices = {
-        parameter.path: Matrix(_runs(inventory, config, parameter), transposed=parameter.path[-1] == "conv")
-        for parameter in wanted
-    }
+    matrices = {p.path: Matrix(_runs(inventory, p), transposed=_is_convolution(p)) for p in wanted}
     inventory.close()
     return matrices
 
@@ -142,74 +120,59 @@ def read_kv_scales(tensors: dict[str, Tensor], config: ModelConfig) -> tuple[tup
     return scales if found else ()
 
 
-class _Wanted(Inventory):
-    """Has every tensor in its plainest form: apart, and not fused."""
-
-    def take(self, name: str, *shape: int) -> Tensor:
-        return Tensor(self._full_name(name), Path(), 0, FLOAT32, shape)
-
-
-def named_tensors(config: ModelConfig, params: Tree) -> dict[str, np.ndarray]:
-    """The other way: a tree of plain arrays, as the tensors of a text-only checkpoint."""
-    tensors, wanted = {}, _Wanted(Path(), {}, Declared())
+def named_tensors(config: ModelConfig, params: Params) -> dict[str, np.ndarray]:
+    """The reverse: a tree of plain arrays as the tensors of a text-only checkpoint, with nothing fused or stacked."""
+    tensors, leaves = {}, flatten_dict(params)
     for parameter in parameters(config):
-        values = np.asarray(reduce(getitem, parameter.path, params))
-        rows, start = (values.T if parameter.path[-1] == "conv" else values).ravel(), 0
-        for run in _runs(wanted, config, parameter):
-            assert isinstance(run.tensor, Tensor)
-            size = math.prod(run.tensor.shape)
-            tensors[run.tensor.name], start = rows[start : start + size].reshape(run.tensor.shape), start + size
+        values, shapes = np.asarray(leaves[parameter.path]), _unfused(parameter)
+        ends = np.cumsum([math.prod(shape) for shape in shapes.values()])
+        parts = np.split((values.T if _is_convolution(parameter) else values).ravel(), ends[:-1])
+        for (name, shape), part in zip(shapes.items(), parts, strict=True):
+            tensors[_full_name(name, "model.")] = part.reshape(shape)
     return tensors
 
 
-def _runs(inventory: Inventory, config: ModelConfig, parameter: Parameter) -> list[Run]:
-    *modules, name = (_NAMES.get(key, key.replace("layers_", "layers.")) for key in parameter.path)
-    module = "".join(f"{key}." for key in modules)
-    shape = parameter.shape
-
-    def stack(**rows: int) -> list[Run]:
-        return [Run.whole(inventory.weight(module + part, size, shape[-1])) for part, size in rows.items()]
-
-    match name:
-        case "qkvz" | "ba" if inventory.has_weight(f"{module}in_proj_{name}"):
-            return _unpack_next(config, name, inventory.weight(f"{module}in_proj_{name}", *shape))
-        case "qkvz":
-            return stack(in_proj_qkv=config.conv_channels, in_proj_z=shape[0] - config.conv_channels)
-        case "ba":
-            return stack(in_proj_b=shape[0] // 2, in_proj_a=shape[0] // 2)
-        case "conv":
-            return [Run.whole(inventory.take(f"{module}conv1d.weight", shape[1], 1, shape[0]))]
-        case "A_log" | "dt_bias":
-            return [Run.whole(inventory.take(module + name, *shape))]
-        case "qkv":
-            keys = config.num_key_value_heads * config.head_dim
-            return stack(q_proj=shape[0] - 2 * keys, k_proj=keys, v_proj=keys)
-        case "out":
-            return stack(o_proj=shape[0]) if modules[-1] == "self_attn" else stack(out_proj=shape[0])
-        case "gate_up" | "down":
-            parts = {f"{part}_proj": shape[-2] // len(name.split("_")) for part in name.split("_")}
-            if len(shape) == 2:
-                return stack(**parts)
-            if f"{module}experts.{name}_proj" in inventory:
-                return [Run.whole(inventory.take(f"{module}experts.{name}_proj", *shape))]
-            if inventory.has_weight(f"{module}experts.{name}_proj"):
-                return [Run.whole(inventory.weight(f"{module}experts.{name}_proj", *shape))]
-            if inventory.has_weight(f"{module}experts.{next(iter(parts))}"):  # stacked, but the gates apart
-                size = shape[1] // len(parts)
-                halves = [inventory.weight(f"{module}experts.{part}", shape[0], size, shape[2]) for part in parts]
-                return [Run(half, expert * size, size) for expert in range(shape[0]) for half in halves]
-            return stack(**{f"experts.{e}.{part}": size for e in range(shape[0]) for part, size in parts.items()})
-    return [Run.whole(inventory.weight(module + name, *shape))]
+def _full_name(name: str, prefix: str) -> str:
+    return name if name.startswith(("mtp.", "lm_head", "visual.")) else prefix + name
 
 
-def _unpack_next(config: ModelConfig, name: str, tensor: Tensor | Packed) -> list[Run]:
-    """Qwen3-Next stores these rows key head by key head: its q, its k, its value heads' v and z; or their b and a."""
-    heads = config.linear_num_key_heads
-    group = config.linear_num_value_heads // heads
-    key, values = config.linear_key_head_dim, group * config.linear_value_head_dim
-    sizes = [key, key, values, values] if name == "qkvz" else [group, group]
-    return [
-        Run(tensor, head * sum(sizes) + sum(sizes[:part]), size)
-        for part, size in enumerate(sizes)
-        for head in range(heads)
-    ]
+def _is_convolution(parameter: Parameter) -> bool:
+    """It is [width, channels] in the model, and [channels, 1, width] in a checkpoint."""
+    return parameter.kind is Kind.SMALL and len(parameter.shape) == 2
+
+
+def _module_rows(parameter: Parameter) -> dict[str, int]:
+    """The modules that a matrix, or each of its experts, is stored as, with the rows of each."""
+    if parameter.split != ROWS:
+        return {parameter.sections[0].name: parameter.shape[-2]}
+    return {name: sum(s.units * s.width for s in own) for name, own in groupby(parameter.sections, lambda s: s.name)}
+
+
+def _unfused(parameter: Parameter) -> dict[str, tuple[int, ...]]:
+    """The names and shapes of its tensors where nothing is fused or stacked, in the order of its rows."""
+    shape, prefix = parameter.shape, parameter.prefix
+    if parameter.kind is Kind.SMALL:
+        return {prefix + parameter.sections[0].name: (shape[1], 1, shape[0]) if _is_convolution(parameter) else shape}
+    owners = [f"{prefix}{expert}." for expert in range(shape[0])] if len(shape) == 3 else [prefix]
+    return {f"{at}{name}.weight": (rows, shape[-1]) for at in owners for name, rows in _module_rows(parameter).items()}
+
+
+def _runs(inventory: Inventory, parameter: Parameter) -> list[Run]:
+    """Where a parameter's rows are, in whichever form the checkpoint has: fused, stacked over experts, or neither."""
+    shape, prefix = parameter.shape, parameter.prefix
+    if parameter.kind is Kind.SMALL:
+        return [Run.whole(inventory.take(name, *own)) for name, own in _unfused(parameter).items()]
+    modules = _module_rows(parameter)
+    fused = prefix + (parameter.fused_name or parameter.sections[0].name)
+    if len(shape) == 3 and fused in inventory:  # transformers' stacked experts are bare tensors, not modules
+        return [Run.whole(inventory.take(fused, *shape))]
+    if parameter.fused_name and inventory.has_weight(fused):
+        tensor, groups = inventory.weight(fused, *shape), range(parameter.fused_groups)
+        if len(groups) == 1:
+            return [Run.whole(tensor)]
+        sizes = [section.units * section.width // len(groups) for section in parameter.sections]
+        return [Run(tensor, g * sum(sizes) + sum(sizes[:i]), size) for i, size in enumerate(sizes) for g in groups]
+    if len(shape) == 3 and inventory.has_weight(prefix + next(iter(modules))):
+        stacks = [(inventory.weight(prefix + name, shape[0], rows, shape[2]), rows) for name, rows in modules.items()]
+        return [Run(stack, expert * rows, rows) for expert in range(shape[0]) for stack, rows in stacks]
+    return [Run.whole(inventory.weight(n.removesuffix(".weight"), *own)) for n, own in _unfused(parameter).items()]

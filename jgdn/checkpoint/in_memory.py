@@ -9,8 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jgdn.checkpoint.errors import CheckpointError
-from jgdn.checkpoint.layout import FLOAT32
-from jgdn.checkpoint.tensor import Tensor, is_finite, not_finite
+from jgdn.checkpoint.tensor import FLOAT32, Tensor, is_finite, not_finite
 
 _FLOATS = ("float16", "bfloat16", "float32", "float64")
 _is_finite_on_device = jax.jit(lambda x: jnp.isfinite(x.astype(jnp.float32)).all())

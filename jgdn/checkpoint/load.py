@@ -7,19 +7,21 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from jgdn.checkpoint.layout import Tree
 from jgdn.checkpoint.opening import open_checkpoint
 from jgdn.checkpoint.vision import Tower, open_tower
+from jgdn.model.architectures import model_class
+from jgdn.model.parameter import Params
 from jgdn.model.transformer import Transformer
 
 
-def load(model: str | os.PathLike[str] = "demo", *, dtype: DTypeLike = "auto") -> tuple[Transformer, Tree]:
+def load(model: str | os.PathLike[str] = "demo", *, dtype: DTypeLike = "auto") -> tuple[Transformer, Params]:
     """`model` is "demo", a folder or a hub id. `dtype` is bfloat16 or float32; auto is bfloat16 except on a CPU."""
     if isinstance(dtype, str) and dtype == "auto":
         dtype = jnp.float32 if jax.default_backend() == "cpu" else jnp.bfloat16
     if dtype not in ("bfloat16", "float32", jnp.bfloat16, jnp.float32, np.float32):
         raise ValueError(f"dtype must be one of auto, bfloat16, float32, not {dtype!r}")
     checkpoint = open_checkpoint(model)
-    if isinstance(tower := open_tower(checkpoint.folder, checkpoint.config), Tower):
-        return Transformer(tower.config, jnp.dtype(dtype)), checkpoint.dense(dtype) | {"visual": tower.load(dtype)}
-    return Transformer(checkpoint.config, jnp.dtype(dtype)), checkpoint.dense(dtype)
+    config, params = checkpoint.config, checkpoint.dense(dtype)
+    if isinstance(tower := open_tower(checkpoint.folder, config), Tower):
+        config, params = tower.config, params | {"visual": tower.load(dtype)}
+    return model_class(config)(config, jnp.dtype(dtype)), params

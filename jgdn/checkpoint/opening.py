@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -13,11 +13,12 @@ from jgdn.checkpoint import converted, huggingface, settings, shards
 from jgdn.checkpoint.checkpoint import Checkpoint
 from jgdn.checkpoint.errors import CheckpointError, some
 from jgdn.checkpoint.formats.declared import Declared, read_declared
-from jgdn.checkpoint.layout import Kind, Parameter, Place, parameters
 from jgdn.checkpoint.locate import download_weights, locate
 from jgdn.checkpoint.stored import Matrix
 from jgdn.model import sharding
+from jgdn.model.architectures import parameters
 from jgdn.model.config import SHAPES, ModelConfig
+from jgdn.model.parameter import KeyPath, Kind, Parameter
 
 logger = logging.getLogger(__name__)
 
@@ -75,9 +76,7 @@ def open_checkpoint(
             converted.refuse_misread_gptq(folder, matrices)
     else:
         tensors = {name: x for name, x in shards.read_folder(folder).items() if not (head and shards.is_mtp(name))}
-        matrices = (
-            huggingface.find_matrices(folder, tensors, config, stored_parameters(config, tensors), declared) | head
-        )
+        matrices = huggingface.find_matrices(folder, tensors, stored_parameters(config, tensors), declared) | head
     if kv_scales:
         scales = manifest.kv_scales if manifest else huggingface.read_kv_scales(tensors, config)
         config = replace(config, kv_scales=scales)
@@ -105,13 +104,13 @@ def open_checkpoint(
     return replace(checkpoint, config=config, quantized="fp8" if fp8 else None, matrices=matrices, schemes=schemes)
 
 
-def stored_parameters(config: ModelConfig, names: Collection[str]) -> Iterator[Parameter]:
+def stored_parameters(config: ModelConfig, names: Collection[str]) -> tuple[Parameter, ...]:
     """The parameters that tensors of these names should make up. The names say which of the two heads are there."""
     tied = config.tie_word_embeddings and not any(shards.short_name(name).startswith("lm_head.") for name in names)
     return parameters(replace(config, mtp=shards.has_mtp_head(names), tie_word_embeddings=tied))
 
 
-def _borrow_head(name: Name, config: ModelConfig) -> dict[Place, Matrix]:
+def _borrow_head(name: Name, config: ModelConfig) -> dict[KeyPath, Matrix]:
     wanted = [parameter for parameter in parameters(replace(config, mtp=True)) if parameter.in_mtp]
     source = Path(os.path.expanduser(name))
     if source.suffix == ".safetensors" and source.is_file():
@@ -128,7 +127,7 @@ def _borrow_head(name: Name, config: ModelConfig) -> dict[Place, Matrix]:
         raise CheckpointError(f"mtp_model {name} has no MTP tensors")
     folder = source.parent if source.is_file() else source
     declared = read_declared(folder) if (folder / "config.json").exists() else Declared()
-    return huggingface.find_matrices(source, tensors, config, wanted, declared)
+    return huggingface.find_matrices(source, tensors, wanted, declared)
 
 
 def equal(first: Matrix, second: Matrix, rows: int) -> bool:

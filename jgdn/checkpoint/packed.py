@@ -7,7 +7,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from jgdn.checkpoint.layout import FLOAT32
+from jgdn.checkpoint.tensor import FLOAT32
 from jgdn.pallas.grouped import Code, Scheme
 
 Reader = Callable[[int, int], np.ndarray]  # (first row, rows) -> [rows, ...]

@@ -15,12 +15,13 @@ from jgdn.checkpoint import huggingface, shards, stream
 from jgdn.checkpoint.errors import CheckpointError, some
 from jgdn.checkpoint.formats.declared import Declared
 from jgdn.checkpoint.in_memory import InMemory
-from jgdn.checkpoint.layout import Parameter, Place, is_fp8, parameters
 from jgdn.checkpoint.opening import equal, open_checkpoint, stored_parameters
 from jgdn.checkpoint.stored import Matrix, Run
 from jgdn.checkpoint.tensor import Tensor
 from jgdn.checkpoint.vision import Tower, open_tower
+from jgdn.model.architectures import parameters
 from jgdn.model.config import ModelConfig
+from jgdn.model.parameter import KeyPath, Parameter, is_fp8
 from jgdn.pallas.grouped import ROUNDED_INT4, ROUNDED_INT8, Scheme
 from jgdn.pallas.weights import BlockFP8
 
@@ -30,18 +31,17 @@ _round_to_fp8 = jax.jit(BlockFP8.of)
 
 @dataclass(frozen=True)
 class Replacement:
-    config: ModelConfig
     dtypes: stream.Dtypes  # of the parameters that are replaced
-    matrices: Mapping[Place, Matrix]
-    on_device: Mapping[Place, jax.Array]  # those of them that need not go by way of the host
+    matrices: Mapping[KeyPath, Matrix]
+    on_device: Mapping[KeyPath, jax.Array]  # those of them that need not go by way of the host
     tower: Tower | Mapping[str, Any] | None
 
     def made(self, parameter: Parameter, mesh: Mesh) -> Any:
         """In memory of its own, so that the source may be donated afterwards."""
         dtype, values = self.dtypes[parameter], self.on_device.get(parameter.path)
         if values is None or mesh.size > 1:
-            return flatten_dict(stream.load(self.config, {parameter: dtype}, self.matrices, mesh))[parameter.path]
-        placed = jax.tree.map(lambda leaf: leaf.sharding, parameter.abstract(dtype, self.config, mesh))
+            return flatten_dict(stream.load({parameter: dtype}, self.matrices, mesh))[parameter.path]
+        placed = jax.tree.map(lambda leaf: leaf.sharding, parameter.abstract(dtype, mesh))
         if isinstance(dtype, Scheme):
             return jax.device_put(stream.round_in_groups(values, dtype.code), placed)
         if is_fp8(dtype):
@@ -53,7 +53,7 @@ def replacement(
     source: Any, config: ModelConfig, dtypes: stream.Dtypes, tower: Any, overrides: Mapping[str, Any] | None
 ) -> Replacement:
     """`dtypes` are those that the model is held in, and `tower` is its tower's abstract parameters, if it has one."""
-    on_device: dict[Place, Any] = {}
+    on_device: dict[KeyPath, Any] = {}
     new_tower: Any
     if isinstance(source, str | os.PathLike):
         matrices, new_tower = _from_checkpoint(source, config, overrides)
@@ -87,11 +87,11 @@ def replacement(
             for name, leaf in flatten_dict({"visual": new_tower}, sep=".").items():
                 InMemory.of(name, leaf)
     if isinstance(source, str | os.PathLike):
-        stream.check(config, replaced, matrices)
-    return Replacement(config, replaced, matrices, on_device, None if tower is None else new_tower)
+        stream.check(replaced, matrices)
+    return Replacement(replaced, matrices, on_device, None if tower is None else new_tower)
 
 
-def _from_checkpoint(source: Any, config: ModelConfig, overrides: Any) -> tuple[Mapping[Place, Matrix], Tower | None]:
+def _from_checkpoint(source: Any, config: ModelConfig, overrides: Any) -> tuple[Mapping[KeyPath, Matrix], Tower | None]:
     new = open_checkpoint(source, hf_overrides=overrides, kv_scales=bool(config.kv_scales))
     for name in (field.name for field in fields(config) if field.name not in ("mtp", "vision")):
         if (theirs := getattr(new.config, name)) != getattr(config, name):
@@ -101,7 +101,7 @@ def _from_checkpoint(source: Any, config: ModelConfig, overrides: Any) -> tuple[
     return new.matrices, tower if isinstance(tower, Tower) else None
 
 
-def _from_tree(leaves: Mapping[Place, Any], config: ModelConfig) -> dict[Place, Matrix]:
+def _from_tree(leaves: Mapping[KeyPath, Any], config: ModelConfig) -> dict[KeyPath, Matrix]:
     held = {path: InMemory.of(".".join(path), leaf) for path, leaf in leaves.items()}
     wanted = parameters(replace(config, mtp=any(path[0] == "mtp" for path in held)))
     _compare({path: tensor.shape for path, tensor in held.items()}, {p.path: p.shape for p in wanted})
@@ -110,10 +110,10 @@ def _from_tree(leaves: Mapping[Place, Any], config: ModelConfig) -> dict[Place, 
 
 def _from_names(
     arrays: Mapping[str, Any], config: ModelConfig, with_tower: bool
-) -> tuple[Mapping[Place, Matrix], Tower | None]:
+) -> tuple[Mapping[KeyPath, Matrix], Tower | None]:
     tensors: dict[str, Tensor] = {name: InMemory.of(name, values) for name, values in arrays.items()}
     text = {name: tensor for name, tensor in tensors.items() if shards.is_wanted(name, tower=False)}
-    matrices = huggingface.find_matrices(_SOURCE, text, config, stored_parameters(config, text), Declared())
+    matrices = huggingface.find_matrices(_SOURCE, text, stored_parameters(config, text), Declared())
     embed = matrices["embed",]
     if config.tie_word_embeddings and ("head",) in matrices and not equal(embed, matrices["head",], config.vocab_size):
         raise CheckpointError("lm_head.weight differs from the embedding, and the engine's model ties the two")
@@ -121,7 +121,7 @@ def _from_names(
     return matrices, Tower.of(config, _SOURCE, visual, Declared()) if visual and with_tower else None
 
 
-def _compare(given: Mapping[Place, tuple[int, ...]], wanted: Mapping[Place, tuple[int, ...]]) -> None:
+def _compare(given: Mapping[KeyPath, tuple[int, ...]], wanted: Mapping[KeyPath, tuple[int, ...]]) -> None:
     def problems() -> Iterator[str]:
         for path in sorted({*given, *wanted}):
             name, theirs, ours = ".".join(path), given.get(path), wanted.get(path)

@@ -17,7 +17,8 @@ Size = Annotated[int, msgspec.Meta(gt=0)]
 Positive = Annotated[float, msgspec.Meta(gt=0, le=sys.float_info.max)]
 Flag = bool | Literal[0, 1]
 
-_MODEL_TYPES = ("qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text", "qwen3_next")
+# Each `model_type`, with its `ModelConfig.architecture`.
+_MODEL_TYPES = dict.fromkeys(("qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text", "qwen3_next"), "qwen3_5")
 _SIZES = (
     "vocab_size",
     "hidden_size",
@@ -128,7 +129,7 @@ def _overridden(values: Json, changes: Mapping[str, Any]) -> Json:
 def read_config(folder: Path, overrides: Mapping[str, Any] | None = None) -> ModelConfig:
     """`mtp` and `tie_word_embeddings` are what the config says. `open_checkpoint` corrects them by the tensors."""
     top, text = scopes(folder, overrides)
-    model_type = text.values.get("model_type")
+    model_type = text.get("model_type", str)
     if model_type not in _MODEL_TYPES:
         raise text.refuse("model_type", f"jgdn runs only these architectures: {', '.join(_MODEL_TYPES)}")
     text.require(_FIXED)
@@ -152,6 +153,7 @@ def read_config(folder: Path, overrides: Mapping[str, Any] | None = None) -> Mod
         context = max(context, int(rope.yarn.factor * rope.yarn.original_max_position_embeddings))
     config = ModelConfig(
         **sizes,
+        architecture=_MODEL_TYPES[model_type],
         layer_types=_read_layer_types(text),
         head_dim=text.get("head_dim", Size, 256),
         rms_norm_eps=text.get("rms_norm_eps", Positive, 1e-6),

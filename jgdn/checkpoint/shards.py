@@ -16,9 +16,8 @@ import msgspec
 import numpy as np
 
 from jgdn.checkpoint.errors import CheckpointError, some
-from jgdn.checkpoint.layout import FLOAT32, FP8
 from jgdn.checkpoint.settings import Fields, read_json, refuse_pointer
-from jgdn.checkpoint.tensor import Tensor
+from jgdn.checkpoint.tensor import FLOAT32, FP8, Tensor
 
 logger = logging.getLogger(__name__)
 

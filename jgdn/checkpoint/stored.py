@@ -11,9 +11,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jgdn.checkpoint.layout import FLOAT32, FP8
 from jgdn.checkpoint.packed import Packed
-from jgdn.checkpoint.tensor import Tensor
+from jgdn.checkpoint.tensor import FLOAT32, FP8, Tensor
 from jgdn.common.sizes import GROUP
 from jgdn.model.config import FP8_BLOCK
 from jgdn.pallas.grouped import SMALLEST_GROUP, Scheme

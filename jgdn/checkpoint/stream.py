@@ -17,14 +17,15 @@ from typing import Any
 import jax
 import loky
 import numpy as np
+from flax.traverse_util import unflatten_dict
 from jax.sharding import Mesh
 from tqdm import tqdm
 
 from jgdn.checkpoint import fp8
-from jgdn.checkpoint.layout import FLOAT32, FP8, Parameter, Place, Tree, is_fp8, nest
 from jgdn.checkpoint.stored import Matrix
-from jgdn.model import sharding
-from jgdn.model.config import FP8_BLOCK, ModelConfig
+from jgdn.checkpoint.tensor import FLOAT32, FP8
+from jgdn.model.config import FP8_BLOCK
+from jgdn.model.parameter import COLUMNS, ROWS, KeyPath, Parameter, Params, is_fp8
 from jgdn.pallas.grouped import Grouped, Scheme
 
 SLAB_VALUES = 16 << 20
@@ -54,27 +55,26 @@ def slab_length(shape: tuple[int, ...]) -> int:
     return min(shape[0], math.ceil(units / slabs) * unit)
 
 
-def _slabs(config: ModelConfig, parameter: Parameter, n: int) -> Iterator[Slab]:
+def _slabs(parameter: Parameter, n: int) -> Iterator[Slab]:
     *leading, columns = parameter.shape
     rows = np.arange(math.prod(leading)).reshape(leading)
     if not leading:
         yield Slab(parameter, rows.reshape(1), parameter.shape, range(n))
         return
     # Rows that the devices split by columns, or all hold, are read once for all of them.
-    shares = {range(n): rows}
-    if sharding.split_axis(parameter.path) == sharding.ROWS:
-        stretches = [sharding.share(config, parameter.path, leading[-1], rank, n) for rank in range(n)]
-        shares = {range(rank, rank + 1): _select(rows, stretches[rank]) for rank in range(n)}
-    for ranks, held in shares.items():
+    shards = {range(n): rows}
+    if parameter.split == ROWS:
+        shards = {range(rank, rank + 1): _select(rows, parameter.shard(rank, n)) for rank in range(n)}
+    for ranks, held in shards.items():
         length = slab_length((*held.shape, columns))
         for start in range(0, len(held), length):
             part = held[start : start + length]
             yield Slab(parameter, part.ravel(), (*part.shape, columns), ranks)
 
 
-def _select(values: np.ndarray, stretches: list[range], unit: int = 1) -> np.ndarray:
+def _select(values: np.ndarray, ranges: list[range], unit: int = 1) -> np.ndarray:
     """Stretches of the last axis, whose entries each stand for `unit` positions."""
-    return np.concatenate([values[..., s.start // unit : s.stop // unit] for s in stretches], axis=-1)
+    return np.concatenate([values[..., s.start // unit : s.stop // unit] for s in ranges], axis=-1)
 
 
 def _read(slab: Slab, matrix: Matrix, dtype: np.dtype | Scheme) -> list[np.ndarray]:
@@ -94,14 +94,13 @@ def _read(slab: Slab, matrix: Matrix, dtype: np.dtype | Scheme) -> list[np.ndarr
 round_in_groups = jax.jit(Grouped.of, static_argnames="code")
 
 
-def _send(config: ModelConfig, slab: Slab, matrix: Matrix, dtype: np.dtype | Scheme, mesh: Mesh) -> Parts:
+def _send(slab: Slab, matrix: Matrix, dtype: np.dtype | Scheme, mesh: Mesh) -> Parts:
     whole, parts = _read(slab, matrix, dtype), {}
     for rank in slab.ranks:
         (weights, *small), put = whole, partial(jax.device_put, device=mesh.devices[rank])
-        if mesh.size > 1 and sharding.split_axis(slab.parameter.path) == sharding.COLUMNS:
-            columns = slab.shape[-1]
-            stretches = sharding.share(config, slab.parameter.path, columns, rank, mesh.size)
-            weights, *small = (x if x.shape[-1] == 1 else _select(x, stretches, columns // x.shape[-1]) for x in whole)
+        if mesh.size > 1 and slab.parameter.split == COLUMNS:
+            columns, ranges = slab.shape[-1], slab.parameter.shard(rank, mesh.size)
+            weights, *small = (x if x.shape[-1] == 1 else _select(x, ranges, columns // x.shape[-1]) for x in whole)
         if not isinstance(dtype, Scheme):
             sent = fp8.quantize(put(weights), *small) if small and weights.dtype != FP8 else put(weights)
             parts[rank] = [sent, *map(put, small)]
@@ -115,9 +114,7 @@ def _send(config: ModelConfig, slab: Slab, matrix: Matrix, dtype: np.dtype | Sch
     return jax.block_until_ready(parts)  # or the copies would pile up on the host
 
 
-def stream(
-    config: ModelConfig, dtypes: Dtypes, matrices: Mapping[Place, Matrix], mesh: Mesh, label: str
-) -> Iterator[tuple[Slab, Parts]]:
+def stream(dtypes: Dtypes, matrices: Mapping[KeyPath, Matrix], mesh: Mesh, label: str) -> Iterator[tuple[Slab, Parts]]:
     """Every slab in order, with a progress bar if that takes long enough to want one."""
     total = size_in_bytes(dtypes)
     interval = 0.2 if sys.stderr and sys.stderr.isatty() else 10
@@ -134,36 +131,36 @@ def stream(
             return slab, parts
 
         for parameter, dtype in dtypes.items():
-            for slab in _slabs(config, parameter, mesh.size):
-                ahead.append((slab, pool.submit(_send, config, slab, matrices[parameter.path], dtype, mesh)))
+            for slab in _slabs(parameter, mesh.size):
+                ahead.append((slab, pool.submit(_send, slab, matrices[parameter.path], dtype, mesh)))
                 if len(ahead) > 2 * THREADS:
                     yield oldest()
         while ahead:
             yield oldest()
 
 
-def check(config: ModelConfig, dtypes: Dtypes, matrices: Mapping[Place, Matrix]) -> None:
+def check(dtypes: Dtypes, matrices: Mapping[KeyPath, Matrix]) -> None:
     """Reads everything and keeps nothing, so that whatever loading would refuse is refused now."""
 
     def read(slab: Slab) -> None:
         _read(slab, matrices[slab.parameter.path], dtypes[slab.parameter])
 
     with ThreadPoolExecutor(THREADS, "jgdn-check") as pool:
-        list(pool.map(read, [slab for parameter in dtypes for slab in _slabs(config, parameter, 1)]))
+        list(pool.map(read, [slab for parameter in dtypes for slab in _slabs(parameter, 1)]))
 
 
-def load(config: ModelConfig, dtypes: Dtypes, matrices: Mapping[Place, Matrix], mesh: Mesh) -> Tree:
+def load(dtypes: Dtypes, matrices: Mapping[KeyPath, Matrix], mesh: Mesh) -> Params:
     leaves = {}
-    for parameter, group in groupby(stream(config, dtypes, matrices, mesh, "Loading"), lambda item: item[0].parameter):
+    for parameter, group in groupby(stream(dtypes, matrices, mesh, "Loading"), lambda item: item[0].parameter):
         slabs = [parts for _, parts in group]
-        shapes, structure = jax.tree.flatten_with_path(parameter.abstract(dtypes[parameter], config, mesh))
+        shapes, structure = jax.tree.flatten_with_path(parameter.abstract(dtypes[parameter], mesh))
         arrays = []
         for index, (path, leaf) in enumerate(shapes):
             pieces = ([parts[rank][index] for parts in slabs if rank in parts] for rank in range(mesh.size))
             shards = [join(own, path[0].name if path else None, jax.lax.concatenate) for own in pieces]
             arrays.append(jax.make_array_from_single_device_arrays(leaf.shape, leaf.sharding, shards))
         leaves[parameter.path] = jax.tree.unflatten(structure, arrays)
-    return jax.block_until_ready(nest(leaves.items()))
+    return jax.block_until_ready(unflatten_dict(leaves))
 
 
 def join(slabs: list[Any], field: str | None, concatenate: Callable[[list[Any], int], Any]) -> Any:

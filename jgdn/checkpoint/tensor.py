@@ -11,8 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jgdn.checkpoint.errors import CheckpointError
-from jgdn.checkpoint.layout import FLOAT32
 from jgdn.model.config import FP8_BLOCK
+
+FP8, FLOAT32 = np.dtype(jnp.float8_e4m3fn), np.dtype(np.float32)
 
 
 def is_finite(values: np.ndarray) -> bool:

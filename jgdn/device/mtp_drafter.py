@@ -17,7 +17,6 @@ from jgdn.device.packing import Rows, in_eights, last_accepted
 from jgdn.device.sharded import Params, ShardedModel, on_shards
 from jgdn.model.attention import GatedAttention
 from jgdn.model.sharding import AXIS
-from jgdn.model.transformer import Transformer
 
 
 @dataclass(frozen=True)
@@ -40,7 +39,7 @@ class MTPDrafter(Drafter):
         last step's drafts cached. Each later pass runs on one draft."""
         step, hidden, drawn, accepted, after = outcome
         pages, drafts = GatedAttention.CACHE_SPECS, jnp.full_like(drawn[:, 1:], -1)
-        mtp = model.method(Transformer.draft, (P(), P(), pages, P(), P()), (P(), pages))
+        mtp = model.method("draft", (P(), P(), pages, P(), P()), (P(), pages))
         last = in_eights(last_accepted(step.places, accepted))
         hidden, pages = mtp(step.next_tokens(drawn), hidden, cache.pages, step.batch, last)
         if not drafts.size:
@@ -76,7 +75,7 @@ class MTPDrafter(Drafter):
         count, score = len(position), partial(draft_head.approximate_logits, model.module.kernels)
         rough = on_shards(model.mesh, score, (P(), draft_head.SPECS), P(None, AXIS))(hidden, head)
         ids = draft_head.finalists(rough[:count], head.ids, rows, position)
-        logits = model.method(Transformer.logits_of, (P(), P()), P())(hidden[:count], ids)
+        logits = model.method("logits_of", (P(), P()), P())(hidden[:count], ids)
         seen, bias = (table[rows.slot[:, None], ids] for table in (penalties.seen, penalties.bias))
         seen += 2 * (ids[..., None] == earlier[:, None]).sum(axis=-1)
         return draft_head.draw(sampling.apply_penalties(logits, seen, bias, rows), ids, rows, position)

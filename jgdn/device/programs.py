@@ -20,11 +20,11 @@ from jgdn.device.drafter import Drafter
 from jgdn.device.packing import Verified, draw_positions, progress_of, read_rows
 from jgdn.device.sharded import Params, ShardedModel, on_shards
 from jgdn.device.step import Step
+from jgdn.model.architectures import model_class
 from jgdn.model.config import ModelConfig
 from jgdn.model.mixer import CacheSizes
 from jgdn.model.numerics import FAST, Numerics
 from jgdn.model.sharding import AXIS
-from jgdn.model.transformer import Transformer
 from jgdn.model.vision import VisionTower
 from jgdn.pallas.kernels import Kernels
 
@@ -140,7 +140,8 @@ def _steps(shapes: Shapes, bucket: Bucket, cache: Cache) -> Iterator[Program]:
 
     def body(method: Callable[..., Any], *constants: Any) -> Callable[..., Any]:
         def run(kernels: Kernels, params: Params, draft_weights: Any, *arguments: Any) -> Any:
-            module = Transformer(shapes.config.shard(shapes.mesh.size), shapes.dtype, kernels, AXIS, shapes.numerics)
+            shard = shapes.config.shard(shapes.mesh.size)
+            module = model_class(shard)(shard, shapes.dtype, kernels, AXIS, shapes.numerics)
             model = ShardedModel(module, shapes.mesh, params)
             return method(
                 Step(bucket, shapes.cache_layout, model, shapes.drafter, draft_weights), *arguments, *constants

@@ -10,7 +10,8 @@ from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 
 from jgdn.device.packing import in_eights
-from jgdn.model.sharding import AXIS, parameter_specs
+from jgdn.model.architectures import parameter_specs
+from jgdn.model.sharding import AXIS
 from jgdn.model.transformer import Transformer
 
 Params = dict[str, Any]
@@ -28,14 +29,15 @@ class ShardedModel:
     mesh: Mesh
     params: Params
 
-    def method(self, method: Callable[..., Any], inputs: tuple[Any, ...], outputs: Any) -> Callable[..., Any]:
-        """A method of `Transformer`, given the PartitionSpecs of its arguments and results."""
+    def method(self, name: str, inputs: tuple[Any, ...], outputs: Any, **constants: Any) -> Callable[..., Any]:
+        """A method of the model, given the PartitionSpecs of its arguments and results."""
 
         def apply(params: Params, *arguments: Any) -> Any:
-            return self.module.apply({"params": params}, *arguments, method=method)
+            return self.module.apply({"params": params}, *arguments, method=name, **constants)
 
-        return partial(on_shards(self.mesh, apply, (parameter_specs(self.params), *inputs), outputs), self.params)
+        specs = parameter_specs(self.module.config, self.params)
+        return partial(on_shards(self.mesh, apply, (specs, *inputs), outputs), self.params)
 
     def logits(self, hidden: jax.Array) -> jax.Array:
         """f32[T, vocab]. One row is padded, or XLA would widen the whole head for a matrix-vector product."""
-        return self.method(Transformer.logits, (P(),), P(None, AXIS))(in_eights(hidden))[: len(hidden)]
+        return self.method("logits", (P(),), P(None, AXIS))(in_eights(hidden))[: len(hidden)]

@@ -8,7 +8,6 @@ layers are programs of their own, the segments, which the device runs while the 
 """
 
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import jax
@@ -23,7 +22,6 @@ from jgdn.device.drafter import Drafter
 from jgdn.device.packing import Packed, Verified, read_rows
 from jgdn.device.sharded import ShardedModel
 from jgdn.device.speculate import speculate
-from jgdn.model.transformer import Transformer
 
 MAX_MULTI_STEP = 8
 
@@ -43,7 +41,7 @@ class Step:
     ) -> tuple[Cache, jax.Array]:
         """Runs some of the layers on the residual `stream`. From the first layer on, it takes the tokens instead."""
         step, specs = Packed.of(self.layout, self.bucket, cache, table, tables), self.layout.specs.layers
-        run = self.model.method(partial(Transformer.step, layers=layers), (P(), specs, P()), (P(), specs))
+        run = self.model.method("step", (P(), specs, P()), (P(), specs), layers=layers)
         stream, caches = run(stream if layers.start else step.tokens, cache.layers, step.batch)
         return cache.replace(layers=caches), stream
 

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec as P
@@ -10,6 +11,8 @@ from jgdn.common.sizes import BLOCK
 from jgdn.model.batch import ForwardBatch, Sequences
 from jgdn.model.config import ModelConfig
 from jgdn.model.mixer import CacheSizes, Mixer
+from jgdn.model.parameter import COLUMNS, Kind, Parameter, Section
+from jgdn.model.part import Members
 from jgdn.model.sharding import AXIS
 from jgdn.pallas.activation import Activation
 from jgdn.pallas.attention import attention_decode, attention_prefill
@@ -23,15 +26,19 @@ Passes = tuple[tuple[jax.Array, jax.Array], ...]  # keys and values [B, length, 
 
 
 class GatedAttention(Mixer):
-    NAME = "attention"
+    NAME, PREFIX = "attention", "self_attn."
     CACHE_SPECS = Pages(P(None, None, None, AXIS))  # by KV head
 
-    def setup(self) -> None:
-        c = self.config
-        queries, keys = c.num_attention_heads * c.head_dim, c.num_key_value_heads * c.head_dim
-        self.qkv = self.weight("qkv", 2 * queries + 2 * keys, c.hidden_size)  # each head's query and gate | k | v
-        self.norms = self.vector("q_norm", c.head_dim), self.vector("k_norm", c.head_dim)
-        self.out = self.weight("out", c.hidden_size, queries, gain=0.1)
+    @nn.nowrap
+    def describe(self) -> Members:
+        c, heads = self.config, self.config.num_attention_heads
+        queries = Section("q_proj", heads, 2 * c.head_dim)  # each head's query, then its gate
+        keys, values = (Section(name, c.num_key_value_heads, c.head_dim) for name in ("k_proj", "v_proj"))
+        return {
+            "qkv": Parameter.fused(Kind.LINEAR, [queries, keys, values], c.hidden_size),
+            **{name: Parameter.norm(name, c.head_dim) for name in ("q_norm", "k_norm")},
+            "out": Parameter.of(Kind.LINEAR, "o_proj", c.hidden_size, heads * c.head_dim, split=COLUMNS, gain=0.1),
+        }
 
     @property
     def first(self) -> Weight:
@@ -49,18 +56,26 @@ class GatedAttention(Mixer):
         return self.run(output_projection, gated, self.out), cache
 
     def _step(self, qkv: jax.Array, pages: Pages, batch: ForwardBatch) -> tuple[jax.Array, Pages]:
-        run, eps = self.run, self.config.rms_norm_eps
-        q, pages = run(kv_write, qkv, *self.norms, batch.cos, batch.sin, batch.destination, pages, eps=eps)
+        c, run, norms = self.config, self.run, (self.q_norm, self.k_norm)
+        if scaled := pages.is_fp8 and c.kv_scales:
+            # The kernels know no scales. Keys are divided through their norm's weight, and queries multiplied alike.
+            k_scale, v_scale = jnp.array(c.kv_scales, jnp.float32)[pages.layer[0]]
+            norms = (1 + self.q_norm) * k_scale - 1, (1 + self.k_norm) / k_scale - 1
+            is_value = jnp.arange(qkv.shape[1]) >= qkv.shape[1] - pages.heads * c.head_dim
+            qkv = jnp.where(is_value, qkv / v_scale, qkv).astype(qkv.dtype)
+        q, pages = run(kv_write, qkv, *norms, batch.cos, batch.sin, batch.destination, pages, eps=c.rms_norm_eps)
         o = run(attention_decode, q, pages, batch.tables, batch.decode)
         if batch.prefill is not None:
             o = run(attention_prefill, q, pages, batch.tables, batch.prefill, o)
-        return o, pages
+        return (o * v_scale).astype(o.dtype) if scaled else o, pages
 
     def _whole(self, qkv: jax.Array, earlier: Passes, batch: Sequences) -> tuple[jax.Array, Passes]:
         """The first pass is causal attention. The MTP head makes a pass for each draft: as when decoding, the draft
         from a token sees the first pass up to that token, and then its own chain of drafts."""
         c, exact = self.config, "highest" if qkv.dtype == jnp.float32 else None
-        heads = rotated_heads(qkv, *self.norms, batch.cos, batch.sin, c.num_key_value_heads, c.rms_norm_eps)
+        heads = rotated_heads(
+            qkv, self.q_norm, self.k_norm, batch.cos, batch.sin, c.num_key_value_heads, c.rms_norm_eps
+        )
         q, k, v = map(batch.apart, heads)
         (keys, values), *chain = passes = (*earlier, (k, v))
         q, length = q.reshape(*k.shape[:3], -1, c.head_dim), k.shape[1]

@@ -36,6 +36,7 @@ class Rope:
 class ModelConfig:
     """The defaults are what the published models have in common."""
 
+    architecture: str = "qwen3_5"  # a key of `ARCHITECTURES`
     vocab_size: int = 248_320
     hidden_size: int
     intermediate_size: int = 0  # unused when there are experts

@@ -1,17 +1,21 @@
 """The Gated DeltaNet layer kind. Its cache is a recurrent state for each slot, and the tokens pending beside it."""
 
+import math
 from typing import Any
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.nn.initializers import normal, ones
 from jax.sharding import PartitionSpec as P
 
 from jgdn.common.sizes import BLOCK
 from jgdn.model.batch import ForwardBatch, Sequences
 from jgdn.model.config import ModelConfig
 from jgdn.model.mixer import CacheSizes, Mixer
+from jgdn.model.parameter import COLUMNS, Kind, Parameter, Section
+from jgdn.model.part import Members
 from jgdn.model.sharding import AXIS
 from jgdn.pallas.activation import Activation
 from jgdn.pallas.conv_prefill import conv_prefill, convolve
@@ -32,22 +36,31 @@ def _initial_dt_bias(_: jax.Array, shape: tuple[int], dtype: Any) -> jax.Array:
 
 
 class GatedDeltaNet(Mixer):
-    NAME = "delta"
+    NAME, PREFIX = "delta", "linear_attn."
     CACHE_SPECS = DeltaState(BY_CHANNEL, BY_HEAD, BY_HEAD, BY_HEAD)
     READS_BFLOAT16 = True  # for the gates
 
-    def setup(self) -> None:
-        c, heads = self.config, self.config.linear_num_value_heads
-        values = heads * c.linear_value_head_dim
-        self.qkvz = self.weight("qkvz", c.conv_channels + values, c.hidden_size)  # q | k | v | z
-        self.ba = self.matrix("ba", 2 * heads, c.hidden_size)  # b | a
-        self.small = DeltaWeights(
-            self.vector("conv", HISTORY + 1, c.conv_channels, init=nn.initializers.normal(0.3)),
-            self.vector("A_log", heads),
-            self.vector("dt_bias", heads, init=_initial_dt_bias),
-            self.vector("norm", c.linear_value_head_dim, init=nn.initializers.ones),
-        )
-        self.out = self.weight("out", c.hidden_size, values, gain=0.1)
+    @nn.nowrap
+    def describe(self) -> Members:
+        c, heads, width = self.config, self.config.linear_num_value_heads, self.config.hidden_size
+        keys, values = (c.linear_num_key_heads, c.linear_key_head_dim), (heads, c.linear_value_head_dim)
+        qkvz = [*(Section("in_proj_qkv", *size) for size in (keys, keys, values)), Section("in_proj_z", *values)]
+        ba = [Section(f"in_proj_{gate}", heads) for gate in "ba"]
+        conv = tuple(section._replace(name="conv1d.weight") for section in qkvz[:3])
+        groups = c.linear_num_key_heads  # Qwen3-Next stores its fused projections key head by key head
+        return {
+            "qkvz": Parameter.fused(Kind.LINEAR, qkvz, width, fused_name="in_proj_qkvz", fused_groups=groups),
+            "ba": Parameter.fused(Kind.MATRIX, ba, width, fused_name="in_proj_ba", fused_groups=groups),
+            "conv": Parameter(Kind.SMALL, (HISTORY + 1, c.conv_channels), conv, COLUMNS, init=normal(0.3)),
+            "A_log": Parameter.of(Kind.SMALL, "A_log", heads, split=COLUMNS),
+            "dt_bias": Parameter.of(Kind.SMALL, "dt_bias", heads, split=COLUMNS, init=_initial_dt_bias),
+            "norm": Parameter.norm("norm", c.linear_value_head_dim, init=ones),  # the one norm that does not add 1
+            "out": Parameter.of(Kind.LINEAR, "out_proj", width, math.prod(values), split=COLUMNS, gain=0.1),
+        }
+
+    @property
+    def small(self) -> DeltaWeights:
+        return DeltaWeights(self.conv, self.A_log, self.dt_bias, self.norm)
 
     @property
     def first(self) -> Weight:
@@ -57,7 +70,7 @@ class GatedDeltaNet(Mixer):
         qkvz, ba = self.run(delta_projection, x, self.qkvz, Dense(self.ba))
         if isinstance(batch, Sequences):
             o = jax.vmap(self._whole)(batch.apart(qkvz), batch.apart(ba)).reshape(len(qkvz), -1)
-            gated = Activation(gate_heads(o, qkvz, self.small.norm, self.config.rms_norm_eps))
+            gated = Activation(gate_heads(o, qkvz, self.norm, self.config.rms_norm_eps))
         else:
             gated, state = self._step(qkvz, ba, state, batch)
         return self.run(output_projection, gated, self.out), state
@@ -75,7 +88,7 @@ class GatedDeltaNet(Mixer):
     def _whole(self, qkvz: jax.Array, ba: jax.Array) -> jax.Array:
         """One sequence. The gradient computes each block again, and so keeps only the state between blocks."""
         c = self.config
-        qkv = convolve(jnp.pad(qkvz[:, : c.conv_channels], ((HISTORY, 0), (0, 0))), self.small.conv)
+        qkv = convolve(jnp.pad(qkvz[:, : c.conv_channels], ((HISTORY, 0), (0, 0))), self.conv)
         blocks = [x.reshape(-1, BLOCK, x.shape[1]) for x in (qkv, *gates(ba, self.small))]
         empty = jnp.zeros((c.linear_num_value_heads, c.linear_value_head_dim, c.linear_key_head_dim), jnp.float32)
         return lax.scan(jax.checkpoint(lambda state, block: advance(state, *block)), empty, blocks)[1]

@@ -10,7 +10,7 @@ from jgdn.model.image_positions import shift_after, shifts_within
 from jgdn.model.vision_config import VisionConfig
 
 
-class Seen(NamedTuple):
+class ImageTokens(NamedTuple):
     rows: jax.Array  # [N, D]  the embedding of the token whose id is -1 - n
     shift: jax.Array  # i32[B, T, 3]  of each token's rotary position
 
@@ -34,7 +34,9 @@ def image_grids(config: VisionConfig, ids: jax.Array, pixel_values: Any, image_g
     return grids[:, 1:]
 
 
-def place_images(config: VisionConfig, ids: jax.Array, grids: np.ndarray, rows: jax.Array) -> tuple[jax.Array, Seen]:
+def place_images(
+    config: VisionConfig, ids: jax.Array, grids: np.ndarray, rows: jax.Array
+) -> tuple[jax.Array, ImageTokens]:
     """Gives each placeholder in `ids` [B, T] the next of `rows`. Under jit, a wrong number of them gives NaN."""
     placeholder = ids == config.image_token_id
     shapes = (grids // config.spatial_merge_size).tolist()
@@ -46,4 +48,4 @@ def place_images(config: VisionConfig, ids: jax.Array, grids: np.ndarray, rows: 
     added = jnp.where(placeholder, jnp.asarray(after)[row], 0)
     shift = (added.cumsum(axis=1) - added)[..., None] + jnp.where(placeholder[..., None], jnp.asarray(within)[row], 0)
     marked = jnp.where(placeholder, -1 - row, ids.astype(jnp.int32))
-    return marked, Seen(jnp.where(placeholder.sum() == len(rows), rows, jnp.nan), shift)
+    return marked, ImageTokens(jnp.where(placeholder.sum() == len(rows), rows, jnp.nan), shift)

@@ -13,7 +13,8 @@ from jgdn.model.delta import GatedDeltaNet
 from jgdn.model.mixer import Mixer
 from jgdn.model.mlp import MLP, MoE
 from jgdn.model.numerics import Numerics
-from jgdn.model.part import Part
+from jgdn.model.parameter import Parameter
+from jgdn.model.part import Members, Part
 from jgdn.pallas.norm import add_norm
 from jgdn.pallas.weights import Weight
 
@@ -27,11 +28,21 @@ def layer_kinds(config: ModelConfig, numerics: Numerics) -> dict[str, type[Mixer
 
 
 class Layer(Part):
-    """Takes and returns the stream as a last output and a residual, since each norm does the addition before it."""
+    """A decoder layer. It passes on its last output and the residual apart, since each norm fuses their addition."""
 
     kind: str = ATTENTION
 
-    @nn.compact
+    @nn.nowrap
+    def describe(self) -> Members:
+        c, mixer = self.config, layer_kinds(self.config, self.numerics)[self.kind]
+        key, mlp = ("moe", self.child(MoE)) if c.num_experts else ("mlp", self.child(MLP, inner=c.intermediate_size))
+        return {
+            "input_norm": Parameter.norm("input_layernorm", c.hidden_size),
+            "post_norm": Parameter.norm("post_attention_layernorm", c.hidden_size),
+            mixer.NAME: (mixer.PREFIX, self.child(mixer)),
+            key: ("mlp.", mlp),
+        }
+
     def __call__(
         self,
         x: jax.Array,
@@ -41,24 +52,23 @@ class Layer(Part):
         keep: jax.Array | None = None,
     ) -> tuple[jax.Array, jax.Array, Any]:
         """With `keep`, only those tokens go on past the mixer."""
-        c, kind = self.config, layer_kinds(self.config, self.numerics)[self.kind]
-        mixer = self.child(kind, name=kind.NAME)
-        mlp = self.child(MoE, name="moe") if c.num_experts else self.child(MLP, inner=c.intermediate_size, name="mlp")
+        c = self.config
+        mixer, mlp = getattr(self, MIXERS[self.kind].NAME), self.moe if c.num_experts else self.mlp
 
-        def norm(x: jax.Array, residual: jax.Array, name: str, first: Weight, is_sole_reader: bool) -> Any:
+        def norm(x: jax.Array, residual: jax.Array, weight: jax.Array, first: Weight, is_sole_reader: bool) -> Any:
             """For the matmul with `first`. The delta rule's gates and a router read the result too, in bfloat16."""
             forms = {"fp8": first.takes_fp8}
             if first.takes_fp8 and is_sole_reader and len(residual) >= MANY:
                 forms["values"] = False
-            return self.run(add_norm, x, residual, self.vector(name, c.hidden_size), eps=c.rms_norm_eps, **forms)
+            return self.run(add_norm, x, residual, weight, eps=c.rms_norm_eps, **forms)
 
-        normed, residual = norm(x, residual, "input_norm", mixer.first, not kind.READS_BFLOAT16)
+        normed, residual = norm(x, residual, self.input_norm, mixer.first, not mixer.READS_BFLOAT16)
         x, cache = mixer(normed, cache, batch)
         live = batch.live if isinstance(batch, ForwardBatch) else None
         if keep is not None and live is not None:
             x, residual, live = x[:, keep], residual[keep], live[keep]
         x = self.all_reduce(x)
-        normed, residual = norm(x, residual, "post_norm", mlp.first, not c.num_experts)
+        normed, residual = norm(x, residual, self.post_norm, mlp.gate_up, not c.num_experts)
         return self.all_reduce(mlp(normed, live)), residual, cache
 
     @nn.nowrap

@@ -29,6 +29,7 @@ class Mixer(Part):
     """
 
     NAME: ClassVar[str]  # in the parameter tree
+    PREFIX: ClassVar[str]  # of its names in a checkpoint
     CACHE_SPECS: ClassVar[Any]  # the cache's PartitionSpecs
     READS_BFLOAT16: ClassVar[bool] = False  # whether it needs its input unquantised, even if `first` is FP8
 

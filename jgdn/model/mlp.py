@@ -1,49 +1,52 @@
 """The dense MLP, and the mixture of experts that takes its place."""
 
+from typing import Any
+
+import flax.linen as nn
 import jax
 
-from jgdn.model.part import Part
+from jgdn.model.parameter import COLUMNS, Kind, Parameter, Section
+from jgdn.model.part import Members, Part
 from jgdn.pallas.activation import Activation
 from jgdn.pallas.experts import differentiable_experts, experts
 from jgdn.pallas.linear import output_projection, swiglu
-from jgdn.pallas.weights import Experts, Mlp, Weight
+from jgdn.pallas.weights import Experts, Mlp
 
 
-def _declare(part: Part, inner: int, *count: int) -> Mlp:
-    width = part.config.hidden_size
-    return Mlp(part.weight("gate_up", *count, 2 * inner, width), part.weight("down", *count, width, inner, gain=0.1))
+def _swiglu(width: int, inner: int, *experts: int) -> Members:
+    stored: Any = {"prefix": "experts." if experts else ""}
+    gate_up = [Section("gate_proj", inner), Section("up_proj", inner)]
+    return {
+        "gate_up": Parameter.fused(Kind.LINEAR, gate_up, width, *experts, fused_name="gate_up_proj", **stored),
+        "down": Parameter.of(Kind.LINEAR, "down_proj", *experts, width, inner, split=COLUMNS, gain=0.1, **stored),
+    }
 
 
 class MLP(Part):
     inner: int = 0
 
-    def setup(self) -> None:
-        self.weights = _declare(self, self.inner)
-
-    @property
-    def first(self) -> Weight:
-        return self.weights.gate_up
+    @nn.nowrap
+    def describe(self) -> Members:
+        return _swiglu(self.config.hidden_size, self.inner)
 
     def __call__(self, x: Activation, live: jax.Array | None) -> jax.Array:
-        gate_up, down = self.weights
-        return self.run(output_projection, self.run(swiglu, x, gate_up, fp8=down.takes_fp8), down)
+        return self.run(output_projection, self.run(swiglu, x, self.gate_up, fp8=self.down.takes_fp8), self.down)
 
 
 class MoE(Part):
-    def setup(self) -> None:
+    @nn.nowrap
+    def describe(self) -> Members:
         c = self.config
-        self.router = self.matrix("router", c.num_experts, c.hidden_size)
-        self.routed = _declare(self, c.moe_intermediate_size, c.num_experts)
-        self.shared_gate = self.matrix("shared_gate", 1, c.hidden_size)
-        self.shared = self.child(MLP, inner=c.shared_expert_intermediate_size)
-
-    @property
-    def first(self) -> Weight:
-        return self.routed.gate_up
+        return {
+            "router": Parameter.of(Kind.MATRIX, "gate", c.num_experts, c.hidden_size),
+            **_swiglu(c.hidden_size, c.moe_intermediate_size, c.num_experts),
+            "shared": ("shared_expert.", self.child(MLP, inner=c.shared_expert_intermediate_size)),
+            "shared_gate": Parameter.of(Kind.MATRIX, "shared_expert_gate", 1, c.hidden_size),
+        }
 
     def __call__(self, x: Activation, live: jax.Array | None) -> jax.Array:
         """`live` is None for whole sequences."""
-        weights = Experts(self.router, self.shared_gate, self.routed, self.shared.weights)
+        weights = Experts(self.router, self.shared_gate, *(Mlp(mlp.gate_up, mlp.down) for mlp in (self, self.shared)))
         if live is None:
             return differentiable_experts(x.dense(), weights, self.config.num_experts_per_tok)[None]
         return self.run(experts, x, weights, live, top_k=self.config.num_experts_per_tok)

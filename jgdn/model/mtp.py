@@ -2,12 +2,14 @@
 
 from typing import Any
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
 from jgdn.model.batch import ForwardBatch, Sequences
 from jgdn.model.layer import Layer
-from jgdn.model.part import Part
+from jgdn.model.parameter import Kind, Parameter
+from jgdn.model.part import Members, Part
 from jgdn.pallas.activation import Activation
 from jgdn.pallas.linear import output_projection
 from jgdn.pallas.norm import add_norm, normalize
@@ -15,12 +17,15 @@ from jgdn.pallas.weights import Dense
 
 
 class MTPHead(Part):
-    def setup(self) -> None:
+    @nn.nowrap
+    def describe(self) -> Members:
         width = self.config.hidden_size
-        self.input_norms = self.vector("embedding_norm", width), self.vector("hidden_norm", width)
-        self.fc = self.matrix("fc", width, 2 * width)
-        self.layer = self.child(Layer)
-        self.norm = self.vector("norm", width)
+        return {
+            "fc": Parameter.of(Kind.MATRIX, "fc", width, 2 * width),
+            **{f"{name}_norm": Parameter.norm(f"pre_fc_norm_{name}", width) for name in ("embedding", "hidden")},
+            "norm": Parameter.norm("norm", width),
+            "layer": ("layers.0.", self.child(Layer)),
+        }
 
     def __call__(
         self,
@@ -31,8 +36,8 @@ class MTPHead(Part):
         keep: jax.Array | None,
     ) -> tuple[jax.Array, Any]:
         """From the hidden state at t and the embedding of token t + 1, the hidden state that predicts token t + 2."""
-        eps = self.config.rms_norm_eps
-        pair = normalize(jnp.stack([following, hidden], axis=1), eps) * (1 + jnp.stack(self.input_norms))  # [T, 2, D]
+        eps, norms = self.config.rms_norm_eps, jnp.stack([self.embedding_norm, self.hidden_norm])
+        pair = normalize(jnp.stack([following, hidden], axis=1), eps) * (1 + norms)  # [T, 2, D]
         x = self.run(output_projection, Activation(pair.astype(self.dtype).reshape(len(hidden), -1)), Dense(self.fc))
         x, residual, cache = self.layer.traced_once(x, jnp.zeros_like(x[0]), cache, batch, keep)
         return self.run(add_norm, x, residual, self.norm, eps=eps, fp8=False)[0].values, cache

@@ -1,6 +1,8 @@
-"""What every module shares: its settings, and how it declares weights."""
+"""`Part`: the base of every module of the model."""
 
-from typing import Any, TypeVar
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
 
 import flax.linen as nn
 import jax
@@ -8,11 +10,12 @@ import jax.numpy as jnp
 
 from jgdn.model.config import ModelConfig
 from jgdn.model.numerics import FAST, Numerics
+from jgdn.model.parameter import Kind, Parameter
 from jgdn.pallas.kernels import REFERENCES, Kernels
 from jgdn.pallas.op import Op
 from jgdn.pallas.weights import Dense, Weight
 
-Child = TypeVar("Child", bound="Part")
+Members = dict[str, "Parameter | tuple[str, Part]"]  # a submodule comes with the prefix of its names in a checkpoint
 
 
 class Part(nn.Module):
@@ -23,8 +26,26 @@ class Part(nn.Module):
     numerics: Numerics = FAST
 
     @nn.nowrap
-    def child(self, module: type[Child], /, **fields: Any) -> Child:
-        return module(self.config, self.dtype, self.kernels, self.axis, self.numerics, **fields)
+    def describe(self) -> Members:
+        """Its parameters and submodules, by their keys in the tree. Each becomes an attribute of that name."""
+        return {}
+
+    def setup(self) -> None:
+        for key, member in self.describe().items():
+            setattr(self, key, self._declare(key, member) if isinstance(member, Parameter) else member[1])
+
+    @nn.nowrap
+    def parameters(self) -> Iterator[Parameter]:
+        """Its own and its submodules', each with its path and prefix."""
+        for key, member in self.describe().items():
+            prefix, found = ("", [member]) if isinstance(member, Parameter) else (member[0], member[1].parameters())
+            yield from (replace(each, path=(key, *each.path), prefix=prefix + each.prefix) for each in found)
+
+    @nn.nowrap
+    def child(self, module: Any, /, **fields: Any) -> Any:
+        """A submodule with this one's settings, unless `fields` has others."""
+        settings = {"dtype": self.dtype, "kernels": self.kernels, "axis": self.axis, "numerics": self.numerics}
+        return module(self.config, **(settings | fields))
 
     @nn.nowrap
     def run(self, op: Op, *arguments: Any, **constants: Any) -> Any:
@@ -32,22 +53,17 @@ class Part(nn.Module):
         return self.kernels(self.numerics.ops.get(op.name, op), *arguments, **constants)
 
     @nn.nowrap
-    def vector(self, name: str, *shape: int, init: Any = nn.initializers.zeros) -> jax.Array:
-        return self.param(name, init, shape, jnp.float32)
-
-    @nn.nowrap
-    def matrix(self, name: str, *shape: int, gain: float = 0.5) -> jax.Array:
-        """[..., out, in]. At first it makes its input `gain` times as large."""
-        return self.param(name, nn.initializers.normal(gain * shape[-1] ** -0.5), shape, self.dtype)
-
-    @nn.nowrap
-    def weight(self, name: str, *shape: int, gain: float = 0.5) -> Weight:
-        """A matrix that the engine may hold in another format."""
-        held: Any = self.get_variable("params", name)
+    def _declare(self, key: str, parameter: Parameter) -> Any:
+        """An array, or a `Weight` if the engine may hold it in another format."""
+        shape = parameter.shape
+        if parameter.kind is Kind.SMALL:
+            return self.param(key, parameter.init, shape, jnp.float32)
+        held: Any = self.get_variable("params", key)
         if not isinstance(held, Weight):
-            return Dense(self.matrix(name, *shape, gain=gain))
+            matrix = self.param(key, nn.initializers.normal(parameter.gain * shape[-1] ** -0.5), shape, self.dtype)
+            return matrix if parameter.kind is Kind.MATRIX else Dense(matrix)
         if held.shape != shape:
-            raise ValueError(f"{'/'.join((*self.path, name))} is {held.shape}, where the config implies {shape}")
+            raise ValueError(f"{'/'.join((*self.path, key))} is {held.shape}, where the config implies {shape}")
         return held
 
     @property

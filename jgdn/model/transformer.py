@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 from numpy.typing import ArrayLike
@@ -9,10 +10,12 @@ from numpy.typing import ArrayLike
 from jgdn.common.sizes import BLOCK
 from jgdn.model.batch import ForwardBatch, Sequences
 from jgdn.model.config import ATTENTION
-from jgdn.model.image_inputs import Seen, image_grids, place_images
+from jgdn.model.image_inputs import ImageTokens, image_grids, place_images
 from jgdn.model.layer import Layer
 from jgdn.model.mtp import MTPHead
-from jgdn.model.part import Part
+from jgdn.model.numerics import FAST
+from jgdn.model.parameter import ROWS, Kind, Parameter
+from jgdn.model.part import Members, Part
 from jgdn.model.vision import VisionTower
 from jgdn.pallas.linear import head_logits
 from jgdn.pallas.norm import add_norm
@@ -21,16 +24,21 @@ from jgdn.pallas.weights import Weight
 
 
 class Transformer(Part):
-    def setup(self) -> None:
-        c = self.config
-        self.embed = self.weight("embed", c.vocab_size, c.hidden_size, gain=0.8)
-        self.layers = [self.child(Layer, kind=kind) for kind in c.layer_types]
-        self.norm = self.vector("norm", c.hidden_size)
-        self.head = self.embed if c.tie_word_embeddings else self.weight("head", c.vocab_size, c.hidden_size)
+    @nn.nowrap
+    def describe(self) -> Members:
+        """The largest come first, so that they load while the devices have room to spare."""
+        c, shape = self.config, (self.config.vocab_size, self.config.hidden_size)
+        members: Members = {"embed": Parameter.of(Kind.VOCABULARY, "embed_tokens", *shape, split=ROWS, gain=0.8)}
+        if not c.tie_word_embeddings:
+            members["head"] = Parameter.of(Kind.VOCABULARY, "lm_head", *shape, split=ROWS)
+        members["norm"] = Parameter.norm("norm", c.hidden_size)
+        for index, kind in enumerate(c.layer_types):
+            members[f"layers_{index}"] = f"layers.{index}.", self.child(Layer, kind=kind)
         if c.mtp:
-            self.mtp = MTPHead(c, self.dtype, self.kernels, self.axis)  # no answer depends on a draft's numerics
+            members["mtp"] = "mtp.", self.child(MTPHead, numerics=FAST)  # no answer depends on a draft's numerics
         if c.vision:
-            self.visual = self.child(VisionTower)
+            members["visual"] = "visual.", self.child(VisionTower)
+        return members
 
     def __call__(
         self,
@@ -42,7 +50,7 @@ class Transformer(Part):
         """Logits f32[B, T, vocab] for token ids i32[B, T].
 
         Where `mask` [B, T] is false a token is padding. The others get the logits that they would get without it,
-        wherever it stands, and its own logits are zeros.
+        wherever it is, and its own logits are zeros.
 
         Images are as transformers' processor gives them, with a placeholder in `ids` for each of their tokens.
         `image_grid_thw` sets shapes, so it cannot be traced.
@@ -55,28 +63,28 @@ class Transformer(Part):
             raise ValueError(f"mask must have the shape of ids, {list(ids.shape)}, not {list(real.shape)}")
         order = jnp.argsort(~real, axis=1, stable=True)  # padding goes to the end, where no token can see it
         ids = jnp.take_along_axis(jnp.where(real, ids, 0), order, axis=1)
-        seen = None
+        images = None
         if pixel_values is not None or image_grid_thw is not None:
-            ids, seen = self._see(ids, pixel_values, image_grid_thw)
+            ids, images = self._encode_images(ids, pixel_values, image_grid_thw)
         elif (vision := self.config.vision) and self.is_initializing():
             patches = jnp.zeros((vision.token_patches, vision.patch_values))
             self.visual(patches, jnp.full(2, vision.spatial_merge_size))
-        hidden = self.predict(ids, int(self.is_initializing() and self.config.mtp), seen)[0]
+        hidden = self.predict(ids, int(self.is_initializing() and self.config.mtp), images)[0]
         hidden = jnp.take_along_axis(hidden, order.argsort(axis=1)[..., None], axis=1)
         return self.logits(jnp.where(real[..., None], hidden, 0))
 
-    def predict(self, ids: jax.Array, drafts: int = 0, seen: Seen | None = None) -> list[jax.Array]:
+    def predict(self, ids: jax.Array, drafts: int = 0, images: ImageTokens | None = None) -> list[jax.Array]:
         """Hidden states [B, T, D] of the model and then of each draft. The i-th, at t, predicts token t + 1 + i.
 
         A draft reads the true tokens before it, so the last i positions of the i-th mean nothing.
         """
         length, padded = ids.shape[1], jnp.pad(ids, ((0, 0), (0, -ids.shape[1] % BLOCK)))
-        rows, shift = seen or (None, None)
+        rows, shift = images or (None, None)
         if shift is not None:
             shift = jnp.pad(shift, ((0, 0), (0, -length % BLOCK), (0, 0))).reshape(-1, 3)
         sequences = Sequences.of(self.config, len(padded), padded.shape[1], shift=shift)
         embedded = self.embedded(padded.ravel(), rows)
-        hidden = [self._through_layers(embedded, None, sequences, range(len(self.layers)))[0]]
+        hidden = [self._through_layers(embedded, None, sequences, range(self.config.num_hidden_layers))[0]]
         passes: Any = ()
         for ahead in range(drafts):
             following = self.embedded(jnp.roll(padded, -1 - ahead, axis=1).ravel(), rows)
@@ -104,11 +112,11 @@ class Transformer(Part):
 
     def logits(self, hidden: jax.Array) -> jax.Array:
         """f32[..., vocab], or a device's shard of that."""
-        return self.run(head_logits, hidden, self.head)
+        return self.run(head_logits, hidden, self._output_head)
 
     def logits_of(self, hidden: jax.Array, ids: jax.Array) -> jax.Array:
         """f32[T, N], for each token's own list of ids i32[T, N]."""
-        logits = (self._rows(self.head, ids).astype(jnp.float32) * hidden[:, None]).sum(axis=-1)
+        logits = (self._rows(self._output_head, ids).astype(jnp.float32) * hidden[:, None]).sum(axis=-1)
         return jax.lax.psum(logits, self.axis) if self.is_split else logits
 
     def embedded(self, ids: jax.Array, image_rows: jax.Array | None = None) -> jax.Array:
@@ -118,12 +126,16 @@ class Transformer(Part):
             return jnp.where(ids[:, None] < 0, of_images, self.embedded(jnp.maximum(ids, 0)))
         return self.all_reduce(self._rows(self.embed, ids)[None])[0].astype(self.dtype)
 
-    def _see(self, ids: jax.Array, pixel_values: Any, image_grid_thw: Any) -> tuple[jax.Array, Seen]:
+    @property
+    def _output_head(self) -> Weight:
+        return self.embed if self.config.tie_word_embeddings else self.head
+
+    def _encode_images(self, ids: jax.Array, pixel_values: Any, image_grid_thw: Any) -> tuple[jax.Array, ImageTokens]:
         if not (vision := self.config.vision):
             raise ValueError("This model has no vision tower, so it takes no pixel_values")
         grids = image_grids(vision, ids, pixel_values, image_grid_thw)
-        images = jnp.split(jnp.asarray(pixel_values), grids.prod(axis=1).cumsum()[:-1])
-        rows = [self.visual(patches, jnp.asarray(grid)) for patches, grid in zip(images, grids, strict=True)]
+        each = jnp.split(jnp.asarray(pixel_values), grids.prod(axis=1).cumsum()[:-1])
+        rows = [self.visual(patches, jnp.asarray(grid)) for patches, grid in zip(each, grids, strict=True)]
         return place_images(vision, ids, grids, jnp.concatenate(rows))
 
     def _rows(self, matrix: Weight, ids: jax.Array) -> jax.Array:
@@ -136,7 +148,7 @@ class Transformer(Part):
     ) -> tuple[jax.Array, Any]:
         x, residual, types = stream[None], jnp.zeros_like(stream), self.config.layer_types
         for index in layers:
-            layer, kind = self.layers[index], types[index]
+            layer, kind = getattr(self, f"layers_{index}"), types[index]
             if caches is None:
                 x, residual, _ = layer.traced_once(x, residual, (), batch)
                 continue

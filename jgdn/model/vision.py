@@ -10,6 +10,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
+from jgdn.model.parameter import Kind, Parameter
 from jgdn.model.part import Part
 from jgdn.model.vision_config import VisionConfig
 from jgdn.pallas.linear import matmul
@@ -20,12 +21,20 @@ _THETA = 10_000.0
 
 
 class _VisionPart(Part):
-    """Parameters are named as in the checkpoint. Every device holds them whole."""
+    """Its parameters are declared where they are used, by their names in the checkpoint, and are never split."""
 
     @property
     def vision(self) -> VisionConfig:
         assert self.config.vision
         return self.config.vision
+
+    @nn.nowrap
+    def vector(self, name: str, width: int, **fields: Any) -> jax.Array:
+        return self._declare(name, Parameter.of(Kind.SMALL, name, width, **fields))
+
+    @nn.nowrap
+    def matrix(self, name: str, *shape: int) -> jax.Array:
+        return self._declare(name, Parameter.of(Kind.MATRIX, name, *shape))
 
     @nn.nowrap
     def linear(self, name: str, x: jax.Array, width: int, dtype: Any = None) -> jax.Array:
@@ -44,7 +53,7 @@ class _VisionPart(Part):
 class VisionBlock(_VisionPart):
     @nn.compact
     def __call__(self, x: jax.Array, cos: jax.Array, sin: jax.Array, length: jax.Array) -> tuple[jax.Array, None]:
-        """x is f32[N, width]: rounding the residual stream would cost more than any product does."""
+        """x is f32[N, width]: rounding the residual stream would cost more than any matmul does."""
         c = self.vision
         qkv = self.linear("attn_qkv", self.layer_norm("norm1", x), 3 * c.hidden_size)
         q, k, v = jnp.unstack(qkv.reshape(len(x), 3, c.num_heads, -1), axis=1)
@@ -60,12 +69,12 @@ class VisionTower(_VisionPart):
         """From [N, channels × frames × y × x] to [tokens, D]. The image has `grid` i32[2] rows and columns of patches,
         and any after those are padding. The grid is data, so one program serves every shape that fits."""
         c = self.vision
-        place = _places(len(patches), grid, c.spatial_merge_size)
+        position = _patch_positions(len(patches), grid, c.spatial_merge_size)
         table = self.matrix("pos_embed_weight", c.num_position_embeddings, c.hidden_size)
-        x = self.linear("patch_embed_proj", patches, c.hidden_size, jnp.float32) + _resampled(table, place, grid)
+        x = self.linear("patch_embed_proj", patches, c.hidden_size, jnp.float32) + _resampled(table, position, grid)
 
         quarter = c.hidden_size // c.num_heads // 4
-        angles = (place[..., None] * _THETA ** (-jnp.arange(quarter) / quarter)).reshape(len(x), 1, -1)
+        angles = (position[..., None] * _THETA ** (-jnp.arange(quarter) / quarter)).reshape(len(x), 1, -1)
         # Unlike the text model's layers, a block runs for so long that a loop costs nothing.
         axes: dict[str, Any] = {"variable_axes": {"params": 0}, "split_rngs": {"params": True}, "in_axes": nn.broadcast}
         blocks = self.child(nn.scan(VisionBlock, length=c.depth, **axes), name="blocks")
@@ -82,18 +91,18 @@ def normalised(pixels: jax.Array, config: VisionConfig) -> jax.Array:
     return values.transpose(0, 3, 1, 2)[:, :, None].repeat(config.temporal_patch_size, axis=2).reshape(len(pixels), -1)
 
 
-def _places(count: int, grid: jax.Array, merge: int) -> jax.Array:
+def _patch_positions(count: int, grid: jax.Array, merge: int) -> jax.Array:
     """i32[N, 2]: each patch's row and column."""
     token, within = jnp.divmod(jnp.arange(count), merge**2)
     corner, offset = jnp.divmod(token, grid[1] // merge), jnp.divmod(within, merge)
     return jnp.minimum(jnp.stack(corner, axis=1) * merge + jnp.stack(offset, axis=1), grid - 1)
 
 
-def _resampled(table: jax.Array, place: jax.Array, grid: jax.Array) -> jax.Array:
+def _resampled(table: jax.Array, position: jax.Array, grid: jax.Array) -> jax.Array:
     """f32[N, width]: a square table, stretched bilinearly until its corners are the image's."""
     side = math.isqrt(len(table))
     steps = jnp.maximum(grid - 1, 1)
-    low, rest = jnp.divmod(place * (side - 1), steps)
+    low, rest = jnp.divmod(position * (side - 1), steps)
     ends = (low, 1 - rest / steps), (jnp.minimum(low + 1, side - 1), rest / steps)
     corners = [
         table[row[:, 0] * side + column[:, 1]].astype(jnp.float32) * (down[:, :1] * across[:, 1:])

@@ -8,13 +8,13 @@ from safetensors.numpy import save
 from tokenizers import Tokenizer
 
 from jgdn.checkpoint.huggingface import named_tensors
-from jgdn.checkpoint.layout import Tree
 from jgdn.checkpoint.locate import DEMO
+from jgdn.model.parameter import Params
 from scripts.demo.corpus import SPECIAL_TOKENS
 from scripts.demo.learning import CONFIG
 
 
-def write_checkpoint(folder: Path, weights: Tree, tokenizer: str) -> None:
+def write_checkpoint(folder: Path, weights: Params, tokenizer: str) -> None:
     """Writes the whole checkpoint. `tokenizer` is the text of tokenizer.json."""
     new, old = Tokenizer.from_str(tokenizer), Tokenizer.from_file(str(DEMO / "tokenizer.json"))
     assert all(new.token_to_id(t) == old.token_to_id(t) for t in SPECIAL_TOKENS), "the settings name these by id"

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import optax
 
 from jgdn.checkpoint import open_checkpoint
-from jgdn.checkpoint.layout import Tree
+from jgdn.model.parameter import Params
 from jgdn.model.transformer import Transformer
 
 CONFIG = open_checkpoint("demo").config
@@ -16,16 +16,16 @@ DRAFT_WEIGHTS = (0.3, 0.2, 0.15, 0.1)  # one for each unrolled draft step, again
 EVALUATED_DRAFTS = 8
 
 
-def initial_weights() -> Tree:
+def initial_weights() -> Params:
     return jax.jit(MODEL.clone(dtype=jnp.float32).init)(jax.random.key(0), jnp.zeros((1, 1), jnp.int32))["params"]
 
 
-def predict(weights: Tree, tokens: jax.Array, drafts: int, model: Transformer = MODEL) -> Any:
+def predict(weights: Params, tokens: jax.Array, drafts: int, model: Transformer = MODEL) -> Any:
     """Logits f32[B, T, vocab] of the model and then of each draft."""
     return model.apply({"params": weights}, method=lambda m: list(map(m.logits, m.predict(tokens, drafts))))
 
 
-def loss(weights: Tree, tokens: jax.Array) -> tuple[jax.Array, jax.Array]:
+def loss(weights: Params, tokens: jax.Array) -> tuple[jax.Array, jax.Array]:
     """The whole loss and the target's part. Drafts learn the target's distribution, since that is what accepts them."""
     target, *drafts = predict(weights, tokens, len(DRAFT_WEIGHTS))
     total = target_loss = _next_token_loss(target, tokens)
@@ -36,7 +36,7 @@ def loss(weights: Tree, tokens: jax.Array) -> tuple[jax.Array, jax.Array]:
     return total, target_loss
 
 
-def evaluate(weights: Tree, tokens: jax.Array) -> tuple[jax.Array, jax.Array]:
+def evaluate(weights: Params, tokens: jax.Array) -> tuple[jax.Array, jax.Array]:
     """The target's loss, and how often each teacher-forced draft is the target's own choice."""
     target, *drafts = predict(weights, tokens, EVALUATED_DRAFTS)
     choice = target.argmax(-1)
@@ -49,7 +49,7 @@ def _next_token_loss(logits: jax.Array, tokens: jax.Array) -> jax.Array:
     return optax.softmax_cross_entropy(logits, wanted)[:, :-1].mean()
 
 
-def _by_muon(weights: Tree) -> Tree:
+def _by_muon(weights: Params) -> Params:
     """Picks the weights that Muon trains: the layers' large matrices, which are [out, in]. Adam takes the rest."""
     matrix = optax.contrib.MuonDimensionNumbers(reduction_axis=1, output_axis=0)
     large = jax.tree.map(lambda w: matrix if w.ndim == 2 and min(w.shape) >= CONFIG.hidden_size else None, weights)
@@ -70,8 +70,8 @@ OPTIMISER = optax.chain(
 
 
 def step(
-    weights: Tree, state: optax.OptState, tokens: jax.Array, rate: jax.Array
-) -> tuple[Tree, optax.OptState, jax.Array]:
+    weights: Params, state: optax.OptState, tokens: jax.Array, rate: jax.Array
+) -> tuple[Params, optax.OptState, jax.Array]:
     """One update at `rate` times the peak learning rates. If a gradient is not finite, skips it and reports NaN."""
     gradients, target_loss = jax.grad(loss, has_aux=True)(weights, tokens)
     finite = jnp.isfinite(sum(jnp.sum(gradient**2) for gradient in jax.tree.leaves(gradients)))

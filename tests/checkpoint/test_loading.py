@@ -10,8 +10,8 @@ from jax.sharding import NamedSharding
 
 from jgdn.checkpoint import Checkpoint, open_checkpoint, stream
 from jgdn.checkpoint.convert import convert
-from jgdn.checkpoint.layout import FP8
-from jgdn.model import sharding
+from jgdn.checkpoint.tensor import FP8
+from jgdn.model.architectures import parameter_specs
 from jgdn.model.config import SHAPES
 from jgdn.model.sharding import check_size, make_mesh
 from jgdn.pallas.grouped import Grouped
@@ -220,7 +220,7 @@ def test_slabs_join_into_the_tree_that_was_promised(tmp_path, monkeypatch, fp8, 
     assert stream.slab_length((768, 256)) == 384 and stream.slab_length((6, 256, 256)) == 2
     got = checkpoint.load("bfloat16", quantization, mesh)
     assert_same(got, want)
-    trees = got, checkpoint.abstract("bfloat16", quantization, mesh), sharding.parameter_specs(got)
+    trees = got, checkpoint.abstract("bfloat16", quantization, mesh), parameter_specs(checkpoint.config, got)
     for array, promised, spec in zip(*map(jax.tree.leaves, trees), strict=True):
         assert (array.shape, array.dtype) == (promised.shape, promised.dtype)
         assert array.sharding == promised.sharding == NamedSharding(mesh, spec)
@@ -233,7 +233,7 @@ def test_the_host_holds_a_few_slabs_and_never_a_whole_tensor(tmp_path, monkeypat
     dtypes = checkpoint.dtypes("float32", None, 1, mtp=True)
     tracemalloc.start()
     try:
-        slabs = sum(1 for _ in stream.stream(checkpoint.config, dtypes, checkpoint.matrices, make_mesh(1), ""))
+        slabs = sum(1 for _ in stream.stream(dtypes, checkpoint.matrices, make_mesh(1), ""))
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()

@@ -7,9 +7,9 @@ import numpy as np
 
 from jgdn.checkpoint.formats import modelopt
 from jgdn.checkpoint.formats.module import FLOATS, WORDS, Module, split, unless_constant
-from jgdn.checkpoint.layout import FP8, scale_shape
 from jgdn.checkpoint.packed import Packed
-from jgdn.checkpoint.tensor import Tensor
+from jgdn.checkpoint.tensor import FP8, Tensor
+from jgdn.model.parameter import scale_shape
 from jgdn.pallas.grouped import E4M3, INT8
 
 

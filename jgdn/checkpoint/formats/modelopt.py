@@ -3,8 +3,8 @@
 import numpy as np
 
 from jgdn.checkpoint.formats.module import FLOATS, Module, split
-from jgdn.checkpoint.layout import FLOAT32
 from jgdn.checkpoint.packed import Packed
+from jgdn.checkpoint.tensor import FLOAT32
 from jgdn.pallas.grouped import E2M1
 
 

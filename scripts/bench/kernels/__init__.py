@@ -13,7 +13,7 @@ from collections.abc import Iterator
 
 import jax
 
-from jgdn.checkpoint.layout import scale_shape
+from jgdn.model.parameter import scale_shape
 from jgdn.pallas.weights import FP8, BlockFP8, Dense, Weight
 from scripts.bench import Row
 from scripts.bench.timing import card, torch_seconds
