@@ -103,9 +103,13 @@ def test_bad_requests_are_refused_at_once(crowded, prompt, sampling, message):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"max_num_seqs": 0}, "max_num_seqs must be an integer of at least 1"),
+        ({"max_num_seqs": 0}, "max_num_seqs is not valid.*>= 1"),
         ({"dtype": "int8"}, "dtype must be one of"),
-        ({"gpu_memory_utilization": 90}, "at most 1"),
+        ({"gpu_memory_utilization": 90}, "gpu_memory_utilization is not valid.*<= 1"),
+        ({"max_num_seqs": True}, "max_num_seqs is not valid"),
+        ({"kv_offloading_size": float("nan")}, "kv_offloading_size is not valid"),
+        ({"warmup": "no"}, "warmup is not valid"),
+        ({"num_speculative_tokens_per_batch_size": [[1, 4, 2], [4, 8, 1]]}, "do not overlap"),
         ({"gpu_memory_utilization": 1e-9}, "does not fit"),
         ({"max_model_len": 4096}, "only 2048 positions"),
         ({"max_model_len": 2048, "num_gpu_blocks_override": 4}, "hold 256 tokens"),

@@ -33,7 +33,7 @@ def rounded(x, rows):
 
 
 class RoundingInputs(torch.overrides.TorchFunctionMode):
-    """What an FP8 product does to its input."""
+    """What an FP8 matmul does to its input."""
 
     def __init__(self, shapes):
         super().__init__()
@@ -67,6 +67,10 @@ class Reference:
         self.folder = torch_reference.save(model, folder, head, state_dict=tensors, save_original_format=False)
         del tensors, head
         torch.cuda.empty_cache()
+
+    def set_weights(self, arrays):
+        for name, array in arrays.items():
+            self.model.get_parameter(name).data = torch.tensor(array, device=DEVICE)
 
     def logprobs(self, sequences):
         """For each sequence, [tokens, vocab]: in float32, and at the engine's own precision."""
