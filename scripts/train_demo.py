@@ -6,8 +6,6 @@ python -m scripts.train_demo corpus.npz jgdn/demo
 
 import argparse
 import time
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import jax
@@ -33,10 +31,7 @@ class Trainer:
         self.state = jax.jit(learning.OPTIMISER.init)(self.weights)
         tokens = np.zeros(self.shape, np.int32)
         step = jax.jit(learning.step, donate_argnums=(0, 1)).lower(self.weights, self.state, tokens, np.float32(0))
-        with ThreadPoolExecutor() as compiler:
-            compiling = compiler.submit(step.compile)
-            self._evaluate: Callable = jax.jit(learning.evaluate).lower(self.weights, tokens).compile()
-            self._step: Callable = compiling.result()
+        self._step, self._evaluate = step.compile(), jax.jit(learning.evaluate).lower(self.weights, tokens).compile()
 
     def train(self, seconds: float, destination: Path) -> None:
         """Trains for this long, on a schedule that follows the clock. It saves with each report."""

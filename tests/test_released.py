@@ -21,7 +21,6 @@ SAMPLING = {
 }
 FLAGS = {
     "scripts.convert_checkpoint": "mtp-model quantization",
-    "scripts.eval_demo": "json kernels max-tokens model only prompts",
     "scripts.train_demo": "length rows seconds",
     "scripts.demo.corpus": "tokens",
     "serve.app": "host port",

@@ -63,8 +63,7 @@ def vllm_seconds(args: argparse.Namespace) -> dict[str, list[float | None]]:
     """Runs `vllm_peer`. Call it before JAX has taken the GPU's memory."""
     if not shutil.which(args.vllm) or not subprocess.run([args.vllm, "-c", _HAS_VLLM], stdout=subprocess.PIPE).stdout:
         sys.exit(f"--vllm: {args.vllm} is not a Python that has vLLM")
-    if args.quantization == "int4":
-        sys.exit("--vllm: only bf16 and fp8 are compared")
+    assert args.quantization in (None, "fp8"), "only bf16 and fp8 are compared with vLLM"
     config = published_config(open_checkpoint(args.shape, load_format="dummy").config, args.quantization == "fp8")
     job = {name: getattr(args, name) for name in ("batch", "prefill", "context")}
     job |= {"drafts": args.num_speculative_tokens, "sampling": measure.SAMPLING, "options": args.vllm_options}
@@ -76,7 +75,7 @@ def vllm_seconds(args: argparse.Namespace) -> dict[str, list[float | None]]:
 
 
 def _row(work: str, seconds: list[float], least: list[floors.Work], theirs: list[float | None] | None) -> Row:
-    row = {"Work": work, "jgdn, ms": [s * 1e3 for s in seconds], "Floor": [w.floor(ceilings()) * 1e3 for w in least]}
+    row = {"Work": work, "jgdn, ms": [s * 1e3 for s in seconds], "Floor": [w.floor() * 1e3 for w in least]}
     if theirs:
         row["vLLM, ms"] = [their * 1e3 if their else "no room" for their in theirs]
         row["vLLM / jgdn"] = [their and their / our for their, our in zip(theirs, seconds, strict=True)]
@@ -102,5 +101,5 @@ def run(args: argparse.Namespace) -> Iterator[Row]:
             yield _row(f"{model}, prefill: {str(args.prefill)[1:-1]} tokens", seconds, least, theirs.get("prefill"))
         for batch in args.batch * args.profile:
             with measure.submitted(engine, args.context, [None] * batch) as updates:
-                kernels = profile(engine, 12 * measure.update_interval(updates, steps=2)).kernels
+                _, kernels = profile(engine, 12 * measure.update_interval(updates, steps=2))
             yield from ({"Requests": batch} | kernel for kernel in kernels)

@@ -87,7 +87,7 @@ def busy(engine: Engine, args: argparse.Namespace) -> Iterator[Row]:
     lengths = [args.max_tokens * (1 + index % 8) // 8 for index in range(4 * STREAMS)]
     with measure.submitted(engine, args.prompt_tokens // 4, lengths):
         time.sleep(1)
-        yield {"Device busy, %": 100 * profile(engine, 1).busy}
+        yield {"Device busy, %": 100 * profile(engine, 1)[0]}
         assert engine.stats().running, "the load ended before the profile did"
 
 

@@ -10,7 +10,7 @@ from jgdn.device.memory import bytes_on_device
 from jgdn.engine.engine import Engine
 from jgdn.model.config import ATTENTION, DELTA, ModelConfig
 from jgdn.pallas.weights import BlockFP8, Weight
-from scripts.bench.timing import Ceilings
+from scripts.bench.timing import ceilings
 
 
 @dataclass(frozen=True)
@@ -22,8 +22,9 @@ class Work:
     def __add__(self, other: "Work") -> "Work":
         return Work(*(a + b for a, b in zip(astuple(self), astuple(other), strict=True)))
 
-    def floor(self, card: Ceilings) -> float:
+    def floor(self) -> float:
         """The least time, in seconds. Each operation is charged at the rate of the type that it runs in."""
+        card = ceilings()
         computing = self.bf16_operations / card.flops + self.fp8_operations / card.fp8_flops
         return max(self.bytes_moved / card.bandwidth, computing)
 

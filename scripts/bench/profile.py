@@ -8,7 +8,6 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import NamedTuple
 
 import jax
 
@@ -19,11 +18,6 @@ from scripts.bench import Row
 # By default XLA gives up its graphs under a profiler, which would time another engine than the one that users run.
 GPU_OPTIONS["xla_enable_command_buffers_during_profiling"] = True
 GAP = 10e3  # nanoseconds; a longer pause between kernels is the host's doing
-
-
-class Profile(NamedTuple):
-    busy: float  # the fraction of the time in which the device had work
-    kernels: list[Row]  # the slowest first
 
 
 @contextmanager
@@ -44,8 +38,11 @@ def _paused(engine: Engine) -> Iterator[None]:
         meeting.wait()
 
 
-def profile(engine: Engine, seconds: float) -> Profile:
-    """Profiles a busy engine. A kernel that overlaps the one before it is charged only from that one's end."""
+def profile(engine: Engine, seconds: float) -> tuple[float, list[Row]]:
+    """The fraction of the time in which a busy engine's GPU has work, and a row for each kernel, the slowest first.
+
+    A kernel that overlaps the one before it is charged only from that one's end.
+    """
     options = jax.profiler.ProfileOptions()
     options.python_tracer_level = options.host_tracer_level = 0
     with tempfile.TemporaryDirectory() as folder:
@@ -77,4 +74,4 @@ def profile(engine: Engine, seconds: float) -> Profile:
         {"Kernel": name[:60], "Launches a step": launches[name] / steps, "ms a step": nanoseconds / steps / 1e6}
         for name, nanoseconds in spent.most_common()
     ]
-    return Profile(1 - idle / (clock - events[0][0]), rows)
+    return 1 - idle / (clock - events[0][0]), rows

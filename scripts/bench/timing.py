@@ -4,23 +4,17 @@ import functools
 import statistics
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 
-@dataclass(frozen=True)
-class Ceilings:
+class Ceilings(NamedTuple):
     bandwidth: float  # bytes a second of a copy, reads and writes both counted
     flops: float  # operations a second of a bf16 matmul
     fp8_flops: float
-
-    def floor(self, bytes_moved: float = 0, operations: float = 0, *, fp8: bool = False) -> float:
-        """The least time that the work can take, in seconds."""
-        return max(bytes_moved / self.bandwidth, operations / (self.fp8_flops if fp8 else self.flops))
 
 
 H100 = Ceilings(3.0e12, 798e12, 1460e12)  # the best that a copy and cuBLAS have reached on this kind of card

@@ -97,19 +97,16 @@ def start(job: Job) -> Any:
     return vllm.LLM(job.folder, **options | job.options).llm_engine
 
 
-def _prompt(engine: Any, length: int) -> dict[str, list[int]]:
-    return {"prompt_token_ids": random.choices(range(engine.model_config.get_vocab_size()), k=length)}
-
-
-def _sampling(job: Job, max_tokens: int) -> Any:
+def _request(engine: Any, job: Job, length: int, max_tokens: int) -> tuple[Any, ...]:
+    """The arguments of `add_request`, for a random prompt."""
+    prompt = {"prompt_token_ids": random.choices(range(engine.model_config.get_vocab_size()), k=length)}
     options = {"max_tokens": max_tokens, "detokenize": False, "output_kind": RequestOutputKind.DELTA}
-    return vllm.SamplingParams(**job.sampling | options)
+    return next(_names), prompt, vllm.SamplingParams(**job.sampling | options)
 
 
 def step_seconds(engine: Any, job: Job, rows: int) -> float | None:
     """The median interval between steps' outputs, or None if the requests have no room to run together."""
-    sampling = _sampling(job, job.tokens(rows))
-    requests = [engine.add_request(next(_names), _prompt(engine, job.context), sampling) for _ in range(rows)]
+    requests = [engine.add_request(*_request(engine, job, job.context, job.tokens(rows))) for _ in range(rows)]
     served, times = [], []
     for _ in range(job.steps(rows)):
         served.append(len(engine.step()))
@@ -125,8 +122,8 @@ def prefill_seconds(engine: Any, job: Job, length: int) -> float:
     times = []
     for _ in range(4):
         time.sleep(0.2)  # for steps that were under way
-        prompt, sampling, began = _prompt(engine, length), _sampling(job, 1), time.perf_counter()
-        engine.add_request(next(_names), prompt, sampling)
+        request, began = _request(engine, job, length, 1), time.perf_counter()
+        engine.add_request(*request)
         while engine.has_unfinished_requests():
             engine.step()
         times.append(time.perf_counter() - began)

@@ -9,8 +9,6 @@ import jax
 
 from scripts.bench import Row, measure
 
-ROUNDS = 3
-
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     sizes = {"max_num_batched_tokens": 128, "max_model_len": 8192, "num_gpu_blocks_override": 1024}
@@ -20,7 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> Iterator[Row]:
     with measure.start(args) as engine:
         reply = partial(engine.generate, [1, 2, 3], max_tokens=8, temperature=0, ignore_eos=True)
-        for _ in range(ROUNDS):
+        for _ in range(3):
             before = reply().token_ids
             trained = jax.tree.map(lambda x: -x if x.ndim > 1 else x.copy(), engine._loop.runner.params)
             row = {

@@ -1,19 +1,19 @@
 """Chats derived mechanically from documented functions. They teach the format: think, answer, stop."""
 
 import ast
-import functools
 import json
 import random
 import textwrap
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
-import jinja2
+from transformers.utils.chat_template_utils import render_jinja_template
 
-TEMPLATE = Path(__file__).parents[2] / "jgdn" / "demo" / "chat_template.jinja"
+from jgdn.checkpoint.locate import DEMO
+
+TEMPLATE = DEMO / "chat_template.jinja"
 SYSTEM_PROMPTS = ["You are a helpful assistant.", "You write Python.", "Be brief.", "Answer with code."]
 QUESTIONS = ["{summary}", "{summary}", "{lower}", "Write a function to {lower}", "How do I {bare}?", "Write {name}."]
 JSON_TYPES = {str: "string", int: "integer", float: "number", bool: "boolean"}
@@ -60,15 +60,8 @@ def conversations(source: str, rng: random.Random) -> Iterator[str]:
             turn = [message | {"reasoning_content": ""} for message in turn]
         system = [{"role": "system", "content": rng.choice(SYSTEM_PROMPTS)}] if rng.random() < 0.15 else []
         history = earlier if rng.random() < 0.1 else []
-        yield _template().render(messages=system + history + turn, tools=tools)
+        yield render_jinja_template([system + history + turn], [*tools], chat_template=TEMPLATE.read_text())[0][0]
         earlier = [] if tools else turn
-
-
-@functools.cache
-def _template() -> jinja2.Template:
-    environment = jinja2.Environment(trim_blocks=True, lstrip_blocks=True)
-    environment.filters["tojson"] = functools.partial(json.dumps, ensure_ascii=False)  # as transformers has it
-    return environment.from_string(TEMPLATE.read_text())
 
 
 def _turn(question: str, thought: str, answer: str, **fields: Any) -> list[Message]:

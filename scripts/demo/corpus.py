@@ -40,9 +40,6 @@ class Corpus:
         chat = rng.choice(self.chat_starts, chats)[:, None] + np.arange(length)
         return np.concatenate([self.code.take(code, mode="wrap"), self.chat.take(chat, mode="wrap")]).astype(np.int32)
 
-    def save(self, path: Path) -> None:
-        np.savez_compressed(path, **vars(self))
-
     @classmethod
     def load(cls, path: Path) -> "Corpus":
         with np.load(path) as saved:
@@ -108,7 +105,7 @@ def main() -> None:
     parser.add_argument("destination", type=Path, help="an .npz file")
     parser.add_argument("--tokens", type=int, default=24_000_000)
     args = parser.parse_args()
-    build(VOCAB, args.tokens).save(args.destination)
+    np.savez_compressed(args.destination, **vars(build(VOCAB, args.tokens)))
 
 
 if __name__ == "__main__":

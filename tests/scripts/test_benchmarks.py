@@ -10,7 +10,7 @@ import pytest
 from jgdn.checkpoint.settings import read_config
 from jgdn.common.table import make_buckets
 from jgdn.model.config import SHAPES, interleave_layers
-from scripts.bench import decode, forced, table, weights
+from scripts.bench import decode, forced, table
 from scripts.bench.__main__ import SUBCOMMANDS
 from scripts.bench.__main__ import main as bench
 from scripts.bench.configs import published_config
@@ -109,4 +109,4 @@ def test_each_subcommand_has_its_help(name, capsys):
 
 def test_weights_times_each_call(shape):
     rows = bench(["weights", "--shape", shape, "--kernels", "xla"])
-    assert [list(row) for row in rows] == [["update_weights, s", "sleep, s", "wake_up, s"]] * weights.ROUNDS
+    assert [list(row) for row in rows] == [["update_weights, s", "sleep, s", "wake_up, s"]] * 3

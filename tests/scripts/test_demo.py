@@ -4,7 +4,9 @@ from pathlib import Path
 
 import pytest
 
-from scripts import eval_demo, reinforce_demo
+from scripts import reinforce_demo
+from scripts.bench import demo
+from scripts.bench.__main__ import main as bench
 from scripts.demo.conversations import TEMPLATE
 from tests.engine.conftest import PLAIN, start_optimised
 
@@ -20,7 +22,7 @@ def test_it_fits_in_the_package():
 
 
 def test_held_out_prompts_give_two_tokens_a_step_even_without_repetition(engine):
-    figures = eval_demo.acceptance(engine, eval_demo.held_out_prompts(12), max_tokens=48)
+    figures = demo.acceptance(engine, demo.held_out_prompts(12), max_tokens=48)
     assert len(figures["accepted_by_position"]) == 8
     assert figures["tokens_per_step"] >= 2
     assert figures["tokens_per_step_without_repetition"] >= 2
@@ -37,13 +39,13 @@ def test_a_chat_reply_closes_its_thinking_and_ends(engine, thinking):
 
 def test_repetition_is_counted_from_the_eighth_token_of_a_copy():
     run = list(range(10))
-    assert eval_demo.repeats(run, [*run, 99]).tolist() == [False] * 7 + [True] * 3 + [False]
-    assert not eval_demo.repeats([], run).any()
+    assert demo.repeats(run, [*run, 99]).tolist() == [False] * 7 + [True] * 3 + [False]
+    assert not demo.repeats([], run).any()
 
 
 @pytest.fixture(scope="module")
 def exact(engine):
-    return eval_demo.perplexity(engine)["perplexity"]
+    return demo.perplexity(engine)["perplexity"]
 
 
 @pytest.mark.slow
@@ -52,10 +54,16 @@ def exact(engine):
 )
 def test_fewer_bits_cost_little_perplexity(exact, options, cost):
     with start_optimised("demo", **options, **PLAIN, max_num_batched_tokens=512) as quantised:
-        rounded = eval_demo.perplexity(quantised)["perplexity"]
+        rounded = demo.perplexity(quantised)["perplexity"]
     assert exact < 20
     assert rounded != exact
     assert rounded < (1 + cost) * exact
+
+
+@pytest.mark.slow
+def test_the_benchmark_reports_the_same_perplexity(exact):
+    accepted, scored = bench(["demo", "--only", "acceptance", "float32", "--prompts", "1", "--max-tokens", "16"])
+    assert accepted["tokens"] == 15 and scored["perplexity"] == pytest.approx(exact, rel=1e-4)
 
 
 @pytest.mark.slow

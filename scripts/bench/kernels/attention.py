@@ -22,8 +22,9 @@ from jgdn.pallas.pages import Pages
 from jgdn.pallas.rows import DecodeRows, PrefillRows
 from jgdn.pallas.weights import FP8
 from scripts.bench import Row
+from scripts.bench.floors import Work
 from scripts.bench.kernels import can_run, result
-from scripts.bench.timing import ceilings, chain_seconds, checked, torch_seconds
+from scripts.bench.timing import chain_seconds, checked, torch_seconds
 
 POOL = 4200  # pages: twice the longest context, and twenty times the L2 cache
 CONFIG = SHAPES["27B"]
@@ -57,7 +58,7 @@ def decode(cache: Pages, positions: Sequence[int], width: int) -> Row:
 
     got, want = (op(q, cache, tables[0], rows)[: count * width] for op in (kernel, jax.jit(attention_decode_reference)))
     seconds = chain_seconds(chain, normal(*q.shape), cache, tables, rows) / len(tables)
-    floor = ceilings().floor(sum(lengths) * 2 * size * KV_HEADS * DIM + 2 * q.nbytes)
+    floor = Work(sum(lengths) * 2 * size * KV_HEADS * DIM + 2 * q.nbytes).floor()
     ends = sorted({min(positions), max(positions)})
     case = f"{count} × {width} queries on {' to '.join(map(str, ends))}{' in FP8' * (size == 1)}"
     theirs = peers(count, width * HEADS // KV_HEADS, KV_HEADS, ends[0], False) if len(ends) == 1 and size == 2 else {}
@@ -74,7 +75,7 @@ def prefill(cache: Pages, tokens: int, position: int) -> Row:
 
     got, want = (op(q, cache, tables[0], rows, q) for op in (kernel, jax.jit(attention_prefill_reference)))
     seconds = chain_seconds(chain, normal(*q.shape), q, cache, tables, rows) / len(tables)
-    floor = ceilings().floor((position + tokens) * 4 * KV_HEADS * DIM + 2 * q.nbytes, 4 * q.size * seen)
+    floor = Work((position + tokens) * 4 * KV_HEADS * DIM + 2 * q.nbytes, 4 * q.size * seen).floor()
     theirs = peers(1, tokens, HEADS, seen if position else tokens, position == 0)
     return result("attention_prefill", f"{tokens} after {position}", seconds, floor, checked(got, want, 1e-2), theirs)
 

@@ -1,7 +1,6 @@
 """The gated delta rule with the 27B's heads: chunked for prefill, and recurrent for decoding.
 
-The peers get q, k and v as separate arrays and their gates ready made, and FlashInfer its norms too. None of that is
-timed. flash-linear-attention's recurrent kernel keeps only the last state, so it could not roll back.
+The prefill peers get q, k and v apart and their gates ready made, and FlashInfer its norms. None of that is timed.
 """
 
 import functools
@@ -25,8 +24,9 @@ from jgdn.pallas.hopper.delta_decode import delta_decode
 from jgdn.pallas.hopper.delta_scan import delta_chunk
 from jgdn.pallas.noise import Noise
 from scripts.bench import Row
+from scripts.bench.floors import Work
 from scripts.bench.kernels import can_run, result
-from scripts.bench.timing import ceilings, chain_seconds, checked, torch_seconds
+from scripts.bench.timing import chain_seconds, checked, torch_seconds
 
 CONFIG = SHAPES["27B"]
 HEADS, KEY_HEADS, DIM = CONFIG.linear_num_value_heads, CONFIG.linear_num_key_heads, CONFIG.linear_key_head_dim
@@ -81,23 +81,9 @@ def prefill(count: int, length: int) -> Row:
 
     carried, layers = jax.tree.map(jnp.copy, ([results[0]] * PREFILL_CALLS, [qkv] * PREFILL_CALLS))  # to miss in L2
     seconds = chain_seconds(chain, carried, layers, ba, weights, rows) / PREFILL_CALLS
-    floor = ceilings().floor(qkv.nbytes + ba.nbytes + got[0].nbytes + 2 * got[1].nbytes)
+    floor = Work(qkv.nbytes + ba.nbytes + got[0].nbytes + 2 * got[1].nbytes).floor()
     peers = prefill_peers(qkv, ba, weights, state.memory[1], want) if count == 1 else {}
     return result("delta_chunk", f"{count} × {length} tokens", seconds, floor, checked(got, want), peers)
-
-
-def decode_peers(count: int, width: int, layers: int) -> dict[str, float]:
-    if not can_run("fla"):
-        return {}
-    import torch
-    from fla.ops.gated_delta_rule import fused_recurrent_gated_delta_rule
-
-    tokens = functools.partial(torch.randn, count, width, device="cuda", dtype=torch.bfloat16)
-    qkv = tokens(KEY_HEADS, DIM), tokens(KEY_HEADS, DIM), tokens(HEADS, DIM)
-    options = {"g": -tokens(HEADS).float().abs(), "beta": tokens(HEADS).sigmoid(), "use_qk_l2norm_in_kernel": True}
-    call = functools.partial(fused_recurrent_gated_delta_rule, *qkv, output_final_state=True, **options)
-    states = [torch.randn(count, HEADS, DIM, DIM, device="cuda") for _ in range(layers)]
-    return {"flash-linear-attention": torch_seconds(lambda: [call(initial_state=s) for s in states]) / layers}
 
 
 def decode(count: int, width: int, fold: bool) -> Row:
@@ -108,8 +94,9 @@ def decode(count: int, width: int, fold: bool) -> Row:
     rows = [tables.DecodeRows(slot, 7 * ones, width * ones, 7 * ones, fold * ones, width) for slot in slots]
     ops = [jax.jit(functools.partial(op, eps=1e-6, fp8=False)) for op in (delta_decode, delta_decode_reference)]
     results = [op(qkvz, ba, weights, state, rows[0]) for op in ops]
-    error = checked(*((out.values[: count * width], final.memory[1, :count]) for out, final in results))
-    floor = ceilings().floor((1 + fold) * count * state.memory[0, 0].nbytes)
+    got, want = ((out.values[: count * width], final.memory[1, :count]) for out, final in results)
+    error = checked(got, want)
+    floor = Work((1 + fold) * count * state.memory[0, 0].nbytes).floor()
 
     def chain(carried: Any, qkvz: jax.Array, weights: DeltaWeights, rows: list[tables.DecodeRows]) -> Any:
         for call in range(DECODE_CALLS):  # each takes its gates from the last one's output, so that none can overlap
@@ -118,7 +105,7 @@ def decode(count: int, width: int, fold: bool) -> Row:
 
     seconds = chain_seconds(chain, results[0], qkvz, weights, rows) / DECODE_CALLS
     case = f"{count} × {width} tokens, {'storing' if fold else 'reading'}"
-    return result("delta_decode", case, seconds, floor, error, decode_peers(count, width, layers))
+    return result("delta_decode", case, seconds, floor, error, {})
 
 
 def run() -> Iterator[Row]:

@@ -23,8 +23,9 @@ from jgdn.pallas.noise import Noise
 from jgdn.pallas.op import ROUNDED, random_like
 from jgdn.pallas.weights import Experts, Mlp
 from scripts.bench import Row
+from scripts.bench.floors import Work
 from scripts.bench.kernels import abstract_weight, cublas_seconds, result
-from scripts.bench.timing import ceilings, chain_seconds, checked
+from scripts.bench.timing import chain_seconds, checked
 
 CONFIG = SHAPES["35B-A3B"]
 COUNT, TOP_K = CONFIG.num_experts, CONFIG.num_experts_per_tok
@@ -59,7 +60,8 @@ def floor(x: np.ndarray, moe: Experts) -> float:
     chosen = np.argsort(x.astype(np.float32) @ np.asarray(moe.router, np.float32).T)[:, -TOP_K:]
     expert = [weight.w for weight in moe.shared]
     read = (len(np.unique(chosen)) + 1) * sum(w.nbytes for w in expert) + moe.router.nbytes
-    return ceilings().floor(read, 2 * len(x) * (TOP_K + 1) * sum(w.size for w in expert), fp8=moe.shared.down.takes_fp8)
+    operations = 2 * len(x) * (TOP_K + 1) * sum(w.size for w in expert)
+    return (Work(read, fp8_operations=operations) if moe.shared.down.takes_fp8 else Work(read, operations)).floor()
 
 
 @jax.jit

@@ -16,8 +16,9 @@ from jgdn.pallas.linear import linear, output_projection, swiglu
 from jgdn.pallas.noise import Noise
 from jgdn.pallas.weights import Weight
 from scripts.bench import Row
+from scripts.bench.floors import Work
 from scripts.bench.kernels import COPIES, abstract_weight, cublas_seconds, result
-from scripts.bench.timing import ceilings, chain_seconds, checked
+from scripts.bench.timing import chain_seconds, checked
 
 KERNELS = Kernels(H100)
 CONFIG = SHAPES["27B"]
@@ -61,14 +62,15 @@ def _matmul(name: str, tokens: int, weights: list[Weight]) -> Row:
     def chain(_: Any, a: Activation, weights: list[Weight]) -> list[Any]:
         return [kernel(a, w) for w in weights]
 
-    error = checked(*both(a, weights[0]), TOLERANCE)
-    weights = weights * (8 if tokens < 512 else 1)
+    (got, want), weights = both(a, weights[0]), weights * (8 if tokens < 512 else 1)
     # Scales of their own keep XLA from merging the calls that share a matrix.
     weights = jax.tree.map(lambda x: x.copy() if x.dtype == jnp.float32 else x, weights)
     seconds = chain_seconds(chain, chain(None, a, weights), a, weights) / len(weights)
-    floor = ceilings().floor(rows * width, 2 * tokens * rows * width, fp8=True)
+    floor = Work(rows * width, fp8_operations=2 * tokens * rows * width).floor()
     case = f"{name} {rows} × {width}, {tokens} tokens"
-    return result("FP8 matmul", case, seconds, floor, error, cublas_seconds(tokens, rows, width))
+    return result(
+        "FP8 matmul", case, seconds, floor, checked(got, want, TOLERANCE), cublas_seconds(tokens, rows, width)
+    )
 
 
 def run() -> Iterator[Row]:

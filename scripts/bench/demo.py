@@ -1,20 +1,14 @@
-"""Measure the built-in model on standard-library files that it was not trained on.
-
-python -m scripts.eval_demo [--only acceptance float32 bfloat16 fp8 speed] [--kernels pallas]
-"""
+"""Measures the built-in model's draft acceptance and perplexity, on standard-library files it was not trained on."""
 
 import argparse
-import json
 import re
-import statistics
-import time
-from collections.abc import Callable, Sequence
-from pathlib import Path
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from jgdn import Engine
+from scripts.bench import Row
 from scripts.demo.sources import held_out_texts
 
 PROMPT_CHARACTERS = 1000
@@ -27,7 +21,7 @@ PRECISIONS: dict[str, dict[str, Any]] = {
     "int4": {"dtype": "bfloat16", "quantization": "int4"},
     "fp8-cache": {"dtype": "bfloat16", "kv_cache_dtype": "fp8"},
 }
-PARTS = ["acceptance", *PRECISIONS, "speed"]
+PARTS = ["acceptance", *PRECISIONS]
 
 
 def held_out_prompts(count: int) -> list[str]:
@@ -50,7 +44,7 @@ def repeats(context: Sequence[int], output: Sequence[int]) -> np.ndarray:
     return repeated[len(context) :]
 
 
-def acceptance(engine: Engine, prompts: Sequence[str], max_tokens: int) -> dict[str, Any]:
+def acceptance(engine: Engine, prompts: Sequence[str], max_tokens: int) -> Row:
     """Draft acceptance in greedy decoding, for a new engine. Each step yields one token that is not a draft."""
     drafted, repeated, looped = [], [], []
     for prompt in prompts:
@@ -72,7 +66,7 @@ def acceptance(engine: Engine, prompts: Sequence[str], max_tokens: int) -> dict[
     }
 
 
-def perplexity(engine: Engine) -> dict[str, Any]:
+def perplexity(engine: Engine) -> Row:
     """Perplexity over the first window of every held-out file."""
     windows = [engine.tokenizer.encode(text)[:WINDOW] for text in held_out_texts().values()]
     scored = engine.generate(windows, max_tokens=0, prompt_logprobs=0)
@@ -80,51 +74,19 @@ def perplexity(engine: Engine) -> dict[str, Any]:
     return {"tokens": len(logprobs), "perplexity": np.exp(-np.mean(logprobs))}
 
 
-def speed(engine: Engine, prompts: Sequence[str], max_tokens: int) -> float:
-    """Tokens a second with one request at a time, prefill included: the median of three passes after one to warm up."""
-    rates = []
-    for _ in range(4):
-        start = time.perf_counter()
-        completions = [engine.generate([prompt], max_tokens=max_tokens, temperature=0)[0] for prompt in prompts]
-        rates.append(sum(len(completion.token_ids) for completion in completions) / (time.perf_counter() - start))
-    return statistics.median(rates[1:])
-
-
-def measure(part: str, start: Callable[..., Engine], prompts: Sequence[str], max_tokens: int) -> dict[str, Any]:
-    if part == "speed":
-        with start() as engine, start(num_speculative_tokens=0) as plain:
-            rates = [speed(each, prompts[:8], max_tokens) for each in (engine, plain)]
-        figures = {"speculating_tokens_per_second": rates[0], "plain_tokens_per_second": rates[1]}
-    else:
-        with start(**PRECISIONS.get(part, {})) as engine:
-            figures = perplexity(engine) if part in PRECISIONS else acceptance(engine, prompts, max_tokens)
-    return {"backend": engine.backend, **figures}
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--model", default="demo")
     parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--kernels", choices=["auto", "pallas", "portable", "xla"], default="auto")
     parser.add_argument("--prompts", type=int, default=48)
     parser.add_argument("--max-tokens", type=int, default=128)
-    parser.add_argument("--json", type=Path, help="write the figures here")
-    args = parser.parse_args()
 
-    def start(**options: Any) -> Engine:
-        small = {"max_num_seqs": 1, "max_model_len": 2048, "num_gpu_blocks_override": 64, "warmup": False}
-        options = small | {"enable_prefix_caching": False, "kernels": args.kernels} | options
-        return Engine(args.model, **options)
 
+def run(args: argparse.Namespace) -> Iterator[Row]:
+    options: dict[str, Any] = {"max_num_seqs": 1, "max_model_len": 2048, "num_gpu_blocks_override": 64, "warmup": False}
+    options |= {"enable_prefix_caching": False, "kernels": args.kernels}
     prompts = held_out_prompts(args.prompts)
-    results = {}
     for part in args.only:
-        results[part] = measure(part, start, prompts, args.max_tokens)
-        for name, value in results[part].items():
-            print(f"{part:12}{name:36}{f'{value:.3f}' if isinstance(value, float) else value}", flush=True)
-    if args.json:
-        args.json.write_text(json.dumps(results, indent=2) + "\n")
-
-
-if __name__ == "__main__":
-    main()
+        with Engine(args.model, **options | PRECISIONS.get(part, {})) as engine:
+            row = perplexity(engine) if part in PRECISIONS else acceptance(engine, prompts, args.max_tokens)
+            yield {"part": part, "kernels": engine.backend} | row
