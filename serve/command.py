@@ -11,7 +11,6 @@ import threading
 from typing import TYPE_CHECKING, NoReturn
 
 from jgdn.engine.command import SIGNALS, leave
-from jgdn.errors import EngineError
 from serve import process
 from serve.flags import Launch
 from serve.listener import bind, listening, url_of
@@ -45,7 +44,7 @@ def serve(launch: Launch, on_interrupt: contextlib.ExitStack) -> None:
         from jgdn.engine.engine import Engine
 
         engine = Engine(launch.model, **launch.options)
-    except (ValueError, OSError, EngineError) as error:
+    except (ValueError, OSError, RuntimeError) as error:  # an EngineError is one, and so are Ray's
         leave(f"Cannot serve {launch.model}: {error}")
     process.tune_interpreter()
     asyncio.run(_serve_engine(engine, settings, listener))

@@ -22,8 +22,9 @@ def generate(prompts: Prompt | Sequence[Prompt], model: str | os.PathLike[str] =
 
     It takes the keywords of both `Engine` and `Engine.generate`. Programs compile at first use, unless `warmup=True`.
     """
-    options = {"warmup": False} | {f.name: keywords.pop(f.name) for f in fields(Options) if f.name in keywords}
-    chosen = Options(**options)  # type: ignore[arg-type]
+    options = {f.name: keywords.pop(f.name) for f in fields(Options) if f.name in keywords}
+    options.setdefault("warmup", False)
+    chosen = Options(**options)
     others = chosen.mtp_model, chosen.chat_template, chosen.generation_config
     key = repr((model, chosen, _identity(model, chosen.revision), [_identity(name) for name in others if name]))
     with _lock:

@@ -51,15 +51,13 @@ def running(launch: Launch, settings: Settings, listener: socket.socket) -> Iter
     """Serves during the block, and drains after it. A cluster's other applications are left alone."""
     app, port = _build(launch, settings), listener.getsockname()[1]
     listener.close()  # Ray's proxy takes the port over, before any replica loads its model
+    ray_serve.start(http_options={"host": launch.host, "port": port})
+    host = _get_global_client().http_config.host  # a Serve that was running already keeps its own
+    if host != launch.host and not settings.api_keys:
+        raise EngineError(f"Ray Serve already listens on {host}. Pass --api-key, or --host {host} to need no key.")
     try:
-        ray_serve.start(http_options={"host": launch.host, "port": port})
-        host = _get_global_client().http_config.host  # a Serve that was running already keeps its own
-        if host != launch.host and not settings.api_keys:
-            raise EngineError(f"Ray Serve already listens on {host}. Pass --api-key, or --host {host} to need no key.")
         ray_serve.run(app, name=NAME)
         yield
-    except RuntimeError as error:
-        raise EngineError(str(error)) from None
     finally:
         ray_serve.delete(NAME)
 

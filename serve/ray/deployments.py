@@ -10,9 +10,15 @@ from collections.abc import AsyncGenerator, AsyncIterator, Mapping
 from dataclasses import replace
 from typing import Any
 
+import ray
 import starlette.requests
 import starlette.responses
 from prometheus_client import CONTENT_TYPE_LATEST, Metric
+from ray import serve as ray_serve
+from ray.exceptions import RayError
+from ray.serve._private import replica as ray_replica
+from ray.serve.exceptions import RayServeException
+from ray.serve.handle import DeploymentHandle
 
 from jgdn.errors import EngineError, RequestError
 from serve.api.errors import HttpError
@@ -22,18 +28,25 @@ from serve.gate import Gate, Incoming, Response
 from serve.metrics import render_replicas
 from serve.process import configure_logging, tune_interpreter
 from serve.ray.affinity import prefix_key
-from serve.ray.router import Router, replica_name, stay_on_loopback
 from serve.service import Service
-from serve.settings import Settings
+from serve.settings import Settings, is_loopback
+
+_PROBE_SECONDS = 10.0
+
+
+def _set_up_actor() -> None:
+    configure_logging()
+    if is_loopback(ray.util.get_node_ip_address()):  # Serve would open each actor's gRPC port on every interface
+        add_port = ray_replica.add_port_to_grpc_server
+        ray_replica.add_port_to_grpc_server = lambda server, at: add_port(server, at.replace("[::]", "127.0.0.1"))
 
 
 class Replica:
     async def __init__(self, model: str, options: Mapping[str, Any], settings: Settings) -> None:  # type: ignore[misc]
         from jgdn.engine.engine import Engine
 
-        stay_on_loopback()
-        configure_logging()
-        self._name = replica_name()
+        _set_up_actor()
+        self._name = ray_serve.get_replica_context().replica_id.unique_id
         self._service = Service(await asyncio.to_thread(Engine, model, **options), settings)
         tune_interpreter()
 
@@ -63,10 +76,9 @@ class Replica:
 
 
 class Ingress:
-    def __init__(self, replicas: Any, settings: Settings) -> None:
-        stay_on_loopback()
-        configure_logging()
-        self._router = Router(replicas)
+    def __init__(self, replicas: DeploymentHandle, settings: Settings) -> None:
+        _set_up_actor()
+        self._replicas = replicas
         self._gate = Gate(settings, self._route)
 
     async def __call__(self, request: starlette.requests.Request) -> starlette.responses.Response:
@@ -84,24 +96,43 @@ class Ingress:
 
     async def _route(self, request: Incoming, held: contextlib.AsyncExitStack) -> Response:
         if request.path == "/health":
-            if None not in await self._router.ask_all("check_health"):
+            if None not in await self._ask_all("check_health"):
                 raise EngineError("No replica is healthy.")
             return Response.json({"status": "ok"})
         if request.path == "/metrics":
-            scraped = [answer for answer in await self._router.ask_all("scrape") if isinstance(answer, tuple)]
+            scraped = [answer for answer in await self._ask_all("scrape") if isinstance(answer, tuple)]
             return Response(render_replicas(dict(scraped)), CONTENT_TYPE_LATEST)
 
         held.enter_context(self._gate.places(1))
         data = await request.read()
         session = request.headers.get("x-session-id") or await asyncio.to_thread(_session, data) or uuid.uuid4().hex
         headers = {**request.headers, "content-encoding": "identity", "x-request-id": request.id}
-        call = self._router.stream(session, "respond", request.method, request.path, headers, data)
+        call = self._forward(session, request.method, request.path, headers, data)
         response = await anext(await held.enter_async_context(contextlib.aclosing(call)))
         if response.content_type == "text/event-stream":
             response.body = await held.enter_async_context(contextlib.aclosing(_relay(call, request.path)))
         elif not response.body:
             response.body = call  # a client sees from its Content-Length if the replica is lost part-way
         return response
+
+    async def _forward(self, session: str, *request: Any) -> AsyncGenerator[Any]:
+        """Streams `respond` from this session's replica. Closing the generator cancels the call."""
+        call: Any = self._replicas.options(method_name="respond", stream=True, session_id=session).remote(*request)
+        try:
+            async for item in call:
+                yield item
+        except (RayError, RayServeException) as error:
+            message = f"The replica that served this request was lost ({type(error).__name__}). Send it again."
+            raise EngineError(message) from error
+        finally:
+            call.cancel()
+
+    async def _ask_all(self, method: str) -> list[Any]:
+        """Calls a method on every replica, for its answer or exception. These calls do not wait behind requests."""
+        with contextlib.suppress(TimeoutError, RayError, RayServeException):
+            async with asyncio.timeout(_PROBE_SECONDS):
+                return await self._replicas.broadcast(method).results_async(return_exceptions=True)
+        return []
 
 
 def _session(data: bytes) -> str | None:

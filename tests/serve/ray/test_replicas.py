@@ -97,6 +97,23 @@ def test_without_a_key_another_sites_page_is_refused_through_ray():
         assert [server.call("/tokenize", {"prompt": "x"}, each).status for each in headers] == [200, 200, 403, 403]
 
 
+def test_a_running_serve_on_another_address_needs_a_key():
+    program = """
+from serve.ray import cluster
+with cluster.connected(None):
+    from ray import serve
+    from serve import flags, listener
+    from serve.ray import application
+    with listener.bind("127.0.0.2", 0) as free:
+        port = free.getsockname()[1]
+    serve.start(http_options={"host": "127.0.0.2", "port": port})
+    launch = flags.parse([], replicated=True)
+    application.running(launch, launch.settings, listener.bind("127.0.0.1", 0)).__enter__()
+"""
+    done = subprocess.run([sys.executable, "-c", program], cwd=ROOT, env=os.environ | SETTINGS, capture_output=True)
+    assert b"EngineError: Ray Serve already listens on 127.0.0.2. Pass --api-key" in done.stderr
+
+
 def test_the_openai_client_streams_through_ray(cluster):
     with cluster.client() as client:
         ask = {"model": "demo", "messages": QUESTION, "max_tokens": 12, "temperature": 0, "reasoning_effort": "none"}
