@@ -18,7 +18,8 @@ from jgdn.text.thinking import default_settings
 from serve import vllm_flags
 from serve.settings import Settings, environment_keys
 
-_TAKE_PATHS = {"config", "download_dir", "allowed_local_media_path", "allowed_origins", "ray_address"}
+# The flags whose own values may look like a model's name.
+_TAKE_PATHS = {"config", "allowed_local_media_path", "allowed_origins", "ray_address"}
 _TAKE_PATHS |= {"mtp_model", "chat_template", "generation_config", "num_speculative_tokens_per_batch_size"}
 
 

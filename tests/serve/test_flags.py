@@ -105,7 +105,9 @@ def test_no_flag_with_several_values_swallows_the_model(capsys, flag):
     assert launch(f"{flag} a").model == "demo"
 
 
-@pytest.mark.parametrize("flag", ["--hf-token", "--revision", "--reasoning-parser", "--host", "--api-key"])
+@pytest.mark.parametrize(
+    "flag", ["--hf-token", "--download-dir", "--revision", "--reasoning-parser", "--host", "--api-key"]
+)
 def test_no_flag_whose_value_is_missing_swallows_the_model(capsys, flag, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "ckpt").mkdir()

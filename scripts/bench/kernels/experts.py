@@ -98,7 +98,7 @@ def matmuls(moe: Experts, tokens: int) -> Row:
         return [sorted_matmuls(batch, moe, mean_load(activations[0], moe, TOP_K)) for batch in batches]
 
     outputs, want = jax.jit(chain)(None, batches, moe), reference(activations[0], moe, jnp.ones(tokens, bool))
-    error = checked(jax.jit(combine)(outputs[0], batches[0].rows, routes[0].share), want, ROUNDED)
+    error = checked(jax.jit(combine)(outputs[0], batches[0].rows, routes[0].weight), want, ROUNDED)
     seconds = chain_seconds(chain, outputs, batches, moe) / len(batches)
     least = float(np.mean([floor(np.asarray(a.values), moe) for a in activations]))
     routed, chosen = int(routes[0].load.sum()), int(np.count_nonzero(routes[0].load))
