@@ -49,14 +49,13 @@ async def event_stream(handler: ApiHandler, job: Job, failed: Callable[[HttpErro
 
 def summary(handler: ApiHandler) -> str:
     """The request's counts, for its line in the log."""
-    usages = handler.usages
     reasons = ", ".join(dict.fromkeys(reason or "abort" for reason in handler.finish_reasons))
     counts = (
-        f"{sum(usage.prompt_tokens for usage in usages)} prompt tokens, "
-        f"{sum(usage.cached_tokens for usage in usages)} cached, "
-        f"{sum(usage.completion_tokens for usage in usages)} generated, {reasons}"
+        f"{sum(usage.prompt_tokens for usage in handler.usages)} prompt tokens, "
+        f"{sum(usage.cached_tokens for usage in handler.usages)} cached, "
+        f"{sum(usage.completion_tokens for usage in handler.usages)} generated, {reasons}"
     )
-    return ". ".join([counts if usages else CONTEXT_FULL, *handler.warnings])
+    return ". ".join([counts if handler.usages else CONTEXT_FULL, *handler.warnings])
 
 
 async def _consume(

@@ -18,7 +18,7 @@ from jgdn.errors import RequestError
 from serve.api.errors import HttpError, too_large
 from serve.api.long_answers import json_parts, writes_of
 from serve.api.protocol import MAX_BODY_BYTES, Json, to_json
-from serve.api.routes import errors_of
+from serve.api.routes import dialect_of
 from serve.settings import Settings, is_loopback
 
 log = logging.getLogger("jgdn.serve")
@@ -135,7 +135,7 @@ class Gate:
                         response = await self._route(request, held)
                 except Exception as error:
                     failure = HttpError.of(error)
-                    body, request.outcome = to_json(errors_of(request.path).body(failure)), failure.summary
+                    body, request.outcome = to_json(dialect_of(request.path).error_body(failure)), failure.summary
                     response = Response(body, status=failure.status, headers=failure.headers)
                 status = response.status
                 # OpenAI's clients read the first of these, and Anthropic's the second.

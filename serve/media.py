@@ -3,7 +3,6 @@
 import asyncio
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 import aiohttp
 from yarl import URL
@@ -22,20 +21,14 @@ _CONNECTIONS = 8  # of one request
 Found = tuple[str, Json]  # a part's place in the body, and the part
 
 
-def image_parts(body: Json) -> list[Found]:
-    """The body's image parts, in any dialect, inside tool results too."""
-    return [found for name in ("messages", "input") for found in _within(body.get(name), name)]
-
-
-def _within(items: Any, path: str) -> Iterator[Found]:
-    for index, item in enumerate(items if isinstance(items, list) else ()):
-        if not isinstance(item, dict):
-            continue
-        if item.get("type") in IMAGE_TYPES:
-            yield f"{path}[{index}]", item
-        for name in ("content", "output"):
-            if isinstance(item.get(name), list):
-                yield from _within(item[name], f"{path}[{index}].{name}")
+def image_parts(node: Json, path: str = "") -> Iterator[Found]:
+    """A body's image parts, in any dialect, inside tool results too."""
+    if path and node.get("type") in IMAGE_TYPES:
+        yield path[:-1], node
+    for name in ("content", "output") if path else ("messages", "input"):
+        for index, item in enumerate(node[name] if isinstance(node.get(name), list) else ()):
+            if isinstance(item, dict):
+                yield from image_parts(item, f"{path}{name}[{index}].")
 
 
 class Fetcher:

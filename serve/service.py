@@ -3,18 +3,18 @@
 import asyncio
 import contextlib
 import random
+import threading
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from prometheus_client import CONTENT_TYPE_LATEST
 
 from jgdn.engine.command import version
 from jgdn.errors import EngineError, RequestError
-from jgdn.text.builder import Caller
 from serve import delivery
 from serve.api.errors import HttpError
 from serve.api.handler import ApiHandler
@@ -37,11 +37,6 @@ _LARGE_BODY = 256 * 2**10
 _PAGE = Path(__file__).with_name("chat.html")
 
 
-class _WithImages(NamedTuple):
-    body: Json
-    parts: list[Found]
-
-
 class Service:
     """The HTTP API of one engine. Make it on the event loop that will call it."""
 
@@ -53,7 +48,8 @@ class Service:
         seeds = None if settings.seed is None else random.Random(settings.seed)
         self.model = ServedModel(builder, settings.model_names, seeds)
         self.gate = Gate(settings, self._dispatch)
-        self._started = int(time.time())
+        self._card = {"object": "model", "created": int(time.time()), "owned_by": "jgdn"}
+        self._card["max_model_len"] = engine.max_model_len
         self.metrics = Metrics(self.model.names[0], engine.stats)
         self._worker = Worker(engine, self.metrics)
         self._logging = asyncio.create_task(self.metrics.log_forever())
@@ -61,8 +57,6 @@ class Service:
         self._small, self._large = ThreadPoolExecutor(4, "tokenize"), ThreadPoolExecutor(1, "tokenize-large")
         self._images, self._image_bytes = ThreadPoolExecutor(4, "images"), 0
         self._draining = False
-        if template := engine.tokenizer.template:
-            self._large.submit(template.compile)  # a broken one is reported to each chat
 
         self._routes: dict[str, tuple[str, Route]] = {
             "/": ("GET", self._page),
@@ -74,15 +68,10 @@ class Service:
             **dict.fromkeys(COMPUTING, ("POST", self._compute)),
         }
 
-    def check_health(self) -> None:
-        """Raises the error behind a 503, whenever a request for tokens would get one."""
-        self._check_running()
-        self.engine.check_health()
-
-    def _check_running(self) -> None:
-        """An engine that is asleep passes this: it can tokenize, and a request that comes while it wakes waits."""
-        if self.engine.error is not None:
-            raise EngineError(f"The engine has failed: {self.engine.error}")
+    def check_health(self, *, generating: bool = True) -> None:
+        """Raises the error behind a 503. A sleeping engine can tokenize, and holds requests back while it wakes."""
+        if reason := self.engine.unavailable_reason if generating else self.engine.error:
+            raise EngineError(str(reason))
         if self._draining:
             raise EngineError("The server is shutting down.")
 
@@ -109,25 +98,25 @@ class Service:
         self, work: Callable[[ServedModel, Json], T], request: Incoming, held: contextlib.AsyncExitStack
     ) -> T:
         """Admit a request and read its body. Parsing, templates, tokenising and images run off the event loop."""
-        self._check_running()
+        self.check_health(generating=False)
         held.enter_context(self.gate.places(1))
         data = await request.read()
-        caller = Caller(None if self.settings.shared_prefix_cache else request.key_id)
-        held.callback(caller.left.set)
-        model = self.model.called_by(caller)
+        scope, abandoned = None if self.settings.shared_prefix_cache else request.key_id, threading.Event()
+        held.callback(abandoned.set)
+        model = replace(self.model, builder=replace(self.model.builder, cache_scope=scope, abandoned=abandoned))
 
-        def run() -> T | _WithImages:
-            body = parse_body(data)
-            self.model.check_name(body.get("model", ""))
-            return _WithImages(body, parts) if (parts := image_parts(body)) else work(model, body)
+        def run() -> tuple[list[Found], Any]:
+            """The result, or if there are images to fetch first, their parts and the body."""
+            model.check_name((body := parse_body(data)).get("model", ""))
+            return (parts := list(image_parts(body))), body if parts else work(model, body)
 
         off_loop = asyncio.get_running_loop().run_in_executor
-        result = await off_loop(self._large if len(data) > _LARGE_BODY else self._small, run)
-        if not isinstance(result, _WithImages):
+        parts, result = await off_loop(self._large if len(data) > _LARGE_BODY else self._small, run)
+        if not parts:
             return result
-        model.builder.images.admit([name for name, _ in result.parts])
-        await Fetcher(self.settings, model.builder.images.folder).fill_in(result.parts)
-        return await off_loop(self._images, work, model, result.body)
+        model.builder.images.admit([name for name, _ in parts])
+        await Fetcher(self.settings, model.builder.images.folder).fill_in(parts)
+        return await off_loop(self._images, work, model, result)
 
     @contextlib.contextmanager
     def _holding_images(self, handler: ApiHandler) -> Iterator[None]:
@@ -167,16 +156,10 @@ class Service:
         return await self._prepare(lambda model, body: Response.json(work(model, body)), request, held)
 
     async def _models(self, request: Incoming, held: contextlib.AsyncExitStack) -> Response:
-        card = {
-            "object": "model",
-            "created": self._started,
-            "owned_by": "jgdn",
-            "max_model_len": self.engine.max_model_len,
-        }
         if name := request.path.removeprefix("/v1/models").removeprefix("/"):
             self.model.check_name(name)
-            return Response.json({"id": name, **card})
-        return Response.json({"object": "list", "data": [{"id": name, **card} for name in self.model.names]})
+            return Response.json({"id": name, **self._card})
+        return Response.json({"object": "list", "data": [{"id": name, **self._card} for name in self.model.names]})
 
     async def _health(self, request: Incoming, held: contextlib.AsyncExitStack) -> Response:
         request.outcome = None

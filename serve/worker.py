@@ -141,7 +141,5 @@ class Worker:
 
     def _blame(self, error: BaseException) -> BaseException:
         """An EngineError is a 503 only if /health says the same. One that ended this request alone is a 500."""
-        with contextlib.suppress(EngineError):
-            self._engine.check_health()
-            return HttpError(500, str(error), code="generation_failed") if isinstance(error, EngineError) else error
-        return error
+        alone = isinstance(error, EngineError) and not self._engine.unavailable_reason
+        return HttpError(500, str(error), code="generation_failed") if alone else error

@@ -9,7 +9,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
 
-import numpy as np
 from tqdm.auto import tqdm
 
 from jgdn.checkpoint import Checkpoint, CheckpointError, open_checkpoint, settings
@@ -17,17 +16,15 @@ from jgdn.common.table import MAX_END_TOKENS
 from jgdn.device.drafter import Drafter
 from jgdn.engine.client import Client
 from jgdn.engine.options import Options
-from jgdn.engine.output import Constraint, Sink
 from jgdn.engine.prompts import Call, Prompt, Sampling
-from jgdn.engine.results import Token, Update
+from jgdn.engine.results import Token
 from jgdn.engine.startup import start
 from jgdn.engine.vision import chosen_tower
 from jgdn.engine.weights import Weights
 from jgdn.errors import EngineError, RequestError
-from jgdn.schedule.request import Request
 from jgdn.schedule.sampling_params import SamplingParams
 from jgdn.schedule.stats import Stats
-from jgdn.text.builder import GenerationRequest, RequestBuilder
+from jgdn.text.builder import RequestBuilder
 from jgdn.text.image_options import media_folder, most_images
 from jgdn.text.images import ImageReader
 from jgdn.text.tokenizer import Tokenizer
@@ -54,9 +51,8 @@ class Engine:
         self.config = checkpoint.config
         defaults, max_new_tokens = _sampling_defaults(checkpoint, chosen)
         self.tokenizer = Tokenizer(checkpoint.folder, chosen.chat_template)
-        self.end_tokens = tuple(
-            sorted({t for t in (*checkpoint.end_tokens, self.tokenizer.end_token) if t is not None})
-        )
+        ends = {*checkpoint.end_tokens, self.tokenizer.end_token}
+        self.end_tokens = tuple(sorted(token for token in ends if token is not None))
         if len(self.end_tokens) > MAX_END_TOKENS:
             raise EngineError(f"The checkpoint has {len(self.end_tokens)} end tokens, over {MAX_END_TOKENS}.")
         found = chosen_tower(checkpoint, chosen)
@@ -65,9 +61,8 @@ class Engine:
         self._close = weakref.finalize(self, self._loop.close)
         self._weights = Weights(checkpoint, chosen, self._loop.runner, self._loop.scheduler)
         vision = self._loop.runner.shapes.config.vision or str(found)
-        images = ImageReader(
-            vision, most_images(chosen.limit_mm_per_prompt), media_folder(chosen.allowed_local_media_path)
-        )
+        folder = media_folder(chosen.allowed_local_media_path)
+        images = ImageReader(vision, most_images(chosen.limit_mm_per_prompt), folder)
         self.max_model_len, self.max_num_seqs = self._memory.max_model_len, self._memory.rows
         self.num_speculative_tokens = self._loop.scheduler.width - 1
         sizes = self.max_model_len, self.config.vocab_size
@@ -97,13 +92,11 @@ class Engine:
         By default, long work shows its progress on a terminal.
         """
         call = Call(self.builder, prompts, sampling_params, sampling)
-        seen: list[list[Update]] = [[] for _ in call.requests]
-        with _progress(len(seen), use_tqdm) as bar, contextlib.closing(call.updates(self.client)) as updates:
-            for index, update in updates:
-                seen[index].append(update)
+        with _progress(len(call.requests), use_tqdm) as bar, contextlib.closing(call.updates(self.client)) as updates:
+            for update in updates:
                 if bar is not None:
                     bar.update(bool(update.finish_reason))
-        return call.result(seen)
+        return call.result()
 
     async def agenerate(
         self,
@@ -113,35 +106,34 @@ class Engine:
     ) -> Any:
         """As `generate`. Cancelling its task cancels the requests."""
         call = await asyncio.to_thread(Call, self.builder, prompts, sampling_params, sampling)
-        seen: list[list[Update]] = [[] for _ in call.requests]
         async with contextlib.aclosing(call.async_updates(self.client)) as updates:
-            async for index, update in updates:
-                seen[index].append(update)
-        return await asyncio.to_thread(call.result, seen)
+            async for _ in updates:
+                pass
+        return await asyncio.to_thread(call.result)
 
     def stream(self, prompt: Prompt, **sampling: Any) -> Generator[Token, None, None]:
         """The tokens of one reply as they come. Closing the generator cancels the request."""
-        call = self._one_reply(prompt, sampling)
+        call = Call(self.builder, prompt, None, sampling, stream=True)
 
         def tokens() -> Generator[Token, None, None]:
             with contextlib.closing(call.updates(self.client)) as updates:
-                for _, update in updates:
+                for update in updates:
                     yield from update.tokens
 
         return tokens()
 
     async def astream(self, prompt: Prompt, **sampling: Any) -> AsyncGenerator[Token, None]:
-        call = await asyncio.to_thread(self._one_reply, prompt, sampling)
+        call = await asyncio.to_thread(Call, self.builder, prompt, None, sampling, stream=True)
         async with contextlib.aclosing(call.async_updates(self.client)) as updates:
-            async for _, update in updates:
+            async for update in updates:
                 for token in update.tokens:
                     yield token
 
     # These four wait for the engine's open requests. A request that comes meanwhile waits for them.
 
     def update_weights(self, source: str | os.PathLike[str] | Mapping[str, Any]) -> None:
-        """From a checkpoint, from `jgdn.load`'s parameters, or from arrays by their Hugging Face names. An MTP head or
-        a vision tower that the source lacks stays as it is. If the source is refused, nothing has changed."""
+        """Replaces the weights with a checkpoint's, `jgdn.load`'s parameters, or arrays under Hugging Face names.
+        An MTP head or a vision tower that the source lacks is kept. If the source is refused, nothing changes."""
         self._when_idle(self._weights.replacement(source))
 
     def sleep(self) -> None:
@@ -172,26 +164,13 @@ class Engine:
         """Why the engine has stopped, if it has."""
         return self._loop.error
 
-    def check_health(self) -> None:
-        """Raises the EngineError that a new request would get."""
-        if reason := self.error or self._paused:
-            raise EngineError(str(reason))
+    @property
+    def unavailable_reason(self) -> str | None:
+        """Why a new request would be refused, if it would."""
+        return str(self.error) if self.error else self._paused
 
     def stats(self) -> Stats:
         return replace(self._loop.stats, accepted_by_position=list(self._loop.stats.accepted_by_position))
-
-    def params(self, **sampling: Any) -> SamplingParams:
-        return self.builder.params(sampling)
-
-    def submit(
-        self, ids: Sequence[int] | np.ndarray, params: SamplingParams, sink: Sink, constraint: Constraint | None = None
-    ) -> Request:
-        """Queues token ids, for benchmarks and tests. `sink` gets each update on the engine's thread."""
-        params = self.builder.fit(ids, params)
-        return self.client.enqueue(GenerationRequest(np.asarray(ids), params), sink, constraint)
-
-    def cancel(self, request: Request) -> None:
-        self._loop.cancel(request)
 
     def _when_idle(self, action: Callable[[], None]) -> None:
         def run() -> None:
@@ -201,12 +180,6 @@ class Engine:
                 self._paused = self._loop.runner.unavailable_reason
 
         self._loop.when_idle(run)
-
-    def _one_reply(self, prompt: Prompt, sampling: Sampling) -> Call:
-        call = Call(self.builder, prompt, None, sampling)
-        if call.many or len(call.requests) > 1:
-            raise RequestError("A stream is one reply. For several, use generate.", "prompt" if call.many else "n")
-        return call
 
 
 def _progress(replies: int, wanted: bool | None) -> Any:
@@ -224,18 +197,14 @@ def _sampling_defaults(checkpoint: Checkpoint, options: Options) -> tuple[dict[s
     elif options.generation_config != "auto":
         folder = Path(options.generation_config).expanduser()
         if not (folder / settings.GENERATION).is_file():
-            raise CheckpointError(
-                f"generation_config must be auto, vllm or a folder with {settings.GENERATION}: {folder}"
-            )
+            raise CheckpointError(f"generation_config: {folder} has no {settings.GENERATION}, and is not auto or vllm.")
         defaults = settings.read_sampling_defaults(folder)
     overrides = dict(options.override_generation_config or {})
     cap = overrides.pop("max_new_tokens", None)
     if cap is not None and (type(cap) is not int or cap < 1):
         raise ValueError(f"override_generation_config: max_new_tokens must be a positive integer, not {cap!r}")
     for name in overrides.keys() - {*settings.SAMPLING, "do_sample"}:
-        raise ValueError(
-            f"override_generation_config: {name} is not supported. It takes {', '.join(settings.SAMPLING)}."
-        )
+        raise ValueError(f"override_generation_config: {name} is not supported. Use {', '.join(settings.SAMPLING)}.")
     chosen = settings.sampling_defaults("override_generation_config", overrides)
     for name, value in (defaults | chosen).items():
         try:

@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import logging
 import queue
-import secrets
 from collections import defaultdict
 from collections.abc import AsyncGenerator, Callable, Generator, Iterator, Mapping, Sequence
 from typing import Annotated, Any
@@ -17,7 +16,7 @@ from jgdn.engine.client import Client
 from jgdn.engine.results import Completion, Update, reply_events
 from jgdn.errors import RequestError, validate
 from jgdn.text.builder import FIELDS, Conversation, GenerationRequest, RequestBuilder
-from jgdn.text.events import Arguments, CallCutOff, CallOpened, End, Text, Thinking
+from jgdn.text.events import CallCutOff, CallOpened, Deltas, Text, join_deltas
 from jgdn.text.formats import ToolFields
 from jgdn.text.reply import ReplyParser
 
@@ -31,10 +30,12 @@ _Copies = Annotated[int, msgspec.Meta(ge=1, le=2**16)] | None
 class Call:
     """The requests of one call to `generate` or `stream`, prompt by prompt."""
 
-    def __init__(self, builder: RequestBuilder, prompts: Any, per_prompt: Any, common: Sampling) -> None:
+    def __init__(
+        self, builder: RequestBuilder, prompts: Any, per_prompt: Any, common: Sampling, stream: bool = False
+    ) -> None:
         prompts = np.asarray(prompts) if isinstance(prompts, jax.Array) else prompts
-        self.many = _is_list_of_prompts(prompts)
-        prompts = list(prompts) if self.many else [prompts]
+        self._many = _is_list_of_prompts(prompts)
+        prompts = list(prompts) if self._many else [prompts]
         if per_prompt is None or isinstance(per_prompt, Mapping):
             per_prompt = [per_prompt or {}] * len(prompts)
         if not isinstance(per_prompt, Sequence) or [isinstance(o, Mapping) for o in per_prompt] != [True] * len(
@@ -48,28 +49,31 @@ class Call:
             fields = {**common, **own}
             self._counts.append(count := validate(fields.pop("n", None), _Copies, "n"))
             self.requests += build(builder, prompt, fields).copies(count or 1)
+        if stream and (self._many or len(self.requests) > 1):
+            raise RequestError("A stream is one reply. For several, use generate.", "prompt" if self._many else "n")
+        self._updates: list[list[Update]] = [] if stream else [[] for _ in self.requests]  # kept for `result`
         for warning in {warning for request in self.requests for warning in request.warnings}:
             log.warning(warning)
 
-    def updates(self, client: Client) -> Generator[tuple[int, Update], None, None]:
-        """Runs the requests, and yields each update with its request's index. Closing this cancels the rest."""
+    def updates(self, client: Client) -> Generator[Update, None, None]:
+        """Runs the requests, and yields their updates as they come. Closing this cancels the rest."""
         inbox: queue.SimpleQueue[tuple[int, Update]] = queue.SimpleQueue()
         with self._submitted(client, lambda *item: inbox.put(item)):
             while self._unfinished:
                 yield self._take(*inbox.get())
 
-    async def async_updates(self, client: Client) -> AsyncGenerator[tuple[int, Update], None]:
+    async def async_updates(self, client: Client) -> AsyncGenerator[Update, None]:
         inbox: asyncio.Queue[tuple[int, Update]] = asyncio.Queue()
         loop = asyncio.get_running_loop()
         with self._submitted(client, lambda *item: loop.call_soon_threadsafe(inbox.put_nowait, item)):
             while self._unfinished:
                 yield self._take(*await inbox.get())
 
-    def result(self, updates: list[list[Update]]) -> Any:
+    def result(self) -> Any:
         """A `Completion` for each request: in a list if there were many prompts, and in lists where `n` was given."""
-        rest = map(_completion, self.requests, updates)
+        rest = map(_completion, self.requests, self._updates)
         by_prompt = [next(rest) if count is None else [next(rest) for _ in range(count)] for count in self._counts]
-        return by_prompt if self.many else by_prompt[0]
+        return by_prompt if self._many else by_prompt[0]
 
     @contextlib.contextmanager
     def _submitted(self, client: Client, sink: Callable[[int, Update], Any]) -> Iterator[None]:
@@ -81,11 +85,13 @@ class Call:
                 stack.callback(client.cancel, client.submit(requests, sink))
             yield
 
-    def _take(self, index: int, update: Update) -> tuple[int, Update]:
+    def _take(self, index: int, update: Update) -> Update:
         if update.error:
             raise update.error
         self._unfinished -= bool(update.finish_reason)
-        return index, update
+        if self._updates:
+            self._updates[index].append(update)
+        return update
 
 
 def build(builder: RequestBuilder, prompt: Any, keywords: Sampling) -> GenerationRequest:
@@ -128,26 +134,10 @@ def _completion(request: GenerationRequest, updates: list[Update]) -> Completion
 
 def _parts(parser: ReplyParser, updates: list[Update], shows_thinking: bool) -> dict[str, Any]:
     """A reply's thinking, answer and tool calls. A call that was cut off must not be run, so it stays as text."""
-    thoughts, content, calls, reason = [], [], list[tuple[str, list[str]]](), updates[-1].finish_reason
-    for event in (e for update in updates for token in update.tokens for e in reply_events(parser, token, update)):
-        match event:
-            case Thinking(text) if shows_thinking:
-                thoughts.append(text)
-            case Text(text):
-                content.append(text)
-            case CallOpened(name):
-                calls.append((name, []))
-            case Arguments(text):
-                calls[-1][1].append(text)
-            case CallCutOff(source):
-                calls.pop()
-                content.append(source)
-            case End():
-                reason = event.reason
-    functions = [{"name": name, "arguments": "".join(pieces)} for name, pieces in calls]
-    return {
-        "content": "".join(content),
-        "reasoning": "".join(thoughts) or None,
-        "tool_calls": [{"id": f"call_{secrets.token_hex(12)}", "type": "function", "function": f} for f in functions],
-        "finish_reason": reason,
-    }
+    events = [event for update in updates for token in update.tokens for event in reply_events(parser, token, update)]
+    if len(events) > 1 and isinstance(cut := events[-2], CallCutOff):
+        events[max(i for i, event in enumerate(events) if isinstance(event, CallOpened)) : -1] = [Text(cut.source)]
+    deltas = Deltas(shows_thinking)
+    message = join_deltas([deltas.of([event]) for event in events])
+    parts = {"content": message["content"] or "", "finish_reason": deltas.finish_reason or updates[-1].finish_reason}
+    return parts | {"reasoning": message["reasoning"], "tool_calls": message.get("tool_calls", [])}

@@ -14,7 +14,7 @@ from jgdn.device.tower import image_buckets, working_bytes
 from jgdn.engine.fit import EXPERT_STEP, SIZES, is_long_enough
 from jgdn.engine.options import Options
 from jgdn.engine.plan import StartupPlan, activation_type, plan
-from jgdn.text.image_options import BOUNDS, bounded, most_images, unread
+from jgdn.text.image_options import BOUNDS, bounded, most_images, unsupported_keys
 from jgdn.text.messages import TEXT_ONLY
 
 log = logging.getLogger("jgdn")
@@ -31,7 +31,7 @@ def chosen_tower(checkpoint: Checkpoint, options: Options) -> Tower | str:
     tower = open_tower(checkpoint.folder, checkpoint.config, dummy=dummy, overrides=options.hf_overrides)
     if not isinstance(tower, Tower):
         return tower or TEXT_ONLY
-    for name in unread(settings):
+    for name in unsupported_keys(settings):
         log.warning("%s's %s has no effect.", BOUNDS, name)
     return replace(tower, config=replace(tower.config, vision=bounded(tower.vision, settings)))
 

@@ -16,11 +16,12 @@ from jgdn.errors import ContextLengthError, RequestError, refusal, validate
 from jgdn.schedule.images import NO_IMAGES, PromptImages
 from jgdn.schedule.request import Limits
 from jgdn.schedule.sampling_params import MAX_BIAS, SamplingParams
-from jgdn.text.formats import FORMAT_FIELDS, AnswerFormat, Json, ToolFields, answer_format, grammar_format
+from jgdn.text.formats import FORMAT_FIELDS, AnswerFormat, ToolFields, answer_format, grammar_format
 from jgdn.text.image_options import BOUNDS
 from jgdn.text.images import EncodedChat, ImageReader
 from jgdn.text.lark import Format
 from jgdn.text.reply import ReplyParser
+from jgdn.text.schema import Json
 from jgdn.text.tags import END_THINK, THINK, TOOL_CALL
 from jgdn.text.thinking import CHAT_FIELDS, ChatOptions
 from jgdn.text.tokenizer import Tokenizer
@@ -64,14 +65,6 @@ class Conversation:
 
 
 @dataclass(frozen=True)
-class Caller:
-    """Who sent a request."""
-
-    cache_scope: str | None = None  # callers share the prefix and image caches only if this is equal
-    left: threading.Event = field(default_factory=threading.Event)  # once it is set, no more images are decoded
-
-
-@dataclass(frozen=True)
 class RequestBuilder:
     """Builds requests for one model, and refuses those that could never run. Safe to share between threads."""
 
@@ -83,7 +76,9 @@ class RequestBuilder:
     sampling_defaults: Mapping[str, Any] = field(default_factory=dict)
     max_new_tokens: int | None = None  # caps every reply
     template_defaults: Mapping[str, Any] = field(default_factory=dict)
-    caller: Caller = field(default_factory=Caller)
+    # The server makes a copy for each HTTP request, with these two.
+    cache_scope: str | None = None  # requests share the prefix and image caches only if this is equal
+    abandoned: threading.Event = field(default_factory=threading.Event)  # once set, no more images are decoded
 
     @cached_property
     def limits(self) -> Limits:
@@ -102,17 +97,17 @@ class RequestBuilder:
 
     def completions(self, prompts: Iterable[Any], fields: Json) -> Iterator[GenerationRequest]:
         """A request for each prompt of text or token ids. The fields are checked once for all of them."""
-        params = self.params(fields | {"thinking_token_budget": ChatOptions.of(fields, {}).budget})
+        params = self._params(fields | {"thinking_token_budget": ChatOptions.of(fields, {}).budget})
         format = grammar_format(fields, answer_format(fields), ToolUse())
         for prompt in prompts:
             ids = self.tokenizer.encode(prompt, self._max_encoded) if isinstance(prompt, str) else prompt
-            fitted = self.fit(ids, params)
+            fitted = self._fit(ids, params)
             yield GenerationRequest(np.array(ids, np.int32), fitted, format)
 
     def chat(self, conversation: Conversation, fields: Json, *, clip_max_tokens: bool = False) -> GenerationRequest:
         """The request for a reply to messages. `clip_max_tokens` cuts a limit that the context has no room for."""
         use, answer, added = conversation.use, answer_format(fields, conversation.answer), self.tokenizer.added
-        options, (ids, decode_images) = self.encode_conversation(conversation, fields, self._max_encoded)
+        options, (ids, decode_images) = self.encode_messages(conversation, fields, self._max_encoded)
         template, thinking = self.tokenizer.template, self.limits.ends_in_thinking(ids)
         assert template  # or the messages would have been refused
         if use.tools and template.tool_format is None:
@@ -123,28 +118,24 @@ class RequestBuilder:
         own: Json = {"thinking_token_budget": options.budget if self.limits.think_tags else None}
         if clip_max_tokens and fields.get("max_tokens"):
             own["max_tokens"] = max(1, min(fields["max_tokens"], self.max_model_len - len(ids)))
-        params = self.fit(ids, self.params(fields | own))
+        params = self._fit(ids, self._params(fields | own))
         # With tool_choice "none" the tools stay in the prompt, to keep its cached prefix, and the tag is suppressed.
         if conversation.tools and not use.tools and TOOL_CALL in added:
             params = params.changed(logit_bias=params.logit_bias | {added[TOOL_CALL]: -MAX_BIAS})
 
         constrained = {"verbatim": answer is not None, "exact": format is not None}
         new_parser = partial(ReplyParser, thinking=thinking, use=use, end_think=added.get(END_THINK), **constrained)
-        images = decode_images(params.cache_salt, self.caller.left)  # last, since it is the costly part
+        images = decode_images(params.cache_salt, self.abandoned)  # last, since it is the costly part
         warnings = options.warnings(template, thinking)
         return GenerationRequest(np.array(ids, np.int32), params, format, images, new_parser, options.shown, warnings)
 
-    def encode_conversation(
-        self, conversation: Conversation, fields: Json, most: int
-    ) -> tuple[ChatOptions, EncodedChat]:
+    def encode_messages(self, chat: Conversation, fields: Json, most: int) -> tuple[ChatOptions, EncodedChat]:
         """Its options, and its token ids, which are cut short once there are more than `most`."""
-        options = ChatOptions.of(fields, {**self.template_defaults, **conversation.template_defaults})
-        variables = ({"tools": list(conversation.tools)} if conversation.tools else {}) | options.variables
-        return options, self.images.chat(
-            self.tokenizer, conversation.messages, variables, fields.get(BOUNDS), most=most
-        )
+        options = ChatOptions.of(fields, {**self.template_defaults, **chat.template_defaults})
+        variables = ({"tools": list(chat.tools)} if chat.tools else {}) | options.variables
+        return options, self.images.chat(self.tokenizer, chat.messages, variables, fields.get(BOUNDS), most=most)
 
-    def params(self, fields: Json) -> SamplingParams:
+    def _params(self, fields: Json) -> SamplingParams:
         """The sampling fields among these. One that is None or left out takes its default."""
         given = {name: fields[name] for name in SAMPLING_FIELDS if fields.get(name) is not None}
         if isinstance(biases := given.get("logit_bias"), dict):  # JSON's keys are strings
@@ -152,10 +143,10 @@ class RequestBuilder:
                 given["logit_bias"] = {int(key) if isinstance(key, str) else key: bias for key, bias in biases.items()}
             except ValueError:
                 raise refusal("logit_bias", "keyed by token ids", biases) from None
-        params, scope = SamplingParams(**{**self.sampling_defaults, **given}), self.caller.cache_scope
+        params, scope = SamplingParams(**{**self.sampling_defaults, **given}), self.cache_scope
         return params if scope is None else params.changed(cache_salt=repr((scope, params.cache_salt)))
 
-    def fit(self, ids: Sequence[int] | np.ndarray, params: SamplingParams) -> SamplingParams:
+    def _fit(self, ids: Sequence[int] | np.ndarray, params: SamplingParams) -> SamplingParams:
         """Checks a request against the model, and applies `max_new_tokens`. What passes fits in the KV cache."""
         length, wanted = len(ids), 1 if params.max_tokens is None else params.max_tokens
         if not length:

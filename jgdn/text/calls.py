@@ -1,4 +1,4 @@
-"""Read one tool call, in either of Qwen's formats, as models really write it.
+"""Parses one tool call, in either of Qwen's formats, as models really write it.
 
     <tool_call>                      <tool_call>
     <function=NAME>                  {"name": NAME, "arguments": {KEY: VALUE}}
@@ -20,7 +20,7 @@ from jgdn.text.reader import ENDED, SPACE, Emit, Parsing, Reader
 from jgdn.text.tags import END_FUNCTION, END_PARAMETER, END_TOOL_CALL, FUNCTION, PARAMETER, TOOL_CALL, Markers
 from jgdn.text.tools import NAME, Tool, ToolUse, conform, read_value, to_json
 
-# Where a call stood when the reply ended: past its end, past </function>, between its arguments, or inside one.
+# How far a call had got when the reply ended: past its end, past </function>, between its arguments, or inside one.
 Progress = Literal["whole", "closed", "between", "inside"]
 
 _CLOSERS = (END_PARAMETER, END_FUNCTION, END_TOOL_CALL)
@@ -33,20 +33,20 @@ _IN_JSON, _IN_STRING = Markers('{}"<\\'), Markers('"\\')
 
 @dataclass(frozen=True)
 class Head:
-    """As much of a call as shows that it is one."""
+    """The start of a tool call: enough to show that it is one."""
 
     tool: Tool
     arguments: str | None = None  # a call in JSON is read whole
 
 
 class CallReader:
-    """`exact` says that a grammar holds the calls to their form, so that nothing needs forgiving."""
+    """Parses tool calls. `exact` says that a grammar enforces their syntax, so no mistake needs repairing."""
 
     def __init__(self, read: Reader, use: ToolUse, *, exact: bool) -> None:
         self._read, self._tools, self._exact = read, use.tools, exact
 
     def head(self, *, at_line_start: bool) -> Parsing[Head | None]:
-        """From an opening tag. None if it opens no call, and then the caller rewinds."""
+        """Parses from an opening tag. None if it opens no call, and then the caller rewinds."""
         read = self._read
         bare = (yield from read.take(*_OPENERS)) == FUNCTION
         if not bare:
@@ -86,7 +86,7 @@ class CallReader:
         return "whole"
 
     def tail(self) -> Parsing[None]:
-        """Passes any closing tags that are left, and the space after them."""
+        """Skips any closing tags that are left, and the space after them."""
         while (yield from self._read.take(*_CLOSERS, after=SPACE)):
             pass
         yield from self._read.skip(SPACE)
@@ -107,7 +107,7 @@ class CallReader:
             self._read.rewind(start)
 
     def _argument(self, tool: Tool, written: dict[str, str], emit: Emit) -> Parsing[bool]:
-        """False if the reply ended inside it. `written` has the text of each argument that has been emitted."""
+        """Parses one argument, or returns False if the reply ends inside it. `written` has those already emitted."""
         key = yield from self._name()
         if key is None:
             return False
@@ -156,7 +156,7 @@ class CallReader:
         return False
 
     def _ends_value(self, tag: str, in_place: bool, tool: Tool, given: set[str]) -> Parsing[bool]:
-        """`in_place` says that the tag stands where this call's tags stand, which is as a rule at a line's start."""
+        """Whether this tag ends the value. `in_place` says that it is where the call's tags are, as at a line start."""
         read = self._read
         read.drop(tag)
         if self._exact:
@@ -180,7 +180,7 @@ class CallReader:
         return following is not None
 
     def _json_call(self) -> Parsing[Head | None]:
-        """From after the first brace. Closing braces that are missing before a tag are supplied."""
+        """Parses a JSON call from after its first brace. Closing braces missing before a tag are supplied."""
         read, pieces, depth = self._read, ["{"], 1
         while depth and (mark := (yield from read.until(_IN_JSON, pieces.append))) != "<":
             if mark in (ENDED, "\\"):

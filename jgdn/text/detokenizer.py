@@ -1,4 +1,4 @@
-"""A reply's tokens to its text, as they arrive."""
+"""Incremental detokenisation of a reply, with its stop strings."""
 
 import codecs
 
@@ -42,7 +42,7 @@ class Detokenizer:
             self._held, self._undecoded = "", b""
             end, start = span
             return new[:free] + text[: end if self._params.include_stop_str_in_output else start], text[start:end]
-        cut = self._stops.certain(text)
+        cut = self._stops.safe_length(text)
         self._held = text[cut:]
         return new[:free] + text[:cut], None
 

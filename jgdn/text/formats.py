@@ -8,12 +8,12 @@ from msgspec import Meta, Struct, field
 
 from jgdn.errors import RequestError, refusal, validate
 from jgdn.text.lark import Format, Kind
+from jgdn.text.schema import Json
 from jgdn.text.template import ToolFormat
 from jgdn.text.tools import NAME, Tool, ToolUse, nesting
 
 MAX_SCHEMA_VALUES = 500_000  # in a schema sent as text, since decoding it holds up every thread
 
-Json = dict[str, Any]
 Strings = Annotated[list[str], Meta(min_length=1)]
 ToolName = Annotated[str, Meta(pattern=rf"\A{NAME.pattern}\Z")]
 
@@ -31,7 +31,7 @@ class _Described(Struct):
 
 
 class ResponseFormat(_Described):
-    """The schema is in `json_schema` for a chat, and beside the type in the other dialects."""
+    """A format of OpenAI's. The schema is in `json_schema` for a chat, and beside the type in the other dialects."""
 
     type: Literal["text", "json_object", "json_schema"] = "text"
     json_schema: _Described | None = None
@@ -52,7 +52,7 @@ class _StructuredOutputs(Struct):
     choice: Strings | None = None
 
 
-class _OutputConfig(Struct):
+class FormatConfig(Struct):
     format: ResponseFormat | None = None
 
 
@@ -62,7 +62,7 @@ class _FormatFields(Struct):
     guided_choice: Strings | None = None
     structured_outputs: _StructuredOutputs | None = None
     response_format: ResponseFormat | None = None
-    output_config: _OutputConfig = field(default_factory=_OutputConfig)  # Anthropic's
+    output_config: FormatConfig = field(default_factory=FormatConfig)  # Anthropic's
     output_format: ResponseFormat | None = None  # its earlier name
 
 
@@ -103,12 +103,7 @@ def _parse_schema(text: str, param: str) -> Json:
 
 
 def grammar_format(
-    body: Json,
-    asked: AnswerFormat | None,
-    use: ToolUse,
-    tool_format: ToolFormat | None = None,
-    *,
-    thinking: bool = False,
+    body: Json, asked: AnswerFormat | None, use: ToolUse, tool_format: ToolFormat | None = None, thinking: bool = False
 ) -> Format | None:
     """What a grammar must enforce, if anything."""
     if not (asked or use.required or any(tool.strict or use.restricted for tool in use.tools.values())):
@@ -121,7 +116,7 @@ def grammar_format(
 
 
 def tool_use(tools: Iterable[Tool], mode: str, parallel: bool, only: Iterable[str] | None = None) -> ToolUse:
-    """`mode` is none, auto or required. `only` names the tools that may be called, if not all may."""
+    """The `ToolUse` for a tool_choice. `mode` is none, auto or required, and `only` restricts the tools."""
     callable_tools: Mapping[str, Tool] = {tool.name: tool for tool in tools}
     if only is not None:
         try:

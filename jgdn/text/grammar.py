@@ -35,7 +35,7 @@ class GrammarCompiler:
         self._closed = False
 
     def compile(self, wanted: Format) -> "Grammar":
-        """Returns at once. A grammar that cannot be enforced in full is refused through its `compiled` future."""
+        """Starts compiling, and returns at once. A grammar that cannot be enforced fails its `compiled` future."""
         param, end_think = wanted.param, self._tokenizer.added.get(END_THINK)
         if not self._tokenizer.serialised or not self._end_tokens:
             raise RequestError(f"{param} needs a model with a tokenizer and an end token.", param)

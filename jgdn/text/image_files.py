@@ -21,7 +21,6 @@ from PIL import ImageOps
 from jgdn.errors import RequestError
 from jgdn.model.vision_config import MAX_ASPECT_RATIO, VisionConfig
 from jgdn.schedule.images import Image
-from jgdn.text.template import importing_transformers
 
 MAX_FILE_BYTES = 32 * 2**20
 MAX_PIXELS = 2**26  # before resizing
@@ -79,15 +78,14 @@ def _read_file(path: Path, name: str) -> bytes:
 
 
 def size_of(file: File, name: str) -> tuple[int, int]:
-    """Width and height, from the header alone."""
+    """An image's width and height, from its header alone."""
     with _opened(file, name) as image:
         return image.size
 
 
 def token_grid(size: tuple[int, int], config: VisionConfig) -> tuple[int, int]:
-    """Rows and columns. A strip that is thinner than the processor takes is stretched until it does."""
-    with importing_transformers():
-        from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_resize
+    """An image's rows and columns of tokens. A strip too thin for transformers' processor is stretched."""
+    from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_resize
 
     width, height = (max(side, math.ceil(max(size) / MAX_ASPECT_RATIO)) for side in size)
     height, width = smart_resize(height, width, config.token_side, config.min_pixels, config.max_pixels)
@@ -95,7 +93,7 @@ def token_grid(size: tuple[int, int], config: VisionConfig) -> tuple[int, int]:
 
 
 def decode(file: File, name: str, config: VisionConfig) -> Image:
-    """The processor's own resizing. Its scaling is left to the device, so the pixels travel at a byte each."""
+    """Decodes and resizes as transformers does. Normalising is left to the device, so a value travels as a byte."""
     with _opened(file, name) as image:
         image.load()
         with contextlib.suppress(Exception):  # damaged EXIF, which viewers ignore too
@@ -145,7 +143,7 @@ def resized(image: Pillow.Image, width: int, height: int, resample: int) -> np.n
 
 
 def _from_data_url(url: str, name: str) -> bytes:
-    """The media type is not read, since it is often wrong."""
+    """A data URL's bytes. Its media type is ignored, since that is often wrong."""
     head, _, text = url.partition(",")
     try:
         data = unquote_to_bytes(text)
@@ -173,7 +171,7 @@ def _opened(file: File, name: str) -> Iterator[Pillow.Image]:
 
 
 def _rgb(image: Pillow.Image) -> Pillow.Image:
-    """What is transparent is laid on white."""
+    """The image in 8-bit RGB, with transparency composited on white."""
     if image.mode.startswith("I;16"):  # Pillow would clip these values, not scale them
         values = np.asarray(image)
         image = Pillow.fromarray(np.where(values == image.info.get("transparency"), 255, values >> 8).astype(np.uint8))

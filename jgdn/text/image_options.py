@@ -38,8 +38,8 @@ def media_folder(allowed_local_media_path: str | None) -> Path | None:
     return folder
 
 
-def unread(settings: Mapping[str, Any]) -> list[str]:
-    """Those of mm_processor_kwargs that might change an image in vLLM, and would not here."""
+def unsupported_keys(settings: Mapping[str, Any]) -> list[str]:
+    """The keys of mm_processor_kwargs that might change an image in vLLM, and would not here."""
     return [name for name in _flat(settings) if name not in _OF_IMAGES + _OF_VIDEO]
 
 
@@ -48,7 +48,7 @@ def bounded(config: VisionConfig, settings: Any) -> VisionConfig:
 
 
 def requested(config: VisionConfig, settings: Any) -> VisionConfig:
-    for name in unread(settings):
+    for name in unsupported_keys(settings):
         raise RequestError(f"{BOUNDS}: {name[:40]!r} is not supported. It takes {', '.join(_OF_IMAGES)}.", BOUNDS)
     return bounded(config, settings)
 

@@ -1,4 +1,4 @@
-"""Write the grammar for a reply's format and its calls, in llguidance's dialect of Lark."""
+"""Writes the grammar for a reply's format and its calls, in llguidance's dialect of Lark."""
 
 import json
 import re
@@ -22,11 +22,21 @@ _END_VALUE = json.dumps(f"\n{END_PARAMETER}\n")
 _PROSE = f"/{_ANY}/ & ~/{_ANY}({FUNCTION}|{TOOL_CALL}){_ANY}/"
 # A line that does not start with the closing tag. Said with "not", this and a length together exhaust the lexer.
 _OTHER_LINE = reduce(lambda rest, c: rf"(?:[^{c}\n][^\n]*|{c}{rest})?", END_PARAMETER[-2::-1], r"(?:[^>\n][^\n]*)?")
+# Keywords that relate a tool's parameters to each other, which a grammar of tags cannot express.
+_ACROSS = {"minProperties", "maxProperties", "dependentRequired", "dependentSchemas", "dependencies", "if", "not"}
+# JSON Schema's formats, for unquoted strings: llguidance's own rules for them include the quotes.
+_DATE = r"\d{4}-((0[1-9]|1[0-2])-(0[1-9]|1\d|2\d)|(0[13-9]|1[0-2])-30|(0[13578]|1[02])-31)"
+_TIME = r"([01]\d|2[0-3]):[0-5]\d:[0-5]\d(\.\d+)?(Z|[+-]([01]\d|2[0-3]):[0-5]\d)"
+_HOST = r"[a-zA-Z0-9]+(-+[a-zA-Z0-9]+)*(\.[a-zA-Z0-9]+(-+[a-zA-Z0-9]+)*)*"
+_BYTE, _URI = r"(25[0-5]|(2[0-4]|1\d|[1-9])?\d)", r"([\w.~:/?@!$&'()*+,;=-]|%[0-9a-fA-F]{2})*"
+_FORMATS = {"date": _DATE, "time": _TIME, "date-time": f"{_DATE}T{_TIME}", "ipv4": rf"{_BYTE}(\.{_BYTE}){{3}}"}
+_FORMATS |= {"hostname": _HOST, "email": rf"[\w+-]+(\.[\w+-]+)*@{_HOST}", "uri": f"[a-z][a-z0-9+.-]*:{_URI}(#{_URI})?"}
+_FORMATS["uuid"] = "-".join(f"[0-9a-fA-F]{{{digits}}}" for digits in (8, 4, 4, 4, 12))
 
 
 @dataclass(frozen=True)
 class Format:
-    """What a reply is held to: an answer of some kind, calls, or either."""
+    """What a grammar enforces on a reply: a structured answer, tool calls, or either."""
 
     param: str  # the field to blame if it cannot be enforced
     answer: tuple[Kind, Any] | None = None  # with a schema, a regular expression or a list of strings
@@ -36,7 +46,7 @@ class Format:
 
 
 class Writer:
-    """`added` has the ids of the tokenizer's added tokens. `enforceable` says whether llguidance takes a grammar."""
+    """Writes one grammar. `added` has the added tokens' ids, and `enforceable` says if llguidance takes a grammar."""
 
     def __init__(self, added: Mapping[str, int], enforceable: Callable[[str], bool]) -> None:
         self._enforceable = enforceable
@@ -67,6 +77,8 @@ class Writer:
         bodies = []
         for tool in use.tools.values():
             if tool_format == "xml":
+                for keyword in (key for each in tool.schema.variants for key in _ACROSS & each.keys() if tool.strict):
+                    raise ValueError(f"{tool.name} is strict, and has {keyword} across its parameters.")
                 head, tail = f"\n{FUNCTION}{tool.name}>\n", f"{END_FUNCTION}\n"
                 branches = [self._parameters(tool, each) for each in tool.schema.objects]
                 arguments = f"({' | '.join(branches)})" if any(branches) else ""
@@ -93,6 +105,10 @@ class Writer:
         if schema.get("type") not in ("string", None) or "allOf" in schema or "not" in schema:
             return rf'"\n" {self._json(tool, _self_contained(schema, tool.schema))} {_END_VALUE}'
         without_pattern = {key: value for key, value in schema.items() if key != "pattern"}
+        if tool.strict and (name := schema.get("format")) is not None:
+            if str(name) not in _FORMATS:
+                raise ValueError(f"{tool.name} is strict, and the format {name!r} is not supported.")
+            return self._rule(_bare_string(schema, _regex(_FORMATS[name])))
         return self._strictest(tool, _bare_string(schema), _bare_string(without_pattern), _bare_string({}))
 
     def _json(self, tool: Tool, schema: Json) -> str:
@@ -101,7 +117,7 @@ class Writer:
         return self._strictest(tool, exact, lenient, _json_rule(kind))
 
     def _strictest(self, tool: Tool, *bodies: str) -> str:
-        """A strict tool gets the first rule, or the request is refused. Another gets the first that can be enforced."""
+        """The first of these rules that can be enforced. A strict tool gets the first, or its request is refused."""
         for body in dict.fromkeys(bodies):
             rest = _definition(body)
             if tool.strict or rest in self._rules or self._enforceable(f"start: rule\nrule{rest}"):
@@ -125,22 +141,18 @@ def _json_rule(schema: Json, **options: bool) -> str:
 
 
 def _answer(kind: Kind, value: Any) -> str:
-    return (
-        _json_rule(value)
-        if kind == "json"
-        else _regex(value)
-        if kind == "regex"
-        else " | ".join(map(json.dumps, value))
-    )
+    if kind == "choice":
+        return " | ".join(map(json.dumps, value))
+    return _json_rule(value) if kind == "json" else _regex(value)
 
 
-def _bare_string(schema: Json) -> str:
-    """Text has no quotes, so it and its closing tag are one lexeme, which ends at the first such tag.
+def _bare_string(schema: Json, *regexes: str) -> str:
+    """The rule for an unquoted string. It and its closing tag are one lexeme, which ends at the first such tag.
 
     The parser ends the value there too. So that tag is ruled out wherever the value could not yet end.
     """
     low, high = (n if type(n := schema.get(key)) is int else None for key in ("minLength", "maxLength"))
-    limits = [f"/(?s:.{{{low or 0},{'' if high is None else high}}})/"]
+    limits = [f"/(?s:.{{{low or 0},{'' if high is None else high}}})/", *regexes]
     guard = rf" & ~/(?s:.{{0,{low}}})\n<\{END_PARAMETER[1:]}{_ANY}/" if low else ""
     if strings := [value for value in listed_values(schema) if isinstance(value, str)]:
         limits.append(f"({' | '.join(map(json.dumps, strings))})")

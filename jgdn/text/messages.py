@@ -1,4 +1,4 @@
-"""The messages that clients send, brought to the one form that Qwen's chat templates take."""
+"""Normalises the messages that clients send into the one form that Qwen's chat templates take."""
 
 import contextlib
 from collections.abc import Mapping, Sequence
@@ -50,7 +50,7 @@ class Function(Struct):
 
 
 class Call(Function):
-    """Its name and arguments are in `function`, as OpenAI has them, or beside it."""
+    """A tool call. Its name and arguments are in `function`, as OpenAI has them, or beside it."""
 
     id: str | None = None
     function: Function | None = None
@@ -69,8 +69,8 @@ class Message(Struct):
 
 
 def normalise(messages: Sequence[Mapping[str, Any]]) -> list[Turn]:
-    """Content is as `content_of` gives it, a system message is first or nowhere, there is a question, and results
-    follow their calls."""
+    """Validates messages. In the result, only the first is a system message, there is a user's message, and tool
+    results are in the order of their calls."""
     checked = validate(messages, Annotated[list[Message], Meta(min_length=1, max_length=MAX_MESSAGES)], "messages")
     turns: list[Turn] = []
     for role, group in groupby((_turn(m, f"messages[{i}]") for i, m in enumerate(checked)), lambda turn: turn["role"]):
@@ -100,21 +100,22 @@ def last_question(turns: Sequence[Turn]) -> int:
 
 
 def text_of(content: Content, name: str, separator: str = "") -> str:
-    """Parts are joined as the templates join them, unless there is a `separator`."""
+    """Content that may have no images, as one string."""
     if isinstance(text := content_of(content, name, separator), str):
         return text
-    raise misplaced_image(next(part["image"] for part in text if "image" in part))
+    place = next(part["image"].name for part in text if "image" in part)
+    raise RequestError(f"{place}: an image can only be in a user's message or a tool's result.", place)
 
 
 def content_of(content: Content, name: str, separator: str = "") -> str | list[Turn]:
-    """The same, for content that may have images."""
+    """Content as one string or, if it has images, as parts. By default its texts are joined as templates do."""
     if content is None or isinstance(content, str):
         return content or ""
     return joined([_piece(part, f"{name}[{index}]") for index, part in enumerate(content)], separator)
 
 
 def joined(pieces: Sequence[str | Source], separator: str) -> str | list[Turn]:
-    """Text, or if there are images, a part for each and one for the text between each two."""
+    """Joins pieces into one string or, if there are images, into alternating text and image parts."""
     parts: list[Turn] = []
     for is_text, run in groupby(pieces, lambda piece: isinstance(piece, str)):
         if is_text:
@@ -129,7 +130,7 @@ def parts_of(content: str | list[Turn]) -> list[Turn]:
 
 
 def take_images(turns: Sequence[Turn]) -> list[Source]:
-    """In the prompt's order. They are taken out of their parts, so that no template can write one out."""
+    """Removes the images from their parts, so that no template can print one, and returns them in order."""
     parts = [part for turn in turns for part in parts_of(turn["content"]) if "image" in part]
     sources = [part["image"] for part in parts]
     for part in parts:
@@ -154,10 +155,6 @@ def source_of(part: Part, name: str) -> Source:
 
 def unsupported(kind: str, name: str, why: str = "Video, audio and files are not read.") -> RequestError:
     return RequestError(f"{name}: content of type {kind[:40]!r} is not supported. {why}", name)
-
-
-def misplaced_image(source: Source) -> RequestError:
-    return RequestError(f"{source.name}: an image can only be in a user's message or a tool's result.", source.name)
 
 
 def _piece(part: str | Part, name: str) -> str | Source:

@@ -1,4 +1,4 @@
-"""The thinking or the answer as it is written: its trailing space, and whether Markdown is quoting what comes next."""
+"""Tracks a reply's free text: its trailing white space, and whether it is inside Markdown code."""
 
 import re
 
@@ -39,7 +39,7 @@ class Prose:
         self._held.append(text[len(body) :])
 
     def interrupt(self) -> None:
-        """A call came here. The space before it is kept only to part the text on its two sides."""
+        """Marks a tool call here. The space before it is kept only to separate the text on its two sides."""
         self._held, self._after_call = self._held if self._written else [], True
         self._start_line()
 

@@ -1,6 +1,6 @@
-"""Read text that is still arriving as if it were all there.
+"""Parsing primitives for streamed text, with lookahead and backtracking.
 
-Each method is a generator, and `yield` means "wait for more". A parser made of them cannot tell where the text was cut.
+Each method is a generator, and `yield` means "wait for more". So a parser does not depend on how the text is chunked.
 """
 
 from collections.abc import Callable, Generator
@@ -44,7 +44,7 @@ class Reader:
         self._next, self._seen, self._text = mark
 
     def drop(self, tag: str) -> str:
-        """Pass the tag that `until` has found."""
+        """Consume the tag that `until` has found."""
         self._text = self._text.removeprefix(tag)
         return tag
 
@@ -52,7 +52,7 @@ class Reader:
         """Emit the text before the first marker, and return that marker unread, or ENDED."""
         while True:
             found = markers.pattern.search(self._text) if markers else None
-            cut = found.start() if found else markers.certain(self._text) if markers else len(self._text)
+            cut = found.start() if found else markers.safe_length(self._text) if markers else len(self._text)
             if cut:
                 emit(self._text[:cut])
                 self._text = self._text[cut:]
@@ -68,7 +68,7 @@ class Reader:
             self._text = self._text.lstrip(characters)
 
     def take(self, *tags: str, after: str = "") -> Parsing[str | None]:
-        """Pass whichever tag comes next, after any characters of `after`. None, with nothing read, if none does."""
+        """Consume whichever tag comes next, after any characters of `after`. If none does, return None."""
         start = self.mark()
         yield from self.skip(after)
         while not self._text.startswith(tags):
@@ -81,7 +81,7 @@ class Reader:
         return self.drop(next(tag for tag in tags if self._text.startswith(tag)))
 
     def look(self, parsing: Parsing[T]) -> Parsing[T]:
-        """The result of a parser that has not started, with nothing read."""
+        """Lookahead: runs a parser and returns its result, with nothing consumed."""
         start = self.mark()
         result = yield from parsing
         self.rewind(start)

@@ -1,4 +1,4 @@
-"""Split a chat reply into thinking, answer and tool calls as its text arrives.
+"""Splits a chat reply into thinking, answer and tool calls as its text arrives.
 
 What cannot be read as a call is text, so nothing is dropped, and the result does not depend on where the text was cut.
 """
@@ -23,8 +23,8 @@ class ReplyParser:
 
     `thinking` says that the prompt left the thinking open. If `end_think` is the id of </think>, only that token
     closes it: the same letters spelt out are part of the thinking, as they are for the grammar.
-    `verbatim` says that the answer is held to a format, so a tag inside it is only text.
-    `exact` says that a grammar holds the calls to their form.
+    `verbatim` says that the answer is structured output, so a tag inside it is only text.
+    `exact` says that a grammar enforces the calls' syntax.
     """
 
     def __init__(
@@ -49,7 +49,7 @@ class ReplyParser:
         return events
 
     def end(self, reason: str, *, interrupted: bool = False) -> list[Event]:
-        """`reason` is the engine's. `interrupted` says that a stop string, and not the model, chose to stop."""
+        """Ends the reply with the engine's `reason`. `interrupted` says that a stop string ended it."""
         self._reason, self._interrupted, self._read.ended = reason, interrupted, True
         events = self._resume()
         if reason == "stop":

@@ -1,4 +1,4 @@
-"""The tags of Qwen's chat format, and how to find any of several strings in text that is still arriving."""
+"""The tags of Qwen's chat format, and `Markers`, which finds any of several strings in streamed text."""
 
 import re
 from bisect import bisect_left
@@ -23,8 +23,8 @@ class Markers:
     def pattern(self) -> re.Pattern[str]:
         return re.compile("|".join(map(re.escape, self.strings)))
 
-    def certain(self, text: str) -> int:
-        """How much of `text` is certain not to start a marker, whatever follows.
+    def safe_length(self, text: str) -> int:
+        """How much of `text` cannot be the start of a marker, whatever follows.
 
         A caller that keeps only the rest pays once for each character, however nearly the text matches.
         """

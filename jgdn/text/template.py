@@ -1,25 +1,22 @@
 """A checkpoint's chat template, rendered by transformers."""
 
 import contextlib
-import logging
-import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import cache, cached_property
+from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import Any, Literal
 
 import jinja2
 
-from jgdn.errors import RequestError, refusal
+from jgdn.errors import RequestError
 from jgdn.text.messages import Turn, last_question
 from jgdn.text.tags import END_THINK, FUNCTION, THINK, TOOL_CALL
 
 ToolFormat = Literal["xml", "json"]
 
 # What an effort becomes where the template does not name it. Qwen's take only low, medium and xhigh.
-EFFORTS = {"minimal": "low", "low": "low", "medium": "medium", "high": "xhigh", "xhigh": "xhigh", "max": "xhigh"}
+EFFORTS = {"minimal": "low", "high": "xhigh", "max": "xhigh"}
 
 _WORDS = ("name", "string")
-_importing = threading.Lock()
 
 
 class ChatTemplate:
@@ -50,84 +47,38 @@ class ChatTemplate:
             return "thinking" if on != off else None
         return None
 
-    def compile(self) -> None:
-        """Raises a ValueError if this is not a Jinja template."""
-        try:
-            _renderer()([], chat_template=self.source)
-        except Exception as error:
-            raise ValueError(f"line {getattr(error, 'lineno', 1)} is not valid Jinja: {error}") from error
-
-    def render(
-        self,
-        turns: Sequence[Turn],
-        /,
-        *,
-        add_generation_prompt: bool | None = None,
-        continue_final_message: bool | None = None,
-        **given: Any,
-    ) -> str:
+    def render(self, turns: Sequence[Turn], /, **given: Any) -> str:
         """The prompt for normalised messages. `given` are the template's variables, such as tools or enable_thinking.
 
         A template with a switch of its own has the last word. Turning thinking off, and keeping or dropping earlier
         thinking, are emulated only for one that has none.
         """
-        if continue_final_message and add_generation_prompt:
+        variables = {name: value for name, value in given.items() if value is not None}
+        continues, opens = variables.get("continue_final_message"), variables.pop("add_generation_prompt", None)
+        if continues and opens:
             message = "continue_final_message and add_generation_prompt cannot both be true."
             raise RequestError(message, "continue_final_message")
-        variables = _with_effort(given, self.words)
+        if (effort := variables.pop("reasoning_effort", "none")) != "none":  # which has set enable_thinking
+            variables["reasoning_effort"] = effort if effort in self.words else EFFORTS.get(effort, effort)
         if (keep := variables.get("preserve_thinking")) is not None and "preserve_thinking" not in self.words:
             variables["clear_thinking"] = not keep
             turns = turns if "clear_thinking" in self.words else _with_earlier_thinking(turns, keep=bool(keep))
         if (on := variables.get("enable_thinking")) is not None and self.switch:
             variables[self.switch] = on
-        opens_reply = not continue_final_message and add_generation_prompt is not False
-        text = self._render(turns, opens_reply, continue_final_message=bool(continue_final_message), **variables)
+        opens_reply = not continues and opens is not False
+        text = self._render(turns, opens_reply, **variables)
         if opens_reply and on is False and not self.switch and text.endswith(f"{THINK}\n"):
             text += f"\n{END_THINK}\n\n"
         return text
 
     def _render(self, turns: Sequence[Turn], opens_reply: bool, /, **variables: Any) -> str:
-        render, variables = _renderer(), self._special_tokens | variables
+        from transformers.utils.chat_template_utils import render_jinja_template as render
+
+        variables = self._special_tokens | variables
         try:
             return render([turns], chat_template=self.source, add_generation_prompt=opens_reply, **variables)[0][0]
         except Exception as error:  # a template is a program, and fails on odd input in any way that Python can
             raise RequestError(f"The chat template refused these messages: {str(error)[:500]}", "messages") from error
-
-
-@cache
-def _renderer() -> Callable[..., Any]:
-    with importing_transformers():
-        from transformers.utils.chat_template_utils import render_jinja_template
-    return render_jinja_template
-
-
-@contextlib.contextmanager
-def importing_transformers() -> Iterator[None]:
-    """For importing transformers, which is slow and so done late: one thread at a time, with no warning about torch."""
-
-    def about_something_else(record: logging.LogRecord) -> bool:
-        return "PyTorch was not found" not in record.getMessage()
-
-    logger = logging.getLogger("transformers")
-    with _importing:
-        logger.addFilter(about_something_else)
-        try:
-            yield
-        finally:
-            logger.removeFilter(about_something_else)
-
-
-def _with_effort(variables: Mapping[str, Any], words: set[str]) -> dict[str, Any]:
-    """Leave out variables that are None, and give the template a reasoning effort that it knows."""
-    given = {name: value for name, value in variables.items() if value is not None}
-    effort = given.pop("reasoning_effort", None)
-    if effort == "none":
-        given.setdefault("enable_thinking", False)
-    elif effort is not None:
-        if not isinstance(effort, str) or effort not in EFFORTS:
-            raise refusal("reasoning_effort", f"one of none, {', '.join(EFFORTS)}", effort)
-        given["reasoning_effort"] = effort if effort in words else EFFORTS[effort]
-    return given
 
 
 def _with_earlier_thinking(turns: Sequence[Turn], *, keep: bool) -> list[Turn]:

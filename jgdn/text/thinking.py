@@ -15,7 +15,7 @@ Budget = Annotated[int, Meta(ge=-1, lt=2**31)]  # -1 is no limit
 
 
 class _Reasoning(Struct):
-    """OpenAI's on /v1/responses, and OpenRouter's."""
+    """`reasoning`, as in OpenAI's Responses API and OpenRouter."""
 
     effort: Effort | None = None
     enabled: bool | None = None
@@ -24,7 +24,7 @@ class _Reasoning(Struct):
 
 
 class _Thinking(Struct):
-    """Anthropic's, which some clients send in a chat too."""
+    """Anthropic's `thinking`, which some clients send in a chat too."""
 
     type: Literal["enabled", "disabled", "adaptive", "between_tools"] | None = None
     budget_tokens: Budget | None = None

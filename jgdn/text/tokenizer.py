@@ -2,10 +2,12 @@
 
 import codecs
 import json
+import logging
 import math
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import threading
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +17,7 @@ from jgdn.errors import RequestError
 from jgdn.text.escapes import Escaper
 from jgdn.text.messages import Turn
 from jgdn.text.tags import END_THINK, END_TOOL_CALL, IMAGE_TAGS, MESSAGE_START, THINK, TOOL_CALL
-from jgdn.text.template import ChatTemplate, importing_transformers
+from jgdn.text.template import ChatTemplate
 
 # Replies are parsed by these, so they keep their text even where a tokenizer marks them as special.
 _TAGS = (THINK, END_THINK, TOOL_CALL, END_TOOL_CALL)
@@ -23,15 +25,9 @@ _TAGS = (THINK, END_THINK, TOOL_CALL, END_TOOL_CALL)
 _PIECE = 2**17
 # The last place where a word ends before a space, a comma or a full stop. No token reaches across such a place.
 _LAST_WORD_END = re.compile(r"(?s:.*)[^\W_](?=[\s,.，。])")
-
-
-def _byte_alphabet() -> dict[int, int]:
-    """A byte-level vocabulary spells a visible byte as itself, and the others as U+0100 onwards."""
-    hidden = [*range(0x21), *range(0x7F, 0xA1), 0xAD]
-    return {0x100 + index: byte for index, byte in enumerate(hidden)}
-
-
-_ALPHABET = _byte_alphabet()
+# A byte-level vocabulary spells a visible byte as itself, and these others as U+0100 onwards.
+_ALPHABET = dict(enumerate([*range(0x21), *range(0x7F, 0xA1), 0xAD], 0x100))
+_importing = threading.Lock()  # transformers' lazy imports are not thread-safe
 
 
 class Tokenizer:
@@ -73,16 +69,10 @@ class Tokenizer:
         self._escape_added = Escaper(self.added)
         self._escape_added.install(backend)
 
-        if chat_template is not None:
-            self.template = _chosen_template(chat_template, loaded.special_tokens_map)
-        elif source := loaded.chat_template or _read_json(folder / "chat_template.json").get("chat_template"):
-            source = source.get("default", "") if isinstance(source, dict) else source
-            self.template = ChatTemplate(source.removeprefix("\ufeff"), loaded.special_tokens_map) if source else None
-
-    @property
-    def size(self) -> int:
-        """How many ids have text. The model's vocabulary may be larger."""
-        return self._backend.get_vocab_size() if self._backend else 0
+        source = loaded.chat_template or _read_json(folder / "chat_template.json").get("chat_template")
+        source = source if chat_template is None else _chosen_template(chat_template)
+        if source := source.get("default") if isinstance(source, dict) else source:
+            self.template = ChatTemplate(source.removeprefix("\ufeff"), loaded.special_tokens_map)
 
     def encode(self, text: str, most: float = math.inf) -> list[int]:
         """The token ids. Once there are more than `most`, the rest of the text is left unread."""
@@ -115,29 +105,22 @@ class Tokenizer:
             turns, variables = self._escape_image_tags((turns, variables))
         return self.template.render(turns, **variables)
 
-    def decode(self, ids: Iterable[int], *, skip_special_tokens: bool = False) -> str:
-        hidden = self.special if skip_special_tokens else ()
-        shown = (id for id in ids if id not in hidden)
-        return "".join(self.decode_runs([shown]))
+    def decode(self, ids: Iterable[int]) -> str:
+        return "".join(self.decode_runs([ids]))
 
     def decode_runs(self, runs: Iterable[Iterable[int]]) -> Iterator[str]:
-        """One text, a piece at a time. A character may begin in one run of ids and end in the next."""
+        """Decodes one text a piece at a time. A character may begin in one run of ids and end in the next."""
         return codecs.iterdecode((b"".join(map(self.token_bytes, run)) for run in runs), "utf-8", errors="replace")
 
     def token_bytes(self, id: int) -> bytes:
         """A token's bytes, which need not be whole characters. An id that the tokenizer lacks has none."""
-        known = self._bytes.get(id)
-        if known is not None:
-            return known
-        spelling = self._backend.id_to_token(id) if self._backend and 0 <= id < 2**32 else None
-        if spelling is None:
-            return b""
-        known = self._bytes[id] = spelling.translate(_ALPHABET).encode("latin-1", errors="replace")
-        return known
+        if id not in self._bytes and self._backend and 0 <= id < 2**32 and (spelling := self._backend.id_to_token(id)):
+            self._bytes[id] = spelling.translate(_ALPHABET).encode("latin-1", errors="replace")
+        return self._bytes.get(id, b"")
 
 
 def _pieces(text: str) -> Iterator[str]:
-    """Pieces that have the same tokens apart as together, unless no word ends in a whole piece's length."""
+    """Cuts long text at the ends of words, where that changes no token. Text with no such end is cut anyway."""
     start = 0
     while len(text) - start > _PIECE:
         end = start + _PIECE
@@ -155,11 +138,14 @@ def _read_json(path: Path) -> dict[str, Any]:
 
 
 def _auto_tokenizer(folder: Path) -> Any:
-    """transformers corrects tokenizer.json by the model's type. No code from the checkpoint is run."""
+    """The folder's `AutoTokenizer`, which may correct tokenizer.json by the model's type. No code in it is run."""
     if not (folder / "tokenizer.json").is_file():
         raise FileNotFoundError(f"{folder} has no tokenizer.json.")
-    with importing_transformers():
+    with _importing:
+        (log := logging.getLogger("transformers")).addFilter(quiet := lambda record: "PyTorch" not in str(record.msg))
         from transformers import CONFIG_MAPPING, AutoConfig, AutoTokenizer, PreTrainedConfig
+
+        log.removeFilter(quiet)  # it has hidden the warning that there is no PyTorch
 
     try:
         kind = _read_json(folder / "config.json").get("model_type")  # transformers need not accept the rest
@@ -169,15 +155,17 @@ def _auto_tokenizer(folder: Path) -> Any:
         raise ValueError(f"The tokenizer in {folder} cannot be loaded: {error}") from error
 
 
-def _chosen_template(choice: str, special_tokens: Mapping[str, str]) -> ChatTemplate:
+def _chosen_template(choice: str) -> str:
+    """The source for the chat_template option, which is a file or the template itself."""
+    from transformers.utils.chat_template_utils import render_jinja_template
+
     inline = "{{" in choice or "{%" in choice
     try:
-        template = ChatTemplate(
-            choice if inline else Path(choice).expanduser().read_text(encoding="utf-8-sig"), special_tokens
-        )
-        template.compile()
-        if "messages" not in template.source:
+        source = choice if inline else Path(choice).expanduser().read_text(encoding="utf-8")
+        if "messages" not in source:
             raise ValueError("it never reads `messages`")
-    except (OSError, ValueError) as error:
-        raise ValueError(f"chat_template {'' if inline else choice + ' '}cannot be used: {error}") from error
-    return template
+        render_jinja_template([], chat_template=source)
+    except Exception as error:
+        line = f"line {error.lineno} is not valid Jinja: " if hasattr(error, "lineno") else ""
+        raise ValueError(f"chat_template {'' if inline else choice + ' '}cannot be used: {line}{error}") from error
+    return source

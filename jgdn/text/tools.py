@@ -70,11 +70,11 @@ def to_json(value: Any) -> str:
 
 
 def conform(value: Any, schema: Schema) -> Any:
-    """A value, and those inside it, in the types that the schema asks for, wherever that changes no meaning."""
+    """Coerces a value, and those inside it, to the schema's types, wherever that changes no meaning."""
     if None in schema.types:
         return value
     if not _fits(value, schema):
-        value = _respelt(value, schema)
+        value = _coerced(value, schema)
     if isinstance(value, list):
         return [conform(item, schema.child(None)) for item in value]
     if isinstance(value, dict):
@@ -93,7 +93,7 @@ def _fits(value: Any, schema: Schema) -> bool:
     return json_type(value) in schema.types or (type(value) is int and "number" in schema.types)
 
 
-def _respelt(value: Any, schema: Schema) -> Any:
+def _coerced(value: Any, schema: Schema) -> Any:
     types = schema.types
     if isinstance(value, str):
         word = value.strip().strip("'\"").lower()
@@ -119,7 +119,7 @@ def _respelt(value: Any, schema: Schema) -> Any:
 
 
 def _from_json(text: str, otherwise: Any = _UNREADABLE) -> Any:
-    """Line breaks may stand in its strings as they are."""
+    """Parses JSON whose strings may hold raw line breaks."""
     try:
         return _checked(json.loads(text, strict=False))
     except (ValueError, RecursionError):
@@ -127,7 +127,7 @@ def _from_json(text: str, otherwise: Any = _UNREADABLE) -> Any:
 
 
 def _from_python(text: str) -> Any:
-    """JSON's true, false and null may be mixed in."""
+    """Parses a Python literal, in which JSON's true, false and null may appear."""
     if len(text) > _LONGEST_PYTHON:
         return _UNREADABLE
     try:

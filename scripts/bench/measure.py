@@ -15,6 +15,7 @@ import numpy as np
 
 from jgdn.engine import options
 from jgdn.engine.engine import Engine
+from jgdn.engine.prompts import build
 from jgdn.engine.results import Update
 from jgdn.model.config import SHAPES
 from scripts.bench.timing import card
@@ -67,16 +68,13 @@ def _wait_until_idle(engine: Engine) -> None:
 def submitted(engine: Engine, context: int, max_tokens: Sequence[int | None]) -> Iterator[Updates]:
     """Runs a request for each of `max_tokens` during the block, which gets the last one's updates."""
     updates = Updates()
-    sinks: list[Any] = [lambda _: None] * (len(max_tokens) - 1) + [lambda new: updates.put((time.perf_counter(), new))]
-    requests = [
-        engine.submit(random_prompt(engine, context), engine.params(max_tokens=limit, **SAMPLING), sink)
-        for limit, sink in zip(max_tokens, sinks, strict=True)
-    ]
+    requests = [build(engine.builder, random_prompt(engine, context), SAMPLING | {"max_tokens": n}) for n in max_tokens]
+    numbered = enumerate(requests, 1 - len(requests))  # the last is 0
+    submission = engine.client.submit(numbered, lambda i, new: None if i else updates.put((time.perf_counter(), new)))
     try:
         yield updates
     finally:
-        for request in requests:
-            engine.cancel(request)
+        engine.client.cancel(submission)
         _wait_until_idle(engine)
 
 

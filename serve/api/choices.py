@@ -13,15 +13,13 @@ from jgdn.engine.results import Logprobs, Token, Update
 from jgdn.errors import RequestError
 from jgdn.schedule.sampling_params import Alternatives
 from jgdn.text.builder import GenerationRequest
-from serve.api.errors import HttpError
 from serve.api.handler import ApiHandler
 from serve.api.long_answers import MANY_TOKENS, PackedList, frame_parts
 from serve.api.model import ServedModel
-from serve.api.protocol import Json, frame, openai_error, to_json
+from serve.api.protocol import DONE, Json, frame, to_json
 
 MAX_N = 128
 MAX_WHOLE_BYTES = 512 * 2**20  # of the JSON of a response that is not streamed
-DONE = b"data: [DONE]\n\n"
 
 # Fields of other servers that would change the answer, each with the values at which it does nothing.
 UNSUPPORTED: dict[str, tuple[Any, ...]] = {
@@ -52,46 +50,26 @@ class ChoicesBody(Struct):
     return_tokens_as_token_ids: bool = False
 
 
-def stream_failure(error: HttpError) -> bytes:
-    return frame([openai_error(error)]) + DONE
-
-
-class _WholeChoice:
-    """One choice of a response that is not streamed, added up from the entries that a stream would send."""
-
-    def __init__(self) -> None:
-        self.pieces, self.token_ids = PackedList(), PackedList()  # each entry's text or delta, and its token
-        self.logprobs: defaultdict[str, PackedList] = defaultdict(PackedList)
-        self.ending: Json = {}
-        self.about_prompt: Json = {}
-
-    def add(self, entry: Json) -> int:
-        """Returns the size of the JSON that was kept."""
-        self.ending = {name: entry.get(name) for name in ("finish_reason", "stop_reason")}
-        size = self.pieces.extend([entry.get("delta", entry.get("text"))])
-        size += self.token_ids.extend(entry.get("token_ids", ()))
-        return size + sum(self.logprobs[key].extend(values) for key, values in (entry["logprobs"] or {}).items())
-
-
 class ChoicesHandler(ApiHandler):
-    id_prefix: ClassVar[str]
-    whole_object: ClassVar[str]
-    event_object: ClassVar[str]
+    names: ClassVar[tuple[str, str, str]]  # the prefix of its id, and the `object` of a whole response and of an event
     prompt_on_top: ClassVar[bool]  # vLLM puts what it says of a chat's prompt beside the choices, and not in each
 
     def __init__(self, model: ServedModel, body: ChoicesBody, id: str, requests: Sequence[GenerationRequest]) -> None:
         super().__init__(requests, body.stream)
         self._tokenizer, self._body = model.builder.tokenizer, body
-        kind = self.event_object if body.stream else self.whole_object
-        self._head = {"id": f"{self.id_prefix}-{id}", "object": kind, "created": int(time.time())}
+        prefix, kind = self.names[0], self.names[1 + body.stream]
+        self._head = {"id": f"{prefix}-{id}", "object": kind, "created": int(time.time())}
         self._head["model"] = model.names[0]
+        self._repeats_prompt = body.return_token_ids or body.prompt_logprobs is not None
         self._sent = [0] * len(requests)  # tokens that have become events
-        self._whole, self._whole_bytes = [_WholeChoice() for _ in requests], 0  # only if it is not streamed
+        # Without a stream: each choice so far, its entries' lists by their names, and the size of those as JSON.
+        self._whole: list[Json] = [{"index": index} for index in range(len(requests))]
+        self._lists, self._size = [defaultdict[str, PackedList](PackedList) for _ in requests], 0
         prompts = requests[:: body.n] if body.return_token_ids else ()
         self._prompt_ids = [Raw(to_json(request.prompt.tolist())) for request in prompts]  # once, and not n times
 
     def tokens_in(self, index: int, update: Update) -> int:
-        repeats_prompt = self._repeats_prompt() and not self._sent[index]
+        repeats_prompt = self._repeats_prompt and not self._sent[index]
         return len(update.tokens) + (len(self.requests[index].prompt) if repeats_prompt else 0)
 
     def framed(self, index: int, update: Update) -> Iterable[bytes]:
@@ -101,14 +79,10 @@ class ChoicesHandler(ApiHandler):
 
     def events(self, index: int, update: Update) -> Iterator[Json]:
         about_prompt = {} if self._sent[index] else self._about_prompt(index, update)
-        if not self.stream:
-            self._whole[index].about_prompt |= about_prompt
-            self._whole_bytes += sum(map(self._whole[index].add, self._choice_entries(index, update)))
-            if self._whole_bytes > MAX_WHOLE_BYTES:
-                message = f"The response has passed {MAX_WHOLE_BYTES >> 20} MiB. Stream it, or ask for less."
-                raise RequestError(message, "stream", "response_too_large")
-            return
         for entry in self._choice_entries(index, update):
+            if not self.stream:
+                self._keep(index, entry, about_prompt)
+                continue
             event = self._head | {"choices": [entry]}
             (event if self.prompt_on_top else entry).update(about_prompt)
             about_prompt = {}
@@ -120,18 +94,23 @@ class ChoicesHandler(ApiHandler):
         wanted = self._body.stream_options.include_usage
         return frame([self._head | {"choices": [], "usage": self._usage()}] if wanted else []) + DONE
 
-    def failure(self, error: HttpError) -> bytes:
-        return stream_failure(error)
-
     def whole(self) -> Json:
-        choices = []
-        for index, kept in enumerate(self._whole):
-            pieces = msgspec.json.decode(b"".join(kept.pieces.parts()))
-            choice = {"index": index, **self._joined(pieces), **kept.ending, "logprobs": kept.logprobs or None}
-            choice |= {"token_ids": kept.token_ids} if self._body.return_token_ids else {}
-            choices.append(choice if self.prompt_on_top else choice | kept.about_prompt)
-        about_prompt = self._whole[0].about_prompt if self.prompt_on_top else {}
-        return self._head | {"choices": choices, "usage": self._usage()} | about_prompt
+        for choice, lists in zip(self._whole, self._lists, strict=True):
+            choice |= self._joined(msgspec.json.decode(b"".join(lists.pop("pieces").parts())))
+            token_ids = lists.pop("token_ids")
+            choice |= {"logprobs": lists or None} | ({"token_ids": token_ids} if self._body.return_token_ids else {})
+        return self._head | {"choices": self._whole, "usage": self._usage()}
+
+    def _keep(self, index: int, entry: Json, about_prompt: Json) -> None:
+        """Adds an entry that a stream would send to the whole response."""
+        (self._head if self.prompt_on_top else self._whole[index]).update(about_prompt)
+        self._whole[index] |= {name: entry.get(name) for name in ("finish_reason", "stop_reason")}
+        lists = {"pieces": [entry.get("delta", entry.get("text"))], "token_ids": entry.get("token_ids", ())}
+        for name, values in (lists | (entry["logprobs"] or {})).items():
+            self._size += self._lists[index][name].extend(values)
+        if self._size > MAX_WHOLE_BYTES:
+            message = f"The response has passed {MAX_WHOLE_BYTES >> 20} MiB. Stream it, or ask for less."
+            raise RequestError(message, "stream", "response_too_large")
 
     def _choice_entries(self, index: int, update: Update) -> Iterator[Json]:
         if not self._sent[index]:
@@ -170,7 +149,7 @@ class ChoicesHandler(ApiHandler):
         usage = _counts(sum(each.prompt_tokens for each in prompts), sum(self._sent))
         usage["prompt_tokens_details"] = {"cached_tokens": sum(each.cached_tokens for each in prompts)}
         usage["completion_tokens_details"] = {
-            "reasoning_tokens": self._thinking_tokens(),
+            "reasoning_tokens": sum(parser.thinking_tokens for parser in self._parsers),
             "accepted_prediction_tokens": sum(each.accepted_drafts for each in self.usages),
             "rejected_prediction_tokens": sum(each.rejected_drafts for each in self.usages),
         }
@@ -185,12 +164,6 @@ class ChoicesHandler(ApiHandler):
             return data.decode()
         except UnicodeDecodeError:
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
-
-    def _repeats_prompt(self) -> bool:
-        return self._body.return_token_ids or self._body.prompt_logprobs is not None
-
-    def _thinking_tokens(self) -> int:
-        return 0
 
     @abstractmethod
     def _first_entries(self, index: int, update: Update) -> Iterator[Json]:

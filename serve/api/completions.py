@@ -25,7 +25,7 @@ class _Body(ChoicesBody, kw_only=True):
 
     @property
     def prompts(self) -> Sequence[Any]:
-        """Each is text or token ids."""
+        """The request's prompts, each text or token ids."""
         if isinstance(self.prompt, str):
             return [self.prompt]
         kinds = {type(entry) is int for entry in self.prompt}
@@ -35,7 +35,7 @@ class _Body(ChoicesBody, kw_only=True):
 
 
 class CompletionHandler(ChoicesHandler):
-    id_prefix, whole_object, event_object, prompt_on_top = "cmpl", "text_completion", "text_completion", False
+    names, prompt_on_top = ("cmpl", "text_completion", "text_completion"), False
 
     def __init__(self, model: ServedModel, fields: Json, id: str) -> None:
         refuse_unsupported(fields, UNSUPPORTED)
@@ -55,13 +55,11 @@ class CompletionHandler(ChoicesHandler):
 
         self._echoed = [p if isinstance(p, str) else tokenizer.decode(p) for p in prompts] if body.echo else []
         at_most("echo", "Echoed characters × n", sum(map(len, self._echoed)) * body.n, MAX_ECHOED)
+        self._repeats_prompt |= body.echo
         # A token's offset in its choice's text is counted before any text is held back.
         self._offsets = [0] * len(requests)
         plain = SamplingParams(skip_special_tokens=requests[0].params.skip_special_tokens)
         self._measures = [Detokenizer(tokenizer, plain) for _ in requests]
-
-    def _repeats_prompt(self) -> bool:
-        return bool(self._echoed) or super()._repeats_prompt()
 
     def _first_entries(self, index: int, update: Update) -> Iterator[Json]:
         if not self._echoed:

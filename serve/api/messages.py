@@ -12,7 +12,7 @@ from msgspec import Struct, field
 from jgdn.engine.results import Update
 from jgdn.errors import CONTEXT_FULL, ContextLengthError, RequestError, validate
 from jgdn.text.builder import Conversation
-from jgdn.text.events import Arguments, CallClosed, CallCutOff, CallOpened, End, Event, Text, Thinking
+from jgdn.text.events import Arguments, CallClosed, CallCutOff, CallOpened, End, Event, Text, Thinking, new_id
 from jgdn.text.formats import ToolName, function_entry, tool_use
 from jgdn.text.messages import Part, Source, content_of, joined, parts_of, source_of, unsupported
 from jgdn.text.thinking import default_settings
@@ -21,7 +21,7 @@ from serve.api.chat import Limit
 from serve.api.errors import HttpError
 from serve.api.handler import PartsHandler
 from serve.api.model import ServedModel
-from serve.api.protocol import Json, frame, new_id, refuse_unsupported
+from serve.api.protocol import Json, refuse_unsupported
 
 # Claude Code starts its system prompt with a line that differs between conversations, and so would defeat the cache.
 BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header.*\n*")
@@ -87,10 +87,6 @@ def error_body(error: HttpError) -> Json:
     return {"type": "error", "error": {"type": kind, "message": str(error)}}
 
 
-def stream_failure(error: HttpError) -> bytes:
-    return frame([error_body(error)], named=True)
-
-
 def count_tokens(model: ServedModel, fields: Json) -> Json:
     chat = _conversation(model, validate(fields, _Body), fields)
     return {"input_tokens": len(model.tokenize(chat, fields))}
@@ -105,8 +101,7 @@ def _conversation(model: ServedModel, body: _Body, fields: Json) -> Conversation
 
     # As on Anthropic's servers, the model thinks only if asked to, and a last message of its own is continued.
     defaults = {"enable_thinking": default_settings(model.builder.template_defaults).get("enable_thinking", False)}
-    last = messages[-1] if messages else {}
-    if last.get("role") == "assistant" and not last["tool_calls"]:
+    if messages[-1]["role"] == "assistant" and not messages[-1]["tool_calls"]:
         defaults["continue_final_message"] = True
 
     tools, entries = [], []
@@ -131,7 +126,7 @@ def _turns(message: _Message, path: str) -> list[Json]:
         elif block.type == "image":
             pieces.append(source_of(Part(image=block.image, source=block.source), f"{path}[{index}]"))
         elif block.type == "thinking":
-            thoughts.append(block.thinking or _unsigned(block.signature or ""))
+            thoughts.append(block.thinking or _hidden_thinking(block.signature or ""))
         elif block.type == "tool_use":
             calls.append({"id": block.id, "name": block.name, "arguments": block.input})
         elif block.type == "tool_result":
@@ -153,7 +148,7 @@ def _result(content: Any, path: str) -> str | list[Any]:
     return content_of(parts, path, "\n")
 
 
-def _unsigned(signature: str) -> str:
+def _hidden_thinking(signature: str) -> str:
     with contextlib.suppress(ValueError):
         if signature.startswith(_SIGNED):
             return base64.b64decode(signature.removeprefix(_SIGNED)).decode()
@@ -163,13 +158,15 @@ def _unsigned(signature: str) -> str:
 class MessagesHandler(PartsHandler):
     """Sends a tool call once it is whole, since clients complete half an input and run it. One cut off is text."""
 
+    error_body = staticmethod(error_body)
+
     def __init__(self, model: ServedModel, fields: Json, id: str) -> None:
         body: _Body = validate(fields, _Body)
         chat, self._context = _conversation(model, body, fields), model.builder.max_model_len
         own: Json = {"max_tokens": body.max_tokens, "stop_in_thinking": body.stop_in_thinking}
         own |= {"stop": body.stop_sequences} if body.stop_sequences else {}
         try:
-            (request,) = model.chat(chat, fields, clip_max_tokens=True, **own)
+            (request,) = model.chat(chat, fields, clip=True, **own)
         except ContextLengthError as error:  # Claude Code shortens its history on these words
             message = f"prompt is too long: {error.prompt_tokens} tokens > {self._context - 1} maximum"
             raise RequestError(message, "messages", CONTEXT_FULL) from None
@@ -194,9 +191,6 @@ class MessagesHandler(PartsHandler):
     def closing(self) -> bytes:
         last = {"type": "message_delta", "delta": self._stop, "usage": self._usage()}
         return self.frame([last, {"type": "message_stop"}])
-
-    def failure(self, error: HttpError) -> bytes:
-        return stream_failure(error)
 
     def whole(self) -> Json:
         return self._message(self._blocks)

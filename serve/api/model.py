@@ -2,11 +2,11 @@
 
 import random
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from jgdn.errors import RequestError, validate
-from jgdn.text.builder import Caller, Conversation, GenerationRequest, RequestBuilder
+from jgdn.text.builder import Conversation, GenerationRequest, RequestBuilder
 from serve.api.errors import HttpError, too_large
 from serve.api.protocol import Json
 
@@ -16,6 +16,7 @@ MAX_PROMPT_LOGPROBS = 2**20  # prompt tokens × n × (1 + alternatives)
 
 # Each dialect spells these in its own way, and passes them as keywords.
 _DIALECT_FIELDS = dict.fromkeys(("max_tokens", "logprobs", "prompt_logprobs"))
+Requests = list[GenerationRequest]
 
 
 @dataclass(frozen=True)
@@ -28,23 +29,17 @@ class ServedModel:
     def names(self) -> Sequence[str]:
         return self.served_names or ("default",)
 
-    def called_by(self, caller: Caller) -> "ServedModel":
-        return replace(self, builder=replace(self.builder, caller=caller))
-
     def check_name(self, name: Any) -> None:
         if validate(name, str, "model") and self.served_names and name not in self.served_names:
             message = f"The model {name[:200]!r} does not exist. This server has {', '.join(self.names)}."
             raise HttpError(404, message, "model", "model_not_found")
 
-    def completions(self, prompts: Iterable[Any], fields: Json, n: int, **own: Any) -> list[GenerationRequest]:
+    def completions(self, prompts: Iterable[Any], fields: Json, n: int, **own: Any) -> Requests:
         """`n` requests for each prompt in turn. `own` are the fields that the dialect has translated."""
         return self._copies(self.builder.completions(prompts, self._fields(fields, own)), n)
 
-    def chat(
-        self, conversation: Conversation, fields: Json, n: int = 1, *, clip_max_tokens: bool = False, **own: Any
-    ) -> list[GenerationRequest]:
-        request = self.builder.chat(conversation, self._fields(fields, own), clip_max_tokens=clip_max_tokens)
-        return self._copies([request], n)
+    def chat(self, chat: Conversation, fields: Json, n: int = 1, clip: bool = False, **own: Any) -> Requests:
+        return self._copies([self.builder.chat(chat, self._fields(fields, own), clip_max_tokens=clip)], n)
 
     def tokenize(self, prompt: str | Conversation, fields: Json) -> list[int]:
         """All of a prompt's tokens, even if they do not fit in the context."""
@@ -52,7 +47,7 @@ class ServedModel:
         if isinstance(prompt, str):
             ids = self.builder.tokenizer.encode(prompt, most)
         else:
-            ids = self.builder.encode_conversation(prompt, fields, most)[1].ids
+            ids = self.builder.encode_messages(prompt, fields, most)[1].ids
         if len(ids) > most:
             raise too_large(f"The text has more than {most} tokens, which is the most that are counted.")
         return ids
@@ -61,8 +56,8 @@ class ServedModel:
         seed = {"seed": self.seeds.getrandbits(64)} if self.seeds and "seed" not in fields else {}
         return fields | seed | _DIALECT_FIELDS | own
 
-    def _copies(self, requests: Iterable[GenerationRequest], n: int) -> list[GenerationRequest]:
-        copies: list[GenerationRequest] = []
+    def _copies(self, requests: Iterable[GenerationRequest], n: int) -> Requests:
+        copies: Requests = []
         tokens = 0
         for request in requests:
             copies += request.copies(n)

@@ -2,13 +2,13 @@
 
 import json
 import re
-import uuid
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 import msgspec
 
 from jgdn.errors import RequestError
+from jgdn.text.schema import Json
 from jgdn.text.tools import nesting
 from serve.api.errors import HttpError, too_large
 
@@ -17,8 +17,7 @@ MAX_NESTING = 64
 # Decoding holds up every thread, for a time that depends on these and not on the length. Those in strings count too.
 MAX_BRACKETS_AND_COLONS = 500_000
 MAX_COMMAS = 2**21
-
-Json = dict[str, Any]
+DONE = b"data: [DONE]\n\n"
 
 _NOT_ASCII = re.compile(r"[^\x00-\x7f]+")
 _HALF_PAIR = re.compile(rb"\\(?:(\\|u[dD][89abAB]..\\u[dD][c-fC-F]..)|u[dD][89a-fA-F]..)")
@@ -69,10 +68,6 @@ def frame(events: Iterable[Json], *, named: bool = False) -> bytes:
 def in_ascii(data: bytes) -> bytes:
     """JSON for a stream, which some clients take for Latin-1, or cut at any of Unicode's line breaks."""
     return data if data.isascii() else _NOT_ASCII.sub(lambda found: json.dumps(found[0])[1:-1], data.decode()).encode()
-
-
-def new_id(prefix: str) -> str:
-    return f"{prefix}_{uuid.uuid4().hex[:24]}"
 
 
 def openai_error(error: HttpError) -> Json:

@@ -8,12 +8,12 @@ from typing import Any
 
 from jgdn.engine.results import Update
 from jgdn.errors import CONTEXT_FULL, ContextLengthError, validate
-from jgdn.text.events import Arguments, CallClosed, CallCutOff, CallOpened, End, Event, Text, Thinking
+from jgdn.text.events import Arguments, CallClosed, CallCutOff, CallOpened, End, Event, Text, Thinking, new_id
 from jgdn.text.tools import to_json
 from serve.api.errors import HttpError
 from serve.api.handler import PartsHandler
 from serve.api.model import ServedModel
-from serve.api.protocol import Json, frame, new_id
+from serve.api.protocol import Json, frame
 from serve.api.responses_input import Body, Callee, conversation
 
 # An item's type: (the start of its id, the name of its inner events, the field that its text goes in).
@@ -26,12 +26,6 @@ _ITEMS = {
 _ECHOED = ("instructions", "max_output_tokens", "metadata", "reasoning", "temperature", "text", "top_p")
 
 
-def stream_failure(error: HttpError) -> bytes:
-    """The error event of a stream whose handler is gone, as when a replica is lost."""
-    event = {"type": "error", "sequence_number": 0, "code": error.code, "message": str(error), "param": error.param}
-    return frame([event], named=True)
-
-
 class ResponsesHandler(PartsHandler):
     """Sends a custom tool's call once it is whole, since a client cannot tell that free text was cut off."""
 
@@ -41,7 +35,7 @@ class ResponsesHandler(PartsHandler):
         self._outcome: Json = {"status": "in_progress"}
         requests = []
         try:
-            requests = model.chat(chat, fields, clip_max_tokens=True, max_tokens=body.max_output_tokens)
+            requests = model.chat(chat, fields, clip=True, max_tokens=body.max_output_tokens)
         except ContextLengthError as error:
             if not body.stream:
                 raise
@@ -67,6 +61,11 @@ class ResponsesHandler(PartsHandler):
 
     def closing(self) -> bytes:
         return self.frame([self._event(self._outcome["status"], response=self.whole())])
+
+    @classmethod
+    def error_event(cls, error: HttpError) -> bytes:
+        about = {"code": error.code, "message": str(error), "param": error.param}
+        return frame([{"type": "error", "sequence_number": 0, **about}], named=True)
 
     def failure(self, error: HttpError) -> bytes:
         self._fail("invalid_prompt" if error.status == 400 else "server_error", str(error))

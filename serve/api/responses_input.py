@@ -8,7 +8,7 @@ from msgspec import Struct, field
 
 from jgdn.errors import RequestError, refusal, validate
 from jgdn.text.builder import Conversation
-from jgdn.text.formats import ResponseFormat, ToolName, function_entry, tool_use
+from jgdn.text.formats import FormatConfig, ResponseFormat, ToolName, function_entry, tool_use
 from jgdn.text.messages import Content, content_of, text_of
 from jgdn.text.tools import Tool, ToolUse
 from serve.api.chat import Limit
@@ -57,10 +57,6 @@ class _Tool(Struct):
     mode: Literal["auto", "required"] = "auto"
 
 
-class _TextConfig(Struct):
-    format: ResponseFormat | None = None
-
-
 class Body(Struct):
     input: str | list[_Item]
     instructions: str | None = None
@@ -69,20 +65,20 @@ class Body(Struct):
     tools: list[_Tool] = field(default_factory=list)
     tool_choice: Literal["none", "auto", "required"] | _Tool = "auto"
     parallel_tool_calls: bool = True
-    text: _TextConfig = field(default_factory=_TextConfig)
+    text: FormatConfig = field(default_factory=FormatConfig)
     previous_response_id: str | None = None
 
 
 @dataclass(frozen=True)
 class Callee:
-    """A tool as its client knows it. The model sees a function, under the name that `shown` gives."""
+    """A tool as its client knows it. The model sees a function, under the name that `qualified_name` gives."""
 
     name: str
     namespace: str | None = None
     custom: bool = False  # it takes free text, which the model writes as the argument `input`
 
 
-def shown(namespace: str | None, name: str | None) -> str:
+def qualified_name(namespace: str | None, name: str | None) -> str:
     return f"{namespace}__{name}" if namespace else name or ""
 
 
@@ -99,7 +95,7 @@ def conversation(body: Body, fields: Json) -> tuple[Conversation, dict[str, Call
 
     tools, entries, callees = [], [], {}
     for callee, tool in _callable(body.tools, "tools"):
-        name, description = shown(callee.namespace, callee.name), tool.description
+        name, description = qualified_name(callee.namespace, callee.name), tool.description
         parameters = _FREE_TEXT if callee.custom else tool.parameters
         if tool.format and tool.format.definition:
             description = f"{description or ''}\n\nThe input follows this {tool.format.syntax} grammar:\n"
@@ -128,7 +124,7 @@ def _use(body: Body, tools: Sequence[Tool]) -> ToolUse:
         return tool_use(tools, choice, body.parallel_tool_calls)
     several = choice.type == "allowed_tools"
     chosen = _callable((choice.tools or ()) if several else [choice], "tool_choice")
-    names = [shown(callee.namespace, callee.name) for callee, _ in chosen]
+    names = [qualified_name(callee.namespace, callee.name) for callee, _ in chosen]
     return tool_use(tools, choice.mode if several else "required", several and body.parallel_tool_calls, names)
 
 
@@ -155,7 +151,7 @@ def _messages(items: Sequence[_Item]) -> list[Json]:
             write("reasoning_content", text_of(item.content or item.summary, f"{path}.content", "\n\n"))
         elif kind in ("function_call", "custom_tool_call"):
             arguments = item.arguments if kind == "function_call" else {"input": item.input}
-            call = {"id": item.call_id, "name": shown(item.namespace, item.name), "arguments": arguments}
+            call = {"id": item.call_id, "name": qualified_name(item.namespace, item.name), "arguments": arguments}
             turn()["tool_calls"].append(call)
         elif kind in ("function_call_output", "custom_tool_call_output"):
             output = content_of(validate(item.output, Content, f"{path}.output"), f"{path}.output", "\n")

@@ -1,15 +1,13 @@
 """Which dialect each path speaks."""
 
 from collections.abc import Callable
-from typing import NamedTuple
 
-from serve.api import choices, messages, responses, tokens
+from serve.api import messages, responses, tokens
 from serve.api.chat import ChatHandler
 from serve.api.completions import CompletionHandler
-from serve.api.errors import HttpError
 from serve.api.handler import ApiHandler
 from serve.api.model import ServedModel
-from serve.api.protocol import Json, openai_error
+from serve.api.protocol import Json
 
 # Each takes the body's fields, and those that generate take the request's id too.
 GENERATING: dict[str, Callable[[ServedModel, Json, str], ApiHandler]] = {
@@ -25,12 +23,8 @@ COMPUTING: dict[str, Callable[[ServedModel, Json], Json]] = {
 }
 
 
-class Errors(NamedTuple):
-    body: Callable[[HttpError], Json]
-    in_stream: Callable[[HttpError], bytes]
-
-
-def errors_of(path: str) -> Errors:
+def dialect_of(path: str) -> type[ApiHandler]:
+    """The handler class in whose form this path reports its errors."""
     if path.startswith("/v1/messages"):
-        return Errors(messages.error_body, messages.stream_failure)
-    return Errors(openai_error, responses.stream_failure if path == "/v1/responses" else choices.stream_failure)
+        return messages.MessagesHandler
+    return responses.ResponsesHandler if path == "/v1/responses" else ChatHandler

@@ -23,7 +23,7 @@ from ray.serve.handle import DeploymentHandle
 from jgdn.errors import EngineError, RequestError
 from serve.api.errors import HttpError
 from serve.api.protocol import parse_body
-from serve.api.routes import errors_of
+from serve.api.routes import dialect_of
 from serve.gate import Gate, Incoming, Response
 from serve.metrics import render_replicas
 from serve.process import configure_logging, tune_interpreter
@@ -147,7 +147,7 @@ async def _relay(call: AsyncIterator[bytes], path: str) -> AsyncGenerator[bytes]
         async for chunk in call:
             yield chunk
     except EngineError as error:
-        yield errors_of(path).in_stream(HttpError.of(error))
+        yield dialect_of(path).error_event(HttpError.of(error))
 
 
 class _Stream(starlette.responses.StreamingResponse):

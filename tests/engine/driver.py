@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jgdn.device.cache import Cache
+from jgdn.engine.prompts import build
 from jgdn.model.config import ATTENTION, DELTA
 
 
@@ -120,9 +121,13 @@ class Reply:
         return self
 
 
+def enqueue(engine, prompt, sink, constraint=None, **sampling):
+    return engine.client.enqueue(build(engine.builder, prompt, sampling), sink, constraint)
+
+
 def submit(engine, prompt, constraint=None, **sampling):
     reply = Reply()
-    reply.cancel = partial(engine._loop.cancel, engine.submit(prompt, engine.params(**sampling), reply, constraint))
+    reply.cancel = partial(engine._loop.cancel, enqueue(engine, prompt, reply, constraint, **sampling))
     return reply
 
 

@@ -195,7 +195,7 @@ def test_images_share_steps_with_decoding_and_survive_preemption(plain, fresh):
 @slow
 def test_a_request_that_leaves_in_mid_image_harms_no_other(fresh, dense):
     request = build(fresh.builder, ONE, {})
-    with before_each_plan(fresh, lambda s: [fresh.cancel(r) for r in s.running if r.images is request.images]):
+    with before_each_plan(fresh, lambda s: [fresh._loop.cancel(r) for r in s.running if r.images is request.images]):
         fresh.client.enqueue(request, reply := Reply(), None)
         assert error_of(fresh, dense.model, SEVERAL)[1] < TOLERANCE
     assert not reply.tokens

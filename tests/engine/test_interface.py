@@ -11,7 +11,7 @@ import jgdn
 from jgdn.engine import oneshot
 from tests.checkpoints import write_checkpoint
 from tests.engine.conftest import HOT, PLAIN, start
-from tests.engine.driver import assert_all_memory_is_back, on_its_thread, prompt_of, submit
+from tests.engine.driver import assert_all_memory_is_back, enqueue, on_its_thread, prompt_of, submit
 from tests.text.demo import encode_chat
 
 SAMPLING = HOT | {"seed": 1, "max_tokens": 20}
@@ -148,7 +148,7 @@ def test_a_failing_sink_or_grammar_ends_only_its_own_request(crowded, solo):
         def masks(self, taken, drafts):
             raise KeyError("broken")
 
-    crowded.submit([1], crowded.params(), lambda update: 1 / 0)
+    enqueue(crowded, [1], lambda update: 1 / 0)
     broken, sound = submit(crowded, [1], Broken()), submit(crowded, [1], **SAMPLING)
     assert isinstance(broken.wait().updates[-1].error, KeyError)
     assert sound.wait().ids == solo.generate([1], **SAMPLING).token_ids

@@ -8,7 +8,15 @@ import pytest
 
 from tests.checkpoints import IM_START
 from tests.engine.conftest import HOT
-from tests.engine.driver import assert_all_memory_is_back, before_each_plan, on_its_thread, poisoner, prompt_of, submit
+from tests.engine.driver import (
+    assert_all_memory_is_back,
+    before_each_plan,
+    enqueue,
+    on_its_thread,
+    poisoner,
+    prompt_of,
+    submit,
+)
 
 OPTIONS = [
     {"temperature": 0},
@@ -108,9 +116,7 @@ def test_streams_move_while_a_long_prompt_is_read_and_dead_rows_spare_slot_and_p
 
     def begin():
         first = submit(crowded, prompt_of(9), **sampling)
-        crowded.submit(
-            prompt_of(400), crowded.params(max_tokens=1), lambda _: steps_at_first_token.append(len(first.runs))
-        )
+        enqueue(crowded, prompt_of(400), lambda _: steps_at_first_token.append(len(first.runs)), max_tokens=1)
         return first
 
     first = on_its_thread(crowded, begin).wait()
@@ -131,7 +137,7 @@ def test_finish_cancel_and_admit_in_one_step(crowded, solo):
                 later.extend(submit(crowded, prompt_of(2, seed), **sampling) for seed in range(4))
                 done.set()
 
-        crowded.submit([1], crowded.params(**HOT, max_tokens=25), on_update)
+        enqueue(crowded, [1], on_update, **HOT, max_tokens=25)
 
     done = threading.Event()
     on_its_thread(crowded, begin)

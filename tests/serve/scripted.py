@@ -48,7 +48,9 @@ class ScriptedEngine(Engine):
         self._loop = SimpleNamespace(
             submit=self._add, cancel=lambda request: self.running.pop(request, None), error=None
         )
-        self._connect(RequestBuilder(tokenizer, context, tokenizer.size, self.end_tokens, **building))
+        self._connect(
+            RequestBuilder(tokenizer, context, tokenizer._backend.get_vocab_size(), self.end_tokens, **building)
+        )
         threading.Thread(target=self._step_for_ever, daemon=True).start()
 
     @property

@@ -8,7 +8,8 @@ from jgdn.text.tokenizer import Tokenizer
 
 DEMO = Path(jgdn.__file__).parent / "demo"
 TOKENIZER = Tokenizer(DEMO)
-BYTES = {TOKENIZER.token_bytes(id)[0]: id for id in range(TOKENIZER.size) if len(TOKENIZER.token_bytes(id)) == 1}
+SIZE = TOKENIZER._backend.get_vocab_size()
+BYTES = {TOKENIZER.token_bytes(id)[0]: id for id in range(SIZE) if len(TOKENIZER.token_bytes(id)) == 1}
 
 
 def render_chat(tokenizer, messages, **variables):

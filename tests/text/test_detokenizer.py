@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from jgdn.schedule.sampling_params import SamplingParams
 from jgdn.text.detokenizer import Detokenizer
-from tests.text.demo import BYTES, TOKENIZER, spelt
+from tests.text.demo import BYTES, SIZE, TOKENIZER, spelt
 
 
 def stream(ids, thinking=False, **fields):
@@ -42,7 +42,7 @@ def test_stop_strings_wait_for_min_tokens():
 
 
 def test_special_tokens_and_ids_without_text():
-    ids = [TOKENIZER.message_start, TOKENIZER.size + 5, TOKENIZER.added["</think>"]]
+    ids = [TOKENIZER.message_start, SIZE + 5, TOKENIZER.added["</think>"]]
     assert "".join(stream(ids)[0]) == "</think>"
     assert "".join(stream(ids, skip_special_tokens=False)[0]) == "<|im_start|></think>"
 

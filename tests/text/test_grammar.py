@@ -19,11 +19,11 @@ from jgdn.text.tokenizer import Tokenizer
 from jgdn.text.tools import Tool, ToolUse
 from tests.checkpoints import write_checkpoint
 from tests.serve.process import eventually
-from tests.text.demo import TOKENIZER, call
+from tests.text.demo import SIZE, TOKENIZER, call
 from tests.text.replies import parse_with
 from tests.text.schemas import random_schema
 
-VOCAB = TOKENIZER.size + 45  # a model has more rows than its tokenizer has tokens
+VOCAB = SIZE + 45  # a model has more rows than its tokenizer has tokens
 END, OTHER_END = TOKENIZER.end_token, TOKENIZER.added["<|endoftext|>"]
 AGE = {"type": "object", "properties": {"age": {"type": "integer"}}, "required": ["age"], "additionalProperties": False}
 STRING = {"type": "string"}
@@ -124,7 +124,7 @@ def test_ids_without_text_are_never_allowed(compiled, vocab):
     with contextlib.closing(GrammarCompiler(TOKENIZER, vocab, [END])) as compiler:
         masks = compiled(answer(".*", "regex"), compiler).constraint().masks([], []).result()
     bits = np.unpackbits(masks.view(np.uint8), bitorder="little")
-    assert masks.shape == (1, -(-vocab // 32)) and bits[: TOKENIZER.size].any() and not bits[TOKENIZER.size :].any()
+    assert masks.shape == (1, -(-vocab // 32)) and bits[:SIZE].any() and not bits[SIZE:].any()
 
 
 TWO = f"{call(age=1)}\n{call(age=2)}"
@@ -285,3 +285,31 @@ def test_the_first_grammar_needs_no_file_of_the_checkpoints(compiled, tmp_path):
     with contextlib.closing(GrammarCompiler(tokenizer, 512, [tokenizer.end_token])) as compiler:
         masks = compiled(answer(["a", "b"], "choice"), compiler).constraint().masks([], []).result()
     assert np.flatnonzero(np.unpackbits(masks.view(np.uint8), bitorder="little")).tolist() == list(b"ab")
+
+
+@pytest.mark.parametrize(
+    ("name", "good", "bad"),
+    [
+        ("date", "2024-12-31", "2024-11-31"),
+        ("time", "23:59:07.5+01:00", "24:00:00Z"),
+        ("date-time", "2024-02-28T08:00:00Z", "tomorrow"),
+        ("email", "a.b+c@mail.example", "a@"),
+        ("hostname", "a-b.example", "a-.example"),
+        ("ipv4", "192.0.2.255", "192.0.2.256"),
+        ("uri", "https://a.example/b%20c?d=e#f", "no scheme"),
+        ("uuid", "123e4567-e89b-12d3-a456-426614174000", "123"),
+    ],
+)
+def test_a_strict_tools_string_has_its_format(compiled, name, good, bad):
+    grammar = compiled(required({"properties": {"a": {"type": "string", "format": name}}}))
+    assert [text for text in (good, bad, "") if accepts(grammar, call(a=text))] == [good]
+
+
+@pytest.mark.parametrize(
+    "schema",
+    [{"properties": {"a": STRING | {"format": "moment"}}}, {"properties": {"a": STRING}, "minProperties": 1}],
+)
+def test_a_rule_that_tags_cannot_enforce_is_refused_only_for_a_strict_tool(compiled, schema):
+    with pytest.raises(RequestError, match="run is strict"):
+        compiled(required(schema))
+    assert accepts(compiled(required(schema, strict=False)), call(a="x"))

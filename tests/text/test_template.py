@@ -7,6 +7,7 @@ import pytest
 from jgdn.errors import RequestError
 from jgdn.text.messages import MAX_MESSAGES, normalise
 from jgdn.text.template import ChatTemplate
+from jgdn.text.thinking import ChatOptions
 from jgdn.text.tokenizer import Tokenizer
 from tests.text.demo import DEMO, TOKENIZER, encode_chat, render_chat
 
@@ -98,12 +99,11 @@ def test_a_bad_message_is_refused_by_name(messages, param):
 
 @pytest.mark.parametrize(
     ("effort", "rendered"),
-    [(None, "/"), ("none", "/False"), ("minimal", "low/"), ("medium", "medium/"), ("high", "xhigh/")],
+    [(None, "/"), ("none", "/False"), ("minimal", "low/True"), ("medium", "medium/True"), ("high", "xhigh/True")],
 )
 def test_reasoning_effort_becomes_one_that_templates_know(effort, rendered):
-    assert (
-        ChatTemplate("{{ reasoning_effort }}/{{ enable_thinking }}").render([USER], reasoning_effort=effort) == rendered
-    )
+    variables = ChatOptions.of({"reasoning_effort": effort}, {}).variables
+    assert ChatTemplate("{{ reasoning_effort }}/{{ enable_thinking }}").render([USER], **variables) == rendered
 
 
 def test_thinking_is_turned_off_where_the_template_has_no_switch():

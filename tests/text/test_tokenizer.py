@@ -13,7 +13,7 @@ from jgdn.errors import RequestError
 from jgdn.text import tokenizer
 from jgdn.text.builder import RequestBuilder
 from jgdn.text.tokenizer import Tokenizer
-from tests.text.demo import BYTES, DEMO, TOKENIZER, encode_chat
+from tests.text.demo import BYTES, DEMO, SIZE, TOKENIZER, encode_chat
 
 USER = {"role": "user", "content": "Hi"}
 LIBRARY = tokenizers.Tokenizer.from_file(str(DEMO / "tokenizer.json"))
@@ -21,7 +21,7 @@ LIBRARY = tokenizers.Tokenizer.from_file(str(DEMO / "tokenizer.json"))
 
 def test_every_token_decodes_as_the_library_decodes_it():
     assert len(BYTES) == 256
-    for id in range(TOKENIZER.size):
+    for id in range(SIZE):
         assert TOKENIZER.decode([id]) == LIBRARY.decode([id], skip_special_tokens=False)
     assert TOKENIZER.decode([TOKENIZER.end_token, TOKENIZER.message_start]) == "<|im_end|><|im_start|>"
 
@@ -73,7 +73,7 @@ def test_special_tokens_that_are_matched_after_normalising_stay_text_too(tmp_pat
 
 
 def test_only_the_last_message_says_whether_a_reply_starts_in_thinking():
-    limits = RequestBuilder(TOKENIZER, 64, TOKENIZER.size, ()).limits
+    limits = RequestBuilder(TOKENIZER, 64, SIZE, ()).limits
     assert limits.ends_in_thinking(encode_chat(TOKENIZER, [USER]))
     assert not limits.ends_in_thinking(encode_chat(TOKENIZER, [USER], enable_thinking=False))
     assert not limits.ends_in_thinking(TOKENIZER.encode("<|im_start|>user\n<think><|im_end|>\n<|im_start|>assistant"))

@@ -53,7 +53,10 @@ def test_thinking_is_split_from_the_answer(client):
     reply = chat_both_ways(client, extra_body={"return_token_ids": True})
     message, ids = reply.choices[0].message, reply.choices[0].token_ids
     assert message.reasoning and message.content and message.reasoning == message.reasoning_content
-    assert TOKENIZER.decode(ids, skip_special_tokens=True) == f"{message.reasoning}\n</think>\n\n{message.content}"
+    assert (
+        TOKENIZER.decode(id for id in ids if id not in TOKENIZER.special)
+        == f"{message.reasoning}\n</think>\n\n{message.content}"
+    )
     assert reply.usage.completion_tokens_details.reasoning_tokens == ids.index(TOKENIZER.added["</think>"]) + 1
     assert reply.usage.completion_tokens_details.accepted_prediction_tokens > 0
     assert reply.prompt_token_ids == encode_chat(TOKENIZER, QUESTION)

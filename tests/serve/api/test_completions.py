@@ -37,7 +37,7 @@ def test_a_stream_has_one_event_for_each_token_and_adds_up_to_the_whole(client):
     choice = whole.choices[0]
     assert [event.token_ids for event in events] == [[token] for token in choice.token_ids]
     assert "".join(event.text for event in events) == choice.text
-    assert choice.text == TOKENIZER.decode(choice.token_ids, skip_special_tokens=True)
+    assert choice.text == TOKENIZER.decode(id for id in choice.token_ids if id not in TOKENIZER.special)
     assert [event.finish_reason for event in events] == [None] * 23 + ["length"]
     assert [event.logprobs.token_logprobs[0] for event in events] == pytest.approx(
         choice.logprobs.token_logprobs, abs=1e-3
