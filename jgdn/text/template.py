@@ -76,7 +76,7 @@ class ChatTemplate:
 
         variables = self._special_tokens | variables
         try:
-            return render([turns], chat_template=self.source, add_generation_prompt=opens_reply, **variables)[0][0]
+            return render([[*turns]], chat_template=self.source, add_generation_prompt=opens_reply, **variables)[0][0]
         except Exception as error:  # a template is a program, and fails on odd input in any way that Python can
             raise RequestError(f"The chat template refused these messages: {str(error)[:500]}", "messages") from error
 

@@ -148,7 +148,7 @@ def _auto_tokenizer(folder: Path) -> Any:
         log.removeFilter(quiet)  # it has hidden the warning that there is no PyTorch
 
     try:
-        kind = _read_json(folder / "config.json").get("model_type")  # transformers need not accept the rest
+        kind = _read_json(folder / "config.json").get("model_type", "")  # transformers need not accept the rest
         config = AutoConfig.for_model(kind) if kind in CONFIG_MAPPING else PreTrainedConfig()
         return AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=False, local_files_only=True)
     except Exception as error:  # the tokenizers library raises a bare Exception
