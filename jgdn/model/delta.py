@@ -112,7 +112,7 @@ class GatedDeltaNet(Mixer):
 
     @staticmethod
     def snapshot(cache: Any, slot: jax.Array, position: jax.Array) -> tuple[jax.Array, ...]:
-        return cache.memory[:, slot], cache.window[:, slot][:, _history(cache, position)]
+        return cache.recurrent[:, slot], cache.window[:, slot][:, _history(cache, position)]
 
     @staticmethod
     def restore(cache: Any, slot: jax.Array, position: jax.Array, snapshot: tuple[jax.Array, ...]) -> Any:
@@ -120,7 +120,7 @@ class GatedDeltaNet(Mixer):
         window = cache.window[:, slot].at[:, _history(cache, position)].set(history)
         return cache.replace(
             window=lax.dynamic_update_index_in_dim(cache.window, window, slot, 1),
-            memory=lax.dynamic_update_index_in_dim(cache.memory, state, slot, 1),
+            recurrent=lax.dynamic_update_index_in_dim(cache.recurrent, state, slot, 1),
         )
 
 

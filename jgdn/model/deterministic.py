@@ -74,7 +74,7 @@ def delta_rule(
 
     rows = _open_blocks(batch)
     qkv, gates, state = run(conv_open, qkvz, weights.conv, state, rows, ba)
-    opened, state = run(delta_open, qkv, gates, weights, state, rows.chunks(spare=state.memory.shape[1] - 1))
+    opened, state = run(delta_open, qkv, gates, weights, state, rows.chunks(spare=state.recurrent.shape[1] - 1))
     offset = batch.position - rows.position[batch.row]
     return jnp.where((batch.live & (offset >= 0))[:, None], opened[batch.row * OPEN_SPAN + offset], whole), state
 

@@ -86,9 +86,9 @@ def gates(ba: Array, weights: DeltaWeights) -> tuple[Array, Array]:
     return -jnp.exp(weights.A_log) * jax.nn.softplus(a + weights.dt_bias), jax.nn.sigmoid(b)
 
 
-def advance(memory: Array, qkv: Array, g: Array, beta: Array) -> tuple[Array, Array]:
+def advance(recurrent: Array, qkv: Array, g: Array, beta: Array) -> tuple[Array, Array]:
     """One block of convolved tokens [T, 2 Hk K + Hv V] through one recurrent state [Hv, V, K]: (it, o [T, Hv V])."""
-    (heads, value_dim, key_dim), tokens = memory.shape, len(qkv)
+    (heads, value_dim, key_dim), tokens = recurrent.shape, len(qkv)
     key_width = (qkv.shape[1] - heads * value_dim) // 2
     q, k, v = jnp.split(qkv.astype(jnp.float32), [key_width, 2 * key_width], axis=1)
 
@@ -99,8 +99,8 @@ def advance(memory: Array, qkv: Array, g: Array, beta: Array) -> tuple[Array, Ar
         return jnp.repeat(lax.optimization_barrier(x), heads // x.shape[0], axis=0)
 
     v = v.reshape(tokens, heads, value_dim).swapaxes(0, 1)
-    o, memory = delta_block(memory, unit_heads(q) * key_dim**-0.5, unit_heads(k), v, g.T, beta.T)
-    return memory, o.swapaxes(0, 1).reshape(tokens, -1).astype(qkv.dtype)
+    o, recurrent = delta_block(recurrent, unit_heads(q) * key_dim**-0.5, unit_heads(k), v, g.T, beta.T)
+    return recurrent, o.swapaxes(0, 1).reshape(tokens, -1).astype(qkv.dtype)
 
 
 def delta_chunk_reference(
@@ -110,7 +110,7 @@ def delta_chunk_reference(
     layer, (owned,) = state.layer[0], jnp.nonzero(rows.owner >= 0, size=rows.owner.size)
 
     def one_block(index: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
-        out, memory = carry
+        out, recurrent = carry
         block = owned[index]
         row, first = rows.owner[block], block * BLOCK
         live = (first + jnp.arange(BLOCK) < rows.start[row] + rows.length[row])[:, None]
@@ -119,21 +119,21 @@ def delta_chunk_reference(
 
         slot = rows.slot[row]
         source = jnp.where(first == rows.start[row], rows.source[row], slot)
-        own, o = advance(jnp.where(source >= 0, memory[layer, source], 0), *inputs)
+        own, o = advance(jnp.where(source >= 0, recurrent[layer, source], 0), *inputs)
         snapshot = jnp.where(rows.snapshot[block] >= 0, rows.snapshot[block], slot)
-        memory = memory.at[layer, jnp.stack([slot, snapshot])].set(own)
-        return lax.dynamic_update_slice_in_dim(out, o, first, axis=0), memory
+        recurrent = recurrent.at[layer, jnp.stack([slot, snapshot])].set(own)
+        return lax.dynamic_update_slice_in_dim(out, o, first, axis=0), recurrent
 
-    out = jnp.zeros((len(qkv), state.memory.shape[2] * state.memory.shape[3]), qkv.dtype)
-    out, memory = lax.fori_loop(0, jnp.sum(rows.owner >= 0), one_block, (out, state.memory))
-    return out, state.replace(memory=memory)
+    out = jnp.zeros((len(qkv), state.recurrent.shape[2] * state.recurrent.shape[3]), qkv.dtype)
+    out, recurrent = lax.fori_loop(0, jnp.sum(rows.owner >= 0), one_block, (out, state.recurrent))
+    return out, state.replace(recurrent=recurrent)
 
 
 def _example(noise: Noise, qkv: Any, ba: Any, weights: DeltaWeights, state: DeltaState, _: Any) -> Example:
     rows, defined, slots = example_prefill()
     tokens = (noise((defined.size, x.shape[1]), x.dtype) for x in (qkv, ba))
     arguments = *tokens, weights.random(noise), state.example(noise, slots), rows
-    return Example(arguments, lambda outputs: (outputs[0][defined], outputs[1].memory))
+    return Example(arguments, lambda outputs: (outputs[0][defined], outputs[1].recurrent))
 
 
 delta_chunk = Op(
@@ -150,7 +150,7 @@ delta_chunk = Op(
 
 def _open_example(noise: Noise, *abstract: Any) -> Example:
     arguments, defined = _example(noise, *abstract)
-    return Example(arguments, lambda outputs: (defined(outputs)[0], outputs[1].memory[:, ::3]))  # source and snapshot
+    return Example(arguments, lambda out: (defined(out)[0], out[1].recurrent[:, ::3]))  # source and snapshot
 
 
 # For the open blocks of `deterministic`: the same bits, but what the rows' own slots receive is unspecified.

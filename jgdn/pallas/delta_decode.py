@@ -37,18 +37,18 @@ def _einsum(subscripts: str, *operands: jax.Array) -> jax.Array:
     return jnp.einsum(subscripts, *operands, precision="highest")
 
 
-def _fold(memory: jax.Array, update: jax.Array, decay: jax.Array, count: jax.Array) -> jax.Array:
+def _fold(recurrent: jax.Array, update: jax.Array, decay: jax.Array, count: jax.Array) -> jax.Array:
     """One slot's recurrent state [Hv, V, K] after the first `count` of its pending tokens."""
     accepted = jnp.arange(decay.shape[1]) < count
-    k, w = jnp.split(jnp.where(accepted[:, None], update, 0).astype(jnp.float32), [memory.shape[2]], axis=2)
+    k, w = jnp.split(jnp.where(accepted[:, None], update, 0).astype(jnp.float32), [recurrent.shape[2]], axis=2)
     decay = jnp.pad(jnp.where(accepted, decay, 1), ((0, 0), (0, 1)), constant_values=1)
     since = lax.cumprod(decay, axis=1, reverse=True)[..., None]  # [Hv, W + 1, 1]  the decay from each token on
-    return since[:, :1] * memory + _einsum("hwv,hwk->hvk", since[:, 1:] * w, k)
+    return since[:, :1] * recurrent + _einsum("hwv,hwk->hvk", since[:, 1:] * w, k)
 
 
-def _verify(memory: jax.Array, qkv: jax.Array, decay: jax.Array, beta: jax.Array) -> tuple[jax.Array, jax.Array]:
+def _verify(recurrent: jax.Array, qkv: jax.Array, decay: jax.Array, beta: jax.Array) -> tuple[jax.Array, jax.Array]:
     """One row's outputs [W, Hv * V] and its updates [Hv, W, K + V]. `decay` and `beta` are [W, Hv]."""
-    (heads, value_dim, key_dim), width = memory.shape, len(qkv)
+    (heads, value_dim, key_dim), width = recurrent.shape, len(qkv)
     qk, v = jnp.split(qkv.astype(jnp.float32), [qkv.shape[1] - heads * value_dim], axis=1)
     qk = qk.reshape(width, 2, -1, key_dim)
     qk = jnp.repeat(qk, heads // qk.shape[2], axis=2)  # [W, 2, Hv, K]
@@ -63,7 +63,7 @@ def _verify(memory: jax.Array, qkv: jax.Array, decay: jax.Array, beta: jax.Array
         return recalled, (q_norm * key_dim**-0.5 * recalled[i, 0], w)
 
     inputs = (jnp.arange(width), v.reshape(width, heads, value_dim), decay[..., None], beta[..., None], norms, gram)
-    _, (out, w) = lax.scan(token, _einsum("hvk,wchk->wchv", memory, qk), inputs)
+    _, (out, w) = lax.scan(token, _einsum("hvk,wchk->wchv", recurrent, qk), inputs)
     update = jnp.concatenate([qk[:, 1].astype(qkv.dtype), w], axis=2)
     return out.reshape(width, -1).astype(qkv.dtype), update.swapaxes(0, 1)
 
@@ -89,31 +89,33 @@ def delta_decode_reference(
     at, (live_rows,) = jnp.where(rows.fold > 0, 0, rows.pending), jnp.nonzero(live, size=len(live))
 
     def row(i: jax.Array, carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
-        (out, memory, update, window, decay), r = carry, live_rows[i]
+        (out, recurrent, update, window, decay), r = carry, live_rows[i]
         own = layer, rows.slot[r]
-        folded = _fold(memory[own], update[own], decay[r], rows.pending[r])
+        folded = _fold(recurrent[own], update[own], decay[r], rows.pending[r])
         o, new = _verify(folded, qkv[r], jnp.exp(g[r]), beta[r])
         # Without this, the writes do not depend on the last reads, and XLA copies the whole pool to be safe.
-        o, kept, new = lax.optimization_barrier((o, jnp.where(rows.fold[r] > 0, folded, memory[own]), new))
+        o, kept, new = lax.optimization_barrier((o, jnp.where(rows.fold[r] > 0, folded, recurrent[own]), new))
         window = window.at[r, places[r, HISTORY:]].set(x[r])
         decay = lax.dynamic_update_slice(decay, jnp.exp(g[r]).T[None], (r, 0, at[r]))
         update = lax.dynamic_update_slice(update, new[None, None], (*own, 0, at[r], 0))
         return (
             lax.dynamic_update_slice_in_dim(out, o, r * rows.width, 0),
-            memory.at[own].set(kept),
+            recurrent.at[own].set(kept),
             update,
             window,
             decay,
         )
 
     out = jnp.zeros((len(qkvz), qkvz.shape[1] - channels), qkvz.dtype)
-    out, memory, update, window, decay = lax.fori_loop(
-        0, live.sum(), row, (out, state.memory, state.update, window, decay)
+    out, recurrent, update, window, decay = lax.fori_loop(
+        0, live.sum(), row, (out, state.recurrent, state.update, window, decay)
     )
     own = layer, jnp.where(live, rows.slot, slots)
     window = state.window.at[own].set(window, mode="drop")
     decay = state.decay.at[own].set(decay, mode="drop")
-    return Activation(gate_heads(out, qkvz, weights.norm, eps)), DeltaState(window, memory, update, decay, state.layer)
+    return Activation(gate_heads(out, qkvz, weights.norm, eps)), DeltaState(
+        window, recurrent, update, decay, state.layer
+    )
 
 
 def _example(noise: Noise, qkvz: Any, ba: Any, weights: DeltaWeights, state: DeltaState, rows: DecodeRows) -> Example:

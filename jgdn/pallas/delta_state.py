@@ -33,7 +33,7 @@ class DeltaState(struct.PyTreeNode):
     """Every such layer's state in one set of arrays, and which layer is meant."""
 
     window: Any  # [L, S, HISTORY + W, C]  the convolution's inputs, each at its position modulo the length
-    memory: Any  # f32[L, S, H, V, K]  float32, since rounding here compounds with every token
+    recurrent: Any  # f32[L, S, H, V, K]  the recurrent state; float32, since rounding here compounds with every token
     # The tokens that are not in the recurrent state yet. Each value head has its own keys, so that no two share data.
     update: Any  # [L, S, H, N, K + V]  k, then w
     decay: Any  # f32[L, S, H, N]  α
@@ -46,7 +46,9 @@ class DeltaState(struct.PyTreeNode):
             return noise((2, slots, *x.shape[2:]), x.dtype, size)
 
         decay = 0.9 + make(self.decay, 0.05)
-        return DeltaState(make(self.window, 1), make(self.memory, 0.1), make(self.update, 0.2), decay, jnp.ones(1, int))
+        return DeltaState(
+            make(self.window, 1), make(self.recurrent, 0.1), make(self.update, 0.2), decay, jnp.ones(1, int)
+        )
 
 
 def open_capacity(width: int) -> int:
@@ -59,7 +61,7 @@ class OpenBlockState(struct.PyTreeNode):
     pending as inputs. The last slot belongs to no request."""
 
     window: Any  # [L, S, HISTORY + N, C]
-    memory: Any  # f32[L, S, H, V, K]
+    recurrent: Any  # f32[L, S, H, V, K]
     gates: Any  # [L, S, HISTORY + N, 2 H]  b and a, placed as in `window`
     layer: Any = None
 
@@ -67,7 +69,7 @@ class OpenBlockState(struct.PyTreeNode):
         def make(x: Any, size: float) -> Any:
             return noise((2, slots, *x.shape[2:]), x.dtype, size)
 
-        return OpenBlockState(make(self.window, 1), make(self.memory, 0.1), make(self.gates, 1), jnp.ones(1, int))
+        return OpenBlockState(make(self.window, 1), make(self.recurrent, 0.1), make(self.gates, 1), jnp.ones(1, int))
 
 
 State = DeltaState | OpenBlockState

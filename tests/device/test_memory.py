@@ -63,7 +63,7 @@ def test_the_cache_is_updated_in_place_and_no_program_copies_a_pool(tmp_path, mo
     programs = abstract_programs(config, [bucket], dtype=jnp.float32, **sizes)
     cache = programs["forward", bucket].arguments[2]
     state = cache.layers[DELTA]
-    least = min(map(memory.bytes_on_device, (cache.pages, state.memory, state.update, state.window)))
+    least = min(map(memory.bytes_on_device, (cache.pages, state.recurrent, state.update, state.window)))
     for program in programs.values():
         if program.donated or program.key == ("read_pages",):
             used = program.trace(Kernels()).lower().compile().memory_analysis()

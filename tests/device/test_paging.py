@@ -35,7 +35,7 @@ def test_a_state_survives_in_the_pages(dtype):
     loaded = jax.jit(partial(paging.load_state, layout))(cache.with_pages(pages), np.int32([2, 71, *ids])).layers[DELTA]
 
     history = np.arange(68, 71) % 7
-    assert jnp.isnan(state.memory[:, 1].view(jnp.bfloat16)).any()
-    np.testing.assert_array_equal(loaded.memory[:, 2], state.memory[:, 1])
+    assert jnp.isnan(state.recurrent[:, 1].view(jnp.bfloat16)).any()
+    np.testing.assert_array_equal(loaded.recurrent[:, 2], state.recurrent[:, 1])
     np.testing.assert_array_equal(loaded.window[:, 2, history], state.window[:, 1, history])
-    assert not loaded.memory[:, :2].any() and not loaded.window[:, :2].any()
+    assert not loaded.recurrent[:, :2].any() and not loaded.window[:, :2].any()

@@ -52,7 +52,7 @@ def _poison(cache, slots, pages):
         return jax.tree.map(spoil, tree)
 
     state = cache.layers[DELTA]
-    states = jnp.pad(slots, (0, state.memory.shape[1] - len(slots)), constant_values=True)  # a spare one is free
+    states = jnp.pad(slots, (0, state.recurrent.shape[1] - len(slots)), constant_values=True)  # a spare one is free
     layers = {DELTA: each(state, states, 1), ATTENTION: each(cache.pages, pages, 1)}
     return Cache(layers, *each((cache.progress, cache.penalties), slots, 0))
 

@@ -51,7 +51,7 @@ def test_shares(alone, devices):
 
         assert share(lambda r: {name: r.params[name] for name in whole.params}) < 1.02 / devices
         assert share(lambda r: r.params["layers_0"]) < 1.1 / devices
-        assert share(lambda r: r.cache.layers["linear_attention"].memory) / many._memory.slots == 1 / devices
+        assert share(lambda r: r.cache.layers["linear_attention"].recurrent) / many._memory.slots == 1 / devices
         assert share(lambda r: r.cache.pages.data[:1, :1]) == 1 / 2  # two KV heads
         assert all(len(leaf.addressable_shards) == devices for leaf in jax.tree.leaves(runner.params))
 

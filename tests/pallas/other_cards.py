@@ -60,7 +60,7 @@ def calls():
     x, patches = array((8, 5120), jnp.bfloat16), array((8192, 16, 72), jnp.bfloat16)
     qkvz, ba, weights, state = delta_shapes(16, 48, 1, 8)
     window, gates = (x.update(shape=(2, 9, 68, n)) for x, n in [(qkvz, 10_240), (ba, 96)])
-    open_state = OpenBlockState(window, state.memory, gates, state.layer)
+    open_state = OpenBlockState(window, state.recurrent, gates, state.layer)
     others = [
         (linear.head_logits, (x, Scheme(E2M1, 16, np.dtype(FP8), factor=True).abstract(shape))),
         (linear.linear, (Activation(x), Scheme(INT8, 128, np.dtype(np.float16), zeros=True).abstract(shape))),

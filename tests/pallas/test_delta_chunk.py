@@ -49,10 +49,10 @@ class Case:
         self.v = self.random.normal(size=(tokens, self.heads, HEAD))
         self.b, self.a = self.random.normal(size=(2, tokens, self.heads))
         self.A_log, self.dt_bias = np.linspace(-5, -2, self.heads), np.linspace(0.5, -0.5, self.heads)
-        self.memory = np.full((SLOTS, self.heads, HEAD, HEAD), np.nan, np.float32)
+        self.recurrent = np.full((SLOTS, self.heads, HEAD, HEAD), np.nan, np.float32)
         for row in self.rows:
             if row.source >= 0:
-                self.memory[row.source] = self.random.normal(size=self.memory.shape[1:]) / 4
+                self.recurrent[row.source] = self.random.normal(size=self.recurrent.shape[1:]) / 4
 
     def arguments(self, dtype):
         table, _ = prefill_rows(self.blocks, self.rows + [DEAD] * (6 - len(self.rows)), self.snapshots)
@@ -64,12 +64,12 @@ class Case:
             return np.where(live, np.hstack([x.reshape(live.size, -1) for x in parts]), np.nan).astype(dtype)
 
         weights = DeltaWeights(None, np.float32(self.A_log), np.float32(self.dt_bias), None)
-        state = DeltaState(None, as_second(self.memory), None, None, SECOND)
+        state = DeltaState(None, as_second(self.recurrent), None, None, SECOND)
         return packed(self.q, self.k, self.v), packed(self.b, self.a), weights, state, table
 
     def recurrence(self, qkv, ba, row):
         """Yields (token, o, state)."""
-        state = self.memory[row.source].astype(np.float64) if row.source >= 0 else np.zeros(self.memory.shape[1:])
+        state = self.recurrent[row.source].astype(np.float64) if row.source >= 0 else np.zeros(self.recurrent.shape[1:])
         for token in range(row.block * BLOCK, row.block * BLOCK + row.length):
             qk, v = np.split(qkv[token].astype(np.float64).reshape(-1, HEAD), [2 * self.key_heads])
             qk /= np.sqrt((qk * qk).sum(-1, keepdims=True) + 1e-6)
@@ -83,7 +83,7 @@ class Case:
         """Judges each head of each block and of each state on its own, so that no error hides in a larger sum."""
         arguments = self.arguments(dtype)
         o, left = op(*arguments)
-        untouched, memory = np.asarray(left.memory)
+        untouched, recurrent = np.asarray(left.recurrent)
         o = np.asarray(o).reshape(self.blocks, BLOCK, self.heads, HEAD)
         outputs, states = {}, {}
         for row in self.rows:
@@ -93,11 +93,11 @@ class Case:
         errors = []
         for head in range(self.heads):
             errors += [relative_error(o[b, : len(x), head], np.array(x)[:, head]) for b, x in outputs.items()]
-            errors += [relative_error(memory[slot, head], state[head]) for slot, state in states.items()]
+            errors += [relative_error(recurrent[slot, head], state[head]) for slot, state in states.items()]
         print(np.round(errors, 4))
         assert np.max(errors) < tolerance
         assert np.isnan(untouched).all()
-        np.testing.assert_array_equal(np.delete(memory, list(states), 0), np.delete(self.memory, list(states), 0))
+        np.testing.assert_array_equal(np.delete(recurrent, list(states), 0), np.delete(self.recurrent, list(states), 0))
         return np.max(errors)
 
 
@@ -131,7 +131,7 @@ def test_starts_from_zero_or_another_slot_and_takes_snapshots(check):
 
 def test_no_live_row_touches_nothing():
     case = Case([DEAD])
-    assert np.isnan(jax.jit(delta_chunk_reference)(*case.arguments(np.float32))[1].memory).all()
+    assert np.isnan(jax.jit(delta_chunk_reference)(*case.arguments(np.float32))[1].recurrent).all()
 
 
 def test_decay_of_minus_100_and_of_nearly_nothing(check):

@@ -32,23 +32,23 @@ def silu(x):
     return x / (1 + np.exp(-x))
 
 
-def definition(weights, history, memory, qkvz, ba):
-    """The outputs, and (history, memory) after each number of tokens."""
-    (heads, dim, _), channels = memory.shape, history.shape[1]
-    outputs, states = [], [(history, memory)]
+def definition(weights, history, recurrent, qkvz, ba):
+    """The outputs, and (history, recurrent state) after each number of tokens."""
+    (heads, dim, _), channels = recurrent.shape, history.shape[1]
+    outputs, states = [], [(history, recurrent)]
     for token, gates in zip(qkvz.astype(np.float64), ba.astype(np.float64), strict=True):
         inputs = np.vstack([history, token[:channels]])
         qk, v = np.split(silu((weights.conv * inputs).sum(0)).reshape(-1, dim), [-heads])
         qk = qk.repeat(2 * heads // len(qk), axis=0).reshape(2, heads, dim)
         q, k = qk / np.sqrt((qk**2).sum(-1, keepdims=True) + 1e-6)
         decay = np.exp(-np.exp(weights.A_log) * np.logaddexp(0, gates[heads:] + weights.dt_bias))
-        memory, beta = memory * decay[:, None, None], 1 / (1 + np.exp(-gates[:heads, None]))
-        memory = memory + (beta * (v - np.einsum("hvk,hk->hv", memory, k)))[..., None] * k[:, None]
-        o = np.einsum("hvk,hk->hv", memory, q) / np.sqrt(dim)
+        recurrent, beta = recurrent * decay[:, None, None], 1 / (1 + np.exp(-gates[:heads, None]))
+        recurrent = recurrent + (beta * (v - np.einsum("hvk,hk->hv", recurrent, k)))[..., None] * k[:, None]
+        o = np.einsum("hvk,hk->hv", recurrent, q) / np.sqrt(dim)
         outputs.append(
             (o / np.sqrt((o**2).mean(-1, keepdims=True) + EPS) * weights.norm).ravel() * silu(token[channels:])
         )
-        states.append((history := inputs[1:], memory))
+        states.append((history := inputs[1:], recurrent))
     return np.array(outputs), states
 
 
@@ -70,8 +70,8 @@ def play(op, heads, dtype, width, script, tolerance, *, head=128, log_rate=-2.0,
         history[:, :keys] = repeated if equal_keys else history[:, :keys]
         position[slot], pending[slot] = slot + 1, 0
         state.window[1, slot, np.arange(slot - 2, slot + 1) % ring] = history
-        state.memory[1, slot] = random.normal(0, 0.1, state.memory.shape[2:])
-        after[slot] = [(np.float64(history.astype(dtype)), np.float64(state.memory[1, slot]))]
+        state.recurrent[1, slot] = random.normal(0, 0.1, state.recurrent.shape[2:])
+        after[slot] = [(np.float64(history.astype(dtype)), np.float64(state.recurrent[1, slot]))]
 
     folds = []
     for step in script:
@@ -93,12 +93,12 @@ def play(op, heads, dtype, width, script, tolerance, *, head=128, log_rate=-2.0,
         idle = np.setdiff1d(np.arange(9), table[:, 0])
         for old, new in zip(*(jax.tree.leaves(x.replace(layer=None)) for x in (before, state)), strict=True):
             assert old[0].tobytes() == new[0].tobytes() and old[1, idle].tobytes() == new[1, idle].tobytes()
-        for span, slot, (history, memory), folded in live:
+        for span, slot, (history, recurrent), folded in live:
             if folded:
-                assert relative_error(state.memory[1, slot], memory) < tolerance
+                assert relative_error(state.recurrent[1, slot], recurrent) < tolerance
             else:
-                assert state.memory[1, slot].tobytes() == before.memory[1, slot].tobytes()
-            want, after[slot] = definition(weights, history, memory, qkvz[span], ba[span])
+                assert state.recurrent[1, slot].tobytes() == before.recurrent[1, slot].tobytes()
+            want, after[slot] = definition(weights, history, recurrent, qkvz[span], ba[span])
             if len(want):
                 assert relative_error(out.rounded()[span], want) < (tolerance if out.fp8 is None else 3.2e-2)
     assert any(folds) and not all(folds)

@@ -13,6 +13,7 @@ from jax.extend import core
 
 from jgdn.common.table import Bucket
 from jgdn.model.config import SHAPES, interleave_layers
+from jgdn.model.deterministic import DETERMINISTIC
 from jgdn.pallas import kernels
 from jgdn.pallas.cards import H100, lowering
 from jgdn.pallas.common.norm import add_norm
@@ -62,8 +63,13 @@ def early_accesses(traced, weights):
         ("27B", Bucket(288, 32, False, 9), {"quantization": "fp8"}, {"fp8_matmul", "swiglu"}),
         ("27B", Bucket(72, 8, False, 9), {"quantization": "int4"}, {"grouped_matmul"}),
         ("35B-A3B", Bucket(128, 1, True, 1), {}, {"expert_logits"}),
-        ("0.8B", Bucket(8, 1, False, 1), {"deterministic": True, "devices": 4}, {"float32_matmul"}),  # pads a weight
-        ("27B", Bucket(128, 8, True, 9), {"deterministic": True, "quantization": "fp8"}, {"fp8_matmul_pair"}),
+        (
+            "0.8B",
+            Bucket(8, 1, False, 1),
+            {"numerics": DETERMINISTIC, "devices": 4},
+            {"float32_matmul"},
+        ),  # pads a weight
+        ("27B", Bucket(128, 8, True, 9), {"numerics": DETERMINISTIC, "quantization": "fp8"}, {"fp8_matmul_pair"}),
     ],
 )
 def test_a_step_reads_only_its_weights_early(shape, bucket, options, expected, monkeypatch):

@@ -91,7 +91,7 @@ def test_experts_take_one_route(hopper):
 
 @pytest.mark.parametrize("hopper", [True, False], ids=["hopper", "portable"])
 def test_a_step_that_crosses_a_block_gets_the_bits_of_a_prefill(hopper):
-    """70 tokens are read at once, and then as 60, 6 and 4, which leaves a full block in the memory too."""
+    """70 tokens are read at once, and then as 60, 6 and 4, which leaves a full block in the state too."""
     noise, (qkvz, ba, weights, _) = Noise(), delta_shapes(1, 1, 8, 128)
     qkvz, ba, weights, ring = noise.like(qkvz), noise.like(ba), weights.random(noise), HISTORY + open_capacity(8)
     shapes = ((ring, 384), jnp.bfloat16), ((1, 128, 128), jnp.float32), ((ring, 2), jnp.bfloat16)
@@ -120,7 +120,7 @@ def test_a_step_that_crosses_a_block_gets_the_bits_of_a_prefill(hopper):
     third, state = step(state, 66, 4, pending=66)
     assert np.isfinite(want).all()
     np.testing.assert_array_equal(np.concatenate([first, second[:6], third]), want)
-    np.testing.assert_array_equal(state.memory[1, 0], whole.memory[1, 0])
+    np.testing.assert_array_equal(state.recurrent[1, 0], whole.recurrent[1, 0])
 
 
 @pytest.mark.parametrize("hopper", [True, False], ids=["hopper", "portable"])
@@ -128,7 +128,7 @@ def test_the_open_blocks_are_convolved_as_the_reference_does(hopper):
     (qkvz, ba, weights, usual), ring = delta_shapes(1, 2, 1, 8), HISTORY + open_capacity(1)
     window, gates = (qkvz.update(shape=(2, 3, ring, n)) for n in (512, 4))
     kernel = conv_open.candidates[0].run if hopper else portable(conv_open.candidates[1].run)
-    state = OpenBlockState(window, usual.memory, gates, usual.layer)
+    state = OpenBlockState(window, usual.recurrent, gates, usual.layer)
     assert start_up_error(conv_open, qkvz, weights.conv, state, None, ba, kernel=kernel) < 4e-3
 
 

@@ -35,7 +35,7 @@ def delta_decode_needs(
     qkvz: Any, ba: Any, weights: Any, state: DeltaState, rows: DecodeRows, **_: Any
 ) -> dict[str, bool]:
     return activation_needs(qkvz) | {
-        f"heads of {HEAD} × {HEAD}": state.memory.shape[3:] == (HEAD, HEAD),
+        f"heads of {HEAD} × {HEAD}": state.recurrent.shape[3:] == (HEAD, HEAD),
         f"at most {HALF // 2} tokens a row": 2 * rows.width <= HALF,
     }
 
@@ -85,7 +85,7 @@ class Head:
     def convolved(self) -> list[jax.Array]:
         """q, k and v. The window has room for the new inputs beside the history, so no block overwrites what another
         reads."""
-        (ring, channels), heads, width = self.state.window.shape, self.state.memory.shape[0], self.width
+        (ring, channels), heads, width = self.state.window.shape, self.state.recurrent.shape[0], self.width
         key_heads, layout = (channels // HEAD - heads) // 2, column_layout()
         key_head, member = lax.div(self.head, heads // key_heads), lax.rem(self.head, heads // key_heads)
         oldest = lax.rem(self.position + ring - HISTORY, ring)
@@ -143,7 +143,7 @@ class Head:
 
     def gates(self) -> tuple[jax.Array, jax.Array]:
         """α and β, with a token in each lane."""
-        head, heads, count = self.head, self.state.memory.shape[0], self.smem.gates.shape[1]
+        head, heads, count = self.head, self.state.recurrent.shape[0], self.smem.gates.shape[1]
         b, a = (f32(load(self.ba.at[pl.ds(self.first_gate, count), i + head], lane_layout(count))) for i in (0, heads))
         a += self.weights.dt_bias[head]
         softplus = lax.max(a, 0.0) + lax.log(1 + lax.exp(-lax.abs(a)))
@@ -236,13 +236,13 @@ def delta_decode(
 
         def prefetch() -> None:
             real = (later < row_count * heads) & (later_slot >= 0)
-            for array in (pool.update, pool.memory):
+            for array in (pool.update, pool.recurrent):
                 plgpu.async_prefetch(array.at[layer, later_slot, lax.rem(later, heads)], predicate=real)
 
         @pl.when(slot >= 0)
         def _() -> None:
             tokens = qkvz.at[pl.ds(row * width, width)], ba, row * width
-            own = DeltaState(*(x.at[layer, slot] for x in (pool.window, pool.memory, pool.update, pool.decay)))
+            own = DeltaState(*(x.at[layer, slot] for x in (pool.window, pool.recurrent, pool.update, pool.decay)))
             block = kind(*tokens, weights, own, SimpleNamespace(**smem), head, later >= 2 * AHEAD, *scalars)
             block.run(out, eps, prefetch)
 

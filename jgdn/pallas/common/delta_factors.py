@@ -238,5 +238,5 @@ def delta_factors(
 def delta_chunk_needs(qkv: Array, ba: Array, weights: Any, state: DeltaState, _: Any) -> dict[str, bool]:
     return {
         "bfloat16": qkv.dtype == ba.dtype == jnp.bfloat16,
-        f"heads of {HEAD} × {HEAD}": state.memory.shape[3:] == (HEAD, HEAD),
+        f"heads of {HEAD} × {HEAD}": state.recurrent.shape[3:] == (HEAD, HEAD),
     }

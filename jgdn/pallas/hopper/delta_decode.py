@@ -29,10 +29,10 @@ class _Head(common.Head):
     def start_early(pool: DeltaState, layer: Any, slots: Any, row: jax.Array, head: jax.Array) -> None:
         """The first blocks ask the L2 cache for their states. If the slot is not written yet, that is only wasted."""
 
-        @pl.when(row * pool.memory.shape[2] + head < AHEAD)
+        @pl.when(row * pool.recurrent.shape[2] + head < AHEAD)
         def _() -> None:
             likely = layer[0], lax.max(slots[row], 0), head
-            for array in (pool.update, pool.memory):
+            for array in (pool.update, pool.recurrent):
                 plgpu.async_prefetch(array.at[likely])
 
         launching.await_inputs()
@@ -42,8 +42,8 @@ class _Head(common.Head):
         plgpu.commit_smem()
 
     def begin(self) -> None:
-        plgpu.copy_gmem_to_smem(self.state.memory.at[self.head, :HALF], self.smem.m_half, self.smem.loaded.at[0])
-        plgpu.async_prefetch(self.state.memory.at[self.head], predicate=~self.prefetched)
+        plgpu.copy_gmem_to_smem(self.state.recurrent.at[self.head, :HALF], self.smem.m_half, self.smem.loaded.at[0])
+        plgpu.async_prefetch(self.state.recurrent.at[self.head], predicate=~self.prefetched)
 
     def recall(self, kept: jax.Array, prefetch: Callable[[], None]) -> None:
         smem, (kq, old_k, old_w) = self.smem, self.operands
@@ -58,13 +58,13 @@ class _Head(common.Head):
             @pl.when(half == 0)
             def _() -> None:
                 plgpu.commit_smem()
-                plgpu.copy_gmem_to_smem(self.state.memory.at[self.head, HALF:], smem.m_half, smem.loaded.at[1])
+                plgpu.copy_gmem_to_smem(self.state.recurrent.at[self.head, HALF:], smem.m_half, smem.loaded.at[1])
 
             m = plus_matmul(m, old_w.at[:, span].T, old_k)
 
             @pl.when(self.folds)
             def _() -> None:
-                self.state.memory[self.head, span] = m
+                self.state.recurrent[self.head, span] = m
 
             smem.recalled[span, : kq.shape[0]] = times_transposed(m.astype(kq.dtype), kq)
 

@@ -135,18 +135,18 @@ def delta_chunk(
     qkv: Array, ba: Array, weights: DeltaWeights, state: DeltaState, rows: PrefillRows
 ) -> tuple[Array, DeltaState]:
     factors = delta_factors(qkv, ba, weights.A_log, weights.dt_bias, rows, _Instructions())
-    heads, parts = state.memory.shape[2], HEAD // PART
+    heads, parts = state.recurrent.shape[2], HEAD // PART
     # Rows are dealt out to as many lanes as fit the card at once. A grid over all rows would be mostly dead.
     table_size = rows.length.size
     lanes = max(1, min(PROCESSORS // (heads * parts), table_size))
 
     def body(
-        qkv_gmem: Any, factors_gmem: Factors, layer: Any, memory_gmem: Any,
+        qkv_gmem: Any, factors_gmem: Factors, layer: Any, recurrent_gmem: Any,
         start: Any, length: Any, source: Any, slot: Any, snapshot: Any, out_gmem: Any,
         ring: Any, o: Any, filled: Any, drained: Any,
     ) -> None:  # fmt: skip
         lane, head, part = (lax.axis_index(name) for name in ("lane", "head", "part"))
-        channel, memories = head * HEAD + part * PART, memory_gmem.at[layer[0]]
+        channel, slots = head * HEAD + part * PART, recurrent_gmem.at[layer[0]]
 
         def each_row(visit: Callable[[Array, Array, Array, Array], None]) -> None:
             """Calls visit(row, first block, blocks, blocks in the rows before) for this lane's live rows."""
@@ -170,7 +170,7 @@ def delta_chunk(
             return *(ref.at[stage] for ref in ring[:3]), Factors(*(ref.at[stage] for ref in ring[3]))
 
         def stored(slot: Array) -> Any:
-            return memories.at[slot, head, pl.ds(part * PART, PART)]
+            return slots.at[slot, head, pl.ds(part * PART, PART)]
 
         def walk(row: Array, first: Array, blocks: Array, done: Array) -> None:
             own_slot, origin, row_length = slot[row], source[row], length[row]
@@ -207,7 +207,7 @@ def delta_chunk(
             for stage in range(STAGES):
                 plgpu.barrier_wait(drained.at[stage])
 
-    memory = jax.new_ref(state.memory)
+    recurrent = jax.new_ref(state.recurrent)
     out = launching.kernel(
         body,
         out_type=jax.ShapeDtypeStruct((len(qkv), heads * HEAD), qkv.dtype),
@@ -223,8 +223,8 @@ def delta_chunk(
         thread_name="warpgroup",
         kernel_name="delta_scan",
         compiler_params=plgpu.CompilerParams(lowering_semantics=plgpu.LoweringSemantics.Lane),
-    )(qkv, factors, state.layer, memory, rows.start, rows.length, rows.source, rows.slot, rows.snapshot)
-    return out, state.replace(memory=jax.freeze(memory))
+    )(qkv, factors, state.layer, recurrent, rows.start, rows.length, rows.source, rows.slot, rows.snapshot)
+    return out, state.replace(recurrent=jax.freeze(recurrent))
 
 
 def delta_open(
@@ -232,14 +232,16 @@ def delta_open(
 ) -> tuple[Array, DeltaState]:
     """The same arithmetic for many short rows, whose final states are not wanted. Each has its own small blocks."""
     factors = delta_factors(qkv, ba, weights.A_log, weights.dt_bias, rows, _Instructions(), final_states=False)
-    heads = state.memory.shape[2]
+    heads = state.recurrent.shape[2]
 
-    def body(inputs: Any, rows: PrefillRows, layer: Any, memory: Any, out: Any, held: Any, o: Any, filled: Any) -> None:
+    def body(
+        inputs: Any, rows: PrefillRows, layer: Any, recurrent: Any, out: Any, held: Any, o: Any, filled: Any
+    ) -> None:
         row, head, part = (lax.axis_index(name) for name in ("row", "head", "part"))
         first, length, origin, layer = lax.div(rows.start[row], BLOCK), rows.length[row], rows.source[row], layer[0]
 
         def stored(slot: Array) -> Any:
-            return memory.at[layer, slot, head, pl.ds(part * PART, PART)]
+            return recurrent.at[layer, slot, head, pl.ds(part * PART, PART)]
 
         def fetch(block: Array) -> None:
             # Where there is no M, any will do, and the first block's is in the L2 cache.
@@ -266,7 +268,7 @@ def delta_open(
             lax.fori_loop(0, lax.div(length + BLOCK - 1, BLOCK), one_block, jnp.where(origin >= 0, state, 0.0))
             plgpu.wait_smem_to_gmem(0)
 
-    memory = jax.new_ref(state.memory)
+    recurrent = jax.new_ref(state.recurrent)
     out = launching.kernel(
         body,
         out_type=jax.ShapeDtypeStruct((len(qkv), heads * HEAD), qkv.dtype),
@@ -275,5 +277,5 @@ def delta_open(
         grid_names=("row", "head", "part"),
         kernel_name="delta_open",
         compiler_params=plgpu.CompilerParams(lowering_semantics=plgpu.LoweringSemantics.Lane),
-    )((qkv, factors), rows, state.layer, memory)
-    return out, state.replace(memory=jax.freeze(memory))
+    )((qkv, factors), rows, state.layer, recurrent)
+    return out, state.replace(recurrent=jax.freeze(recurrent))

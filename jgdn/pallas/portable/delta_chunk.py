@@ -64,17 +64,17 @@ def delta_chunk(
     qkv: Array, ba: Array, weights: DeltaWeights, state: DeltaState, rows: PrefillRows
 ) -> tuple[Array, DeltaState]:
     to_output, to_state, scales = delta_factors(qkv, ba, weights.A_log, weights.dt_bias, rows, _Instructions())
-    heads, parts, row_count = state.memory.shape[2], HEAD // PART, rows.length.size
+    heads, parts, row_count = state.recurrent.shape[2], HEAD // PART, rows.length.size
     key_heads = (qkv.shape[1] // HEAD - heads) // 2
     lanes = max(1, min(processors() // (heads * parts), row_count))
 
-    def body(inputs: Any, rows: PrefillRows, layer: Any, memory: Any, out: Any, *shared: Any) -> None:
+    def body(inputs: Any, rows: PrefillRows, layer: Any, recurrent: Any, out: Any, *shared: Any) -> None:
         (qkv, to_output, to_state, scales), (q, k, v, p, m) = inputs, shared
         lane, head, part = (lax.axis_index(name) for name in ("lane", "head", "part"))
         key_head, channel = lax.div(head, heads // key_heads), head * HEAD + part * PART
 
         def stored(slot: Array) -> Any:
-            return memory.at[layer[0], slot, head, pl.ds(part * PART, PART)]
+            return recurrent.at[layer[0], slot, head, pl.ds(part * PART, PART)]
 
         def fetch_tokens(block: Array) -> None:
             firsts = key_head * HEAD, (key_heads + key_head) * HEAD, 2 * key_heads * HEAD + channel
@@ -121,7 +121,7 @@ def delta_chunk(
             row = lane + turn * lanes
             pl.when(rows.length[row] > 0)(lambda: walk(row))
 
-    memory = jax.new_ref(state.memory)
+    recurrent = jax.new_ref(state.recurrent)
     out = launching.kernel(
         body,
         out_type=jax.ShapeDtypeStruct((len(qkv), heads * HEAD), qkv.dtype),
@@ -130,5 +130,5 @@ def delta_chunk(
         grid_names=("lane", "head", "part"),
         kernel_name="portable_delta_scan",
         compiler_params=compiler_params(),
-    )((qkv, to_output.reshape(-1, BLOCK), to_state.reshape(-1, HEAD), scales), rows, state.layer, memory)
-    return out, state.replace(memory=jax.freeze(memory))
+    )((qkv, to_output.reshape(-1, BLOCK), to_state.reshape(-1, HEAD), scales), rows, state.layer, recurrent)
+    return out, state.replace(recurrent=jax.freeze(recurrent))

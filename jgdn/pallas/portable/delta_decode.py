@@ -25,12 +25,12 @@ class _Head(common.Head):
         @pl.loop(0, 2)
         def _(half: jax.Array) -> None:
             span = pl.ds(pl.multiple_of(half * HALF, HALF), HALF)
-            m = kept * load(self.state.memory.at[self.head, span], plgpu.Layout.WGMMA)
+            m = kept * load(self.state.recurrent.at[self.head, span], plgpu.Layout.WGMMA)
             m = mma.plus_matmul(m, mma.left(old_w.at[:, span].T), old_k)
 
             @pl.when(self.folds)
             def _() -> None:
-                self.state.memory[self.head, span] = m
+                self.state.recurrent[self.head, span] = m
 
             smem.recalled[span, : kq.shape[0]] = mma.times(mma.as_left(m.astype(kq.dtype)), kq, transposed=True)
 

@@ -74,7 +74,7 @@ def prefill(count: int, length: int) -> Row:
     (qkvz, ba, weights, state), kernel = inputs(count * length, count, 1), jax.jit(delta_chunk)
     qkv = jax.jit(conv_prefill_reference)(qkvz, weights.conv, state, rows)[0]
     results = [op(qkv, ba, weights, state, rows) for op in (kernel, jax.jit(delta_chunk_reference))]
-    got, want = ((out, final.memory[1]) for out, final in results)
+    got, want = ((out, final.recurrent[1]) for out, final in results)
 
     def chain(carried: list, layers: list, ba: jax.Array, weights: DeltaWeights, rows: tables.PrefillRows) -> list:
         return [kernel(x, ba, weights, state, rows) for x, (_, state) in zip(layers, carried, strict=True)]
@@ -82,7 +82,7 @@ def prefill(count: int, length: int) -> Row:
     carried, layers = jax.tree.map(jnp.copy, ([results[0]] * PREFILL_CALLS, [qkv] * PREFILL_CALLS))  # to miss in L2
     seconds = chain_seconds(chain, carried, layers, ba, weights, rows) / PREFILL_CALLS
     floor = Work(qkv.nbytes + ba.nbytes + got[0].nbytes + 2 * got[1].nbytes).floor()
-    peers = prefill_peers(qkv, ba, weights, state.memory[1], want) if count == 1 else {}
+    peers = prefill_peers(qkv, ba, weights, state.recurrent[1], want) if count == 1 else {}
     return result("delta_chunk", f"{count} × {length} tokens", seconds, floor, checked(got, want), peers)
 
 
@@ -94,9 +94,9 @@ def decode(count: int, width: int, fold: bool) -> Row:
     rows = [tables.DecodeRows(slot, 7 * ones, width * ones, 7 * ones, fold * ones, width) for slot in slots]
     ops = [jax.jit(functools.partial(op, eps=1e-6, fp8=False)) for op in (delta_decode, delta_decode_reference)]
     results = [op(qkvz, ba, weights, state, rows[0]) for op in ops]
-    got, want = ((out.values[: count * width], final.memory[1, :count]) for out, final in results)
+    got, want = ((out.values[: count * width], final.recurrent[1, :count]) for out, final in results)
     error = checked(got, want)
-    floor = Work((1 + fold) * count * state.memory[0, 0].nbytes).floor()
+    floor = Work((1 + fold) * count * state.recurrent[0, 0].nbytes).floor()
 
     def chain(carried: Any, qkvz: jax.Array, weights: DeltaWeights, rows: list[tables.DecodeRows]) -> Any:
         for call in range(DECODE_CALLS):  # each takes its gates from the last one's output, so that none can overlap
