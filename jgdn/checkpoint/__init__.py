@@ -1,7 +1,7 @@
-"""From a model's name to its parameters on the devices.
+"""Checkpoints: from a model's name to its parameters on the devices.
 
-`locate` finds the folder and `settings` reads its JSON. `layout` lists the parameters that the model needs;
-`huggingface` or `converted` says where on disk each one lies, as a `stored.Matrix`; `stream` sends them to the devices.
+`locate` finds the folder and `settings` reads its JSON. For each `Parameter` that the model describes, `huggingface` or
+`converted` finds its rows on disk, as a `stored.Matrix`. `stream` sends them to the devices.
 """
 
 from jgdn.checkpoint.checkpoint import Checkpoint

@@ -1,4 +1,4 @@
-"""A checkpoint that has been opened, and loading its weights."""
+"""`Checkpoint`: an opened checkpoint, and the types in which its weights load."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,7 +11,7 @@ from jax.typing import DTypeLike
 
 from jgdn.checkpoint import dummy, stream
 from jgdn.checkpoint.errors import CheckpointError
-from jgdn.checkpoint.formats.declared import Declared
+from jgdn.checkpoint.formats.config import QuantConfig
 from jgdn.checkpoint.stored import Matrix
 from jgdn.checkpoint.tensor import FLOAT32, FP8
 from jgdn.model import sharding
@@ -27,10 +27,10 @@ class Checkpoint:
     folder: Path | None = None  # holds the tokenizer; None for random weights without one
     end_tokens: tuple[int, ...] = ()
     sampling_defaults: dict[str, float] = field(default_factory=dict)
-    quantized: str | None = None  # "fp8" if it is stored in FP8 blocks. For random weights, how they are to be made
-    declared: Declared = field(default_factory=Declared)
+    quantized: str | None = None  # "fp8" if it is stored in FP8 blocks. For random weights, their format
+    quant: QuantConfig = field(default_factory=QuantConfig)
     matrices: dict[KeyPath, Matrix] | None = field(default=None, repr=False)  # None for random weights
-    schemes: dict[KeyPath, Scheme] = field(default_factory=dict, repr=False)  # of what is stored in groups, and kept so
+    schemes: dict[KeyPath, Scheme] = field(default_factory=dict, repr=False)  # of weights that stay in groups
 
     def abstract(self, dtype: DTypeLike, quantization: str | None, mesh: Mesh, mtp: bool = True) -> Params:
         """The shapes, types and shardings of what `load` returns."""
@@ -38,14 +38,14 @@ class Checkpoint:
         return unflatten_dict({p.path: p.abstract(own, mesh) for p, own in dtypes.items()})
 
     def load(self, dtype: DTypeLike, quantization: str | None, mesh: Mesh, mtp: bool = True) -> Params:
-        """The parameter tree, each device holding its share. `quantization` rounds the large matrices."""
+        """The parameter tree, each device holding its shard. `quantization` quantises the large matrices."""
         dtypes = self.dtypes(dtype, quantization, mesh.size, mtp)
         if self.matrices is None:
             return dummy.generate(self.config, dtypes, mesh)
         return stream.load(dtypes, self.matrices, mesh)
 
     def dense(self, dtype: DTypeLike) -> Params:
-        """The parameter tree of plain arrays, on no device in particular. What is stored quantised is widened."""
+        """The parameter tree of plain arrays, on no device in particular. Quantised weights are dequantised."""
         assert self.matrices is not None
         dtypes = {p: FLOAT32 if p.kind is Kind.SMALL else np.dtype(dtype) for p in parameters(self.config)}
         params = stream.load(dtypes, self.matrices, sharding.make_mesh(1))
@@ -53,8 +53,8 @@ class Checkpoint:
 
     def dtypes(self, dtype: DTypeLike | None, quantization: str | None, devices: int, mtp: bool) -> stream.Dtypes:
         """The type that each parameter is loaded in. A `dtype` of None keeps the types on disk."""
-        quantization = self.declared.rounding(quantization)
-        if quantization and (reason := sharding.obstacle(self.config, 1, quantized=True)):
+        quantization = self.quant.rounding(quantization)
+        if quantization and (reason := sharding.why_indivisible(self.config, 1, quantized=True)):
             raise CheckpointError(f"This model cannot be quantised to {quantization}: {reason}")
         sharding.check_size(self.config, devices, bool(self.quantized or self.schemes or quantization))
 

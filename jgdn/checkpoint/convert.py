@@ -14,7 +14,7 @@ import signal
 import sys
 import threading
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -29,11 +29,11 @@ from jax.sharding import Mesh
 from safetensors.numpy import save_file
 
 from jgdn.checkpoint import stream
-from jgdn.checkpoint.checkpoint import Checkpoint
-from jgdn.checkpoint.converted import MANIFEST, PARAMS, ZARR_DTYPES, Manifest, stored_places
+from jgdn.checkpoint.converted import MANIFEST, PARAMS, ZARR_DTYPES, Manifest, stored_paths
 from jgdn.checkpoint.errors import CheckpointError
 from jgdn.checkpoint.locate import SMALL_FILES
 from jgdn.checkpoint.opening import Name, open_checkpoint
+from jgdn.checkpoint.stored import Matrix
 from jgdn.checkpoint.vision import TOWER_FILE, Tower, open_tower
 from jgdn.model import sharding
 from jgdn.model.parameter import KeyPath, Parameter
@@ -51,7 +51,7 @@ def convert(source: Name, destination: Name, *, quantization: str | None = None,
     checkpoint = open_checkpoint(source, mtp_model=mtp_model, kv_scales=True)
     dtypes = checkpoint.dtypes(None, quantization, devices=1, mtp=True)
     config, folder = checkpoint.config, checkpoint.folder
-    assert folder is not None
+    assert folder and checkpoint.matrices
     tower = open_tower(folder, config)
     vision = tower.read() if isinstance(tower, Tower) else {}
     schemes = {p: scheme for p, scheme in dtypes.items() if isinstance(scheme, Scheme)}
@@ -62,8 +62,8 @@ def convert(source: Name, destination: Name, *, quantization: str | None = None,
     needed = stream.size_in_bytes(dtypes) + sum(tensor.nbytes for tensor in vision.values())
     if needed > (free := shutil.disk_usage(target.parent).free):
         raise CheckpointError(f"{target} needs {needed / 1e9:.1f} GB, and its disk has {free / 1e9:.1f} GB free")
-    with _staging_folder(target) as (staging, stop_if_signalled):
-        _write_params(checkpoint, dtypes, staging / PARAMS, stop_if_signalled)
+    with _staging_folder(target) as (staging, signals):
+        _write_params(checkpoint.matrices, dtypes, staging / PARAMS, signals)
         for file in (file for pattern in SMALL_FILES for file in folder.glob(pattern) if file.is_file()):
             shutil.copyfile(file, staging / file.name)
         if vision:
@@ -73,29 +73,24 @@ def convert(source: Name, destination: Name, *, quantization: str | None = None,
 
 
 @contextlib.contextmanager
-def _staging_folder(target: Path) -> Iterator[tuple[Path, Callable[[], None]]]:
+def _staging_folder(target: Path) -> Iterator[tuple[Path, list[int]]]:
     """A hidden folder beside `target`, which becomes `target` if the block finishes and is otherwise removed.
 
     A signal that would end the process is held back until then, so that no thread is writing while the folder is
-    removed. The block should often call the function that it is given, which raises if there has been one.
+    removed. The block is given the list of those received, and should stop soon once it has any.
     """
     staging = target.absolute().with_name(f".{target.name}.partial-{secrets.token_hex(4)}")
     received: list[int] = []
     previous = {}
-
-    def stop_if_signalled() -> None:
-        if received:
-            raise KeyboardInterrupt
-
     for number in (signal.Signals[name] for name in _FATAL_SIGNALS):
         is_fatal = signal.getsignal(number) in (signal.SIG_DFL, signal.default_int_handler)  # not so under nohup
         if is_fatal and threading.current_thread() is threading.main_thread():
             previous[number] = signal.signal(number, lambda number, _: received.append(number))
     try:
         staging.mkdir()
-        yield staging, stop_if_signalled
-        stop_if_signalled()
-        staging.rename(target)  # fails if something has been put there since
+        yield staging, received
+        if not received:
+            staging.rename(target)  # fails if something has been put there since
     finally:
         shutil.rmtree(staging, ignore_errors=True)
         for number, handler in previous.items():
@@ -108,12 +103,10 @@ def _fields(weight: Grouped) -> list[str]:
     return [path[0].name for path, _ in jax.tree.leaves_with_path(weight)]
 
 
-def _arrays(parameter: Parameter, held: Any) -> dict[KeyPath, Any]:
-    """The leaves of what holds a parameter, by their places in the stored tree."""
-    places = (
-        [(*parameter.path, name) for name in _fields(held)] if isinstance(held, Grouped) else stored_places(parameter)
-    )
-    return dict(zip(places, jax.tree.leaves(held), strict=False))
+def _arrays(parameter: Parameter, weight: Any) -> dict[KeyPath, Any]:
+    """A weight's arrays, by their paths in the stored tree."""
+    paths = stored_paths(parameter, _fields(weight) if isinstance(weight, Grouped) else ())
+    return dict(zip(paths, jax.tree.leaves(weight), strict=False))
 
 
 def _zarr(folder: Path) -> dict[str, Any]:
@@ -128,21 +121,13 @@ class _EmptyArrays(ocp.type_handlers.NumpyHandler):
         for leaf, info in zip(values, infos, strict=True):
             is_small = info.name.rpartition(".")[2] in ("scale", "order", *Grouped.TRANSPOSED)
             length = leaf.shape[0] if is_small else stream.slab_length(leaf.shape)
-            header = {
-                "shape": leaf.shape,
-                "chunks": [length, *leaf.shape[1:]],
-                "dtype": names[leaf.dtype],
-                "compressor": None,
-            }
+            chunks = [length, *leaf.shape[1:]]
+            header = {"shape": leaf.shape, "chunks": chunks, "dtype": names[leaf.dtype], "compressor": None}
             await ts.open({**_zarr(info.path), "metadata": header}, create=True)
         return []
 
 
-def _write_params(
-    checkpoint: Checkpoint, dtypes: stream.Dtypes, folder: Path, stop_if_signalled: Callable[[], None]
-) -> None:
-    matrices = checkpoint.matrices
-    assert matrices is not None
+def _write_params(matrices: dict[KeyPath, Matrix], dtypes: stream.Dtypes, folder: Path, signals: list[int]) -> None:
     mesh = Mesh(np.array(jax.devices("cpu")[:1]), (sharding.AXIS,))
     leaves = {p: _arrays(p, p.abstract(dtype, mesh)) for p, dtype in dtypes.items()}
     registry = ocp.type_handlers.create_type_handler_registry((jax.ShapeDtypeStruct, _EmptyArrays()))
@@ -161,15 +146,16 @@ def _write_params(
             start = 0
             small_slabs = []
             for _, parts in group:
-                stop_if_signalled()
+                if signals:
+                    return
                 values, *small = map(np.asarray, parts[0])
                 writes.append(weights[start : start + len(values)].write(values))
                 start += len(values)
                 small_slabs.append(small)
                 while len(writes) > _WRITES_IN_FLIGHT:
                     writes.popleft().result()
-            for array, place, *pieces in zip(others, list(leaves[parameter])[1:], *small_slabs, strict=True):
-                writes.append(array.write(stream.join(pieces, place[-1], np.concatenate)))
+            for array, path, *pieces in zip(others, list(leaves[parameter])[1:], *small_slabs, strict=True):
+                writes.append(array.write(stream.join(pieces, path[-1], np.concatenate)))
         while writes:
             writes.popleft().result()
     finally:
@@ -181,7 +167,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("source", help='a folder, a hub id or "demo"')
     parser.add_argument("destination", help="the folder to create")
-    parser.add_argument("--quantization", choices=["fp8", "int4"], help="round the large matrices to this")
+    parser.add_argument("--quantization", choices=["fp8", "int4"], help="quantise the large matrices to this")
     parser.add_argument("--mtp-model", help="take the MTP head from this model")
     args = parser.parse_args(argv)
 

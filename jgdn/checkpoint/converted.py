@@ -12,16 +12,16 @@ import math
 from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import jax.numpy as jnp
 import msgspec
 import numpy as np
 
-from jgdn.checkpoint.errors import CheckpointError
+from jgdn.checkpoint.errors import CheckpointError, reading
 from jgdn.checkpoint.packed import Packed
-from jgdn.checkpoint.settings import Json, Positive, read_json, refuse_pointer
-from jgdn.checkpoint.stored import Matrix, Run
+from jgdn.checkpoint.settings import Json, Positive, read_json
+from jgdn.checkpoint.stored import Matrix
 from jgdn.checkpoint.tensor import FLOAT32, FP8, Tensor
 from jgdn.model.config import FP8_BLOCK
 from jgdn.model.parameter import KeyPath, Kind, Parameter, scale_shape
@@ -31,13 +31,7 @@ FORMAT_VERSION = 2  # the newest. A checkpoint with no weight in groups is writt
 _GROUPS = (16, 32, 64, 128)
 MANIFEST = "jgdn.json"
 PARAMS = "params"
-ZARR_DTYPES: dict[str, np.dtype] = {
-    "<f4": FLOAT32,
-    "<f2": np.dtype(np.float16),
-    "bfloat16": np.dtype(jnp.bfloat16),
-    "float8_e4m3fn": FP8,
-}
-ZARR_DTYPES |= {name: np.dtype(name) for name in ("<u2", "|u1", "<i4")}
+ZARR_DTYPES = {name: jnp.dtype(name) for name in ("<f4", "<f2", "bfloat16", "float8_e4m3fn", "<u2", "|u1", "<i4")}
 _Arrays = Annotated[str, msgspec.Meta(pattern=f"^({'|'.join(CODES)}) q scales( zeros)?( factor)?( order)?$")]
 
 
@@ -71,30 +65,28 @@ def read_manifest(folder: Path) -> Manifest | None:
         raise CheckpointError(f"{file} is damaged: {error}") from None
 
 
-def stored_places(parameter: Parameter) -> tuple[KeyPath, KeyPath]:
-    """Where the stored tree has its values, and its scales if it is FP8."""
-    return (*parameter.path, "w") if parameter.kind is Kind.LINEAR else parameter.path, (*parameter.path, "scale")
+def stored_paths(parameter: Parameter, fields: Iterable[str] = ()) -> list[KeyPath]:
+    """Where the stored tree has its arrays: a `Grouped` weight's `fields`, or else its values and any FP8 scales."""
+    path = parameter.path
+    plain = [(*path, "w") if parameter.kind is Kind.LINEAR else path, (*path, "scale")]
+    return [(*path, field) for field in fields] or plain
 
 
 def find_matrices(
     folder: Path, wanted: Iterable[Parameter], manifest: Manifest, *, exactly: bool
 ) -> dict[KeyPath, Matrix]:
-    """With `exactly`, an array that no wanted parameter reads is refused."""
+    """Where each wanted parameter is. With `exactly`, an array that none of them reads is refused."""
     unread = {file.parent for file in (folder / PARAMS).glob("*/.zarray")} if exactly else set()
     matrices = {}
     for parameter in wanted:
-        if entry := manifest.grouped.get(name := ".".join(parameter.path)):
-            code, *fields = entry.split()
-            arrays = {field: folder / PARAMS / f"{name}.{field}" for field in fields}
-            matrices[parameter.path] = Matrix([Run.whole(_grouped(arrays, parameter.shape, CODES[code]))])
-            unread -= set(arrays.values())
-            continue
-        weights, scales = (folder / PARAMS / ".".join(place) for place in stored_places(parameter))
-        chunks = _chunks(weights, parameter.shape)
-        if chunks[0].dtype == FP8:
-            chunks = _attach_scales(chunks, _chunks(scales, scale_shape(parameter.shape)))
-        matrices[parameter.path] = Matrix([Run.whole(chunk) for chunk in chunks])
-        unread -= {weights, scales}
+        code, *fields = manifest.grouped.get(".".join(parameter.path), "plain").split()
+        arrays = [folder / PARAMS / ".".join(path) for path in stored_paths(parameter, fields)]
+        if fields:
+            parts: list[Any] = [_grouped(dict(zip(fields, arrays, strict=True)), parameter.shape, CODES[code])]
+        elif (parts := _chunks(arrays[0], parameter.shape))[0].dtype == FP8:
+            parts = _attach_scales(parts, _chunks(arrays[1], scale_shape(parameter.shape)))
+        matrices[parameter.path] = Matrix.of(*parts)
+        unread -= set(arrays)
     if unread:
         raise CheckpointError(f"{folder} does not match the model's config.json: {min(unread).name} is left over")
     return matrices
@@ -104,7 +96,7 @@ def refuse_misread_gptq(folder: Path, matrices: dict[KeyPath, Matrix]) -> None:
     """Some releases converted symmetric GPTQ with every zero point off by one. That cannot be undone, since they also
     dequantised some weights by those zero points."""
     for path, matrix in matrices.items():
-        if isinstance(weight := matrix.runs[0].tensor, Packed) and weight.zeros:
+        if isinstance(weight := matrix.ranges[0].tensor, Packed) and weight.zeros:
             zeros = weight.zeros(0, weight.shape[-2])
             if any((zeros == weight.code.zero + error).all() for error in (-1, 1)):
                 raise CheckpointError(
@@ -114,26 +106,25 @@ def refuse_misread_gptq(folder: Path, matrices: dict[KeyPath, Matrix]) -> None:
 
 
 def _grouped(arrays: dict[str, Path], shape: tuple[int, ...], code: Code) -> Packed:
-    """The weights are in chunks of rows, and each other array is one chunk."""
+    """A weight that is stored as `Grouped`. Its `q` is in chunks of rows, and each other array is one chunk."""
     groups = _header(arrays["scales"]).get("shape")
     if not (isinstance(groups, list) and len(groups) == len(shape) and groups[-2] in [shape[-1] // g for g in _GROUPS]):
         raise CheckpointError(f"{arrays['scales']} is {groups}, which does not fit a weight of {list(shape)}")
     like = Scheme(code, shape[-1] // groups[-2], FLOAT32, True, True, True).abstract(shape)
     chunks = _chunks(arrays["q"], like.q.shape)
-    words = Matrix([Run.whole(chunk) for chunk in chunks])
     small = {field: _chunks(array, getattr(like, field).shape)[0] for field, array in arrays.items() if field != "q"}
     zeros, factor = (small[field].columns if field in small else None for field in ("zeros", "factor"))
     scales, order = small["scales"], small["order"].whole() if "order" in small else None
 
     def rows(start: int, count: int) -> np.ndarray:
-        read = words.read(np.arange(start, start + count), like.q.dtype)
+        read = Matrix.of(*chunks).read(np.arange(start, start + count), like.q.dtype)
         return chunks[0].checked(read.view(FP8)).view(read.dtype) if code == E4M3 else read
 
     return Packed(shape, code, like.group, rows, scales.columns, scales.dtype, zeros, factor, order, prepacked=True)
 
 
 def _attach_scales(chunks: list[Tensor], scales: list[Tensor]) -> list[Tensor]:
-    """The scales are one chunk, and each chunk of weights owns the next rows of it."""
+    """FP8 chunks with their scales, which are consecutive rows of one chunk."""
     if len(scales) != 1 or any(size % FP8_BLOCK for chunk in chunks for size in chunk.shape[-2:]):
         raise CheckpointError(f"{chunks[0].file.parent} was not written by jgdn's converter. Convert the source again.")
     attached, offset = [], 0
@@ -165,13 +156,9 @@ def _chunks(array: Path, shape: tuple[int, ...]) -> list[Tensor]:
     chunks, needed = [], length * math.prod(shape[1:]) * dtype.itemsize  # Zarr pads the last chunk
     for index, start in enumerate(range(0, shape[0], length)):
         file = array / (str(index) + ".0" * (len(shape) - 1))
-        try:
+        with reading(file):
             size = file.stat().st_size
-        except OSError as error:
-            raise CheckpointError(f"{file} cannot be read: {error.strerror}") from error
         if size != needed:
-            with file.open("rb") as stream:
-                refuse_pointer(file, stream.read(64))
             raise CheckpointError(f"{file} is cut off or damaged: it has {size:,} bytes, not {needed:,}")
         chunks.append(Tensor(array.name, file, 0, dtype, (min(length, shape[0] - start), *shape[1:])))
     return chunks

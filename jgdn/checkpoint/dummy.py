@@ -20,7 +20,7 @@ from jgdn.checkpoint.stream import THREADS, Dtypes
 from jgdn.checkpoint.tensor import FLOAT32, FP8
 from jgdn.common.sizes import FP8_MAX
 from jgdn.model.config import FP8_BLOCK, ModelConfig
-from jgdn.model.parameter import COLUMNS, Kind, Parameter, Params, scale_shape
+from jgdn.model.parameter import COLUMNS, ROWS, Kind, Parameter, Params, scale_shape
 from jgdn.pallas.grouped import Scheme
 from jgdn.pallas.noise import mix, signed_unit
 from jgdn.pallas.weights import BlockFP8
@@ -35,43 +35,34 @@ def generate(config: ModelConfig, dtypes: Dtypes, mesh: Mesh) -> Params:
 def _make(config: ModelConfig, parameter: Parameter, dtype: np.dtype | Scheme, mesh: Mesh) -> Any:
     seed = zlib.crc32(".".join(parameter.path).encode())
     rng = np.random.default_rng(seed)
-    held = parameter.abstract(dtype, mesh)
-    leaf = jax.tree.leaves(held)[0]
+    weight, shape = parameter.abstract(dtype, mesh), parameter.shape
+    leaf = jax.tree.leaves(weight)[0]
+    axis = COLUMNS if parameter.kind is Kind.SMALL else ROWS
+    index = np.arange(shape[axis])  # for each index of the sharded array along that axis, its unsharded one
+    if parameter.split == axis:
+        index = np.concatenate([own for rank in range(mesh.size) for own in parameter.shard(rank, mesh.size)])
 
-    def order(axis: int) -> np.ndarray:
-        """For each index of the sharded array along an axis, its index in the unsharded one."""
-        if parameter.split != axis:
-            return np.arange(parameter.shape[axis])
-        return np.concatenate([own for rank in range(mesh.size) for own in parameter.shard(rank, mesh.size)])
+    def put(values: np.ndarray, like: jax.ShapeDtypeStruct) -> jax.Array:
+        return jax.device_put(values.astype(like.dtype), like.sharding)
 
     if parameter.kind is Kind.SMALL:
-        values = np.asarray(parameter.init(jax.random.key(0), parameter.shape, FLOAT32)) + rng.normal(
-            0, 0.1, parameter.shape
-        )
-        return jax.device_put(values[..., order(-1)].astype(FLOAT32), leaf.sharding)
-
-    rows = order(-2)
+        initial = np.asarray(parameter.init(jax.random.key(0), shape, FLOAT32))
+        return put((initial + rng.normal(0, 0.1, shape))[..., index], leaf)
+    uniform = functools.partial(_uniform(leaf), np.uint32(seed), index.astype(np.uint32))
     bound = math.sqrt(3) * _deviation(config, parameter)
     if isinstance(dtype, Scheme):
-        shape = (*parameter.shape[:-2], held.scales.shape[-2], parameter.shape[-2])
-        middle = dtype.code.zero
-        small = rng.uniform(0.75, 1.25, shape) * bound / middle, rng.integers(middle - 1, middle + 1, shape)
-        scales, zeros = (
-            jax.device_put(x[..., rows].astype(like.dtype), like.sharding)
-            for x, like in zip(small, (held.scales, held.zeros), strict=True)
-        )
-        return held.replace(q=_uniform(leaf)(np.uint32(seed), rows.astype(np.uint32), None), scales=scales, zeros=zeros)
-    weights = _uniform(leaf)(np.uint32(seed), rows.astype(np.uint32), np.float32(FP8_MAX if dtype == FP8 else bound))
+        groups, middle = (*shape[:-2], weight.scales.shape[-2], shape[-2]), dtype.code.zero
+        scales = put(rng.uniform(0.75, 1.25, groups)[..., index] * bound / middle, weight.scales)
+        zeros = put(rng.integers(middle - 1, middle + 1, groups)[..., index], weight.zeros)
+        return weight.replace(q=uniform(None), scales=scales, zeros=zeros)
     if dtype != FP8:
-        return weights
-    scales = rng.uniform(0.75, 1.25, scale_shape(parameter.shape)) * bound / FP8_MAX
-    return BlockFP8(
-        weights, jax.device_put(scales[..., rows[::FP8_BLOCK] // FP8_BLOCK, :].astype(FLOAT32), leaf.sharding)
-    )
+        return uniform(np.float32(bound))
+    blocks = rng.uniform(0.75, 1.25, scale_shape(shape))[..., index[::FP8_BLOCK] // FP8_BLOCK, :]
+    return BlockFP8(uniform(np.float32(FP8_MAX)), put(blocks * bound / FP8_MAX, weight.scale))
 
 
 def _deviation(config: ModelConfig, parameter: Parameter) -> float:
-    """Layers add little to the embedding, so that tokens stay distinct at any depth and choose different experts."""
+    """A matrix's standard deviation. Layers add little to the embedding, so that tokens stay distinct at any depth."""
     if parameter.path == ("embed",) and not config.tie_word_embeddings:
         return 1.0
     gain = config.num_hidden_layers**-0.5 if parameter.split == COLUMNS else 1.0

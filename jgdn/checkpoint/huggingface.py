@@ -1,4 +1,4 @@
-"""Which Hugging Face tensors make up each parameter. Goes by the tensors that are there, not by the config."""
+"""Finding each parameter among a Hugging Face checkpoint's tensors, in whichever form they have."""
 
 import logging
 import math
@@ -12,12 +12,12 @@ import numpy as np
 from flax.traverse_util import flatten_dict
 
 from jgdn.checkpoint import formats
-from jgdn.checkpoint.errors import CheckpointError, some
-from jgdn.checkpoint.formats.declared import Declared
+from jgdn.checkpoint.errors import CheckpointError, first_few
+from jgdn.checkpoint.formats.config import QuantConfig
 from jgdn.checkpoint.packed import Packed
-from jgdn.checkpoint.shards import is_mtp, short_name
-from jgdn.checkpoint.stored import Matrix, Run
-from jgdn.checkpoint.tensor import FP8, Tensor
+from jgdn.checkpoint.safetensors import is_mtp, short_name
+from jgdn.checkpoint.stored import Matrix, RowRange
+from jgdn.checkpoint.tensor import FLOAT32, FP8, Tensor
 from jgdn.model.architectures import parameters
 from jgdn.model.config import ATTENTION, ModelConfig
 from jgdn.model.parameter import ROWS, KeyPath, Kind, Parameter, Params, scale_shape
@@ -28,89 +28,70 @@ logger = logging.getLogger(__name__)
 class Inventory:
     """Hands out a checkpoint's tensors, and notes every one that is missing, misshapen or never asked for."""
 
-    def __init__(self, source: Path, tensors: dict[str, Tensor], declared: Declared):
-        self._source, self._declared = source, declared
-        self._tensors = tensors
-        self._names: dict[str, str] = {}  # short name -> name on disk, for those not yet taken
-        for name in (name for name in tensors if name.rpartition(".")[2] not in formats.UNUSED):
-            if (other := self._names.setdefault(short_name(name), name)) != name:
-                raise CheckpointError(f"{source} has the same tensor twice, as {other} and {name}")
-        layers = [name for short, name in self._names.items() if short.startswith("layers.")]
+    def __init__(self, source: Path, tensors: dict[str, Tensor], quant: QuantConfig):
+        self._source, self._quant = source, quant
+        self._left: dict[str, Tensor] = {}  # those not yet taken, by short name
+        for name, tensor in tensors.items():
+            if name.rpartition(".")[2] in formats.UNUSED:
+                continue
+            if (other := self._left.setdefault(short_name(name), tensor)) is not tensor:
+                raise CheckpointError(f"{source} has the same tensor twice, as {other.name} and {name}")
+        layers = [tensor.name for short, tensor in self._left.items() if short.startswith("layers.")]
         self._prefix = layers[0].partition("layers.")[0] if layers else "model."
-        self._missing: list[str] = []
-        self._faults: list[str] = []
+        self._faults: dict[str, list[str]] = {"missing": [], "misshapen": []}
 
     def __contains__(self, name: str) -> bool:
-        return name in self._names
+        return name in self._left
 
     def has_weight(self, module: str) -> bool:
         return any(f"{module}.{part}" in self for part in ("weight", "weight_packed", "qweight"))
 
     def weight(self, module: str, *shape: int) -> Tensor | Packed:
         """A module's weight, in whichever format it has."""
-        own = formats.Module(
-            _full_name(module, self._prefix),
-            shape,
-            has=lambda part: f"{module}.{part}" in self,
-            peek=lambda part: self._tensors[self._names[f"{module}.{part}"]],
-            pop=lambda part: self._tensors[self._names.pop(f"{module}.{part}")],
-            declared=self._declared,
-        )
+        own = formats.Module(module, _full_name(module, self._prefix), shape, self._left, self._quant)
         quantised = formats.find(own)
         # Some packers give every module a bias, of zeros.
         if quantised and "bias" in own and not own.peek("bias").whole().any():
-            own.pop("bias")
+            del self._left[f"{module}.bias"]
         return quantised or self.take(f"{module}.weight", *shape)
 
     def take(self, name: str, *shape: int) -> Tensor:
-        """A fault is only noted, so that `close` can report them all."""
-        stand_in = Tensor(name, self._source, 0, np.dtype(np.float32), shape)
-        if name not in self._names:
-            self._missing.append(_full_name(name, self._prefix))
+        """A plain or block FP8 tensor. A fault is only noted, so that `close` can report them all."""
+        stand_in = Tensor(name, self._source, 0, FLOAT32, shape)
+        if (tensor := self._left.pop(name, None)) is None:
+            self._faults["missing"].append(_full_name(name, self._prefix))
             return stand_in
-        full_name = self._names.pop(name)
-        tensor = self._tensors[full_name]
         if tensor.dtype.kind in "iu":
-            raise CheckpointError(
-                f"{full_name} in {tensor.file} has the type {tensor.dtype}, and no scale to read it by"
-            )
+            raise CheckpointError(f"{tensor.name} in {tensor.file} has the type {tensor.dtype}, and no scale")
         if tensor.dtype == FP8:  # despite its name, the scale multiplies
             tensor = replace(tensor, scale=self.take(f"{name}_scale_inv", *scale_shape(shape)))
         if tensor.shape != shape:
-            self._faults.append(f"{full_name} is {list(tensor.shape)} where the config implies {list(shape)}")
-            return stand_in
-        return tensor
+            fault = f"{tensor.name} is {list(tensor.shape)} where the config implies {list(shape)}"
+            self._faults["misshapen"].append(fault)
+        return tensor if tensor.shape == shape else stand_in
 
     def close(self) -> None:
         """Refuses what was noted. Left-over MTP tensors are another engine's drafter's, and cannot change a reply."""
-        if unused := [self._names.pop(name) for name in list(self._names) if is_mtp(name)]:
-            logger.warning("%s has drafter tensors that jgdn does not use: %s", self._source, some(unused))
-        problems = [
-            f"{title}: {some(names)}"
-            for title, names in (
-                ("missing tensors", self._missing),
-                ("misshapen tensors", self._faults),
-                ("left-over tensors", list(self._names.values())),
-            )
-            if names
-        ]
-        if problems:
+        if unused := [tensor.name for name, tensor in self._left.items() if is_mtp(name)]:
+            logger.warning("%s has drafter tensors that jgdn does not use: %s", self._source, first_few(unused))
+        faults = self._faults | {"left-over": [tensor.name for name, tensor in self._left.items() if not is_mtp(name)]}
+        if problems := [f"{kind} tensors: {first_few(names)}" for kind, names in faults.items() if names]:
             raise CheckpointError(f"{self._source} does not match the model's config.json: {'; '.join(problems)}")
 
 
 def find_matrices(
-    source: Path, tensors: dict[str, Tensor], wanted: Iterable[Parameter], declared: Declared
+    source: Path, tensors: dict[str, Tensor], wanted: Iterable[Parameter], quant: QuantConfig
 ) -> dict[KeyPath, Matrix]:
     """Refuses tensors that are not exactly those of the wanted parameters."""
-    inventory = Inventory(source, tensors, declared)
-    matrices = {p.path: Matrix(_runs(inventory, p), transposed=_is_convolution(p)) for p in wanted}
+    inventory = Inventory(source, tensors, quant)
+    matrices = {p.path: _find(inventory, p) for p in wanted}
     inventory.close()
     return matrices
 
 
 def read_kv_scales(tensors: dict[str, Tensor], config: ModelConfig) -> tuple[tuple[float, float], ...]:
     """`ModelConfig.kv_scales`. Of a scale for each head, the largest is taken. One that is not positive is unset."""
-    found = {}
+    found: dict[tuple[str, str], float] = {}
     for name, tensor in tensors.items():
         if match := re.fullmatch(r"(.*)\.self_attn\.(?:\w+\.)?(k|v|kv)_scale", short_name(name)):
             scale = float(replace(tensor, shape=(math.prod(tensor.shape),)).whole().max(initial=0))
@@ -121,7 +102,7 @@ def read_kv_scales(tensors: dict[str, Tensor], config: ModelConfig) -> tuple[tup
 
 
 def named_tensors(config: ModelConfig, params: Params) -> dict[str, np.ndarray]:
-    """The reverse: a tree of plain arrays as the tensors of a text-only checkpoint, with nothing fused or stacked."""
+    """A tree of plain arrays as the tensors of a text-only checkpoint, with nothing fused or stacked."""
     tensors, leaves = {}, flatten_dict(params)
     for parameter in parameters(config):
         values, shapes = np.asarray(leaves[parameter.path]), _unfused(parameter)
@@ -157,22 +138,24 @@ def _unfused(parameter: Parameter) -> dict[str, tuple[int, ...]]:
     return {f"{at}{name}.weight": (rows, shape[-1]) for at in owners for name, rows in _module_rows(parameter).items()}
 
 
-def _runs(inventory: Inventory, parameter: Parameter) -> list[Run]:
+def _find(inventory: Inventory, parameter: Parameter) -> Matrix:
     """Where a parameter's rows are, in whichever form the checkpoint has: fused, stacked over experts, or neither."""
     shape, prefix = parameter.shape, parameter.prefix
     if parameter.kind is Kind.SMALL:
-        return [Run.whole(inventory.take(name, *own)) for name, own in _unfused(parameter).items()]
+        ((name, stored_shape),) = _unfused(parameter).items()
+        return Matrix.of(inventory.take(name, *stored_shape), transposed=_is_convolution(parameter))
     modules = _module_rows(parameter)
     fused = prefix + (parameter.fused_name or parameter.sections[0].name)
     if len(shape) == 3 and fused in inventory:  # transformers' stacked experts are bare tensors, not modules
-        return [Run.whole(inventory.take(fused, *shape))]
+        return Matrix.of(inventory.take(fused, *shape))
     if parameter.fused_name and inventory.has_weight(fused):
         tensor, groups = inventory.weight(fused, *shape), range(parameter.fused_groups)
         if len(groups) == 1:
-            return [Run.whole(tensor)]
+            return Matrix.of(tensor)
         sizes = [section.units * section.width // len(groups) for section in parameter.sections]
-        return [Run(tensor, g * sum(sizes) + sum(sizes[:i]), size) for i, size in enumerate(sizes) for g in groups]
+        starts = np.cumsum([0, *sizes]).tolist()
+        return Matrix([RowRange(tensor, g * starts[-1] + starts[i], n) for i, n in enumerate(sizes) for g in groups])
     if len(shape) == 3 and inventory.has_weight(prefix + next(iter(modules))):
         stacks = [(inventory.weight(prefix + name, shape[0], rows, shape[2]), rows) for name, rows in modules.items()]
-        return [Run(stack, expert * rows, rows) for expert in range(shape[0]) for stack, rows in stacks]
-    return [Run.whole(inventory.weight(n.removesuffix(".weight"), *own)) for n, own in _unfused(parameter).items()]
+        return Matrix([RowRange(stack, e * rows, rows) for e in range(shape[0]) for stack, rows in stacks])
+    return Matrix.of(*(inventory.weight(n.removesuffix(".weight"), *own) for n, own in _unfused(parameter).items()))

@@ -15,7 +15,7 @@ from jgdn.model.transformer import Transformer
 
 
 def load(model: str | os.PathLike[str] = "demo", *, dtype: DTypeLike = "auto") -> tuple[Transformer, Params]:
-    """`model` is "demo", a folder or a hub id. `dtype` is bfloat16 or float32; auto is bfloat16 except on a CPU."""
+    """The Flax module and the parameters of "demo", a folder or a hub id. `auto` is bfloat16, or float32 on a CPU."""
     if isinstance(dtype, str) and dtype == "auto":
         dtype = jnp.float32 if jax.default_backend() == "cpu" else jnp.bfloat16
     if dtype not in ("bfloat16", "float32", jnp.bfloat16, jnp.float32, np.float32):

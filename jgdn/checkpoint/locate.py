@@ -1,4 +1,4 @@
-"""From a model's name to a folder on this machine."""
+"""Finding a model's folder by its name, and downloading it from the hub."""
 
 import os
 import re
@@ -6,8 +6,8 @@ from pathlib import Path
 
 from jgdn.checkpoint.converted import MANIFEST, PARAMS
 from jgdn.checkpoint.errors import CheckpointError
-from jgdn.checkpoint.formats.declared import SETTINGS_FILES
-from jgdn.checkpoint.shards import INDEX, is_mtp, read_index
+from jgdn.checkpoint.formats.config import SETTINGS_FILES
+from jgdn.checkpoint.safetensors import INDEX, is_mtp, read_index
 
 DEMO = Path(__file__).parent.parent / "demo"
 
@@ -29,7 +29,7 @@ SMALL_FILES = (
 
 
 def locate(model: str | os.PathLike[str], revision: str | None = None) -> tuple[Path, str | None]:
-    """The folder, and the hub id if it has one. A hub model's weights wait until its config has been accepted."""
+    """The folder, and the hub id if it has one. Of a hub model, only the small files are downloaded here."""
     if model == "demo":
         return DEMO, None
     name = os.fspath(model)

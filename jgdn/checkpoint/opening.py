@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from jgdn.checkpoint import converted, huggingface, settings, shards
+from jgdn.checkpoint import converted, huggingface, safetensors, settings
 from jgdn.checkpoint.checkpoint import Checkpoint
-from jgdn.checkpoint.errors import CheckpointError, some
-from jgdn.checkpoint.formats.declared import Declared, read_declared
+from jgdn.checkpoint.errors import CheckpointError, first_few
+from jgdn.checkpoint.formats.config import QuantConfig, read_quant_config
 from jgdn.checkpoint.locate import download_weights, locate
 from jgdn.checkpoint.stored import Matrix
 from jgdn.model import sharding
@@ -42,8 +42,6 @@ def open_checkpoint(
     model's branch, tag or commit, and `hf_overrides` replaces fields of its config.json. `quantization` is only checked
     here, so that a wrong one is refused before the download. With `kv_scales`, the config has those for an FP8 cache.
     """
-    if load_format not in ("auto", "dummy"):
-        raise CheckpointError(f'load_format is {load_format!r}; it must be "auto" or "dummy"')
     if load_format == "dummy" and mtp_model is not None:
         raise CheckpointError("mtp_model has no use with random weights")
     if isinstance(model, str) and model in SHAPES and not os.path.isdir(model):
@@ -56,27 +54,29 @@ def open_checkpoint(
     folder, repo = locate(model, revision)
     manifest = converted.read_manifest(folder)  # first, since a newer format may have changed anything else
     config = settings.read_config(folder, hf_overrides)
-    declared = read_declared(folder)
-    declared.rounding(quantization)
+    quant = read_quant_config(folder)
+    quant.rounding(quantization)
     end_tokens = settings.read_end_tokens(folder, hf_overrides)
-    checkpoint = Checkpoint(config, folder, end_tokens, settings.read_sampling_defaults(folder), declared=declared)
-    in_blocks = sharding.obstacle(config, 1, quantized=True) is None
+    checkpoint = Checkpoint(config, folder, end_tokens, settings.read_sampling_defaults(folder), quant=quant)
+    quantisable = sharding.why_indivisible(config, 1, quantized=True) is None
     if load_format == "dummy":
         with_tokenizer = folder if (folder / "tokenizer.json").exists() else None
-        like = {8: "fp8", 4: "int4"}.get(declared.bits) if in_blocks else None
+        like = {8: "fp8", 4: "int4"}.get(quant.bits) if quantisable else None
         return replace(checkpoint, folder=with_tokenizer, quantized=like)
 
-    head = {} if mtp_model is None else _borrow_head(mtp_model, config)
+    head = {} if mtp_model is None else _borrow_mtp_head(mtp_model, config)
     if repo:
         download_weights(folder, repo, revision)
     if manifest:
         stored = replace(config, mtp=manifest.mtp, tie_word_embeddings=manifest.tied)
         matrices = converted.find_matrices(folder, parameters(stored), manifest, exactly=True) | head
-        if declared.symmetric is not False:
+        if quant.symmetric is not False:
             converted.refuse_misread_gptq(folder, matrices)
     else:
-        tensors = {name: x for name, x in shards.read_folder(folder).items() if not (head and shards.is_mtp(name))}
-        matrices = huggingface.find_matrices(folder, tensors, stored_parameters(config, tensors), declared) | head
+        tensors = {
+            name: x for name, x in safetensors.read_folder(folder).items() if not (head and safetensors.is_mtp(name))
+        }
+        matrices = huggingface.find_matrices(folder, tensors, stored_parameters(config, tensors), quant) | head
     if kv_scales:
         scales = manifest.kv_scales if manifest else huggingface.read_kv_scales(tensors, config)
         config = replace(config, kv_scales=scales)
@@ -95,26 +95,28 @@ def open_checkpoint(
     config = replace(config, mtp=has_mtp, tie_word_embeddings=("head",) not in matrices)
 
     linears = {p: matrices[p.path] for p in parameters(config) if p.kind in (Kind.LINEAR, Kind.VOCABULARY)}
-    fp8 = in_blocks and any(m.is_fp8 for p, m in linears.items() if p.kind is Kind.LINEAR and not p.in_mtp)
-    schemes = {p.path: scheme for p, m in linears.items() if in_blocks and (scheme := m.scheme(p.shape[-2]))}
+    fp8 = quantisable and any(m.is_fp8 for p, m in linears.items() if p.kind is Kind.LINEAR and not p.in_mtp)
+    schemes = {p.path: scheme for p, m in linears.items() if quantisable and (scheme := m.scheme(p.shape[-2]))}
     kept = {p for p, m in linears.items() if p.path in schemes or (fp8 and m.is_fp8 and p.kind is Kind.LINEAR)}
-    if widened := [".".join(p.path) for p, m in linears.items() if m.is_quantised and p not in kept and not p.in_mtp]:
+    if dequantised := [
+        ".".join(p.path) for p, m in linears.items() if m.is_quantised and p not in kept and not p.in_mtp
+    ]:
         message = "%s has weights whose parts differ in format or do not fill whole blocks. These are dequantised: %s"
-        logger.warning(message, folder, some(widened))
+        logger.warning(message, folder, first_few(dequantised))
     return replace(checkpoint, config=config, quantized="fp8" if fp8 else None, matrices=matrices, schemes=schemes)
 
 
 def stored_parameters(config: ModelConfig, names: Collection[str]) -> tuple[Parameter, ...]:
     """The parameters that tensors of these names should make up. The names say which of the two heads are there."""
-    tied = config.tie_word_embeddings and not any(shards.short_name(name).startswith("lm_head.") for name in names)
-    return parameters(replace(config, mtp=shards.has_mtp_head(names), tie_word_embeddings=tied))
+    tied = config.tie_word_embeddings and not any(safetensors.short_name(name).startswith("lm_head.") for name in names)
+    return parameters(replace(config, mtp=safetensors.has_mtp_head(names), tie_word_embeddings=tied))
 
 
-def _borrow_head(name: Name, config: ModelConfig) -> dict[KeyPath, Matrix]:
+def _borrow_mtp_head(name: Name, config: ModelConfig) -> dict[KeyPath, Matrix]:
     wanted = [parameter for parameter in parameters(replace(config, mtp=True)) if parameter.in_mtp]
     source = Path(os.path.expanduser(name))
     if source.suffix == ".safetensors" and source.is_file():
-        tensors = {key: tensor for key, tensor in shards.read_header(source).items() if shards.is_mtp(key)}
+        tensors = {key: tensor for key, tensor in safetensors.read_header(source).items() if safetensors.is_mtp(key)}
     else:
         source, repo = locate(name)
         if repo:
@@ -122,12 +124,12 @@ def _borrow_head(name: Name, config: ModelConfig) -> dict[KeyPath, Matrix]:
         manifest = converted.read_manifest(source)
         if manifest and manifest.mtp:
             return converted.find_matrices(source, wanted, manifest, exactly=False)
-        tensors = {} if manifest else shards.read_folder(source, only_mtp=True)
-    if not shards.has_mtp_head(tensors):
+        tensors = {} if manifest else safetensors.read_folder(source, only_mtp=True)
+    if not safetensors.has_mtp_head(tensors):
         raise CheckpointError(f"mtp_model {name} has no MTP tensors")
     folder = source.parent if source.is_file() else source
-    declared = read_declared(folder) if (folder / "config.json").exists() else Declared()
-    return huggingface.find_matrices(source, tensors, wanted, declared)
+    quant = read_quant_config(folder) if (folder / "config.json").exists() else QuantConfig()
+    return huggingface.find_matrices(source, tensors, wanted, quant)
 
 
 def equal(first: Matrix, second: Matrix, rows: int) -> bool:

@@ -1,4 +1,4 @@
-"""A quantised matrix on disk, whatever its format: how to read each of its parts for a run of rows."""
+"""`Packed`: a quantised matrix on disk, in any format."""
 
 import math
 from collections.abc import Callable
@@ -15,7 +15,7 @@ Reader = Callable[[int, int], np.ndarray]  # (first row, rows) -> [rows, ...]
 
 @dataclass(frozen=True, eq=False)
 class Packed:
-    """The parts are those of `Grouped`."""
+    """A reader for each array that `Grouped` has, so that any rows can be repacked or dequantised."""
 
     shape: tuple[int, ...]
     code: Code
@@ -38,7 +38,7 @@ class Packed:
         return np.arange(self.shape[-1]) if self.order is None else self.order[row // self.shape[-2]]
 
     def read_as(self, scheme: Scheme, start: int, count: int) -> list[np.ndarray]:
-        """q, and then the scheme's scales, zeros and factor, each [rows, ...]. Its group divides this one's."""
+        """Rows repacked for `scheme`, whose group size divides this one's: q, scales, and any zeros and factor."""
         scales, zeros, factor = self._small_parts(start, count)
         finer = [np.repeat(part, self.group // scheme.group, axis=1) for part in (scales, zeros)]
         words = self.weights(start, count) if self.prepacked else self.code.pack(self._sorted(start, count))

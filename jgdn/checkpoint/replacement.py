@@ -1,7 +1,7 @@
-"""New weights for a model that is loaded: every check first, and then one parameter at a time."""
+"""New weights for `update_weights`. All are checked first, and then loaded one parameter at a time."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
@@ -11,124 +11,119 @@ import numpy as np
 from flax.traverse_util import flatten_dict
 from jax.sharding import Mesh
 
-from jgdn.checkpoint import huggingface, shards, stream
-from jgdn.checkpoint.errors import CheckpointError, some
-from jgdn.checkpoint.formats.declared import Declared
+from jgdn.checkpoint import huggingface, safetensors, stream
+from jgdn.checkpoint.errors import CheckpointError, first_few
+from jgdn.checkpoint.formats.config import QuantConfig
 from jgdn.checkpoint.in_memory import InMemory
 from jgdn.checkpoint.opening import equal, open_checkpoint, stored_parameters
-from jgdn.checkpoint.stored import Matrix, Run
+from jgdn.checkpoint.rounding import quantize
+from jgdn.checkpoint.stored import Matrix
 from jgdn.checkpoint.tensor import Tensor
 from jgdn.checkpoint.vision import Tower, open_tower
 from jgdn.model.architectures import parameters
 from jgdn.model.config import ModelConfig
 from jgdn.model.parameter import KeyPath, Parameter, is_fp8
 from jgdn.pallas.grouped import ROUNDED_INT4, ROUNDED_INT8, Scheme
-from jgdn.pallas.weights import BlockFP8
 
 _SOURCE = Path("The source")
-_round_to_fp8 = jax.jit(BlockFP8.of)
+_Found = tuple[Mapping[KeyPath, Matrix], Tower | None]
 
 
 @dataclass(frozen=True)
 class Replacement:
     dtypes: stream.Dtypes  # of the parameters that are replaced
     matrices: Mapping[KeyPath, Matrix]
-    on_device: Mapping[KeyPath, jax.Array]  # those of them that need not go by way of the host
+    on_device: Mapping[KeyPath, jax.Array]  # those that need not pass through the host
     tower: Tower | Mapping[str, Any] | None
 
     def made(self, parameter: Parameter, mesh: Mesh) -> Any:
-        """In memory of its own, so that the source may be donated afterwards."""
+        """A parameter's new weight. It is a copy, so that the source may be donated afterwards."""
         dtype, values = self.dtypes[parameter], self.on_device.get(parameter.path)
         if values is None or mesh.size > 1:
             return flatten_dict(stream.load({parameter: dtype}, self.matrices, mesh))[parameter.path]
         placed = jax.tree.map(lambda leaf: leaf.sharding, parameter.abstract(dtype, mesh))
-        if isinstance(dtype, Scheme):
-            return jax.device_put(stream.round_in_groups(values, dtype.code), placed)
-        if is_fp8(dtype):
-            return jax.device_put(_round_to_fp8(values), placed)
+        if isinstance(dtype, Scheme) or is_fp8(dtype):
+            return jax.device_put(quantize(values, dtype), placed)
         return jax.device_put(values.astype(dtype), placed, may_alias=False)
 
 
 def replacement(
     source: Any, config: ModelConfig, dtypes: stream.Dtypes, tower: Any, overrides: Mapping[str, Any] | None
 ) -> Replacement:
-    """`dtypes` are those that the model is held in, and `tower` is its tower's abstract parameters, if it has one."""
+    """Checks `source` against a loaded model: its parameters' types, and its abstract vision tower if it has one."""
     on_device: dict[KeyPath, Any] = {}
     new_tower: Any
     if isinstance(source, str | os.PathLike):
-        matrices, new_tower = _from_checkpoint(source, config, overrides)
+        matrices, new_tower = _from_checkpoint(source, config, overrides, with_tower=tower is not None)
     elif not isinstance(source, Mapping) or not all(isinstance(name, str) for name in source):
         raise CheckpointError(f"New weights are a folder, a tree of parameters or arrays by name, not {source!r:.80}")
     elif any(isinstance(value, Mapping) for value in source.values()):
         tree = dict(source["params"] if source.keys() == {"params"} else source)
         new_tower, leaves = tree.pop("visual", None), flatten_dict(tree)
-        matrices = _from_tree(leaves, config)
+        wanted = parameters(replace(config, mtp="mtp" in tree))
+        matrices = _from_tree(leaves, {p.path: p for p in wanted})
         on_device = {path: leaf for path, leaf in leaves.items() if isinstance(leaf, jax.Array)}
+        if tower is not None and new_tower is not None:
+            _from_tree(flatten_dict({"visual": new_tower}), flatten_dict({"visual": tower}))
     else:
         matrices, new_tower = _from_names(source, config, with_tower=tower is not None)
 
     replaced = {parameter: dtype for parameter, dtype in dtypes.items() if parameter.path in matrices}
     for parameter, dtype in replaced.items():
-        if isinstance(dtype, Scheme) and dtype not in (
-            ROUNDED_INT4,
-            ROUNDED_INT8,
-            matrices[parameter.path].scheme(parameter.shape[-2]),
-        ):
+        stored = matrices[parameter.path].scheme(parameter.shape[-2]) if isinstance(dtype, Scheme) else None
+        if isinstance(dtype, Scheme) and dtype not in (ROUNDED_INT4, ROUNDED_INT8, stored):
             raise CheckpointError(
                 f"{'.'.join(parameter.path)} is held as its checkpoint quantised it ({dtype.code.name} in groups of "
                 f"{dtype.group}), so only a checkpoint that was quantised alike can replace it"
             )
-    if tower is not None and new_tower is not None:
-        given = new_tower.abstract(np.float32) if isinstance(new_tower, Tower) else new_tower
-        _compare(*({("visual", *path): x.shape for path, x in flatten_dict(tree).items()} for tree in (given, tower)))
-        if isinstance(new_tower, Tower):
-            new_tower.read()
-        else:
-            for name, leaf in flatten_dict({"visual": new_tower}, sep=".").items():
-                InMemory.of(name, leaf)
+    if isinstance(new_tower, Tower):
+        _compare(*(flatten_dict({"visual": tree}) for tree in (new_tower.abstract(np.float32), tower)))
+        new_tower.read()
     if isinstance(source, str | os.PathLike):
         stream.check(replaced, matrices)
     return Replacement(replaced, matrices, on_device, None if tower is None else new_tower)
 
 
-def _from_checkpoint(source: Any, config: ModelConfig, overrides: Any) -> tuple[Mapping[KeyPath, Matrix], Tower | None]:
+def _from_checkpoint(source: Any, config: ModelConfig, overrides: Any, with_tower: bool) -> _Found:
     new = open_checkpoint(source, hf_overrides=overrides, kv_scales=bool(config.kv_scales))
     for name in (field.name for field in fields(config) if field.name not in ("mtp", "vision")):
         if (theirs := getattr(new.config, name)) != getattr(config, name):
             raise CheckpointError(f"{source} has {name} {theirs}, and the engine's model {getattr(config, name)}")
-    assert new.matrices is not None
-    tower = open_tower(new.folder, new.config, overrides=overrides)
+    assert new.folder and new.matrices
+    tower = open_tower(new.folder, new.config, overrides=overrides) if with_tower else None
+    if isinstance(tower, str) and safetensors.read_tower(new.folder):  # the old tower would not suit the new text model
+        raise CheckpointError(f"{source}: {tower}")
     return new.matrices, tower if isinstance(tower, Tower) else None
 
 
-def _from_tree(leaves: Mapping[KeyPath, Any], config: ModelConfig) -> dict[KeyPath, Matrix]:
-    held = {path: InMemory.of(".".join(path), leaf) for path, leaf in leaves.items()}
-    wanted = parameters(replace(config, mtp=any(path[0] == "mtp" for path in held)))
-    _compare({path: tensor.shape for path, tensor in held.items()}, {p.path: p.shape for p in wanted})
-    return {path: Matrix([Run.whole(tensor)]) for path, tensor in held.items()}
+def _from_tree(leaves: Mapping[KeyPath, Any], wanted: Mapping[KeyPath, Any]) -> dict[KeyPath, Matrix]:
+    tensors = {path: InMemory.of(".".join(path), leaf) for path, leaf in leaves.items()}
+    _compare(tensors, wanted)
+    return {path: Matrix.of(tensor) for path, tensor in tensors.items()}
 
 
-def _from_names(
-    arrays: Mapping[str, Any], config: ModelConfig, with_tower: bool
-) -> tuple[Mapping[KeyPath, Matrix], Tower | None]:
+def _from_names(arrays: Mapping[str, Any], config: ModelConfig, with_tower: bool) -> _Found:
     tensors: dict[str, Tensor] = {name: InMemory.of(name, values) for name, values in arrays.items()}
-    text = {name: tensor for name, tensor in tensors.items() if shards.is_wanted(name, tower=False)}
-    matrices = huggingface.find_matrices(_SOURCE, text, stored_parameters(config, text), Declared())
+    text = {name: tensor for name, tensor in tensors.items() if safetensors.is_wanted(name, tower=False)}
+    matrices = huggingface.find_matrices(_SOURCE, text, stored_parameters(config, text), QuantConfig())
     embed = matrices["embed",]
     if config.tie_word_embeddings and ("head",) in matrices and not equal(embed, matrices["head",], config.vocab_size):
         raise CheckpointError("lm_head.weight differs from the embedding, and the engine's model ties the two")
-    visual = {shards.short_name(name): tensor for name, tensor in tensors.items() if shards.is_wanted(name, tower=True)}
-    return matrices, Tower.of(config, _SOURCE, visual, Declared()) if visual and with_tower else None
+    visual = {
+        safetensors.short_name(name): tensor
+        for name, tensor in tensors.items()
+        if safetensors.is_wanted(name, tower=True)
+    }
+    return matrices, Tower.of(config, _SOURCE, visual, QuantConfig()) if visual and with_tower else None
 
 
-def _compare(given: Mapping[KeyPath, tuple[int, ...]], wanted: Mapping[KeyPath, tuple[int, ...]]) -> None:
-    def problems() -> Iterator[str]:
-        for path in sorted({*given, *wanted}):
-            name, theirs, ours = ".".join(path), given.get(path), wanted.get(path)
-            if theirs is None or ours is None:
-                yield f"{name} is {'missing' if theirs is None else 'left over'}"
-            elif theirs != ours:
-                yield f"{name} is {list(theirs)}, not {list(ours)}"
-
-    if found := list(problems()):
-        raise CheckpointError(f"The parameters do not match the engine's model: {some(found)}")
+def _compare(given: Mapping[KeyPath, Any], wanted: Mapping[KeyPath, Any]) -> None:
+    """Refuses paths or shapes that differ."""
+    problems = []
+    for path in sorted({*given, *wanted}):
+        if path not in given or path not in wanted:
+            problems.append(f"{'.'.join(path)} is {'left over' if path in given else 'missing'}")
+        elif given[path].shape != wanted[path].shape:
+            problems.append(f"{'.'.join(path)} is {list(given[path].shape)}, not {list(wanted[path].shape)}")
+    if problems:
+        raise CheckpointError(f"The parameters do not match the engine's model: {first_few(problems)}")

@@ -1,4 +1,4 @@
-"""A checkpoint's config.json and generation_config.json, in every spelling that has been published."""
+"""A checkpoint's config.json and generation_config.json, in every form that has been published."""
 
 import json
 import math
@@ -9,8 +9,9 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 
-from jgdn.checkpoint.errors import CheckpointError
-from jgdn.model.config import ATTENTION, DELTA, ModelConfig, Rope, Yarn, interleave_layers
+from jgdn.checkpoint.errors import CheckpointError, reading
+from jgdn.model.config import ModelConfig, Rope, Yarn, interleave_layers
+from jgdn.model.layer import MIXERS
 
 Json = dict[str, Any]
 Size = Annotated[int, msgspec.Meta(gt=0)]
@@ -48,17 +49,9 @@ _FIXED: dict[str, tuple[Any, ...]] = {
 }
 
 
-def refuse_pointer(file: Path, opening: bytes) -> None:
-    if opening.startswith(b"version https://git-lfs"):
-        raise CheckpointError(f"{file} is a Git LFS pointer, not the file itself. Run `git lfs pull` in {file.parent}.")
-
-
 def read_json(file: Path) -> Json:
-    try:
-        content = file.read_bytes()  # json finds the encoding, and skips a byte order mark
-    except OSError as error:
-        raise CheckpointError(f"{file} cannot be read: {error.strerror}") from error
-    refuse_pointer(file, content)
+    with reading(file) as stream:
+        content = stream.read()  # json finds the encoding, and skips a byte order mark
     try:
         value = json.loads(content)
     except ValueError as error:
@@ -173,9 +166,9 @@ def read_config(folder: Path, overrides: Mapping[str, Any] | None = None) -> Mod
 def _read_layer_types(text: Fields) -> tuple[str, ...]:
     count = text.get("num_hidden_layers", Size)
     interleaved = interleave_layers(count, text.get("full_attention_interval", Size, 4))
-    types = text.get("layer_types", tuple[Literal[DELTA, ATTENTION], ...], interleaved)
-    if len(types) != count:
-        raise text.refuse("layer_types", f"it must list num_hidden_layers ({count}) layers")
+    types = text.get("layer_types", tuple[str, ...], interleaved)
+    if len(types) != count or not MIXERS.keys() >= set(types):
+        raise text.refuse("layer_types", f"it must list num_hidden_layers ({count}) of {', '.join(MIXERS)}")
     return types
 
 

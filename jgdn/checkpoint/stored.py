@@ -1,9 +1,10 @@
-"""Where a parameter lies on disk, and reading its rows.
+"""`Matrix`: where an unsharded parameter is stored, and reading its rows.
 
-Everything is seen as a matrix, leading axes folded into the rows. Fusing projections, stacking experts and unpacking
-Qwen3-Next are then all the same thing: a list of runs of rows.
+Every parameter is read as a matrix whose rows are all its leading axes. Fused projections, stacked experts and
+Qwen3-Next's interleaved heads are then all the same thing: a list of row ranges of tensors.
 """
 
+import functools
 import math
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
@@ -18,53 +19,46 @@ from jgdn.model.config import FP8_BLOCK
 from jgdn.pallas.grouped import SMALLEST_GROUP, Scheme
 
 
-class Run(NamedTuple):
+class RowRange(NamedTuple):
     tensor: Tensor | Packed
     start: int
     rows: int
 
-    @classmethod
-    def whole(cls, tensor: Tensor | Packed) -> "Run":
-        return cls(tensor, 0, tensor.rows)
-
 
 class Matrix:
-    """One unsharded parameter: the rows of its runs, one run after another."""
-
-    def __init__(self, runs: Sequence[Run], *, transposed: bool = False):
-        self.runs = runs
+    def __init__(self, ranges: Sequence[RowRange], *, transposed: bool = False):
+        self.ranges = ranges
         self.transposed = transposed
-        self._schemes: dict[int, Scheme | None] = {}
-        self._starts = np.cumsum([0, *(run.rows for run in runs)])
+        self.scheme = functools.cache(self._scheme)
+        self._starts = np.cumsum([0, *(each.rows for each in ranges)])
+
+    @classmethod
+    def of(cls, *tensors: Tensor | Packed, transposed: bool = False) -> "Matrix":
+        """Whole tensors, one after another."""
+        return cls([RowRange(tensor, 0, tensor.rows) for tensor in tensors], transposed=transposed)
 
     @property
     def is_fp8(self) -> bool:
         """Whether it is made of whole FP8 blocks, and so can stay in FP8."""
         return all(
             tensor.dtype == FP8 and not any(size % FP8_BLOCK for size in (start, rows, *tensor.shape[-2:]))
-            for tensor, start, rows in self.runs
+            for tensor, start, rows in self.ranges
         )
 
     @property
     def exact_dtype(self) -> np.dtype:
         """A type other than FP8 that holds all of its values."""
-        first, *others = {run.tensor.dtype for run in self.runs}
+        first, *others = {each.tensor.dtype for each in self.ranges}
         return FLOAT32 if others or first == FP8 else first
 
     @property
     def is_quantised(self) -> bool:
-        """Whether any of it is."""
-        return any(isinstance(tensor, Packed) or tensor.dtype == FP8 for tensor, *_ in self.runs)
+        return any(isinstance(tensor, Packed) or tensor.dtype == FP8 for tensor, *_ in self.ranges)
 
-    def scheme(self, height: int) -> Scheme | None:
-        """One that holds all of its values, if there is one. `height` is the rows of one expert, or all of them."""
-        if height not in self._schemes:
-            self._schemes[height] = self._common_scheme(height)
-        return self._schemes[height]
-
-    def _common_scheme(self, height: int) -> Scheme | None:
-        parts = [tensor for tensor, *_ in self.runs if isinstance(tensor, Packed)]
-        if len(parts) < len(self.runs) or len({part.code for part in parts}) > 1 or parts[0].shape[-1] % GROUP:
+    def _scheme(self, height: int) -> Scheme | None:
+        """The grouped format that holds all its values exactly, if any. `height` is the rows of one expert, or all."""
+        parts = [tensor for tensor, *_ in self.ranges if isinstance(tensor, Packed)]
+        if len(parts) < len(self.ranges) or len({part.code for part in parts}) > 1 or parts[0].shape[-1] % GROUP:
             return None
         group, scale_types = math.gcd(GROUP, *(part.group for part in parts)), {part.scale_type for part in parts}
         has = {name: any(getattr(part, name) is not None for part in parts) for name in ("zeros", "factor", "order")}
@@ -73,39 +67,39 @@ class Matrix:
         return Scheme(parts[0].code, group, FLOAT32 if len(scale_types) > 1 else parts[0].scale_type, **has)
 
     def order_at(self, row: int) -> np.ndarray:
-        _, tensor, start = next(self._stretches(np.array([row])))
+        _, tensor, start = next(self._contiguous(np.array([row])))
         return tensor.order_at(start)
 
     def read_as(self, scheme: Scheme, rows: np.ndarray) -> list[np.ndarray]:
-        """The given rows of each part, as `Packed.read_as` lists them."""
-        parts = (tensor.read_as(scheme, start, at.stop - at.start) for at, tensor, start in self._stretches(rows))
+        """The given rows of each array of a `Grouped`, as `Packed.read_as` lists them."""
+        parts = (tensor.read_as(scheme, start, at.stop - at.start) for at, tensor, start in self._contiguous(rows))
         return [np.concatenate(pieces) for pieces in zip(*parts, strict=True)]
 
     def scales(self) -> "Matrix":
         """The scales of a matrix that `is_fp8`."""
-        runs: Sequence[Any] = self.runs
-        return Matrix([Run(t.scale, start // FP8_BLOCK, rows // FP8_BLOCK) for t, start, rows in runs])
+        ranges: Sequence[Any] = self.ranges
+        return Matrix([RowRange(t.scale, start // FP8_BLOCK, rows // FP8_BLOCK) for t, start, rows in ranges])
 
     def read(self, rows: np.ndarray, dtype: np.dtype) -> np.ndarray:
-        """The given rows, with one read for each stretch of them that is contiguous on disk."""
+        """The given rows, with one read for each range of them that is contiguous on disk."""
         if self.transposed:
-            return Matrix(self.runs).read(np.arange(self._starts[-1]), dtype).T[rows]
-        out = np.empty((len(rows), self.runs[0].tensor.shape[-1]), dtype)
-        for at, tensor, start in self._stretches(rows):
+            return Matrix(self.ranges).read(np.arange(self._starts[-1]), dtype).T[rows]
+        out = np.empty((len(rows), self.ranges[0].tensor.shape[-1]), dtype)
+        for at, tensor, start in self._contiguous(rows):
             tensor.read_into(out[at], start)
         return out
 
     def whole(self) -> np.ndarray:
         return self.read(np.arange(self._starts[-1]), self.exact_dtype)
 
-    def _stretches(self, rows: np.ndarray) -> Iterator[tuple[slice, Any, int]]:
-        """For each stretch that is contiguous on disk: its place among `rows`, its tensor, and its first row there."""
+    def _contiguous(self, rows: np.ndarray) -> Iterator[tuple[slice, Any, int]]:
+        """For each range that is contiguous on disk: its place among `rows`, its tensor, and its first row there."""
         owners = np.searchsorted(self._starts, rows, side="right") - 1
         breaks = np.flatnonzero((np.diff(rows) != 1) | (np.diff(owners) != 0)) + 1
         for begin, end in pairwise([0, *breaks, len(rows)]):
-            run = self.runs[owners[begin]]
-            yield slice(begin, end), run.tensor, int(run.start + rows[begin] - self._starts[owners[begin]])
+            each = self.ranges[owners[begin]]
+            yield slice(begin, end), each.tensor, int(each.start + rows[begin] - self._starts[owners[begin]])
 
     def _shares_orders(self, height: int) -> bool:
-        """Whether the parts that one product fuses all read their input in the same order."""
+        """Whether the parts that one matmul fuses all read their input in the same order."""
         return all(np.array_equal(self.order_at(row), self.order_at(row - row % height)) for row in self._starts[:-1])

@@ -21,7 +21,7 @@ from flax.traverse_util import unflatten_dict
 from jax.sharding import Mesh
 from tqdm import tqdm
 
-from jgdn.checkpoint import fp8
+from jgdn.checkpoint.rounding import quantize
 from jgdn.checkpoint.stored import Matrix
 from jgdn.checkpoint.tensor import FLOAT32, FP8
 from jgdn.model.config import FP8_BLOCK
@@ -32,11 +32,13 @@ SLAB_VALUES = 16 << 20
 THREADS = min(8, loky.cpu_count())
 
 Dtypes = Mapping[Parameter, np.dtype | Scheme]  # the parameters to load, with the type that each is to have
-Parts = dict[int, list[jax.Array]]  # by a device's rank: the leaves of its share
+Parts = dict[int, list[jax.Array]]  # by a device's rank: the arrays of its shard
 
 
 @dataclass(frozen=True)
 class Slab:
+    """Some rows of a parameter, few enough to hold on the host."""
+
     parameter: Parameter
     rows: np.ndarray  # of the unsharded parameter, with experts folded into the rows
     shape: tuple[int, ...]  # of those rows with the experts unfolded
@@ -65,33 +67,29 @@ def _slabs(parameter: Parameter, n: int) -> Iterator[Slab]:
     shards = {range(n): rows}
     if parameter.split == ROWS:
         shards = {range(rank, rank + 1): _select(rows, parameter.shard(rank, n)) for rank in range(n)}
-    for ranks, held in shards.items():
-        length = slab_length((*held.shape, columns))
-        for start in range(0, len(held), length):
-            part = held[start : start + length]
+    for ranks, own in shards.items():
+        length = slab_length((*own.shape, columns))
+        for start in range(0, len(own), length):
+            part = own[start : start + length]
             yield Slab(parameter, part.ravel(), (*part.shape, columns), ranks)
 
 
 def _select(values: np.ndarray, ranges: list[range], unit: int = 1) -> np.ndarray:
-    """Stretches of the last axis, whose entries each stand for `unit` positions."""
+    """Ranges of the last axis, each of whose entries covers `unit` positions."""
     return np.concatenate([values[..., s.start // unit : s.stop // unit] for s in ranges], axis=-1)
 
 
 def _read(slab: Slab, matrix: Matrix, dtype: np.dtype | Scheme) -> list[np.ndarray]:
-    """The slab's weights and what else they are stored with, each [..., rows, n]."""
+    """The slab's weights, then any scales and zero points that it keeps. Each is [..., rows, n]."""
     if isinstance(dtype, Scheme) and dtype == matrix.scheme(slab.parameter.shape[-2]):
         arrays = matrix.read_as(dtype, slab.rows)
     elif is_fp8(dtype) and matrix.is_fp8:
         arrays = [matrix.read(slab.rows, FP8), matrix.scales().read(slab.rows[::FP8_BLOCK] // FP8_BLOCK, FLOAT32)]
     elif isinstance(dtype, Scheme) or dtype == FP8:
         arrays = [matrix.read(slab.rows, matrix.exact_dtype)]
-        arrays += [fp8.block_scales(arrays[0])] if is_fp8(dtype) else []
     else:
         return [matrix.read(slab.rows, dtype).reshape(slab.shape)]
     return [array.reshape(*slab.shape[:-2], -1, array.shape[-1]) for array in arrays]
-
-
-round_in_groups = jax.jit(Grouped.of, static_argnames="code")
 
 
 def _send(slab: Slab, matrix: Matrix, dtype: np.dtype | Scheme, mesh: Mesh) -> Parts:
@@ -101,11 +99,10 @@ def _send(slab: Slab, matrix: Matrix, dtype: np.dtype | Scheme, mesh: Mesh) -> P
         if mesh.size > 1 and slab.parameter.split == COLUMNS:
             columns, ranges = slab.shape[-1], slab.parameter.shard(rank, mesh.size)
             weights, *small = (x if x.shape[-1] == 1 else _select(x, ranges, columns // x.shape[-1]) for x in whole)
-        if not isinstance(dtype, Scheme):
-            sent = fp8.quantize(put(weights), *small) if small and weights.dtype != FP8 else put(weights)
-            parts[rank] = [sent, *map(put, small)]
-        elif not small:
-            parts[rank] = jax.tree.leaves(round_in_groups(put(weights), dtype.code))
+        if not small and (isinstance(dtype, Scheme) or dtype == FP8):
+            parts[rank] = put(jax.tree.leaves(quantize(put(weights), dtype)))
+        elif not isinstance(dtype, Scheme):
+            parts[rank] = put([weights, *small])
         else:
             parts[rank] = [put(weights), *(put(x.swapaxes(-1, -2)) for x in small)]
             if dtype.order:
@@ -115,7 +112,7 @@ def _send(slab: Slab, matrix: Matrix, dtype: np.dtype | Scheme, mesh: Mesh) -> P
 
 
 def stream(dtypes: Dtypes, matrices: Mapping[KeyPath, Matrix], mesh: Mesh, label: str) -> Iterator[tuple[Slab, Parts]]:
-    """Every slab in order, with a progress bar if that takes long enough to want one."""
+    """Yields each slab once it is on its devices, in order. A progress bar appears if that is slow."""
     total = size_in_bytes(dtypes)
     interval = 0.2 if sys.stderr and sys.stderr.isatty() else 10
     ahead: deque[tuple[Slab, Future[Parts]]] = deque()
@@ -164,7 +161,7 @@ def load(dtypes: Dtypes, matrices: Mapping[KeyPath, Matrix], mesh: Mesh) -> Para
 
 
 def join(slabs: list[Any], field: str | None, concatenate: Callable[[list[Any], int], Any]) -> Any:
-    """One array of a weight, from each slab's piece of it. The slabs of one matrix all have the same order."""
+    """Joins the slabs of one array of a weight. All slabs of a matrix have the same activation order."""
     one_matrix = slabs[0].ndim == 2
     if len(slabs) == 1 or (one_matrix and field == "order"):
         return slabs[0]

@@ -10,7 +10,7 @@ from pathlib import Path
 import jax.numpy as jnp
 import numpy as np
 
-from jgdn.checkpoint.errors import CheckpointError
+from jgdn.checkpoint.errors import CheckpointError, reading
 from jgdn.model.config import FP8_BLOCK
 
 FP8, FLOAT32 = np.dtype(jnp.float8_e4m3fn), np.dtype(np.float32)
@@ -34,7 +34,7 @@ def not_finite(name: str) -> CheckpointError:
 
 @dataclass(frozen=True)
 class Tensor:
-    """Row-major bytes in a file."""
+    """A tensor's name, and where its row-major bytes are."""
 
     name: str
     file: Path
@@ -57,14 +57,14 @@ class Tensor:
         return self.read(0, self.rows)
 
     def columns(self, start: int, count: int) -> np.ndarray:
-        """As `read`, if each matrix were stored transposed."""
+        """Columns, as the rows of the transposed matrices."""
         height, width = self.shape[-2:]
         matrix, first = divmod(start, width)
         if first + count > width or count == width:
             stack = self.read(matrix * height, -(-(first + count) // width) * height).reshape(-1, height, width)
             return stack.swapaxes(1, 2).reshape(-1, height)[first : first + count]
         offset = self.offset + matrix * height * width * self.dtype.itemsize
-        # A strip would take a read for each row, so here the file is mapped for a moment.
+        # Some columns would take a read for each row, so here the file is mapped for a moment.
         mapped = np.memmap(self.file, self.dtype, "r", offset, (height, width))
         return self.checked(mapped[:, first : first + count].T.copy())
 
@@ -75,12 +75,9 @@ class Tensor:
             out[:] = values if self.scale is None else values.astype(FLOAT32) * self._multipliers(start, len(out))
             self.checked(out)
             return
-        try:
-            with self.file.open("rb") as file:
-                file.seek(self.offset + start * out[0].nbytes)
-                received = file.readinto(out.view(np.uint8).data)
-        except OSError as error:
-            raise CheckpointError(f"{self.file} cannot be read: {error.strerror}") from error
+        with reading(self.file) as file:
+            file.seek(self.offset + start * out[0].nbytes)
+            received = file.readinto(out.view(np.uint8).data)
         if received != out.nbytes:
             raise CheckpointError(f"{self.file} was cut off while it was being read")
         self.checked(out)

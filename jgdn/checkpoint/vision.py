@@ -17,11 +17,11 @@ import numpy as np
 from flax.traverse_util import flatten_dict, unflatten_dict
 from jax.typing import DTypeLike
 
-from jgdn.checkpoint import shards
+from jgdn.checkpoint import safetensors
 from jgdn.checkpoint.errors import CheckpointError
-from jgdn.checkpoint.formats.declared import Declared, read_declared
+from jgdn.checkpoint.formats.config import QuantConfig, read_quant_config
 from jgdn.checkpoint.huggingface import Inventory
-from jgdn.checkpoint.stored import Matrix, Run
+from jgdn.checkpoint.stored import Matrix
 from jgdn.checkpoint.tensor import Tensor
 from jgdn.checkpoint.vision_settings import read_vision_config
 from jgdn.errors import RequestError
@@ -41,15 +41,15 @@ class Tower:
     matrices: dict[str, Matrix] | None = field(default=None, repr=False)  # by tensor name; None for random weights
 
     @classmethod
-    def of(cls, config: ModelConfig, source: Path, tensors: dict[str, Tensor], declared: Declared) -> "Tower":
+    def of(cls, config: ModelConfig, source: Path, tensors: dict[str, Tensor], quant: QuantConfig) -> "Tower":
         """Refuses tensors that are not exactly the tower's."""
         if not tensors:
             raise CheckpointError("its tensors are missing. If this folder is a conversion, convert the source again")
-        inventory, matrices = Inventory(source, tensors, declared), {}
+        inventory, matrices = Inventory(source, tensors, quant), {}
         for name, shape in sorted(cls(config)._stored_shapes()):  # biases first, or `weight` drops those of zeros
             module = name.removesuffix(".weight")
             found = inventory.weight(module, *shape) if len(shape) == 2 else inventory.take(name, *shape)
-            matrices[name] = Matrix([Run.whole(found)])
+            matrices[name] = Matrix.of(found)
         inventory.close()
         return cls(config, matrices)
 
@@ -101,7 +101,11 @@ def open_tower(
         if folder is None or (vision := read_vision_config(folder, config, overrides)) is None:
             return None
         config = replace(config, vision=vision)
-        return Tower(config) if dummy else Tower.of(config, folder, shards.read_tower(folder), read_declared(folder))
+        return (
+            Tower(config)
+            if dummy
+            else Tower.of(config, folder, safetensors.read_tower(folder), read_quant_config(folder))
+        )
     except (CheckpointError, RequestError) as error:
         logger.warning("%s takes no images, since its vision tower cannot be used: %s", folder, error)
         reason = str(error).replace(f"{folder}/", "").replace(str(folder), "it").rstrip(".")  # clients read this

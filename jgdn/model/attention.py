@@ -20,13 +20,12 @@ from jgdn.pallas.kv_write import kv_write, rotated_heads
 from jgdn.pallas.linear import linear, output_projection
 from jgdn.pallas.norm import gated_output
 from jgdn.pallas.pages import Pages
-from jgdn.pallas.weights import Weight
 
 Passes = tuple[tuple[jax.Array, jax.Array], ...]  # keys and values [B, length, H, d] of each pass over the sequences
 
 
 class GatedAttention(Mixer):
-    NAME, PREFIX = "attention", "self_attn."
+    NAME, PREFIX, INPUT = "attention", "self_attn.", "qkv"
     CACHE_SPECS = Pages(P(None, None, None, AXIS))  # by KV head
 
     @nn.nowrap
@@ -40,10 +39,6 @@ class GatedAttention(Mixer):
             "out": Parameter.of(Kind.LINEAR, "o_proj", c.hidden_size, heads * c.head_dim, split=COLUMNS, gain=0.1),
         }
 
-    @property
-    def first(self) -> Weight:
-        return self.qkv
-
     @staticmethod
     def empty_cache(config: ModelConfig, layers: int, sizes: CacheSizes) -> Pages:
         shape = layers, sizes.pages, 2, config.num_key_value_heads, BLOCK, config.head_dim
@@ -51,7 +46,7 @@ class GatedAttention(Mixer):
 
     def __call__(self, x: Activation, cache: Any, batch: ForwardBatch | Sequences) -> tuple[jax.Array, Any]:
         qkv = self.run(linear, x, self.qkv)
-        o, cache = self._whole(qkv, cache, batch) if isinstance(batch, Sequences) else self._step(qkv, cache, batch)
+        o, cache = self._forward(qkv, cache, batch) if isinstance(batch, Sequences) else self._step(qkv, cache, batch)
         gated = self.run(gated_output, o, qkv, head_dim=self.config.head_dim, fp8=self.out.takes_fp8)
         return self.run(output_projection, gated, self.out), cache
 
@@ -69,14 +64,14 @@ class GatedAttention(Mixer):
             o = run(attention_prefill, q, pages, batch.tables, batch.prefill, o)
         return (o * v_scale).astype(o.dtype) if scaled else o, pages
 
-    def _whole(self, qkv: jax.Array, earlier: Passes, batch: Sequences) -> tuple[jax.Array, Passes]:
-        """The first pass is causal attention. The MTP head makes a pass for each draft: as when decoding, the draft
-        from a token sees the first pass up to that token, and then its own chain of drafts."""
+    def _forward(self, qkv: jax.Array, earlier: Passes, batch: Sequences) -> tuple[jax.Array, Passes]:
+        """Attention over whole sequences: causal in the first pass. The MTP head makes a pass for each draft. As when
+        decoding, a token's draft sees the first pass up to that token, and then its own chain of drafts."""
         c, exact = self.config, "highest" if qkv.dtype == jnp.float32 else None
         heads = rotated_heads(
             qkv, self.q_norm, self.k_norm, batch.cos, batch.sin, c.num_key_value_heads, c.rms_norm_eps
         )
-        q, k, v = map(batch.apart, heads)
+        q, k, v = map(batch.unflatten, heads)
         (keys, values), *chain = passes = (*earlier, (k, v))
         q, length = q.reshape(*k.shape[:3], -1, c.head_dim), k.shape[1]
 

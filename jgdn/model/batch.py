@@ -1,4 +1,4 @@
-"""What every layer needs to know about its tokens, which it sees as one buffer [T, D]."""
+"""The positions and rows of a batch's tokens, which each layer sees as one packed buffer [T, D]."""
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +11,7 @@ from jgdn.pallas.rows import DecodeRows, PrefillRows
 
 
 def _rotation(config: ModelConfig, position: jax.Array, shift: jax.Array | None) -> tuple[jax.Array, jax.Array]:
-    """`shift` is i32[T, 3] as in `image_positions`, or i32[T, 1] where all tokens are text."""
+    """RoPE's cos and sin. `shift` is i32[T, 3] as in `image_positions`, or i32[T, 1] where all tokens are text."""
     frequencies, factor = config.rope_frequencies()
     turns = position[:, None] if shift is None else position[:, None] + shift
     if config.vision and turns.shape[1] > 1:
@@ -33,7 +33,7 @@ class Sequences(struct.PyTreeNode):
     ) -> "Sequences":
         return cls(count, *_rotation(config, jnp.tile(jnp.arange(length) + first_position, count), shift))
 
-    def apart(self, x: jax.Array) -> jax.Array:
+    def unflatten(self, x: jax.Array) -> jax.Array:
         """[T, ...] -> [B, length, ...]"""
         return x.reshape(self.count, -1, *x.shape[1:])
 

@@ -97,7 +97,7 @@ class ModelConfig:
         return frequencies.astype(np.float32), yarn.attention_factor
 
     def shard(self, n: int) -> "ModelConfig":
-        """What one of n devices holds. `sharding.check_size` says whether n divides the model."""
+        """The config of one of n devices' shards. `sharding.check_size` says whether n divides the model."""
         return replace(
             self,
             vocab_size=self.vocab_size // n,

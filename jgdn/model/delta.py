@@ -25,7 +25,7 @@ from jgdn.pallas.delta_state import HISTORY, DeltaState, DeltaWeights, pending_c
 from jgdn.pallas.linear import delta_projection, output_projection
 from jgdn.pallas.norm import gate_heads, gated_norm
 from jgdn.pallas.rows import DecodeRows
-from jgdn.pallas.weights import Dense, Weight
+from jgdn.pallas.weights import Dense
 
 BY_CHANNEL, BY_HEAD = P(None, None, None, AXIS), P(None, None, AXIS)
 
@@ -36,7 +36,7 @@ def _initial_dt_bias(_: jax.Array, shape: tuple[int], dtype: Any) -> jax.Array:
 
 
 class GatedDeltaNet(Mixer):
-    NAME, PREFIX = "delta", "linear_attn."
+    NAME, PREFIX, INPUT = "delta", "linear_attn.", "qkvz"
     CACHE_SPECS = DeltaState(BY_CHANNEL, BY_HEAD, BY_HEAD, BY_HEAD)
     READS_BFLOAT16 = True  # for the gates
 
@@ -62,14 +62,10 @@ class GatedDeltaNet(Mixer):
     def small(self) -> DeltaWeights:
         return DeltaWeights(self.conv, self.A_log, self.dt_bias, self.norm)
 
-    @property
-    def first(self) -> Weight:
-        return self.qkvz
-
     def __call__(self, x: Activation, state: Any, batch: ForwardBatch | Sequences) -> tuple[jax.Array, Any]:
         qkvz, ba = self.run(delta_projection, x, self.qkvz, Dense(self.ba))
         if isinstance(batch, Sequences):
-            o = jax.vmap(self._whole)(batch.apart(qkvz), batch.apart(ba)).reshape(len(qkvz), -1)
+            o = jax.vmap(self._forward)(batch.unflatten(qkvz), batch.unflatten(ba)).reshape(len(qkvz), -1)
             gated = Activation(gate_heads(o, qkvz, self.norm, self.config.rms_norm_eps))
         else:
             gated, state = self._step(qkvz, ba, state, batch)
@@ -85,8 +81,8 @@ class GatedDeltaNet(Mixer):
         return gated, state
 
     @nn.nowrap
-    def _whole(self, qkvz: jax.Array, ba: jax.Array) -> jax.Array:
-        """One sequence. The gradient computes each block again, and so keeps only the state between blocks."""
+    def _forward(self, qkvz: jax.Array, ba: jax.Array) -> jax.Array:
+        """The chunked delta rule over one whole sequence. Blocks are rematerialised, so only their states are kept."""
         c = self.config
         qkv = convolve(jnp.pad(qkvz[:, : c.conv_channels], ((HISTORY, 0), (0, 0))), self.conv)
         blocks = [x.reshape(-1, BLOCK, x.shape[1]) for x in (qkv, *gates(ba, self.small))]

@@ -1,4 +1,4 @@
-"""Images in whole sequences, given as transformers' processor gives them."""
+"""Images for the Flax model, in the form that transformers' processor gives them."""
 
 from typing import Any, NamedTuple
 

@@ -1,4 +1,4 @@
-"""A token's rotary position has three parts: time, height and width. No jax here, since the scheduler needs them too.
+"""M-RoPE positions, which have three parts: time, height and width. No jax here, since the scheduler needs them too.
 
 For text all three are equal. In an image that starts at position p, the token in row r and column c has (p, p + r,
 p + c), and the token after the image has p + max(rows, columns). Masks and caches go by a token's index, so a position
@@ -20,6 +20,6 @@ def shift_after(rows: int, columns: int) -> int:
 
 
 def rotary_parts(pairs: int, sections: tuple[int, int, int]) -> np.ndarray:
-    """Which part each rotary pair turns by. They take turns, until height and width have had their sections."""
+    """Which part rotates each rotary pair. They are interleaved, until height and width have had their sections."""
     round_, part = np.divmod(np.arange(pairs), 3)
     return np.where(round_ < np.array(sections)[part], part, 0)

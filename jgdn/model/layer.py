@@ -18,7 +18,7 @@ from jgdn.model.part import Members, Part
 from jgdn.pallas.norm import add_norm
 from jgdn.pallas.weights import Weight
 
-MANY = 256  # tokens, from which a norm that writes less is worth a kernel of its own
+MANY_TOKENS = 256  # from here on, a norm that writes only FP8 is worth a kernel of its own
 MIXERS: dict[str, type[Mixer]] = {DELTA: GatedDeltaNet, ATTENTION: GatedAttention}  # by the config's layer type
 
 
@@ -56,13 +56,13 @@ class Layer(Part):
         mixer, mlp = getattr(self, MIXERS[self.kind].NAME), self.moe if c.num_experts else self.mlp
 
         def norm(x: jax.Array, residual: jax.Array, weight: jax.Array, first: Weight, is_sole_reader: bool) -> Any:
-            """For the matmul with `first`. The delta rule's gates and a router read the result too, in bfloat16."""
+            """Add and RMSNorm, for the matmul with `first`. The delta rule's gates and a router need bfloat16 too."""
             forms = {"fp8": first.takes_fp8}
-            if first.takes_fp8 and is_sole_reader and len(residual) >= MANY:
+            if first.takes_fp8 and is_sole_reader and len(residual) >= MANY_TOKENS:
                 forms["values"] = False
             return self.run(add_norm, x, residual, weight, eps=c.rms_norm_eps, **forms)
 
-        normed, residual = norm(x, residual, self.input_norm, mixer.first, not mixer.READS_BFLOAT16)
+        normed, residual = norm(x, residual, self.input_norm, getattr(mixer, mixer.INPUT), not mixer.READS_BFLOAT16)
         x, cache = mixer(normed, cache, batch)
         live = batch.live if isinstance(batch, ForwardBatch) else None
         if keep is not None and live is not None:
@@ -73,7 +73,7 @@ class Layer(Part):
 
     @nn.nowrap
     def traced_once(self, *inputs: Any) -> tuple[jax.Array, jax.Array, Any]:
-        """The same. Layers are unrolled, which runs far faster than a scan, but those of a kind share one trace."""
+        """`__call__` under jit, so that layers of a kind share one trace. Unrolled, they run far faster than a scan."""
         return self(*inputs) if self.is_initializing() else _apply(*self.unbind(), *inputs)
 
 

@@ -9,7 +9,6 @@ from jgdn.model.config import ModelConfig
 from jgdn.model.part import Part
 from jgdn.pallas.activation import Activation
 from jgdn.pallas.rows import DecodeRows
-from jgdn.pallas.weights import Weight
 
 
 class CacheSizes(NamedTuple):
@@ -30,13 +29,9 @@ class Mixer(Part):
 
     NAME: ClassVar[str]  # in the parameter tree
     PREFIX: ClassVar[str]  # of its names in a checkpoint
+    INPUT: ClassVar[str]  # the key of its input projection
     CACHE_SPECS: ClassVar[Any]  # the cache's PartitionSpecs
-    READS_BFLOAT16: ClassVar[bool] = False  # whether it needs its input unquantised, even if `first` is FP8
-
-    @property
-    def first(self) -> Weight:
-        """The weight of its input projection."""
-        raise NotImplementedError
+    READS_BFLOAT16: ClassVar[bool] = False  # whether it needs its input unquantised, even if that projection is FP8
 
     def __call__(self, x: Activation, cache: Any, batch: ForwardBatch | Sequences) -> tuple[jax.Array, Any]:
         """Its output as split-K partials [splits, T, D], and the updated cache."""

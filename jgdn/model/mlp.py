@@ -1,4 +1,4 @@
-"""The dense MLP, and the mixture of experts that takes its place."""
+"""The dense MLP, and the mixture of experts that replaces it in MoE models."""
 
 from typing import Any
 

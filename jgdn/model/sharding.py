@@ -23,13 +23,13 @@ def make_mesh(n: int) -> Mesh:
 
 def check_size(config: ModelConfig, n: int, quantized: bool) -> None:
     """Refuses a number of devices that does not divide the model, and names those that do."""
-    if reason := obstacle(config, n, quantized):
-        sizes = [str(m) for m in range(1, config.num_attention_heads + 1) if not obstacle(config, m, quantized)]
+    if reason := why_indivisible(config, n, quantized):
+        sizes = [str(m) for m in range(1, config.num_attention_heads + 1) if not why_indivisible(config, m, quantized)]
         advice = f"Sizes that work: {', '.join(sizes)}." if sizes else "No size works for quantised weights."
         raise ValueError(f"tensor_parallel_size {n} does not fit this model: {reason}. {advice}")
 
 
-def obstacle(config: ModelConfig, n: int, quantized: bool) -> str | None:
+def why_indivisible(config: ModelConfig, n: int, quantized: bool) -> str | None:
     """Why n devices cannot divide the model, if they cannot."""
     if n < 1:
         return "it must be at least 1"

@@ -74,7 +74,7 @@ class Transformer(Part):
         return self.logits(jnp.where(real[..., None], hidden, 0))
 
     def predict(self, ids: jax.Array, drafts: int = 0, images: ImageTokens | None = None) -> list[jax.Array]:
-        """Hidden states [B, T, D] of the model and then of each draft. The i-th, at t, predicts token t + 1 + i.
+        """Hidden states [B, T, D] of the model, then of each draft. The i-th, at t, predicts token t + 1 + i.
 
         A draft reads the true tokens before it, so the last i positions of the i-th mean nothing.
         """
@@ -91,7 +91,7 @@ class Transformer(Part):
             moved = Sequences.of(self.config, len(padded), padded.shape[1], first_position=ahead, shift=shift)
             drafted, passes = self.mtp(following, hidden[-1], passes, moved, None)
             hidden.append(drafted)
-        return [sequences.apart(x)[:, :length] for x in hidden]
+        return [sequences.unflatten(x)[:, :length] for x in hidden]
 
     def step(
         self, x: jax.Array, caches: dict[str, Any], batch: ForwardBatch, layers: range
@@ -111,16 +111,16 @@ class Transformer(Part):
         return hidden, pages.replace(layer=None)
 
     def logits(self, hidden: jax.Array) -> jax.Array:
-        """f32[..., vocab], or a device's shard of that."""
+        """The logits f32[..., vocab], or a device's shard of that."""
         return self.run(head_logits, hidden, self._output_head)
 
     def logits_of(self, hidden: jax.Array, ids: jax.Array) -> jax.Array:
-        """f32[T, N], for each token's own list of ids i32[T, N]."""
+        """The logits f32[T, N] of only some ids, i32[T, N]."""
         logits = (self._rows(self._output_head, ids).astype(jnp.float32) * hidden[:, None]).sum(axis=-1)
         return jax.lax.psum(logits, self.axis) if self.is_split else logits
 
     def embedded(self, ids: jax.Array, image_rows: jax.Array | None = None) -> jax.Array:
-        """With `image_rows`, the id -1 - n stands for row n of those."""
+        """The embeddings [T, D] of token ids. With `image_rows`, the id -1 - n is row n of those."""
         if image_rows is not None:
             of_images = image_rows[jnp.maximum(-1 - ids, 0)]
             return jnp.where(ids[:, None] < 0, of_images, self.embedded(jnp.maximum(ids, 0)))
@@ -139,7 +139,7 @@ class Transformer(Part):
         return place_images(vision, ids, grids, jnp.concatenate(rows))
 
     def _rows(self, matrix: Weight, ids: jax.Array) -> jax.Array:
-        """A row that another device holds is zeros. One that does not exist is NaN, as with `jnp.take`."""
+        """Gathers rows. One that another device holds is zeros, and one that does not exist is NaN."""
         first, missing = (jax.lax.axis_index(self.axis) * matrix.shape[0], 0) if self.is_split else (0, jnp.nan)
         return matrix.rows(ids - first, missing)
 

@@ -38,8 +38,8 @@ class _VisionPart(Part):
 
     @nn.nowrap
     def linear(self, name: str, x: jax.Array, width: int, dtype: Any = None) -> jax.Array:
-        """What is added to the stream must ask for float32. XLA would otherwise fuse that sum into a cuBLAS call
-        that reads the bfloat16 bias as float32."""
+        """A matmul and a bias. A result that joins the residual stream must ask for float32, or XLA fuses that sum
+        into a cuBLAS call that reads the bfloat16 bias as float32."""
         weight, bias = self.matrix(f"{name}_weight", width, x.shape[-1]), self.vector(f"{name}_bias", width)
         return matmul(x.astype(self.dtype), weight, dtype) + bias.astype(dtype or self.dtype)
 
@@ -53,7 +53,7 @@ class _VisionPart(Part):
 class VisionBlock(_VisionPart):
     @nn.compact
     def __call__(self, x: jax.Array, cos: jax.Array, sin: jax.Array, length: jax.Array) -> tuple[jax.Array, None]:
-        """x is f32[N, width]: rounding the residual stream would cost more than any matmul does."""
+        """One transformer block. x is f32[N, width], since a bfloat16 residual stream would be the largest error."""
         c = self.vision
         qkv = self.linear("attn_qkv", self.layer_norm("norm1", x), 3 * c.hidden_size)
         q, k, v = jnp.unstack(qkv.reshape(len(x), 3, c.num_heads, -1), axis=1)

@@ -48,7 +48,7 @@ class VisionConfig:
 
     @property
     def token_side(self) -> int:
-        """In pixels."""
+        """The side of a token's square, in pixels."""
         return self.patch_size * self.spatial_merge_size
 
     @property
@@ -61,13 +61,13 @@ class VisionConfig:
 
     @property
     def most_tokens(self) -> int:
-        """Of one image. Sides are rounded to whole tokens, which can take a thin or a small image over `max_pixels`."""
+        """The most tokens of one image. Sides are rounded up, so a thin or small image can exceed `max_pixels`."""
         least, most = (pixels / self.token_side**2 for pixels in (self.min_pixels, self.max_pixels))
         grown = (math.sqrt(least * MAX_ASPECT_RATIO) + 1) * (math.sqrt(least / MAX_ASPECT_RATIO) + 1)
         return math.ceil(max(most, math.sqrt(most * MAX_ASPECT_RATIO), grown))
 
     def with_bounds(self, settings: Mapping[str, Any], name: str) -> Self:
-        """With the areas that a processor's `settings` give. A bound that is given moves the other out of its way."""
+        """With a processor's `min_pixels` and `max_pixels`. If only one is given, the other gives way to it."""
         given: _Bounds = validate(settings, _Bounds, name)
         size = given.size or _Size()
         least, most = given.min_pixels or size.shortest_edge, given.max_pixels or size.longest_edge

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from flax import struct
 
-from jgdn.common.sizes import FP8_MAX, GROUP
+from jgdn.common.sizes import GROUP
 from jgdn.pallas.grouped import Grouped
 from jgdn.pallas.noise import Noise
 
@@ -39,12 +39,6 @@ class BlockFP8(struct.PyTreeNode):
     scale: Any  # f32[..., out / GROUP, in / GROUP]  multiplies one square block
 
     takes_fp8: ClassVar[bool] = True
-
-    @classmethod
-    def of(cls, w: jax.Array) -> "BlockFP8":
-        blocks = w.astype(jnp.float32).reshape(*w.shape[:-2], -1, GROUP, w.shape[-1] // GROUP, GROUP)
-        scale = jnp.maximum(jnp.abs(blocks).max(axis=(-3, -1)), 1e-20) / FP8_MAX
-        return cls((blocks * (1 / scale)[..., None, :, None]).astype(FP8).reshape(w.shape), scale)
 
     @property
     def shape(self) -> tuple[int, ...]:

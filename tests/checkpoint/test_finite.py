@@ -4,7 +4,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jgdn.checkpoint import CheckpointError, shards
+from jgdn.checkpoint import CheckpointError, safetensors
 from jgdn.checkpoint.convert import convert
 from jgdn.checkpoint.tensor import is_finite
 from tests.checkpoint.conftest import load, store
@@ -17,7 +17,7 @@ SHAPE = BLOCK_SHAPE | TWO_LAYERS
 
 def spoil(folder, name, value=np.nan):
     """Overwrites a tensor's last value."""
-    tensor = (shards.read_folder(folder) | shards.read_tower(folder))[name]
+    tensor = (safetensors.read_folder(folder) | safetensors.read_tower(folder))[name]
     with tensor.file.open("r+b") as file:
         file.seek(tensor.offset + (int(np.prod(tensor.shape)) - 1) * tensor.dtype.itemsize)
         file.write(np.array(value, tensor.dtype).tobytes())

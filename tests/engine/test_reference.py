@@ -8,7 +8,7 @@ import pytest
 pytest.importorskip("torch")
 
 from jgdn.checkpoint import open_checkpoint
-from jgdn.checkpoint.shards import read_folder
+from jgdn.checkpoint.safetensors import read_folder
 from tests import torch_reference as reference
 from tests.engine.probe import Probe
 

@@ -7,8 +7,8 @@ import jax
 import numpy as np
 from jax.sharding import PartitionSpec as P
 
-from jgdn.checkpoint import Checkpoint, huggingface, open_checkpoint, shards
-from jgdn.checkpoint.formats.declared import Declared
+from jgdn.checkpoint import Checkpoint, huggingface, open_checkpoint, safetensors
+from jgdn.checkpoint.formats.config import QuantConfig
 from jgdn.model.architectures import ARCHITECTURES, model_class, parameters
 from jgdn.model.config import ATTENTION, DELTA, SHAPES
 from jgdn.model.parameter import Kind, Parameter, Section
@@ -52,7 +52,7 @@ def test_one_description_is_enough_to_initialise_load_shard_and_save(tmp_path, m
     store(tmp_path, tensors := huggingface.named_tensors(config, params))
     a, b = tensors["model.probe_a.weight"], tensors["model.probe_b.weight"]
     assert (a.shape, b.shape) == ((4, 48), (6, 48))
-    matrices = huggingface.find_matrices(tmp_path, shards.read_folder(tmp_path), parameters(config), Declared())
+    matrices = huggingface.find_matrices(tmp_path, safetensors.read_folder(tmp_path), parameters(config), QuantConfig())
     checkpoint = Checkpoint(config, matrices=matrices)
     assert_same(checkpoint.load("float32", None, make_mesh(1)), params)
 

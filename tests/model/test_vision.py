@@ -17,6 +17,7 @@ import torch
 import jgdn
 from jgdn.checkpoint import CheckpointError, open_checkpoint
 from jgdn.checkpoint.convert import convert
+from jgdn.checkpoint.replacement import replacement
 from jgdn.checkpoint.vision import Tower, open_tower
 from jgdn.model.transformer import Transformer
 from tests import vision
@@ -92,6 +93,21 @@ def test_a_tower_that_cannot_be_used_says_why_and_the_text_model_opens(folder, t
     change(tensors := load_file(file))
     save_file(tensors, file)
     assert why in tower_of(file.parent)
+
+
+def test_new_weights_whose_tower_is_damaged_are_refused_and_those_without_one_keep_the_old(folder, tmp_path):
+    checkpoint, file = open_checkpoint(folder), shutil.copytree(folder, tmp_path / "copy") / "model.safetensors"
+    loaded = checkpoint.config, checkpoint.dtypes("float32", None, 1, True), tower_of(folder).abstract("float32"), None
+    tensors = load_file(file)
+    save_file({name: tensor for name, tensor in tensors.items() if name != QKV}, file)
+    with pytest.raises(CheckpointError, match=r"tower cannot be used.*missing tensors"):
+        replacement(file.parent, *loaded)
+    save_file({name: tensor for name, tensor in tensors.items() if "visual" not in name}, file)
+    assert replacement(file.parent, *loaded).tower is None
+    params = jgdn.load(folder)[1]
+    params["visual"]["merger_norm_bias"] *= np.nan
+    with pytest.raises(CheckpointError, match=r"visual\.merger_norm_bias has values that are not finite"):
+        replacement(params, *loaded)
 
 
 def test_a_tower_that_is_not_finite_is_refused(folder, tmp_path):

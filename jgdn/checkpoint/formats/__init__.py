@@ -1,4 +1,4 @@
-"""The ways in which quantised matrices are published. Each module's own tensors say which it has."""
+"""The quantisation formats that checkpoints are published in. Each module's own tensors say which it has."""
 
 from jgdn.checkpoint.formats import awq, compressed, gptq, modelopt
 from jgdn.checkpoint.formats.module import Module
@@ -11,7 +11,7 @@ UNUSED = {"weight_shape", *(f"{of}_{what}" for of in _ACTIVATIONS for what in ("
 
 
 def find(module: Module) -> Tensor | Packed | None:
-    """None for a plain weight, or for FP8 blocks as Qwen publishes them."""
+    """A module's quantised weight. None if it is plain, or in block FP8 as Qwen publishes it."""
     if "qweight" in module:
         is_awq = module.peek("qweight").shape[:1] == module.shape[-1:]
         return awq.read(module) if is_awq else gptq.read(module)

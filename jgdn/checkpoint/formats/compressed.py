@@ -33,9 +33,8 @@ def read_packed(module: Module) -> Packed:
         return split(weights.read(start, count), code.bits)
 
     group = module.group("weight_scale", groups)
-    return Packed(
-        module.shape, code, group, fields, scales, stored.dtype, zeros, order=module.order("weight_g_idx", group)
-    )
+    order = module.order("weight_g_idx", group)
+    return Packed(module.shape, code, group, fields, scales, stored.dtype, zeros, order=order)
 
 
 def read_bytes(module: Module, scale: str) -> Tensor | Packed:

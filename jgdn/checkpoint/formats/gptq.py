@@ -2,17 +2,17 @@
 
 import numpy as np
 
-from jgdn.checkpoint.formats.declared import Declared
+from jgdn.checkpoint.formats.config import QuantConfig
 from jgdn.checkpoint.formats.module import FLOATS, WORDS, Module, split, unless_constant
 from jgdn.checkpoint.packed import Packed, Reader
 from jgdn.checkpoint.tensor import Tensor
 from jgdn.pallas.grouped import Code
 
 
-def _zero_points(stored: Tensor, code: Code, rows: int, declared: Declared) -> Reader | None:
+def _zero_points(stored: Tensor, code: Code, rows: int, quant: QuantConfig) -> Reader | None:
     """None if the weights are symmetric. The zero point is then the middle level, whatever is stored: most quantisers
     store one less, and Qwen's releases store the level itself, with no mark of the difference."""
-    if declared.symmetric:
+    if quant.symmetric:
         return None
 
     def read(offset: int) -> np.ndarray:
@@ -20,9 +20,9 @@ def _zero_points(stored: Tensor, code: Code, rows: int, declared: Declared) -> R
         words = stored.whole().view(np.uint32) + np.uint32(0xFFFFFFFF // ((1 << code.bits) - 1) * offset)
         return split(words, code.bits).T[:rows]
 
-    if declared.symmetric is None and any((read(offset) == code.zero).all() for offset in (0, 1)):
+    if quant.symmetric is None and any((read(offset) == code.zero).all() for offset in (0, 1)):
         return None
-    return unless_constant(lambda: read(declared.zero_offset), code)
+    return unless_constant(lambda: read(quant.zero_offset), code)
 
 
 def read(module: Module) -> Packed:
@@ -30,10 +30,10 @@ def read(module: Module) -> Packed:
     weights, scales = module.take("qweight", WORDS, None, rows), module.take("scales", FLOATS, None, rows)
     code, group = module.integer_code("qweight", weights.rows, columns), module.group("scales", scales.rows)
     stored = module.take("qzeros", WORDS, scales.rows, -(-rows * code.bits // 32))
-    zeros = _zero_points(stored, code, rows, module.declared)
+    zeros = _zero_points(stored, code, rows, module.quant)
+    order = module.order("g_idx", group)
 
     def fields(start: int, count: int) -> np.ndarray:
         return split(weights.columns(start, count), code.bits)
 
-    order = module.order("g_idx", group)
     return Packed(module.shape, code, group, fields, scales.columns, scales.dtype, zeros, order=order)

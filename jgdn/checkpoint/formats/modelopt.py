@@ -1,4 +1,4 @@
-"""NVFP4: two e2m1 values in a byte, an e4m3 scale for each 16 of them, and a factor for the whole tensor."""
+"""NVFP4: two e2m1 values in a byte, an e4m3 scale for each 16 of them, and a global scale for the tensor."""
 
 import numpy as np
 
@@ -9,7 +9,7 @@ from jgdn.pallas.grouped import E2M1
 
 
 def read_nvfp4(module: Module, values: str = "weight", whole: str = "weight_scale_2", divides: bool = False) -> Packed:
-    """The defaults are ModelOpt's."""
+    """The tensor names default to ModelOpt's. compressed-tensors has others, and divides by its global scale."""
     *rows, columns = module.shape
     weights = module.take(values, "uint8", *rows, columns // 2)
     scales = module.take("weight_scale", "float8_e4m3fn", *rows, None)

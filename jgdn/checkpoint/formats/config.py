@@ -24,8 +24,8 @@ _AUTO_ROUND: dict[str, tuple[str, ...]] = {"auto_round:auto_gptq": _GPTQ_NAMES, 
 _AUTO_ROUND |= dict.fromkeys(("auto_round", "auto_round:gptqmodel", "auto_round:llm_compressor"), ())
 
 
-class Declared(NamedTuple):
-    """What the loader needs of the config. Each module's own tensors say the rest."""
+class QuantConfig(NamedTuple):
+    """What the loader needs of the quantisation config. Each module's own tensors say the rest."""
 
     names: tuple[str, ...] = ()  # the values of `quantization` that name this format, as in vLLM
     bits: Any = None  # of most weights
@@ -45,7 +45,7 @@ class Declared(NamedTuple):
         return None
 
 
-def read_declared(folder: Path) -> Declared:
+def read_quant_config(folder: Path) -> QuantConfig:
     """From config.json. A quantiser's own file fills in what that leaves out, unless it is for another method."""
     text = scopes(folder)[1]
     if text.values.get("quantization"):
@@ -59,7 +59,7 @@ def read_declared(folder: Path) -> Declared:
             elif own.values["quant_method"] == config.values.get("quant_method"):
                 config = Fields(f"{config.file} with {name}", own.values, config.values)
     if not config.values:
-        return Declared()
+        return QuantConfig()
     if config.values.get("quant_method") not in _METHODS:
         raise config.refuse("quant_method", f"jgdn reads {', '.join(_METHODS)}")
     return _METHODS[config.values["quant_method"]](config)
@@ -83,37 +83,37 @@ def _symmetric(config: Fields, overrides: list[Fields]) -> bool | None:
     return sym if all(part.values.get("sym", sym) == sym for part in overrides) else None
 
 
-def _fp8(config: Fields) -> Declared:
+def _fp8(config: Fields) -> QuantConfig:
     config.require({"weight_block_size": ([FP8_BLOCK, FP8_BLOCK],), "fmt": ("e4m3", "float8_e4m3fn")})
-    return Declared((config.values["quant_method"].replace("-", "_"),), 8)
+    return QuantConfig((config.values["quant_method"].replace("-", "_"),), 8)
 
 
-def _gptq(config: Fields) -> Declared:
+def _gptq(config: Fields) -> QuantConfig:
     layouts, overrides = ("gptq", "gptq_v2"), _parts(config, "dynamic")
     config.require({"checkpoint_format": layouts, "format": layouts, "pack_dtype": ("int32",)})
     config.require({"is_marlin_format": (False,), "rotation": (None,), "adapter": (None,)})
     for part in (config, *overrides):
         part.require({"bits": BITS})
     is_v1 = "gptq_v2" not in (config.values.get("checkpoint_format"), config.values.get("format"))
-    return Declared(_GPTQ_NAMES, config.values.get("bits", 4), int(is_v1), _symmetric(config, overrides))
+    return QuantConfig(_GPTQ_NAMES, config.values.get("bits", 4), int(is_v1), _symmetric(config, overrides))
 
 
-def _auto_round(config: Fields) -> Declared:
+def _auto_round(config: Fields) -> QuantConfig:
     config.require({"packing_format": tuple(_AUTO_ROUND), "data_type": ("int", "int_sym", "int_asym", "nv_fp")})
     config.require({"bits": BITS, "rotation_config": ({},), "hadamard_config": ({},)})
     for part in (overrides := _parts(config, "extra_config")):
         part.require({"bits": (*BITS, 16, 32)})
     layout = _AUTO_ROUND[config.values.get("packing_format", "auto_round:auto_gptq")]
     names = ("auto-round", "auto_round", "inc", *layout)
-    return Declared(names, config.values.get("bits", 4), int("gptq" in layout), _symmetric(config, overrides))
+    return QuantConfig(names, config.values.get("bits", 4), int("gptq" in layout), _symmetric(config, overrides))
 
 
-def _awq(config: Fields) -> Declared:
+def _awq(config: Fields) -> QuantConfig:
     config.require({"version": ("gemm", "GEMM"), "format": ("gemm", "GEMM"), "bits": (4,)})
-    return Declared(_AWQ_NAMES, 4)
+    return QuantConfig(_AWQ_NAMES, 4)
 
 
-def _compressed(config: Fields) -> Declared:
+def _compressed(config: Fields) -> QuantConfig:
     config.require({"format": (*_COMPRESSED, "mixed-precision"), "transform_config": ({},)})
     Fields(f"{config.file}: sparsity_config", config.section("sparsity_config")).require({"format": ("dense",)})
     bits = [8]
@@ -121,19 +121,19 @@ def _compressed(config: Fields) -> Declared:
         group.require({"format": _COMPRESSED})
         (weights := Fields(config.file, group.section("weights"))).require({"num_bits": BITS})
         bits.append(weights.values.get("num_bits", 8))
-    return Declared(("compressed-tensors",), min(bits))
+    return QuantConfig(("compressed-tensors",), min(bits))
 
 
-def _modelopt(config: Fields) -> Declared:
+def _modelopt(config: Fields) -> QuantConfig:
     names = []
     for part in (config, *_parts(config, "quantized_layers")):
         if (algorithm := part.get("quant_algo", str, "FP8").upper()) not in _MODELOPT:
             raise part.refuse("quant_algo", f"jgdn reads {', '.join(_MODELOPT)}")
         names.append(_MODELOPT[algorithm])
-    return Declared((*dict.fromkeys(names), "modelopt"), 8 if names[0].endswith("8") else 4)
+    return QuantConfig((*dict.fromkeys(names), "modelopt"), 8 if names[0].endswith("8") else 4)
 
 
-_METHODS: dict[str, Callable[[Fields], Declared]] = {
+_METHODS: dict[str, Callable[[Fields], QuantConfig]] = {
     "fp8": _fp8,
     "fbgemm-fp8": _fp8,
     "gptq": _gptq,

@@ -15,24 +15,17 @@ import jax.numpy as jnp
 import msgspec
 import numpy as np
 
-from jgdn.checkpoint.errors import CheckpointError, some
-from jgdn.checkpoint.settings import Fields, read_json, refuse_pointer
-from jgdn.checkpoint.tensor import FLOAT32, FP8, Tensor
+from jgdn.checkpoint.errors import CheckpointError, first_few, reading
+from jgdn.checkpoint.settings import Fields, read_json
+from jgdn.checkpoint.tensor import FP8, Tensor
 
 logger = logging.getLogger(__name__)
 
 INDEX = "model.safetensors.index.json"
 SINGLE = "model.safetensors"
-_DTYPES: dict[str, np.dtype] = {
-    "F32": FLOAT32,
-    "F16": np.dtype(np.float16),
-    "BF16": np.dtype(jnp.bfloat16),
-    "F8_E4M3": FP8,
-    "I32": np.dtype("i4"),
-    "I64": np.dtype("i8"),
-    "U32": np.dtype("u4"),
-    "I8": np.dtype("i1"),
-    "U8": np.dtype("u1"),
+_DTYPES: dict[str, np.dtype] = {"BF16": np.dtype(jnp.bfloat16), "F8_E4M3": FP8}
+_DTYPES |= {
+    name: np.dtype(f"{name[0].lower()}{int(name[1:]) // 8}") for name in ["F32", "F16", "I32", "I64", "U32", "I8", "U8"]
 }
 _WeightMap = Annotated[dict[str, str], msgspec.Meta(min_length=1)]
 _MAX_HEADER = 100_000_000  # the format's own limit
@@ -61,7 +54,7 @@ def has_mtp_head(names: Iterable[str]) -> bool:
 
 
 def is_wanted(name: str, tower: bool) -> bool:
-    """A tensor of the vision tower or of the text model, but not a buffer that is computed from the config."""
+    """Whether a tensor is the vision tower's (with `tower`) or else the text model's. RoPE's buffers are neither."""
     return short_name(name).startswith(("visual.", "vision_tower.")) == tower and not name.endswith("_emb.inv_freq")
 
 
@@ -79,7 +72,7 @@ def read_index(folder: Path) -> dict[str, str]:
 
 
 def read_folder(folder: Path, *, only_mtp: bool = False) -> dict[str, Tensor]:
-    """The text model's tensors by their names on disk. With `only_mtp`, the other shards need not be there."""
+    """The text model's tensors by their names on disk. With `only_mtp`, the other files need not be there."""
     present = sorted(file.name for file in folder.glob("[!.]*.safetensors"))
     index = read_index(folder)
     if SINGLE in present and SINGLE not in index.values():
@@ -87,11 +80,11 @@ def read_folder(folder: Path, *, only_mtp: bool = False) -> dict[str, Tensor]:
     elif index:
         files = sorted({file for name, file in index.items() if is_mtp(name) or not only_mtp})
     else:
-        files = sorted({shard for file in present for shard in _siblings(file)})
+        files = sorted({each for file in present for each in _siblings(file)})
         if not files:
             raise CheckpointError(_no_weights(folder))
     if missing := [file for file in files if not (folder / file).exists()]:
-        raise CheckpointError(f"{folder} lacks {some(missing)}. Was the download interrupted?")
+        raise CheckpointError(f"{folder} lacks {first_few(missing)}. Was the download interrupted?")
 
     tensors: dict[str, Tensor] = {}
     for file in files:
@@ -101,7 +94,7 @@ def read_folder(folder: Path, *, only_mtp: bool = False) -> dict[str, Tensor]:
             if name not in tensors or index[name] == file:
                 tensors[name] = tensor
 
-    # A head that was added later sits in a file that the index does not know.
+    # An MTP head that was added later is in a file that the index does not list.
     for file in sorted(set(present) - set(files) - set(index.values())):
         head = {} if has_mtp_head(tensors) else read_header(folder / file)
         if head and all(map(is_mtp, head)):
@@ -123,7 +116,7 @@ def read_tower(folder: Path) -> dict[str, Tensor]:
 
 
 def _siblings(file: str) -> list[str]:
-    """Every shard of the set that a name such as model-00002-of-00004.safetensors belongs to."""
+    """Every file of the set that a name such as model-00002-of-00004.safetensors belongs to."""
     if not (match := re.fullmatch(r"(.*-)(\d+)(-of-(\d{1,5})\.safetensors)", file)):
         return [file]
     return [file, *(f"{match[1]}{i:0{len(match[2])}}{match[3]}" for i in range(1, int(match[4]) + 1))]
@@ -131,27 +124,21 @@ def _siblings(file: str) -> list[str]:
 
 def _no_weights(folder: Path) -> str:
     if pickles := [file.name for file in sorted(folder.iterdir()) if file.suffix in (".bin", ".pt", ".pth")]:
-        return f"{folder} has only pickles ({some(pickles)}), which can run code. Save the model as safetensors."
+        return f"{folder} has only pickles ({first_few(pickles)}), which can run code. Save the model as safetensors."
     return f"{folder} has no .safetensors files. To run its shape on random weights, use --load-format dummy."
 
 
 def read_header(file: Path, *, tower: bool = False) -> dict[str, Tensor]:
-    """The text model's tensors, or else the vision tower's."""
-    try:
-        size = file.stat().st_size
-        with file.open("rb") as stream:
-            opening = stream.read(64)
-            refuse_pointer(file, opening)
-            length = int.from_bytes(opening[:8], "little")
-            if size > 8 and (length > _MAX_HEADER or opening[8:9] != b"{"):
-                raise CheckpointError(f"{file} is not a safetensors file: it starts with {opening[:16]!r}")
-            if size <= 8 or size < 8 + length:
-                raise CheckpointError(f"{file} is cut off inside its header, at {size:,} bytes. Download it again.")
-            stream.seek(8)
-            text = stream.read(length)
-    except OSError as error:
-        raise CheckpointError(f"{file} cannot be read: {error.strerror}") from error
-
+    """One file's tensors: the text model's, or with `tower` the vision tower's."""
+    with reading(file) as stream:
+        size, opening = file.stat().st_size, stream.read(16)
+        length = int.from_bytes(opening[:8], "little")
+        if size > 8 and (length > _MAX_HEADER or opening[8:9] != b"{"):
+            raise CheckpointError(f"{file} is not a safetensors file: it starts with {opening!r}")
+        if size <= 8 or size < 8 + length:
+            raise CheckpointError(f"{file} is cut off inside its header, at {size:,} bytes. Download it again.")
+        stream.seek(8)
+        text = stream.read(length)
     try:
         entries = msgspec.convert({n: e for n, e in json.loads(text).items() if n != "__metadata__"}, dict[str, _Entry])
     except (ValueError, msgspec.ValidationError) as error:
