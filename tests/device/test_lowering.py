@@ -50,10 +50,8 @@ def test_it_lowers(shape, quantization, devices, bucket):
     [("27B", H100, 8, Bucket(8, 1, False, 1)), ("35B-A3B", H100._replace(only_portable=True), 1, DECODE)],
 )
 def test_int4_and_an_fp8_cache_lower_on_hopper_and_on_the_portable_kernels_alone(shape, card, devices, bucket):
-    programs, kernels = (
-        abstract_programs(SHAPES[shape], [bucket], devices=devices, quantization="int4", fp8_pages=True),
-        Kernels(card),
-    )
+    config, kernels = replace(SHAPES[shape], kv_scales=((0.5, 0.25), (1.0, 1.0))), Kernels(card)
+    programs = abstract_programs(config, [bucket], devices=devices, quantization="int4", fp8_pages=True)
     for name in ("forward", "finish"):
         programs[name, bucket].trace(kernels).lower(lowering_platforms=("cuda",))
     assert not kernels.fallbacks and not kernels.failed
