@@ -34,16 +34,16 @@ SAMPLED_ROWS = 4_096  # from which the head's statistics are estimated
 
 
 class DraftHead(struct.PyTreeNode):
-    """head[ids] ≈ coefficients @ basis + residual × channel_scale, plus one row that moves every logit alike."""
+    """head[ids] ≈ coefficients.T @ basis + residual × channel_scale, plus one row that moves every logit alike."""
 
     basis: Any  # [OUTLIERS + COMPONENTS, D]
-    coefficients: Any  # [N, OUTLIERS + COMPONENTS]
+    coefficients: Any  # [OUTLIERS + COMPONENTS, N]
     residual: TwoBit  # [N, D]
     channel_scale: Any  # f32[D]  0 for the outliers
     ids: Any  # i32[N]  the token of each row, stripe after stripe
 
 
-SPECS = DraftHead(P(), P(AXIS), TwoBit(P(AXIS), P(AXIS)), P(), P(AXIS))
+SPECS = DraftHead(P(), P(None, AXIS), TwoBit(P(AXIS), P(AXIS)), P(), P(AXIS))
 
 
 def draftable(vocab: int, leading: int | None, devices: int) -> jax.Array:
@@ -72,7 +72,7 @@ def build(head: Any, norm_gain: jax.Array, ids: jax.Array) -> DraftHead:
 
     stripes = lax.map(compress, ids.reshape(STRIPES, -1))
     coefficients, residual = jax.tree.map(lambda x: x.reshape(len(ids), *x.shape[2:]), stripes)
-    return DraftHead(basis, coefficients, residual, scale, ids)
+    return DraftHead(basis, coefficients.T, residual, scale, ids)
 
 
 def _remove_leading_component(rows: jax.Array, start: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -86,10 +86,13 @@ def _remove_leading_component(rows: jax.Array, start: jax.Array) -> tuple[jax.Ar
     return rows - jnp.outer(rows @ direction, direction), direction
 
 
-def approximate_logits(kernels: Kernels, hidden: jax.Array, head: DraftHead) -> jax.Array:
-    """f32[T, N]"""
-    exact = matmul(matmul(hidden, head.basis), head.coefficients)
-    return kernels(rough_logits, (hidden * head.channel_scale).astype(hidden.dtype), head.residual) + exact
+def approximate_logits(kernels: Kernels, hidden: jax.Array, head: DraftHead, rows: int) -> jax.Array:
+    """f32[rows, N], for the first rows of `hidden`. The others are padding for the kernel."""
+    rough = kernels(rough_logits, (hidden * head.channel_scale).astype(hidden.dtype), head.residual)[:rows]
+    projected = (hidden[:rows, None].astype(jnp.float32) * head.basis).sum(axis=-1)  # cuBLAS is slow at this shape
+    if rows == 1:  # XLA fuses this form into whatever reads the logits
+        return rough + sum(weight * row for weight, row in zip(projected[0], head.coefficients, strict=True))
+    return rough + matmul(projected.astype(hidden.dtype), head.coefficients.T)
 
 
 def finalists(logits: jax.Array, ids: jax.Array, rows: Rows, position: jax.Array) -> jax.Array:

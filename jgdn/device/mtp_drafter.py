@@ -72,9 +72,10 @@ class MTPDrafter(Drafter):
     ) -> jax.Array:
         """i32[R]: the draft after the `earlier` ones, drawn with the noise, penalties and filters that the model's own
         draw at `position` will have."""
-        count, score = len(position), partial(draft_head.approximate_logits, model.module.kernels)
+        count = len(position)
+        score = partial(draft_head.approximate_logits, model.module.kernels, rows=count)
         rough = on_shards(model.mesh, score, (P(), draft_head.SPECS), P(None, AXIS))(hidden, head)
-        ids = draft_head.finalists(rough[:count], head.ids, rows, position)
+        ids = draft_head.finalists(rough, head.ids, rows, position)
         logits = model.method("logits_of", (P(), P()), P())(hidden[:count], ids)
         seen, bias = (table[rows.slot[:, None], ids] for table in (penalties.seen, penalties.bias))
         seen += 2 * (ids[..., None] == earlier[:, None]).sum(axis=-1)

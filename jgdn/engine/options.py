@@ -18,7 +18,8 @@ from jgdn.model.vision_config import VisionConfig
 from jgdn.text.image_options import bounded, media_folder, most_images
 
 MOST_REQUESTS = 32  # unless max_num_seqs says otherwise
-Positive, Drafts = Annotated[int, Meta(ge=1)], Annotated[int, Meta(ge=0)]
+Positive = Annotated[int, Meta(ge=1)]
+Drafts = Annotated[int, Meta(ge=0)]
 
 
 def count(text: str) -> int | None:

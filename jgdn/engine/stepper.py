@@ -133,7 +133,7 @@ class Stepper:
     def _read(self, plan: ScheduledStep, flight: Flight) -> None:
         steps, width = flight.results(), plan.table.bucket.width
         self._counter.read(plan.table.bucket, flight.steps, time.monotonic())
-        drawn, prompt = jax.device_get((flight.logprobs, flight.prompt_logprobs))
+        (values, ids), prompt = jax.device_get((flight.logprobs or (None, None), flight.prompt_logprobs))
         kinds, yields = plan.table.rows["kind"].tolist(), plan.table.rows["samples"].tolist()
         for row, request in plan.live():
             request.in_flight -= yields[row]
@@ -145,7 +145,7 @@ class Stepper:
                 if accepted == NOT_FINITE:
                     self._fail(output, EngineError(NOT_FINITE_LOGITS))
                 elif accepted:
-                    scores = None if count is None else _logprobs(*(x[row, :accepted] for x in drawn), count=count)
+                    scores = None if count is None else _logprobs(values[row, :accepted], ids[row, :accepted], count)
                     offered = min(len(output.drafts), width - 1) if kinds[row] == DECODE else 0
                     self._take(output, tokens[:accepted], offered, tokens[width:], scores)
 

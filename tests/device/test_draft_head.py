@@ -31,8 +31,10 @@ def trained(request):
     hidden = torch.cat([model.model(torch.tensor([tokenizer.encode(text)[:250]]))[0][0] for text in TEXTS])
     weight, gain = jnp.asarray(model.lm_head.weight.numpy(), jnp.bfloat16), model.model.norm.weight.numpy()
     head = jax.jit(draft_head.build)(weight, gain, draft_head.draftable(len(weight), None, 1))
-    approximate = jax.jit(draft_head.approximate_logits, static_argnums=0)
-    rough = approximate(REFERENCES, jnp.asarray(hidden.numpy(), jnp.bfloat16), head)
+    approximate = jax.jit(draft_head.approximate_logits, static_argnums=(0, 3))
+    rough = approximate(REFERENCES, jnp.asarray(hidden.numpy(), jnp.bfloat16), head, len(hidden))
+    alone = approximate(REFERENCES, jnp.asarray(hidden[:8].numpy(), jnp.bfloat16), head, 1)
+    np.testing.assert_allclose(alone[0], rough[0], rtol=2**-7, atol=0.25)  # one row takes another form
     return model.lm_head(hidden).numpy(), rough, head.ids
 
 
