@@ -30,35 +30,32 @@ class Inventory:
 
     def __init__(self, source: Path, tensors: dict[str, Tensor], quant: QuantConfig):
         self._source, self._quant = source, quant
-        self._left: dict[str, Tensor] = {}  # those not yet taken, by short name
+        self.left: dict[str, Tensor] = {}  # those not yet taken, by short name
         for name, tensor in tensors.items():
             if name.rpartition(".")[2] in formats.UNUSED:
                 continue
-            if (other := self._left.setdefault(short_name(name), tensor)) is not tensor:
+            if (other := self.left.setdefault(short_name(name), tensor)) is not tensor:
                 raise CheckpointError(f"{source} has the same tensor twice, as {other.name} and {name}")
-        layers = [tensor.name for short, tensor in self._left.items() if short.startswith("layers.")]
+        layers = [tensor.name for short, tensor in self.left.items() if short.startswith("layers.")]
         self._prefix = layers[0].partition("layers.")[0] if layers else "model."
         self._faults: dict[str, list[str]] = {"missing": [], "misshapen": []}
 
-    def __contains__(self, name: str) -> bool:
-        return name in self._left
-
     def has_weight(self, module: str) -> bool:
-        return any(f"{module}.{part}" in self for part in ("weight", "weight_packed", "qweight"))
+        return any(f"{module}.{part}" in self.left for part in ("weight", "weight_packed", "qweight"))
 
     def weight(self, module: str, *shape: int) -> Tensor | Packed:
         """A module's weight, in whichever format it has."""
-        own = formats.Module(module, _full_name(module, self._prefix), shape, self._left, self._quant)
+        own = formats.Module(module, _full_name(module, self._prefix), shape, self.left, self._quant)
         quantised = formats.find(own)
         # Some packers give every module a bias, of zeros.
         if quantised and "bias" in own and not own.peek("bias").whole().any():
-            del self._left[f"{module}.bias"]
+            del self.left[f"{module}.bias"]
         return quantised or self.take(f"{module}.weight", *shape)
 
     def take(self, name: str, *shape: int) -> Tensor:
         """A plain or block FP8 tensor. A fault is only noted, so that `close` can report them all."""
         stand_in = Tensor(name, self._source, 0, FLOAT32, shape)
-        if (tensor := self._left.pop(name, None)) is None:
+        if (tensor := self.left.pop(name, None)) is None:
             self._faults["missing"].append(_full_name(name, self._prefix))
             return stand_in
         if tensor.dtype.kind in "iu":
@@ -72,9 +69,9 @@ class Inventory:
 
     def close(self) -> None:
         """Refuses what was noted. Left-over MTP tensors are another engine's drafter's, and cannot change a reply."""
-        if unused := [tensor.name for name, tensor in self._left.items() if is_mtp(name)]:
+        if unused := [tensor.name for name, tensor in self.left.items() if is_mtp(name)]:
             logger.warning("%s has drafter tensors that jgdn does not use: %s", self._source, first_few(unused))
-        faults = self._faults | {"left-over": [tensor.name for name, tensor in self._left.items() if not is_mtp(name)]}
+        faults = self._faults | {"left-over": [tensor.name for name, tensor in self.left.items() if not is_mtp(name)]}
         if problems := [f"{kind} tensors: {first_few(names)}" for kind, names in faults.items() if names]:
             raise CheckpointError(f"{self._source} does not match the model's config.json: {'; '.join(problems)}")
 
@@ -146,7 +143,7 @@ def _find(inventory: Inventory, parameter: Parameter) -> Matrix:
         return Matrix.of(inventory.take(name, *stored_shape), transposed=_is_convolution(parameter))
     modules = _module_rows(parameter)
     fused = prefix + (parameter.fused_name or parameter.sections[0].name)
-    if len(shape) == 3 and fused in inventory:  # transformers' stacked experts are bare tensors, not modules
+    if len(shape) == 3 and fused in inventory.left:  # transformers' stacked experts are bare tensors, not modules
         return Matrix.of(inventory.take(fused, *shape))
     if parameter.fused_name and inventory.has_weight(fused):
         tensor, groups = inventory.weight(fused, *shape), range(parameter.fused_groups)

@@ -64,10 +64,9 @@ def read_index(folder: Path) -> dict[str, str]:
         return {}
     files: dict[str, str] = Fields(folder / INDEX, read_json(folder / INDEX)).get("weight_map", _WeightMap)
     for file in set(files.values()):
-        if PurePosixPath(file).is_absolute() or ".." in PurePosixPath(file).parts:
-            raise CheckpointError(f"{folder / INDEX} names {file}, which is outside the checkpoint's folder")
-        if not file.endswith(".safetensors"):
-            raise CheckpointError(f"{folder / INDEX} names {file}, which is not a safetensors file")
+        path = PurePosixPath(file)
+        if path.is_absolute() or ".." in path.parts or path.suffix != ".safetensors":
+            raise CheckpointError(f"{folder / INDEX} names {file}: not safetensors, or outside the checkpoint's folder")
     return files
 
 

@@ -6,7 +6,7 @@ The text model runs even if the tower's config or tensors do not fit, so `open_t
 import logging
 import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -45,8 +45,12 @@ class Tower:
         """Refuses tensors that are not exactly the tower's."""
         if not tensors:
             raise CheckpointError("its tensors are missing. If this folder is a conversion, convert the source again")
-        inventory, matrices = Inventory(source, tensors, quant), {}
-        for name, shape in sorted(cls(config)._stored_shapes()):  # biases first, or `weight` drops those of zeros
+        tower, inventory, matrices = cls(config), Inventory(source, tensors, quant), {}
+        c = tower.vision
+        leaves = flatten_dict(tower.abstract(jnp.float32))
+        shapes = {name: leaf.shape[len(path) - 1 :] for path, leaf in leaves.items() for name in tower._names(path)}
+        shapes[_PATCH_EMBED] = c.hidden_size, 3, c.temporal_patch_size, c.patch_size, c.patch_size
+        for name, shape in sorted(shapes.items()):  # biases first, or `weight` drops those of zeros
             module = name.removesuffix(".weight")
             found = inventory.weight(module, *shape) if len(shape) == 2 else inventory.take(name, *shape)
             matrices[name] = Matrix.of(found)
@@ -78,14 +82,7 @@ class Tower:
     def read(self) -> dict[str, np.ndarray]:
         """Its tensors by name, as a converted folder stores them."""
         assert self.matrices
-        return {name: self.matrices[name].whole().reshape(shape) for name, shape in self._stored_shapes()}
-
-    def _stored_shapes(self) -> Iterator[tuple[str, tuple[int, ...]]]:
-        c = self.vision
-        convolution = c.hidden_size, 3, c.temporal_patch_size, c.patch_size, c.patch_size
-        for path, leaf in flatten_dict(self.abstract(jnp.float32)).items():
-            for name in self._names(path):
-                yield name, convolution if name == _PATCH_EMBED else leaf.shape[len(path) - 1 :]
+        return {name: matrix.whole().reshape(matrix.ranges[0].tensor.shape) for name, matrix in self.matrices.items()}
 
     def _names(self, path: tuple[str, ...]) -> list[str]:
         """The tensors that a parameter is made of. It is named as they are, with _ for each dot. Blocks are stacked."""

@@ -9,7 +9,6 @@ from enum import Enum, auto
 from itertools import zip_longest
 from typing import Any, NamedTuple
 
-import flax.linen as nn
 import jax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
@@ -45,7 +44,7 @@ class Parameter:
     sections: tuple[Section, ...]
     split: int | None = None  # ROWS or COLUMNS. Without one, every device holds it whole
     gain: float = 0.5  # a new matrix makes its input so many times as large
-    init: Callable[..., jax.Array] = nn.initializers.zeros  # of one that is SMALL
+    init: Callable[..., jax.Array] = jax.nn.initializers.zeros  # of one that is SMALL
     fused_name: str = ""  # of the one module that holds all its sections, in checkpoints that have it
     fused_groups: int = 1  # that module holds a part of each section in turn, so many times
     path: KeyPath = ()  # these two are filled in by `Part.parameters`

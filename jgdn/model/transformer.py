@@ -111,12 +111,12 @@ class Transformer(Part):
         return hidden, pages.replace(layer=None)
 
     def logits(self, hidden: jax.Array) -> jax.Array:
-        """The logits f32[..., vocab], or a device's shard of that."""
-        return self.run(head_logits, hidden, self._output_head)
+        """The logits f32[..., vocab], or a device's shard of that. A tied model's head is its embedding."""
+        return self.run(head_logits, hidden, getattr(self, "head", self.embed))
 
     def logits_of(self, hidden: jax.Array, ids: jax.Array) -> jax.Array:
         """The logits f32[T, N] of only some ids, i32[T, N]."""
-        logits = (self._rows(self._output_head, ids).astype(jnp.float32) * hidden[:, None]).sum(axis=-1)
+        logits = (self._rows(getattr(self, "head", self.embed), ids).astype(jnp.float32) * hidden[:, None]).sum(axis=-1)
         return jax.lax.psum(logits, self.axis) if self.is_split else logits
 
     def embedded(self, ids: jax.Array, image_rows: jax.Array | None = None) -> jax.Array:
@@ -125,10 +125,6 @@ class Transformer(Part):
             of_images = image_rows[jnp.maximum(-1 - ids, 0)]
             return jnp.where(ids[:, None] < 0, of_images, self.embedded(jnp.maximum(ids, 0)))
         return self.all_reduce(self._rows(self.embed, ids)[None])[0].astype(self.dtype)
-
-    @property
-    def _output_head(self) -> Weight:
-        return self.embed if self.config.tie_word_embeddings else self.head
 
     def _encode_images(self, ids: jax.Array, pixel_values: Any, image_grid_thw: Any) -> tuple[jax.Array, ImageTokens]:
         if not (vision := self.config.vision):

@@ -119,7 +119,7 @@ def test_running_requests_end_on_the_old_weights_and_later_ones_wait_for_the_new
 
     def once_the_update_waits(scheduler):
         if scheduler.waiting and not sent:
-            eventually(lambda: engine._loop._in_order or not engine._loop._commands.empty())
+            eventually(lambda: engine._loop._backlog or not engine._loop._commands.empty())
             sent.extend(submit(engine, PROMPT, **SAMPLING) for _ in range(2))
             sent[1].cancel()
 

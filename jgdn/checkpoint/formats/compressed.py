@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jgdn.checkpoint.formats import modelopt
-from jgdn.checkpoint.formats.module import FLOATS, WORDS, Module, split, unless_constant
+from jgdn.checkpoint.formats.module import FLOATS, WORDS, Module, split, unless_constant, unpacking
 from jgdn.checkpoint.packed import Packed
 from jgdn.checkpoint.tensor import FP8, Tensor
 from jgdn.model.parameter import scale_shape
@@ -29,11 +29,8 @@ def read_packed(module: Module) -> Packed:
 
         zeros = unless_constant(all_zeros, code)
 
-    def fields(start: int, count: int) -> np.ndarray:
-        return split(weights.read(start, count), code.bits)
-
     group = module.group("weight_scale", groups)
-    order = module.order("weight_g_idx", group)
+    order, fields = module.order("weight_g_idx", group), unpacking(weights.read, code.bits)
     return Packed(module.shape, code, group, fields, scales, stored.dtype, zeros, order=order)
 
 

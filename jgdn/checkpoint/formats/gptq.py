@@ -3,7 +3,7 @@
 import numpy as np
 
 from jgdn.checkpoint.formats.config import QuantConfig
-from jgdn.checkpoint.formats.module import FLOATS, WORDS, Module, split, unless_constant
+from jgdn.checkpoint.formats.module import FLOATS, WORDS, Module, split, unless_constant, unpacking
 from jgdn.checkpoint.packed import Packed, Reader
 from jgdn.checkpoint.tensor import Tensor
 from jgdn.pallas.grouped import Code
@@ -31,9 +31,5 @@ def read(module: Module) -> Packed:
     code, group = module.integer_code("qweight", weights.rows, columns), module.group("scales", scales.rows)
     stored = module.take("qzeros", WORDS, scales.rows, -(-rows * code.bits // 32))
     zeros = _zero_points(stored, code, rows, module.quant)
-    order = module.order("g_idx", group)
-
-    def fields(start: int, count: int) -> np.ndarray:
-        return split(weights.columns(start, count), code.bits)
-
+    order, fields = module.order("g_idx", group), unpacking(weights.columns, code.bits)
     return Packed(module.shape, code, group, fields, scales.columns, scales.dtype, zeros, order=order)

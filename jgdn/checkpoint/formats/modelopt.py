@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from jgdn.checkpoint.formats.module import FLOATS, Module, split
+from jgdn.checkpoint.formats.module import FLOATS, Module, unpacking
 from jgdn.checkpoint.packed import Packed
 from jgdn.checkpoint.tensor import FLOAT32
 from jgdn.pallas.grouped import E2M1
@@ -17,12 +17,9 @@ def read_nvfp4(module: Module, values: str = "weight", whole: str = "weight_scal
     if count > 1:
         raise module.refuse(whole, "has several values for a row")
 
-    def fields(start: int, count: int) -> np.ndarray:
-        return split(weights.read(start, count), 4)
-
     def factor(start: int, count: int) -> np.ndarray:
         with np.errstate(divide="ignore"):
             return stored.checked(overall(start, count).astype(FLOAT32) ** np.float32(-1 if divides else 1))
 
     group = module.group("weight_scale", scales.shape[-1])
-    return Packed(module.shape, E2M1, group, fields, scales.read, scales.dtype, factor=factor)
+    return Packed(module.shape, E2M1, group, unpacking(weights.read, 4), scales.read, scales.dtype, factor=factor)

@@ -24,6 +24,10 @@ def split(packed: np.ndarray, bits: int) -> np.ndarray:
     return ((pairs | pairs << 4) & 0x0F0F).view(np.uint8)
 
 
+def unpacking(read: Reader, bits: int) -> Reader:
+    return lambda start, count: split(read(start, count), bits)
+
+
 @dataclass(frozen=True)
 class Module:
     short_name: str
