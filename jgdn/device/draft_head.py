@@ -90,7 +90,8 @@ def approximate_logits(kernels: Kernels, hidden: jax.Array, head: DraftHead, row
     """f32[rows, N], for the first rows of `hidden`. The others are padding for the kernel."""
     rough = kernels(rough_logits, (hidden * head.channel_scale).astype(hidden.dtype), head.residual)[:rows]
     projected = (hidden[:rows, None].astype(jnp.float32) * head.basis).sum(axis=-1)  # cuBLAS is slow at this shape
-    if rows == 1:  # XLA fuses this form into whatever reads the logits
+    if rows == 1:  # XLA fuses this form into whatever reads the logits. The barrier keeps `projected` one kernel
+        projected = lax.optimization_barrier(projected)
         return rough + sum(weight * row for weight, row in zip(projected[0], head.coefficients, strict=True))
     return rough + matmul(projected.astype(hidden.dtype), head.coefficients.T)
 
