@@ -7,13 +7,15 @@ from collections.abc import Iterator
 
 from scripts.bench import Row, in_subprocess
 
-_PREFILL = "--prefill 100 2048 8192"
 CASES = [  # the shape, its quantisation, the number of drafts, and other flags of `decode`
-    ("27B", "fp8", 0, f"--batch 1 32 128 --context 1024 {_PREFILL}"),
-    *(("27B", "fp8", drafts, "--batch 1 8 32") for drafts in (3, 8)),
-    ("35B-A3B", "fp8", 0, f"--batch 1 8 32 {_PREFILL}"),
-    *(("35B-A3B", "fp8", drafts, "--batch 1 8 32") for drafts in (3, 8)),
-    *((shape, None, 0, "--batch 1 32") for shape in ("4B", "0.8B")),
+    ("27B", "fp8", 0, "--batch 1 32 128 --context 1024"),
+    ("27B", "fp8", 3, "--batch 1 8 32 --prefill 100 2048 8192 32768 131072"),
+    ("27B", "fp8", 3, "--batch 1 8 --context 32768"),
+    ("27B", "fp8", 8, "--batch 1 8 32"),
+    *(("27B", "fp8", drafts, f"--context {context}") for drafts, context in [(3, 131_072), (8, 32_768), (8, 131_072)]),
+    ("35B-A3B", "fp8", 3, "--batch 1 8 32 --prefill 100 2048 8192"),
+    ("35B-A3B", "fp8", 3, "--context 32768"),
+    ("0.8B", None, 0, "--batch 1 32"),
 ]
 SMALL_CARDS = [
     *(
