@@ -39,7 +39,7 @@ class FromHost(NamedTuple):
 class EncodeImage(NamedTuple):
     """Runs the vision tower. Its output stays until the next image's takes its place."""
 
-    patches: np.ndarray  # u8[N, y, x, 3]
+    patches: np.ndarray  # u8[N, frames × y, x, 3]. A still image has one frame
     grid: tuple[int, int]  # rows and columns of patches
 
 

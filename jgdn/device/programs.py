@@ -208,7 +208,8 @@ def _images(shapes: Shapes, cache: Cache) -> Iterator[Program]:
         return on_shards(shapes.mesh, run, P(), P())(*arguments)
 
     for tokens in reversed(shapes.image_sizes):
-        pixels = shapes.array(jnp.uint8, tokens * config.vision.token_patches, side * side * 3)
+        frame = shapes.array(jnp.uint8, tokens * config.vision.token_patches, side * side * 3)
+        pixels = [frame] * config.vision.temporal_patch_size
         inputs: tuple[Any, ...] = shapes.tower, encoded, pixels, shapes.array(jnp.int32, 2)
         yield Program(("encode_image", tokens), encode, inputs, whole, (1,), keep_unused=True)
     inputs = cache.image_rows, encoded, shapes.array(jnp.int32, 3)

@@ -231,12 +231,15 @@ class Runner:
         self.cache = self.program(name)(self.cache, *arguments)
 
     def _encode(self, image: EncodeImage) -> None:
-        assert self.shapes.config.vision
-        each, patches = self.shapes.config.vision.token_patches, image.patches.reshape(len(image.patches), -1)
+        vision = self.shapes.config.vision
+        assert vision
+        each, patches = vision.token_patches, image.patches.reshape(len(image.patches), -1, 3 * vision.patch_size**2)
         tokens = next(size for size in self.shapes.image_sizes if size * each >= len(patches))
-        padded = np.pad(patches, ((0, tokens * each - len(patches)), (0, 0)))
+        padding = (0, tokens * each - len(patches)), (0, 0)
+        frames = [jax.device_put(np.pad(frame, padding), self._whole) for frame in patches.swapaxes(0, 1)]
+        pixels = frames * (vision.temporal_patch_size // len(frames))  # a still image is sent once, and fills them all
         grid = np.array(image.grid, np.int32)
-        self.encoded = self.program("encode_image", tokens)(self.tower, self.encoded, padded, grid)
+        self.encoded = self.program("encode_image", tokens)(self.tower, self.encoded, pixels, grid)
 
     def _to_host(self, data: jax.Array) -> jax.Array:
         return self._moved(data, data.sharding.with_memory_kind("pinned_host"))

@@ -4,6 +4,7 @@ The tower reads one image at a time, padded to a bucket's size, and leaves its o
 step, the rows that the step reads are copied from there. Neither buffer ever moves or is freed.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -21,10 +22,11 @@ def image_buckets(most_tokens: int, cpu: bool) -> tuple[int, ...]:
     return tuple(geometric_sizes(BLOCK if cpu else 4 * BLOCK, round_up(most_tokens, BLOCK), 4 if cpu else 2))
 
 
-def encode(tower: VisionTower, params: Any, encoded: jax.Array, pixels: jax.Array, grid: jax.Array) -> jax.Array:
-    """`pixels` is u8[N, y × x × 3]."""
-    side = tower.vision.patch_size
-    rows: Any = tower.apply({"params": params}, normalised(pixels.reshape(-1, side, side, 3), tower.vision), grid)
+def encode(
+    tower: VisionTower, params: Any, encoded: jax.Array, pixels: Sequence[jax.Array], grid: jax.Array
+) -> jax.Array:
+    """`pixels` has a u8[N, y × x × 3] for each frame of a patch."""
+    rows: Any = tower.apply({"params": params}, normalised(pixels, tower.vision), grid)
     return lax.dynamic_update_slice(encoded, rows, (0, 0))
 
 

@@ -4,6 +4,7 @@ A token is a square of patches. The squares come row by row, and so do the patch
 """
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import flax.linen as nn
@@ -85,10 +86,11 @@ class VisionTower(_VisionPart):
         return self.linear("merger_linear_fc2", x, self.config.hidden_size)
 
 
-def normalised(pixels: jax.Array, config: VisionConfig) -> jax.Array:
-    """From u8[N, y, x, channels] to the tower's patches. A still image fills every frame."""
+def normalised(frames: Sequence[jax.Array], config: VisionConfig) -> jax.Array:
+    """From a u8[N, y × x × channels] for each frame to the tower's patches."""
+    pixels = jnp.stack(frames, axis=1).reshape(len(frames[0]), -1, 3)
     values = (pixels * jnp.float32(config.rescale_factor) - jnp.array(config.image_mean)) / jnp.array(config.image_std)
-    return values.transpose(0, 3, 1, 2)[:, :, None].repeat(config.temporal_patch_size, axis=2).reshape(len(pixels), -1)
+    return values.transpose(0, 2, 1).reshape(len(pixels), -1)
 
 
 def _patch_positions(count: int, grid: jax.Array, merge: int) -> jax.Array:

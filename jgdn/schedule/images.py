@@ -20,9 +20,9 @@ _SECRET = secrets.token_bytes(16)
 
 @dataclass(frozen=True, eq=False)
 class Image:
-    """Decoded and resized."""
+    """A still image, or the frames of a video that the tower reads together: decoded and resized."""
 
-    patches: np.ndarray = field(repr=False)  # u8[N, y, x, 3], in the tower's order
+    patches: np.ndarray = field(repr=False)  # u8[N, frames × y, x, 3], in the tower's order
     rows: int  # of tokens
     columns: int
     merge: int  # patches along a token's side
