@@ -8,10 +8,14 @@ import jgdn
 from jgdn.engine import options
 from jgdn.engine.command import interruptible, leave, version
 
-_COMMANDS = {"serve": "serve.app", "convert": "jgdn.checkpoint.convert"}
+_COMMANDS = {"serve": "serve.app", "run-batch": "serve.batch", "convert": "jgdn.checkpoint.convert"}
 # People who know other engines type these as commands, and do not mean them as prompts.
-_NOT_PROMPTS = {*_COMMANDS, "bench", "chat", "complete", "generate", "help", "run", "run-batch", "server", "version"}
-_EPILOG = "`jgdn serve` starts the server, and `jgdn convert` converts a checkpoint. Each has its own --help."
+_NOT_PROMPTS = {*_COMMANDS, "bench", "chat", "complete", "generate", "help", "run", "server", "version"}
+_USAGE = """jgdn serve MODEL                                        start the server
+       jgdn run-batch --model MODEL -i in.jsonl -o out.jsonl   answer a file of requests
+       jgdn convert MODEL FOLDER                               convert a checkpoint
+       jgdn --model MODEL [--chat] PROMPT                      print one reply"""
+_ABOUT = "Each command has its own --help. These are the flags for printing one reply."
 
 
 def main() -> None:
@@ -21,7 +25,7 @@ def main() -> None:
         importlib.import_module(_COMMANDS[arguments[0]]).main(arguments[1:])
         return
 
-    parser = argparse.ArgumentParser("jgdn", description=__doc__, epilog=_EPILOG)
+    parser = argparse.ArgumentParser("jgdn", _USAGE, _ABOUT)
     parser.add_argument("prompt", nargs="?", default="def read_config(path):\n", help="put -- before one like `serve`")
     parser.add_argument("--version", action="version", version=version())
     parser.add_argument("--model", default="demo", help="demo, a folder or a hub id")
@@ -33,9 +37,8 @@ def main() -> None:
     parser.set_defaults(max_num_seqs=1, warmup=False)  # one request needs few of the programs
     known = parser.parse_known_args(arguments)[0]
     if known.prompt in _NOT_PROMPTS and "--" not in arguments and not known.chat:
-        leave(
-            f"jgdn: the commands are serve and convert, and come first. For a prompt, write: jgdn -- {known.prompt}", 2
-        )
+        commands = ", ".join(_COMMANDS)
+        leave(f"jgdn: the commands are {commands}, and come first. For a prompt, write: jgdn -- {known.prompt}", 2)
     args = parser.parse_args(arguments)
 
     with interruptible("jgdn: interrupted"):

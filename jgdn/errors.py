@@ -16,6 +16,8 @@ FORKED = (
 class RequestError(ValueError):
     """A request that cannot be served. `param` names the field at fault and `code` is OpenAI's code, if it has one."""
 
+    index: int | None = None  # of the prompt at fault, if Python's API was given a list
+
     def __init__(self, message: str, param: str | None = None, code: str | None = None) -> None:
         super().__init__(message)
         self.param = param

@@ -4,9 +4,9 @@ import asyncio
 import contextlib
 import importlib.util
 import logging
-import os
 import signal
 import socket
+import ssl
 import threading
 from typing import TYPE_CHECKING, NoReturn
 
@@ -25,11 +25,7 @@ _DRAINING = "Shutting down: open requests have %g seconds to finish"
 
 
 def serve(launch: Launch, on_interrupt: contextlib.ExitStack) -> None:
-    process.configure_logging()
-    process.raise_file_limit()
-    os.environ.update(launch.environment)
-    for note in launch.notes:
-        log.info(note)
+    process.set_up(launch.settings.log_level, launch.environment, launch.notes)
     try:
         listener = bind(launch.host, launch.port)  # first, since loading a model can take minutes
     except OSError as error:
@@ -47,10 +43,12 @@ def serve(launch: Launch, on_interrupt: contextlib.ExitStack) -> None:
     except (ValueError, OSError, RuntimeError) as error:  # an EngineError is one, and so are Ray's
         leave(f"Cannot serve {launch.model}: {error}")
     process.tune_interpreter()
-    asyncio.run(_serve_engine(engine, settings, listener))
+    asyncio.run(_serve_engine(engine, settings, listener, launch.tls))
 
 
-async def _serve_engine(engine: "Engine", settings: Settings, listener: socket.socket) -> NoReturn:
+async def _serve_engine(
+    engine: "Engine", settings: Settings, listener: socket.socket, tls: ssl.SSLContext | None
+) -> NoReturn:
     loop, task, stop = asyncio.get_running_loop(), asyncio.current_task(), asyncio.Event()
 
     def on_signal() -> None:
@@ -61,8 +59,8 @@ async def _serve_engine(engine: "Engine", settings: Settings, listener: socket.s
     for number in SIGNALS:
         loop.add_signal_handler(number, on_signal)
     with contextlib.suppress(asyncio.CancelledError):
-        async with listening(engine, settings, listener):
-            log.info("Serving %s at %s", settings.model_names[0], url_of(listener))
+        async with listening(engine, settings, listener, tls):
+            log.info("Serving %s at %s", settings.model_names[0], url_of(listener, secure=tls is not None))
             await stop.wait()
             log.info(_DRAINING, settings.shutdown_timeout)
     leave(f"The engine had failed: {engine.error}" if engine.error else None)  # not closed: its thread may be stuck

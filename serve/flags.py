@@ -1,11 +1,12 @@
-"""The server's command line, and the file that --config names."""
+"""The command lines of the server and of run-batch, and the file that --config names."""
 
 import argparse
 import json
 import os
+import ssl
 import sys
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -15,12 +16,14 @@ from jgdn.engine.command import version
 from jgdn.engine.options import Options, add_arguments, from_arguments, json_object
 from jgdn.model.config import SHAPES
 from jgdn.text.thinking import default_settings
-from serve import vllm_flags
+from serve import tls, vllm_flags
 from serve.settings import Settings, environment_keys
 
 # The flags whose own values may look like a model's name.
 _TAKE_PATHS = {"config", "allowed_local_media_path", "allowed_origins", "ray_address"}
 _TAKE_PATHS |= {"mtp_model", "chat_template", "generation_config", "num_speculative_tokens_per_batch_size"}
+_TAKE_PATHS |= {"input_file", "output_file", "root_path", "ssl_certfile", "ssl_keyfile", "ssl_ca_certs"}
+_LOG_LEVELS = "debug", "info", "warning", "error", "critical"
 
 
 @dataclass(frozen=True)
@@ -30,40 +33,62 @@ class Launch:
     model: str
     options: dict[str, Any]  # the engine's keywords
     settings: Settings
-    host: str
-    port: int
-    replicas: int  # on Ray; with 0, the engine runs in the command's own process
-    ray_address: str | None
-    gpus_per_replica: float | None
     environment: dict[str, str]
     notes: list[str]  # one line for each flag that has no effect here
+    # The rest is the server's alone.
+    host: str = ""
+    port: int = 0
+    tls: ssl.SSLContext | None = None
+    replicas: int = 0  # on Ray; with 0, the engine runs in the command's own process
+    ray_address: str | None = None
+    gpus_per_replica: float | None = None
 
 
 def parse(argv: Sequence[str] | None = None, *, replicated: bool = False) -> Launch:
-    """Parses a command line, or exits with a message that names the flag at fault."""
+    """Parses the server's command line, or exits with a message that names the flag at fault."""
     parser = _parser(replicated)
     try:
-        arguments = vllm_flags.normalise(sys.argv[1:] if argv is None else argv)
-        args, typed = parser.parse_args(arguments), parser.parse_args(arguments)
-        if args.config:  # the command line comes second, and so wins
-            from_file = parser.parse_args(vllm_flags.normalise(_config_arguments(parser, args.config)))
-            args = parser.parse_args(arguments, from_file)
-        args.model = next(name for name in (args.model, args.model_flag, "demo") if name is not None)
-        notes = vllm_flags.apply(args)
-        if not (typed.model or typed.model_flag):
-            _check_no_model_swallowed(parser, typed, args.model_flag)
-        options = from_arguments(args)
-        Options(**options)
-        default_settings(args.template_defaults)
-        names = {"model_names": args.served_model_name or [args.model], "api_keys": args.api_key or environment_keys()}
-        settings = msgspec.convert(vars(args) | names, Settings)
+        args, launch = _parse(parser, argv)
+        settings = replace(launch.settings, api_keys=args.api_key or environment_keys())
+        count, context = args.num_replicas if replicated or args.num_replicas > 1 else 0, tls.context_of(args)
+        if count and context:
+            raise ValueError("--ssl-certfile is not supported with replicas. Put a proxy in front for TLS")
     except ValueError as error:
         parser.error(str(error))
-    count = args.num_replicas if replicated or args.num_replicas > 1 else 0
-    ray = count, args.ray_address, args.gpus_per_replica
+    if args.ssl_ca_certs and not args.ssl_cert_reqs:
+        launch.notes.append("--ssl-ca-certs has no effect: clients need no certificate without --ssl-cert-reqs 2.")
+    ray = {"replicas": count, "ray_address": args.ray_address, "gpus_per_replica": args.gpus_per_replica}
+    return replace(launch, settings=settings, host=args.host, port=args.port, tls=context, **ray)
+
+
+def parse_batch(argv: Sequence[str] | None = None) -> tuple[Launch, Path, Path]:
+    """Likewise for run-batch, with its input and its output."""
+    parser = _batch_parser()
+    try:
+        args, launch = _parse(parser, argv)
+        if not (args.input_file and args.output_file):  # not argparse's check, since --config may name them
+            raise ValueError("-i and -o must name the input and the output")
+    except ValueError as error:
+        parser.error(str(error))
+    return launch, Path(args.input_file).expanduser(), Path(args.output_file).expanduser()
+
+
+def _parse(parser: argparse.ArgumentParser, argv: Sequence[str] | None) -> tuple[argparse.Namespace, Launch]:
+    arguments = vllm_flags.normalise(sys.argv[1:] if argv is None else argv)
+    args, typed = parser.parse_args(arguments), parser.parse_args(arguments)
+    if args.config:  # the command line comes second, and so wins
+        from_file = parser.parse_args(vllm_flags.normalise(_config_arguments(parser, args.config)))
+        args = parser.parse_args(arguments, from_file)
+    args.model = next(name for name in (args.model, args.model_flag, "demo") if name is not None)
+    notes = vllm_flags.apply(args)
+    if not (typed.model or typed.model_flag):
+        _check_no_model_swallowed(parser, typed, args.model_flag)
+    options = from_arguments(args)
+    Options(**options)
+    default_settings(args.template_defaults)
+    settings = msgspec.convert(vars(args) | {"model_names": args.served_model_name or [args.model]}, Settings)
     hub = {"HF_HUB_CACHE": args.download_dir, "HF_TOKEN": args.hf_token}
-    environment = {name: value for name, value in hub.items() if value}
-    return Launch(args.model, options, settings, args.host, args.port, *ray, environment, notes)
+    return args, Launch(args.model, options, settings, {name: value for name, value in hub.items() if value}, notes)
 
 
 def _check_no_model_swallowed(parser: argparse.ArgumentParser, typed: argparse.Namespace, in_file: str | None) -> None:
@@ -91,28 +116,62 @@ class _Parser(argparse.ArgumentParser):
         self.exit(2, f"{self.prog}: error: {message}\n")
 
 
-def _parser(replicated: bool) -> argparse.ArgumentParser:
-    description = "Serve a model through OpenAI's and Anthropic's APIs. A command line of vLLM's works as it is."
-    parser = _Parser("python -m serve.replicas" if replicated else "jgdn serve", None, description, allow_abbrev=False)
-    parser.add_argument("model", nargs="?", help="demo, a folder or a hub id (default: demo)")
-    parser.add_argument("--model", dest="model_flag", metavar="MODEL", help="the same")
-    parser.add_argument("--config", metavar="FILE", help="a YAML file of these flags, without their dashes")
-    parser.add_argument("--version", action="version", version=version())
+def _new_parser(program: str, usage: str, description: str) -> argparse.ArgumentParser:
+    """A parser whose own flags, which --help shows first, are those that most people need."""
+    parser = _Parser(program, f"%(prog)s {usage}", description, allow_abbrev=False, add_help=False)
+    parser.add_argument("model", nargs="?", metavar="MODEL", help="demo, a folder or a hub id (default: demo)")
+    parser.add_argument("--served-model-name", nargs="+", metavar="NAME", help="its names in requests (default: MODEL)")
+    return parser
 
-    add = parser.add_argument_group("server").add_argument
-    add("--host", default="127.0.0.1", help="the address to listen on (default: loopback only)")
-    add("--port", type=_typed(int, 0, 65535), default=8000, help="0 takes a free one (default: %(default)s)")
-    add("--served-model-name", nargs="+", metavar="NAME", help="the names that clients use (default: the model's)")
-    add("--api-key", nargs="+", metavar="KEY", help="require one of these (default: $JGDN_API_KEY)")
-    add("--allowed-origins", type=_origins, default=[], metavar="JSON", help="a list of web origins that may call")
-    several: dict[str, Any] = {"nargs": "+", "default": [], "metavar": "HOST"}
-    add("--allowed-hosts", **several, help="names that clients may reach it by, besides local ones; * is a wildcard")
-    add("--allowed-media-domains", **several, help="fetch images from these (default: none)")
-    add("--shared-prefix-cache", action="store_true", help="let API keys share the prefix and image caches")
+
+def _add_shared(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("requests").add_argument
     template: dict[str, Any] = {"dest": "template_defaults", "type": json_object, "default": {}, "metavar": "JSON"}
     add("--default-chat-template-kwargs", **template, help="the chat template's variables; a request's own win")
     add("--stop-in-thinking", action=argparse.BooleanOptionalAction, default=True, help="where stop strings apply")
-    add("--seed", type=int, help="makes the seeds of requests that bring none, in the order in which they come")
+    add("--seed", type=int, help="makes the seeds of requests that bring none")
+    add(
+        "--allowed-media-domains", nargs="+", default=[], metavar="HOST", help="fetch images from these (default: none)"
+    )
+
+    add_arguments(parser)
+    vllm_flags.add_arguments(parser)
+
+    add = parser.add_argument_group("the command").add_argument
+    add("--model", dest="model_flag", metavar="MODEL", help="the same as MODEL")
+    add("--config", metavar="FILE", help="a YAML file of these flags, without their dashes")
+    add("--log-level", type=str.lower, choices=_LOG_LEVELS, default=Settings.log_level, help="(default: %(default)s)")
+    add("--download-dir", metavar="FOLDER", help="where hub models are kept (default: Hugging Face's cache)")
+    add("--hf-token", nargs="?", metavar="TOKEN", help="for the hub (default: $HF_TOKEN, or the one that is stored)")
+    add("--version", action="version", version=version())
+    add("-h", "--help", action="help", help="show this page")
+
+
+def _batch_parser() -> argparse.ArgumentParser:
+    description = "Answer a file of requests in OpenAI's batch format. To resume a run, give the same command again."
+    parser = _new_parser("jgdn run-batch", "--model MODEL -i in.jsonl -o out.jsonl [flags]", description)
+    parser.add_argument("-i", "--input-file", metavar="FILE", help="a request on each line")
+    parser.add_argument("-o", "--output-file", metavar="FILE", help="gets a result for each")
+    _add_shared(parser)
+    return parser
+
+
+def _parser(replicated: bool) -> argparse.ArgumentParser:
+    description = "Serve a model through OpenAI's and Anthropic's APIs. A command line of vLLM's works as it is."
+    program = "python -m serve.replicas" if replicated else "jgdn serve"
+    parser = _new_parser(program, "MODEL [--host 0.0.0.0] [--port 8000] [--api-key KEY] [flags]", description)
+    add = parser.add_argument
+    add("--host", default="127.0.0.1", help="the address to listen on (default: loopback only)")
+    add("--port", type=_typed(int, 0, 65535), default=8000, help="0 takes a free one (default: %(default)s)")
+    add("--api-key", nargs="+", metavar="KEY", help="require one of these (default: $JGDN_API_KEY)")
+
+    add = parser.add_argument_group("the server").add_argument
+    add("--allowed-origins", type=_origins, default=[], metavar="JSON", help="a list of web origins that may call")
+    several: dict[str, Any] = {"nargs": "+", "default": [], "metavar": "HOST"}
+    add("--allowed-hosts", **several, help="names that clients may reach it by, besides local ones; * is a wildcard")
+    add("--root-path", default="", metavar="/PREFIX", help="the path under which a proxy offers the routes")
+    add("--disable-fastapi-docs", dest="openapi", action="store_false", help="leave out /openapi.json")
+    add("--shared-prefix-cache", action="store_true", help="let API keys share the prefix and image caches")
     add(
         "--max-concurrent-requests",
         type=_typed(int, 1),
@@ -127,8 +186,7 @@ def _parser(replicated: bool) -> argparse.ArgumentParser:
         metavar="SECONDS",
         help="how long open requests may go on after SIGTERM (default: %(default)s)",
     )
-    add("--download-dir", metavar="FOLDER", help="where hub models are kept (default: Hugging Face's cache)")
-    add("--hf-token", nargs="?", metavar="TOKEN", help="for the hub (default: $HF_TOKEN, or the one that is stored)")
+    tls.add_arguments(parser)
 
     add = parser.add_argument_group("replicas, on Ray Serve").add_argument
     names, count = ("--num-replicas", "--data-parallel-size"), 2 if replicated else 1
@@ -136,8 +194,7 @@ def _parser(replicated: bool) -> argparse.ArgumentParser:
     add("--ray-address", metavar="ADDRESS", help="join this cluster, or `auto` (default: start a local Ray)")
     add("--gpus-per-replica", type=_typed(float, 0), metavar="N", help="(default: the tensor-parallel size, or 0)")
 
-    add_arguments(parser)
-    vllm_flags.add_arguments(parser)
+    _add_shared(parser)
     return parser
 
 

@@ -5,7 +5,6 @@ import contextlib
 import fnmatch
 import hashlib
 import hmac
-import logging
 import re
 import time
 import uuid
@@ -15,16 +14,15 @@ from dataclasses import dataclass, field
 from urllib.parse import quote
 
 from jgdn.errors import RequestError
+from serve.access_log import AccessLog
 from serve.api.errors import HttpError, too_large
 from serve.api.long_answers import json_parts, writes_of
 from serve.api.protocol import MAX_BODY_BYTES, Json, to_json
 from serve.api.routes import dialect_of
-from serve.settings import Settings, is_loopback
-
-log = logging.getLogger("jgdn.serve")
+from serve.settings import Settings, is_loopback, is_private_name
 
 STALL_SECONDS = 60.0  # for a client to send its body, or to make room for one write
-_OPEN_PATHS = ("/", "/health", "/metrics", "/version")
+_OPEN_PATHS = ("/", "/health", "/metrics", "/version", "/openapi.json")
 _AROUND_HOST = re.compile(r"\A\[|\]?\.?(:\d+)?\Z")  # what is not the name: brackets, a final dot and the port
 _CLIENTS_ID = re.compile(r"[\w.:-]{1,128}", re.ASCII)
 
@@ -39,6 +37,7 @@ class Incoming:
     body: AsyncIterable[bytes]  # read only after the key has been checked
     id: str = field(init=False)
     key_id: str | None = field(default=None, init=False)  # the digest of its API key, once that has been checked
+    had_body: bool = field(default=False, init=False)  # one has been read to its end
     outcome: str | None = ""  # what its line in the log says besides the status. None: it has no line unless it fails
 
     def __post_init__(self) -> None:
@@ -63,6 +62,7 @@ class Incoming:
         except Exception as error:  # each transport has its own errors for a lost connection
             raise RequestError(f"The body could not be read: {error}") from None
         _check_size(len(data))
+        self.had_body = bool(data)
         encoding = self.headers.get("content-encoding", "identity").lower()
         if encoding not in ("identity", "gzip", "deflate", ""):
             raise HttpError(415, "Content-Encoding must be gzip or deflate.", code="unsupported_encoding")
@@ -111,9 +111,10 @@ Route = Callable[[Incoming, contextlib.AsyncExitStack], Awaitable[Response]]
 
 
 class Gate:
-    def __init__(self, settings: Settings, route: Route) -> None:
+    def __init__(self, settings: Settings, route: Route, observe: Callable[[str, str, int, float], None]) -> None:
+        """`observe` gets each request's method, path, status and seconds."""
         self._settings = settings
-        self._route = route
+        self._route, self._observe, self._log = route, observe, AccessLog()
         self._keys = [_digest(key) for key in settings.api_keys]
         self._admitted = 0
         self.idle = asyncio.Event()
@@ -124,11 +125,15 @@ class Gate:
         """Gives the block the response to send. Leaving it, by cancellation too, frees all that the request held."""
         cross_origin, arrived = self._cross_origin(request), time.monotonic()
         status = 499  # what proxies log for a client that left before its answer
+        root, path = self._settings.root_path, request.path
+        request.path = path.removeprefix(root) if path.startswith(f"{root}/") else path
         try:
             async with contextlib.AsyncExitStack() as held:
                 try:
                     if request.method == "OPTIONS" and cross_origin:  # browsers send no key with a preflight
                         response = Response(b"", "text/plain", 204)
+                    elif root and path == root:  # the page's own URLs are relative, and need the slash
+                        response = Response(b"", "text/plain", 307, {"Location": quote(f"{root}/")})
                     else:
                         self._check_site(request, allowed_origin=bool(cross_origin))
                         self._check_key(request)
@@ -142,9 +147,11 @@ class Gate:
                 response.headers |= cross_origin | {"X-Request-Id": request.id, "Request-Id": request.id}
                 yield response
         finally:
+            self._observe(request.method, request.path, status, seconds := time.monotonic() - arrived)
             if request.outcome is not None:
                 line = f"{request.id} {request.method} {quote(request.path[:100], errors='replace')} {status}"
-                log.info("%s in %.2f s%s", line, time.monotonic() - arrived, request.outcome and f": {request.outcome}")
+                line += f" in {seconds:.2f} s{request.outcome and f': {request.outcome}'}"
+                self._log.write(line, status, request.had_body)
 
     @contextlib.contextmanager
     def places(self, count: int) -> Iterator[None]:
@@ -165,7 +172,14 @@ class Gate:
         """Keeps other sites' pages from using the server through a browser: by DNS rebinding, or by a form's POST."""
         host, origin = request.headers.get("host", "").lower(), request.headers.get("origin")
         name, patterns = _AROUND_HOST.sub("", host), self._settings.allowed_hosts
-        if host and patterns and not (is_loopback(name) or any(fnmatch.fnmatch(name, p.lower()) for p in patterns)):
+        if patterns:
+            known = is_loopback(name) or any(fnmatch.fnmatch(name, pattern.lower()) for pattern in patterns)
+        else:  # the server cannot know its public names, so it refuses only what a rebound page could gain from
+            reads_private = request.method in ("GET", "HEAD") and request.path not in _OPEN_PATHS
+            reads_private &= not request.path.startswith("/v1/models")  # /metrics names the model too
+            maybe_a_page = origin is not None or reads_private  # a browser sends Origin with every other method
+            known = bool(self._keys) or allowed_origin or is_private_name(name) or not maybe_a_page
+        if host and not known:
             raise HttpError(403, f"The Host {name[:100]!a} is not in --allowed-hosts.", code="host_not_allowed")
         if self._keys or origin is None or allowed_origin or request.method in ("GET", "HEAD"):
             return

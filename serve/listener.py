@@ -3,25 +3,39 @@
 import asyncio
 import concurrent.futures
 import contextlib
+import logging
 import resource
 import socket
+import ssl
 import threading
 from collections.abc import AsyncIterator, Iterator
 from typing import TYPE_CHECKING
 
 from aiohttp import web
+from aiohttp.http import HttpProcessingError
 
 from serve.api.errors import HttpError
 from serve.gate import STALL_SECONDS, Incoming, Response
 from serve.process import MAX_OPEN_FILES
 from serve.service import Service
 from serve.settings import Settings
+from serve.tls import accept_forever
 
 if TYPE_CHECKING:
     from jgdn.engine.engine import Engine
 
 _BACKLOG = 2048
 _ACCEPTS = 16  # connections accepted in one turn of the event loop, before any can be closed to make room
+
+
+def _is_servers_fault(record: logging.LogRecord) -> bool:
+    """aiohttp answers malformed HTTP with a 400, and would also log a traceback that quotes it."""
+    error = record.exc_info and record.exc_info[1]
+    return not isinstance(error, HttpProcessingError | web.RequestPayloadError)
+
+
+_log = logging.getLogger("jgdn.serve.http")
+_log.addFilter(_is_servers_fault)
 
 
 def bind(host: str, port: int) -> socket.socket:
@@ -31,24 +45,30 @@ def bind(host: str, port: int) -> socket.socket:
     return socket.create_server(address, family=family, backlog=_BACKLOG, dualstack_ipv6=both_families)
 
 
-def url_of(listener: socket.socket) -> str:
+def url_of(listener: socket.socket, secure: bool = False) -> str:
     host, port = listener.getsockname()[:2]
-    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+    return f"{'https' if secure else 'http'}://{f'[{host}]' if ':' in host else host}:{port}"
 
 
 @contextlib.asynccontextmanager
-async def listening(engine: "Engine", settings: Settings, listener: socket.socket) -> AsyncIterator[None]:
+async def listening(
+    engine: "Engine", settings: Settings, listener: socket.socket, tls: ssl.SSLContext | None = None
+) -> AsyncIterator[None]:
     """Serves during the block, and drains after it. The port stays open while draining, so that /health can say so."""
     service = Service(engine, settings)
-    runner = web.ServerRunner(_Server(service), shutdown_timeout=1.0)
+    runner = web.ServerRunner(server := _Server(service), shutdown_timeout=1.0)
     await runner.setup()
+    accepting = tls and asyncio.create_task(accept_forever(listener, server, tls, server.limit // 2))
     try:
-        await web.SockSite(runner, listener, backlog=_ACCEPTS).start()
-        listener.listen(_BACKLOG)  # asyncio takes one number for both
+        if not accepting:
+            await web.SockSite(runner, listener, backlog=_ACCEPTS).start()
+            listener.listen(_BACKLOG)  # asyncio takes one number for both
         yield
     finally:
         with contextlib.suppress(asyncio.CancelledError):  # a second signal cuts the wait short
             await service.drain()
+        if accepting:
+            accepting.cancel()
         await runner.cleanup()
 
 
@@ -87,14 +107,14 @@ class _Server(web.Server):
 
     def __init__(self, service: Service) -> None:
         # Cancellation lets a queued request notice that its client has left. The gate inflates bodies, within a limit.
-        super().__init__(self._handle, handler_cancellation=True, auto_decompress=False, access_log=None)
-        self._gate, self._limit = service.gate, min(resource.getrlimit(resource.RLIMIT_NOFILE)[0], MAX_OPEN_FILES) // 2
+        super().__init__(self._handle, handler_cancellation=True, auto_decompress=False, access_log=None, logger=_log)
+        self._gate, self.limit = service.gate, min(resource.getrlimit(resource.RLIMIT_NOFILE)[0], MAX_OPEN_FILES) // 2
         self._idle: dict[web.RequestHandler, asyncio.Transport] = {}  # the longest idle first
         self._busy: set[web.RequestHandler] = set()
 
     def connection_made(self, handler: web.RequestHandler, transport: asyncio.Transport) -> None:
         super().connection_made(handler, transport)
-        if self._idle and len(self._idle) + len(self._busy) >= self._limit:
+        if self._idle and len(self._idle) + len(self._busy) >= self.limit:
             self._idle.pop(next(iter(self._idle))).abort()
         self._idle[handler] = transport
 
@@ -107,7 +127,7 @@ class _Server(web.Server):
             request.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
         async for chunk in request.content.iter_any():
             yield chunk
-        if len(self._busy) >= 0.9 * self._limit:
+        if len(self._busy) >= 0.9 * self.limit:
             raise HttpError(429, "The server is at its limit of open files.", code="rate_limit_exceeded")
         self._idle.pop(request.protocol, None)
         self._busy.add(request.protocol)

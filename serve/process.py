@@ -3,20 +3,34 @@
 import contextlib
 import gc
 import logging
+import os
 import resource
 import sys
+from collections.abc import Mapping, Sequence
 
 MAX_OPEN_FILES = 2**16
 
 
-def configure_logging() -> None:
+def set_up(log_level: str, environment: Mapping[str, str], notes: Sequence[str]) -> None:
+    """What a command does first."""
+    configure_logging(log_level)
+    raise_file_limit()
+    os.environ.update(environment)
+    for note in notes:
+        logging.getLogger("jgdn.serve").info(note)
+
+
+def configure_logging(level: str) -> None:
+    """Gives each line a date and a level, those of other libraries' warnings too."""
     logger = logging.getLogger("jgdn")
     if not logger.handlers:
         handler = logging.StreamHandler()
-        handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%H:%M:%S"))
+        handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%Y-%m-%d %H:%M:%S"))
         logger.addHandler(handler)
         logger.propagate = False
-    logger.setLevel(logging.INFO)
+        logging.basicConfig(handlers=[handler])  # unless the root logger is in use, as in Ray's actors
+        logging.captureWarnings(True)
+    logger.setLevel(level.upper())
 
 
 def raise_file_limit() -> None:

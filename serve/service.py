@@ -23,7 +23,7 @@ from serve.api.protocol import Json, parse_body
 from serve.api.routes import COMPUTING, GENERATING
 from serve.gate import Gate, Incoming, Response, Route
 from serve.media import Fetcher, Found, image_parts
-from serve.metrics import Metrics
+from serve.metrics import HttpMetrics, Metrics
 from serve.settings import Settings
 from serve.worker import Worker
 
@@ -47,10 +47,11 @@ class Service:
         builder = replace(engine.builder, sampling_defaults=defaults, template_defaults=settings.template_defaults)
         seeds = None if settings.seed is None else random.Random(settings.seed)
         self.model = ServedModel(builder, settings.model_names, seeds)
-        self.gate = Gate(settings, self._dispatch)
+        self._http = HttpMetrics()
+        self.gate = Gate(settings, self._dispatch, self._http.observe)
         self._card = {"object": "model", "created": int(time.time()), "owned_by": "jgdn"}
         self._card["max_model_len"] = engine.max_model_len
-        self.metrics = Metrics(self.model.names[0], engine.stats)
+        self.metrics = Metrics(self.model.names[0], engine.max_model_len, engine.stats)
         self._worker = Worker(engine, self.metrics)
         self._logging = asyncio.create_task(self.metrics.log_forever())
         # Large bodies have a thread of their own, so that they cannot hold up ordinary requests.
@@ -168,7 +169,7 @@ class Service:
 
     async def _scrape(self, request: Incoming, held: contextlib.AsyncExitStack) -> Response:
         request.outcome = None
-        return Response(self.metrics.render(), CONTENT_TYPE_LATEST)
+        return Response(self.metrics.render() + self._http.render(), CONTENT_TYPE_LATEST)
 
     async def _version(self, request: Incoming, held: contextlib.AsyncExitStack) -> Response:
         return Response.json({"version": version()})

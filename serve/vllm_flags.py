@@ -7,7 +7,10 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
+from jgdn.common.sizes import BLOCK, pages_for
 from jgdn.engine.options import json_object
+from jgdn.errors import validate
+from jgdn.text.images import CACHE_BYTES
 
 _SHORT = {
     "-tp": "--tensor-parallel-size",
@@ -24,7 +27,7 @@ _SHORT = {
 
 # These tune vLLM's internals, or turn on what jgdn always does.
 _SWITCHES = """
-    async-scheduling disable-cascade-attn disable-chunked-mm-input disable-custom-all-reduce disable-fastapi-docs
+    async-scheduling disable-cascade-attn disable-chunked-mm-input disable-custom-all-reduce
     disable-frontend-multiprocessing disable-hybrid-kv-cache-manager disable-log-requests disable-log-stats
     disable-mm-preprocessor-cache disable-uvicorn-access-log enable-auto-tool-choice enable-chunked-prefill enable-dbo
     enable-ep-weight-filter enable-eplb enable-expert-parallel enable-flashinfer-autotune enable-log-requests
@@ -33,24 +36,35 @@ _SWITCHES = """
 """
 _VALUED = """
     additional-config all2all-backend api-server-count attention-backend attention-config
-    block-size chat-template-content-format code-revision compilation-config cpu-offload-gb decode-context-parallel-size
+    block-size code-revision compilation-config
     distributed-executor-backend eplb-config gdn-prefill-backend guided-decoding-backend kernel-config
-    kv-cache-memory-bytes kv-offloading-backend linear-backend long-prefill-token-threshold
-    mamba-backend mamba-block-size mamba-cache-dtype mamba-cache-mode mamba-ssm-cache-dtype master-addr master-port
+    kv-offloading-backend linear-backend long-prefill-token-threshold
+    mamba-backend mamba-block-size mamba-cache-mode master-addr master-port
     max-cudagraph-capture-size max-log-len max-logprobs max-num-partial-prefills max-parallel-loading-workers
-    max-seq-len-to-capture media-io-kwargs mm-encoder-attn-backend mm-encoder-tp-mode mm-processor-cache-gb
+    max-seq-len-to-capture mm-encoder-attn-backend mm-encoder-tp-mode mm-processor-cache-gb
     mm-processor-cache-type model-impl model-loader-extra-config moe-backend optimization-level
     performance-mode prefix-caching-hash-algo reasoning-parser safetensors-load-strategy stream-interval
     structured-outputs-config swap-space tool-call-parser uvicorn-log-level
 """
 _LISTS = "cuda-graph-sizes cudagraph-capture-sizes"
-_WHY = {"trust-remote-code": "no code from a checkpoint is ever run"}
+_WHY = {
+    "trust-remote-code": "no code from a checkpoint is ever run",
+    "block-size": f"a page has {BLOCK} tokens, and --num-gpu-blocks-override is converted to those",
+    "swap-space": "see --kv-offloading-size",
+    "uvicorn-log-level": "see --log-level",
+    **dict.fromkeys(
+        ("mm-processor-cache-gb", "disable-mm-preprocessor-cache"),
+        f"decoded images take up to {CACHE_BYTES >> 20} MiB of host memory",
+    ),
+}
 
-# These would change the answer, or who can reach it. Each has the values at which it does not.
-_REFUSED: dict[str, tuple[str, ...]] = {
-    "pipeline-parallel-size": ("1",),
-    "nnodes": ("1",),
-    "node-rank": ("0",),
+# These would change the answer, the device's memory, or who can reach it. Each has the values at which it does not.
+_REFUSED: dict[str, tuple[Any, ...]] = {
+    **dict.fromkeys(("pipeline-parallel-size", "decode-context-parallel-size", "nnodes"), (1,)),
+    **dict.fromkeys(("node-rank", "cpu-offload-gb"), (0,)),
+    **dict.fromkeys(("mamba-cache-dtype", "mamba-ssm-cache-dtype"), ("auto", "float32")),
+    "chat-template-content-format": ("auto", "openai"),
+    "media-io-kwargs": ({}, {"video": {"num_frames": -1}}),  # the processor picks the frames, as it does here
     "tokenizer-mode": ("auto", "hf"),
     "config-format": ("auto", "hf"),
     "task": ("auto", "generate"),
@@ -67,7 +81,7 @@ _REFUSED: dict[str, tuple[str, ...]] = {
     **dict.fromkeys(
         ("exclude-tools-when-tool-choice-none", "enable-force-include-usage", "return-tokens-as-token-ids"), ()
     ),
-    **dict.fromkeys(("ssl-keyfile", "ssl-certfile", "root-path", "uds"), ()),
+    **dict.fromkeys(("enable-ssl-refresh", "uds"), ()),
 }
 _OTHER_LOADERS = ("safetensors", "fastsafetensors", "instanttensor", "runai_streamer", "hf")
 
@@ -88,10 +102,14 @@ def normalise(arguments: Sequence[str]) -> list[str]:
             *outer, last = keys[1:].replace("-", "_").split(".")
             node = dotted.setdefault(flag, {})
             for key in outer:
-                node = node[key] = node[key] if isinstance(node.get(key), dict) else {}
+                if not isinstance(node.get(key), dict):
+                    node[key] = {}
+                node = node[key]
             node[last] = _json_or_text(value)
         else:
             result.append(flag if value is None else f"{flag}={value}")
+    for flag in dotted.keys() & {argument.partition("=")[0] for argument in result}:
+        raise ValueError(f"{flag} is given both whole and by its keys. Give it in one way")
     return result + [f"{flag}={json.dumps(value)}" for flag, value in dotted.items()]
 
 
@@ -122,15 +140,24 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def apply(args: argparse.Namespace) -> list[str]:
     """Turns vLLM's flags into jgdn's, and returns a line for each that has no effect. A refusal is a ValueError."""
-    notes = []
+    notes, same = [], {"tokenizer": args.model, "tokenizer-revision": args.revision}
     for key, value in vars(args).items():
         if (name := key.removeprefix("vllm ")) == key:
             continue
         if name not in _REFUSED:
             why = _WHY.get(name, "it tunes vLLM, and jgdn does not need it")
             notes.append(f"--{'no-' * (value is False)}{name} has no effect: {why}.")
-        elif value not in (*_REFUSED[name], {"tokenizer": args.model, "tokenizer-revision": args.revision}.get(name)):
+        elif value != same.get(name) and _json_or_text(value) not in _REFUSED[name]:
             raise ValueError(f"--{name}{'' if value == 'on' else f' {value}'} is not supported")
+    formats = validate(
+        _json_or_text(getattr(args, "vllm structured-outputs-config", "{}")), dict, "--structured-outputs-config"
+    )
+    for key in {key for key, value in formats.items() if value} - {"backend", "reasoning_parser"}:
+        raise ValueError(f"--structured-outputs-config's {key} is not supported")
+    if args.num_gpu_blocks_override and (size := getattr(args, "vllm block-size", None)):
+        args.num_gpu_blocks_override = pages_for(
+            args.num_gpu_blocks_override * validate(_json_or_text(size), int, "--block-size")
+        )
     if args.load_format in _OTHER_LOADERS:
         notes.append(f"--load-format {args.load_format} has no effect: jgdn has one loader.")
         args.load_format = "auto"

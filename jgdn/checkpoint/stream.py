@@ -5,7 +5,6 @@ on the device. The host holds one slab for each thread, whatever the size of the
 """
 
 import math
-import sys
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -19,11 +18,11 @@ import loky
 import numpy as np
 from flax.traverse_util import unflatten_dict
 from jax.sharding import Mesh
-from tqdm import tqdm
 
 from jgdn.checkpoint.rounding import quantize
 from jgdn.checkpoint.stored import Matrix
 from jgdn.checkpoint.tensor import FLOAT32, FP8
+from jgdn.common.progress import progress_bar
 from jgdn.model.config import FP8_BLOCK
 from jgdn.model.parameter import COLUMNS, ROWS, KeyPath, Parameter, Params, is_fp8
 from jgdn.pallas.grouped import Grouped, Scheme
@@ -114,11 +113,10 @@ def _send(slab: Slab, matrix: Matrix, dtype: np.dtype | Scheme, mesh: Mesh) -> P
 def stream(dtypes: Dtypes, matrices: Mapping[KeyPath, Matrix], mesh: Mesh, label: str) -> Iterator[tuple[Slab, Parts]]:
     """Yields each slab once it is on its devices, in order. A progress bar appears if that is slow."""
     total = size_in_bytes(dtypes)
-    interval = 0.2 if sys.stderr and sys.stderr.isatty() else 10
     ahead: deque[tuple[Slab, Future[Parts]]] = deque()
     with (
         ThreadPoolExecutor(THREADS, "jgdn-load") as pool,
-        tqdm(total=total, desc=label, unit="B", unit_scale=True, delay=1, mininterval=interval) as bar,
+        progress_bar(label, total, "B", unit_scale=True) as bar,
     ):
 
         def oldest() -> tuple[Slab, Parts]:

@@ -74,9 +74,13 @@ def divide(
     numerics: Numerics = FAST,
     max_model_len: int | None = None,
     pages: int | None = None,
+    kv_bytes: int | None = None,
     cpu: bool = False,
 ) -> Memory:
-    """Out of `total` bytes on each device. `max_model_len` and `pages` are the most that fit, unless they are given."""
+    """Divides `total` bytes on each device.
+
+    `max_model_len` and `pages` are the most that fit, unless they are given. `kv_bytes` gives the pages by their size.
+    """
     width, rows = max(bucket.width for bucket in buckets), buckets[-1].rows
     layouts = [
         CacheLayout(config, CacheSizes(n, 1, width, dtype, fp8_pages), devices, draft_layers, numerics) for n in (1, 2)
@@ -103,6 +107,8 @@ def divide(
     longest = config.max_position_embeddings
     if max_model_len and max_model_len > longest:
         raise EngineError(f"max_model_len is {max_model_len}, but the model has only {longest} positions.")
+    if kv_bytes and not (pages := kv_bytes // page_size):
+        raise EngineError(f"kv_cache_memory_bytes is {kv_bytes}, but one KV page takes {page_size} bytes.")
     left = total - weights - for_images - workspace - slots * slot_size
     if left < page_size * (pages or 1):
         raise DoesNotFit(

@@ -15,8 +15,8 @@ import jax
 import numpy as np
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
-from tqdm.auto import tqdm
 
+from jgdn.common.progress import progress_bar
 from jgdn.common.table import Bucket, Table
 from jgdn.common.transfers import (
     PAGES_PER_COPY,
@@ -124,7 +124,7 @@ class Runner:
     def warm_up(self) -> None:
         """Compile every program and run the steps on dead rows: twice, since XLA records its graph the second time."""
         compiling = self.compile_all()
-        for done in tqdm(as_completed(compiling), "Compiling", len(compiling), unit="program", delay=2, leave=False):
+        for done in progress_bar("Compiling", len(compiling), "program", iterable=as_completed(compiling), leave=False):
             done.result()
         if vision := self.shapes.config.vision:
             cpu = self.shapes.mesh.devices.flat[0].platform == "cpu"  # where the larger sizes take minutes

@@ -50,7 +50,7 @@ def row_widths(config: ModelConfig, options: Options, drafter: Drafter, rows: in
 
 
 def is_long_enough(sizes: memory.Memory, config: ModelConfig, options: Options) -> bool:
-    asked = options.max_model_len or options.num_gpu_blocks_override
+    asked = options.max_model_len or options.num_gpu_blocks_override or options.kv_cache_memory_bytes
     return bool(asked) or sizes.max_model_len >= min(CONTEXTS[0], config.max_position_embeddings)
 
 
@@ -125,12 +125,14 @@ class MemoryPlanner:
             numerics=numerics_for(self.options),
             max_model_len=self.options.max_model_len,
             pages=self.options.num_gpu_blocks_override,
+            kv_bytes=self.options.kv_cache_memory_bytes,
             cpu=self.cpu,
         )
 
     def _changes(self) -> Iterator[dict[str, Any]]:
         """Those that cost least come first."""
-        for name in ("max_model_len", "max_num_seqs", "max_num_batched_tokens", "num_gpu_blocks_override"):
+        cache_sizes = "num_gpu_blocks_override", "kv_cache_memory_bytes"
+        for name in ("max_model_len", "max_num_seqs", "max_num_batched_tokens", *cache_sizes):
             if getattr(self.options, name):
                 yield {name: None}
         if self.could_use_more and self.options.gpu_memory_utilization < MOST_OF_A_CARD:

@@ -20,15 +20,16 @@ from jgdn.text.image_options import bounded, media_folder, most_images
 MOST_REQUESTS = 32  # unless max_num_seqs says otherwise
 Positive = Annotated[int, Meta(ge=1)]
 Drafts = Annotated[int, Meta(ge=0)]
+_COMMON = "quantization", "max_model_len", "max_num_seqs", "gpu_memory_utilization", "tensor_parallel_size"
 
 
 def count(text: str) -> int | None:
-    """Tokens as vLLM's flags count them: 32k is 32,000 and 32K is 32,768. auto and -1 leave it to the engine."""
+    """A count as vLLM's flags write it: 32k is 32,000 and 32K is 32,768. auto and -1 leave it to the engine."""
     if text in ("auto", "-1"):
         return None
-    if not (found := re.fullmatch(r"(\d+(?:\.\d+)?)([kKmM])", text.strip())):
+    if not (found := re.fullmatch(r"(\d+(?:\.\d+)?)([kKmMgG])", text.strip())):
         return int(text)
-    return int(Decimal(found[1]) * {"k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20}[found[2]])
+    return int(Decimal(found[1]) * (1024 if found[2].isupper() else 1000) ** ("kmg".index(found[2].lower()) + 1))
 
 
 def json_object(text: str) -> dict[str, Any]:
@@ -89,6 +90,7 @@ class Options:
         0.9, float, "fraction of each device's memory to use"
     )
     num_gpu_blocks_override: Positive | None = _option(None, int, "KV pages of 64 tokens; by default all that fit")
+    kv_cache_memory_bytes: Positive | None = _option(None, count, "the same in bytes on each device, as 20G")
     enable_prefix_caching: bool = _option(True, bool, "reuse the work on earlier prompts and replies")
     kv_offloading_size: Annotated[float, Meta(ge=0, le=sys.float_info.max)] = _option(
         0.0, float, "GiB of host memory for prefixes that the device has no room for"
@@ -110,6 +112,8 @@ class Options:
                 raise refusal(option.name, f"one of {', '.join(choices)}", value)
             value = os.fspath(value) if isinstance(value, os.PathLike) else value
             object.__setattr__(self, option.name, validate(value, option.type, option.name))
+        if self.kv_cache_memory_bytes and self.num_gpu_blocks_override:
+            raise ValueError("kv_cache_memory_bytes and num_gpu_blocks_override both size the KV cache: give one")
         most_images(self.limit_mm_per_prompt)
         media_folder(self.allowed_local_media_path)
         bounded(VisionConfig(), self.mm_processor_kwargs or {})
@@ -126,12 +130,17 @@ def _choices(annotation: Any) -> tuple[str, ...] | None:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Adds a flag for each option: the common ones beside the parser's own first flags, and the rest in a group."""
+    others = parser.add_argument_group("the engine")
     for option in fields(Options):
         how: dict[str, Any] = {"type": option.metadata["parse"], "choices": _choices(option.type)}
+        if not how["choices"]:
+            how["metavar"] = {str: "TEXT", json_object: "JSON", json.loads: "JSON"}.get(how["type"], "N")
         if option.type is bool:
             how = {"action": argparse.BooleanOptionalAction}
         flag = "--" + option.name.replace("_", "-")
-        parser.add_argument(flag, default=option.default, help=option.metadata["help"], **how)
+        group = parser if option.name in _COMMON else others
+        group.add_argument(flag, default=option.default, help=option.metadata["help"], **how)
 
 
 def from_arguments(arguments: argparse.Namespace) -> dict[str, Any]:

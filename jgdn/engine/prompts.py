@@ -6,6 +6,7 @@ import logging
 import queue
 from collections import defaultdict
 from collections.abc import AsyncGenerator, Callable, Generator, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Annotated, Any
 
 import jax
@@ -45,10 +46,13 @@ class Call:
             raise RequestError(message, "sampling_params")
         self.requests: list[GenerationRequest] = []
         self._counts: list[int | None] = []  # each prompt's `n`, if it has one
-        for prompt, own in zip(prompts, per_prompt, strict=True):
+        self._prompt_of: list[int] = []  # each request's index among the prompts
+        for index, (prompt, own) in enumerate(zip(prompts, per_prompt, strict=True)):
             fields = {**common, **own}
-            self._counts.append(count := validate(fields.pop("n", None), _Copies, "n"))
-            self.requests += build(builder, prompt, fields).copies(count or 1)
+            with self._naming(index):
+                self._counts.append(count := validate(fields.pop("n", None), _Copies, "n"))
+                self.requests += build(builder, prompt, fields).copies(count or 1)
+            self._prompt_of += [index] * (count or 1)
         if stream and (self._many or len(self.requests) > 1):
             raise RequestError("A stream is one reply. For several, use generate.", "prompt" if self._many else "n")
         self._updates: list[list[Update]] = [] if stream else [[] for _ in self.requests]  # kept for `result`
@@ -76,18 +80,34 @@ class Call:
         return by_prompt if self._many else by_prompt[0]
 
     @contextlib.contextmanager
+    def _naming(self, index: int) -> Iterator[None]:
+        """Names this prompt in a refusal, if it is one of a list."""
+        try:
+            yield
+        except RequestError as error:
+            if self._many and error.index is None:
+                error.index, error.args = index, (f"prompts[{index}]: {error}",)
+            raise
+
+    @contextlib.contextmanager
     def _submitted(self, client: Client, sink: Callable[[int, Update], Any]) -> Iterator[None]:
         self._unfinished, by_format = len(self.requests), defaultdict(list)
         for index, request in enumerate(self.requests):
-            by_format[repr(request.format)].append((index, request))
+            by_format[repr(request.format)].append(index)
+
+        def deliver(indices: list[int], number: int, update: Update) -> None:
+            sink(indices[number], update)  # a format's refusal has the number 0
+
         with contextlib.ExitStack() as stack:
-            for requests in by_format.values():
-                stack.callback(client.cancel, client.submit(requests, sink))
+            for indices in by_format.values():
+                requests = enumerate(self.requests[index] for index in indices)
+                stack.callback(client.cancel, client.submit(requests, partial(deliver, indices)))
             yield
 
     def _take(self, index: int, update: Update) -> Update:
         if update.error:
-            raise update.error
+            with self._naming(self._prompt_of[index]):
+                raise update.error
         self._unfinished -= bool(update.finish_reason)
         if self._updates:
             self._updates[index].append(update)

@@ -25,7 +25,7 @@ from serve.api.errors import HttpError
 from serve.api.protocol import parse_body
 from serve.api.routes import dialect_of
 from serve.gate import Gate, Incoming, Response
-from serve.metrics import render_replicas
+from serve.metrics import HttpMetrics, render_replicas
 from serve.process import configure_logging, tune_interpreter
 from serve.ray.affinity import prefix_key
 from serve.service import Service
@@ -34,8 +34,8 @@ from serve.settings import Settings, is_loopback
 _PROBE_SECONDS = 10.0
 
 
-def _set_up_actor() -> None:
-    configure_logging()
+def _set_up_actor(settings: Settings) -> None:
+    configure_logging(settings.log_level)
     if is_loopback(ray.util.get_node_ip_address()):  # Serve would open each actor's gRPC port on every interface
         add_port = ray_replica.add_port_to_grpc_server
         ray_replica.add_port_to_grpc_server = lambda server, at: add_port(server, at.replace("[::]", "127.0.0.1"))
@@ -45,7 +45,7 @@ class Replica:
     async def __init__(self, model: str, options: Mapping[str, Any], settings: Settings) -> None:  # type: ignore[misc]
         from jgdn.engine.engine import Engine
 
-        _set_up_actor()
+        _set_up_actor(settings)
         self._name = ray_serve.get_replica_context().replica_id.unique_id
         self._service = Service(await asyncio.to_thread(Engine, model, **options), settings)
         tune_interpreter()
@@ -77,9 +77,10 @@ class Replica:
 
 class Ingress:
     def __init__(self, replicas: DeploymentHandle, settings: Settings) -> None:
-        _set_up_actor()
-        self._replicas = replicas
-        self._gate = Gate(settings, self._route)
+        _set_up_actor(settings)
+        self._replicas, self._root = replicas, settings.root_path
+        self._http = HttpMetrics()
+        self._gate = Gate(settings, self._route, self._http.observe)
 
     async def __call__(self, request: starlette.requests.Request) -> starlette.responses.Response:
         headers = {
@@ -101,13 +102,13 @@ class Ingress:
             return Response.json({"status": "ok"})
         if request.path == "/metrics":
             scraped = [answer for answer in await self._ask_all("scrape") if isinstance(answer, tuple)]
-            return Response(render_replicas(dict(scraped)), CONTENT_TYPE_LATEST)
+            return Response(render_replicas(dict(scraped)) + self._http.render(), CONTENT_TYPE_LATEST)
 
         held.enter_context(self._gate.places(1))
         data = await request.read()
         session = request.headers.get("x-session-id") or await asyncio.to_thread(_session, data) or uuid.uuid4().hex
         headers = {**request.headers, "content-encoding": "identity", "x-request-id": request.id}
-        call = self._forward(session, request.method, request.path, headers, data)
+        call = self._forward(session, request.method, self._root + request.path, headers, data)
         response = await anext(await held.enter_async_context(contextlib.aclosing(call)))
         if response.content_type == "text/event-stream":
             response.body = await held.enter_async_context(contextlib.aclosing(_relay(call, request.path)))

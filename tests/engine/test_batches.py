@@ -114,6 +114,20 @@ def test_a_reply_to_messages_comes_in_its_parts():
     engine.closed = True
 
 
+def test_a_refused_prompt_in_a_list_is_named_by_its_index():
+    with ScriptedEngine(context=64) as engine:
+        for prompts, options, index, param in (
+            (["a", "b", "word " * 99], {"n": 2}, 2, "prompt"),
+            (["a", "b"], [{}, {"top_p": 9}], 1, "top_p"),
+            (["a", "b", "c"], [{"n": 3}, {"guided_regex": "("}, {}], 1, "guided_regex"),
+        ):
+            with pytest.raises(jgdn.RequestError, match=rf"^prompts\[{index}\]: ") as refused:
+                engine.generate(prompts, options)
+            assert (refused.value.index, refused.value.param) == (index, param)
+        with pytest.raises(jgdn.RequestError, match=r"^The prompt is empty"):
+            engine.generate("")
+
+
 def test_progress_is_shown_when_asked_for(crowded, capsys):
     crowded.generate(["a", "b"], **SAMPLING)
     assert not capsys.readouterr().err

@@ -98,3 +98,13 @@ def test_images_get_smaller_only_where_memory_is_short_and_no_size_was_asked_for
     planned = plan_int4_with_images(monkeypatch, "27B", gib, mm_processor_kwargs=asked)
     assert planned.shapes.config.vision.max_pixels == tokens * 32**2
     assert ("scaled down" in caplog.text) == (tokens < 16_384)
+
+
+def test_the_kv_cache_takes_the_bytes_that_are_asked_for():
+    sizes = fit("27B", 80, quantization="fp8", kv_cache_memory_bytes=4 << 30).sizes
+    assert 0 <= (4 << 30) - sizes.pages * sizes.page_size < sizes.page_size
+    assert (sizes.rows, sizes.max_model_len) == (32, sizes.pages * 64)
+    with pytest.raises(EngineError, match=r"does not fit.*kv_cache_memory_bytes=None"):
+        fit("27B", 80, quantization="fp8", kv_cache_memory_bytes=70 << 30)
+    with pytest.raises(EngineError, match="kv_cache_memory_bytes is 20, but one KV page takes"):
+        fit("27B", 80, quantization="fp8", kv_cache_memory_bytes=20)

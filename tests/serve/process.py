@@ -139,7 +139,7 @@ def running_server(
 
         def ready() -> re.Match | None:
             assert process.poll() is None, log.read_text()
-            return re.search(r"Serving .* at (http://\S+)\n", log.read_text())
+            return re.search(r"Serving .* at (https?://\S+)\n", log.read_text())
 
         try:
             key = arguments[arguments.index("--api-key") + 1] if "--api-key" in arguments else None

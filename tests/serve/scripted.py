@@ -4,6 +4,7 @@ import contextlib
 import functools
 import itertools
 import re
+import sys
 import threading
 import time
 from collections.abc import Iterator
@@ -18,6 +19,7 @@ from jgdn.schedule.stats import Stats
 from jgdn.text.builder import RequestBuilder
 from jgdn.text.images import ImageReader
 from jgdn.text.tokenizer import Tokenizer
+from serve import batch
 from serve.app import main, serving
 from serve.settings import Settings
 from tests.checkpoints import write_tokenizer
@@ -130,4 +132,4 @@ if __name__ == "__main__":  # the server's own command, around a model that says
     import jgdn.engine.engine
 
     jgdn.engine.engine.Engine = lambda model, **_: ScriptedEngine(_as_told, 200, 0.002, 262_144, Tokenizer(model))
-    main()
+    batch.main(sys.argv[2:]) if sys.argv[1] == "run-batch" else main()

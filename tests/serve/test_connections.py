@@ -1,6 +1,7 @@
 """More connections than the process may have open files."""
 
 import contextlib
+import logging
 import resource
 import socket
 import time
@@ -10,9 +11,9 @@ import psutil
 import pytest
 
 from jgdn.checkpoint.locate import DEMO
-from serve import listener
+from serve import access_log, listener
 from serve.process import raise_file_limit
-from tests.serve.process import running_server
+from tests.serve.process import eventually, running_server
 from tests.serve.scripted import ScriptedEngine, scripted_server
 
 LIMIT = 1024
@@ -50,8 +51,20 @@ def test_idle_connections_block_neither_health_nor_a_stream(limited, sent):
             assert limited.call("/health").status == 200 and time.monotonic() - start < 5
             assert limited.call("/v1/completions", {"prompt": "x"}).json["choices"][0]["text"] == "one two three"
             assert len(stream.read(2**20)) == 2**20 and psutil.Process(limited.process.pid).num_fds() < 0.6 * LIMIT
-            if sent != HEAD % 9:  # each of those is a request, and has its line
-                assert limited.log.read_text().count("\n") < before.count("\n") + 10
+    assert limited.call("/health").status == 200
+    assert limited.log.read_text().count("\n") < before.count("\n") + 20
+
+
+def test_requests_with_no_body_are_counted_in_one_line_and_malformed_ones_in_none(monkeypatch, caplog):
+    caplog.set_level(logging.INFO)
+    monkeypatch.setattr(access_log, "WINDOW_SECONDS", 2.0)
+    with scripted_server(ScriptedEngine(), api_keys=("key",)) as server:
+        with connections(server, 30, HEAD % 9), connections(server, 30, b"GET / HTTP/1.1\r\nBad Header\r\n\r\n"):
+            assert [server.call("/tokenize", {"prompt": "x"}).status for _ in range(12)] == [200] * 12
+        eventually(lambda: "20 more requests with no body had status 401" in caplog.text)
+        assert (caplog.text.count(" 401 in 0"), caplog.text.count(" 200 in "), len(caplog.records)) == (10, 12, 23)
+        server.call("/v1/models", headers={})
+        eventually(lambda: "GET /v1/models 401" in caplog.text)
 
 
 def test_requests_beyond_the_limit_get_429_and_leave_room_for_health(monkeypatch):

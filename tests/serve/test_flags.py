@@ -1,7 +1,10 @@
 """The commands' flags: those that have been released, and vLLM's."""
 
 import json
+import re
 import shlex
+import subprocess
+import sys
 
 import pytest
 
@@ -11,7 +14,7 @@ from serve.app import serving
 from serve.flags import parse
 from serve.settings import Settings
 from tests.serve.conftest import FLAGS
-from tests.serve.process import run, running_server
+from tests.serve.process import ROOT, run, running_server
 
 RELEASED_OPTIONS = {
     **{"dtype": "bfloat16", "quantization": "fp8", "load_format": "dummy", "mtp_model": "a/b", "max_model_len": 99},
@@ -186,6 +189,14 @@ TABLE = [[1, 8, 3], [9, 32, 1]]
             {"max_model_len": 32_768, "max_num_batched_tokens": 2048},
             [],
         ),
+        ("--hf-overrides.a.b.c 1 --hf-overrides.a.d 2", {"hf_overrides": {"a": {"b": {"c": 1}, "d": 2}}}, []),
+        ("--kv-cache-memory-bytes 1.5G --cpu-offload-gb 0.0", {"kv_cache_memory_bytes": 3 << 29}, []),
+        ("--num-gpu-blocks-override 400 --block-size 16", {"num_gpu_blocks_override": 100}, ["--block-size"]),
+        (
+            """--media-io-kwargs '{"video":{"num_frames":-1}}' --structured-outputs-config.backend xgrammar""",
+            {},
+            ["--structured-outputs-config"],
+        ),
         *((f"--max-model-len {word}", {"max_model_len": None}, []) for word in ("auto", "-1")),
         (
             "--kv-cache-dtype auto -pp 1 --tokenizer a/model --dtype float --revision v2",
@@ -208,6 +219,34 @@ def test_image_flags_are_checked_and_allow_no_place_by_default(capsys, tmp_path)
     assert "more than max_pixels" in refusal(capsys, """--mm-processor-kwargs '{"min_pixels": 9, "max_pixels": 8}'""")
 
 
+def test_help_starts_with_what_most_people_need():
+    for parser, needed in ((flags._parser(False), "--api-key"), (flags._batch_parser(), "--output-file")):
+        top = "\n".join(parser.format_help().splitlines()[:30])
+        assert needed in top and "--max-model-len" in top and "--draft-vocab-size" not in top
+
+
+def test_the_log_level_holds_and_a_redirected_log_has_lines_for_a_bar():
+    script = """
+import logging, sys, time, warnings
+from jgdn.common import progress
+from serve import flags, process
+process.configure_logging(flags.parse(sys.argv[1:]).settings.log_level)
+progress.LOG_SECONDS = 0.01
+for _ in progress.progress_bar("Compiling", 2, "program", iterable=range(2), leave=False):
+    time.sleep(0.02)
+logging.getLogger("a.library").warning("careful")
+"""
+
+    def lines(*arguments):
+        done = subprocess.run([sys.executable, "-c", script, *arguments], cwd=ROOT, capture_output=True, check=True)
+        return [
+            re.fullmatch(r"[-\d]{10} [:\d]{8} ([^,\r]*)[^\r]*", x)[1] for x in done.stderr.decode().split("\n")[:-1]
+        ]
+
+    assert lines() == ["INFO Compiling: 50%", "INFO Compiling: 100%", "WARNING careful"]
+    assert lines("--log-level", "WARNING") == ["WARNING careful"]
+
+
 def test_data_parallelism_means_replicas():
     assert launch("-dp 8 --enable-expert-parallel").replicas == 8
 
@@ -219,6 +258,12 @@ def test_data_parallelism_means_replicas():
         ("--enable-lora", "--enable-lora is not supported"),
         ("--tokenizer other/model", "--tokenizer other/model is not supported"),
         ("--ssl-keyfile key.pem", "--ssl-keyfile"),
+        ("""--hf-overrides '{"a": 1}' --hf-overrides.b 2""", "both whole and by its keys"),
+        ("--cpu-offload-gb 10", "--cpu-offload-gb 10 is not supported"),
+        ("--mamba-ssm-cache-dtype bfloat16", "--mamba-ssm-cache-dtype bfloat16 is not supported"),
+        ("--media-io-kwargs.video.num_frames 8", "--media-io-kwargs"),
+        ("--structured-outputs-config.disable_any_whitespace true", "disable_any_whitespace is not supported"),
+        ("--kv-cache-memory-bytes 1g --num-gpu-blocks-override 9", "give one"),
         ("--shutdown-timeout nan", "--shutdown-timeout: must be from 0 up"),
         ("--port 65536", "--port: must be from 0 to 65535"),
         ("-pp 2", "--pipeline-parallel-size 2"),

@@ -105,10 +105,32 @@ def test_a_key_or_a_flag_lets_a_proxy_pass_on_its_own_host():
         assert [status_with(server, Host=host) for host in hosts] == [200, 200, 200, 403]
 
 
-def test_a_server_on_every_interface_answers_to_any_name():
-    """As in a container, whose clients know it by a service's name or the machine's."""
-    assert not Settings().bound_to("0.0.0.0", "0.0.0.0").allowed_hosts
+def test_a_server_on_every_interface_refuses_a_rebound_page_and_no_other_client(engine, monkeypatch):
+    """As in a container, whose clients know it by an address or a service's name."""
     assert "llm" in Settings(allowed_hosts=("llm",)).bound_to("0.0.0.0", "0.0.0.0").allowed_hosts
+    bound_to = Settings.bound_to
+    monkeypatch.setattr(Settings, "bound_to", lambda self, *_: bound_to(self, "0.0.0.0", "0.0.0.0"))
+    with scripted_server(engine) as server:
+        for host in ("other.example:8000", "10.0.0.1.other.example", "llm.local.other.example."):
+            for origin in (f"http://{host}", "null"):
+                assert status_with(server, Host=host, Origin=origin, Sec_Fetch_Site="same-origin") == 403
+            assert server.call("/v1/responses/resp_1", headers={"Host": host}).status == 403
+        assert not engine.submitted
+        for host in ("10.0.0.1:8000", "[fd00::1]:8000", "localhost", "llm:8000", "mac.local", "llm.a.svc"):
+            assert status_with(server, Host=host, Origin=f"http://{host}") == 200
+        assert status_with(server, Host="llm.corp.example") == 200  # no browser posts without an Origin
+        for path in ("/health", "/metrics", "/v1/models"):
+            assert server.call(path, headers={"Host": "llm.corp.example"}).status == 200
+
+
+def test_routes_answer_with_and_without_the_root_path_and_the_key_guards_both(engine):
+    with scripted_server(engine, root_path="llm/a/", api_keys=("key",)) as server:
+        for root in ("", "/llm/a"):
+            assert server.call(root + COMPLETIONS, {"prompt": "x"}).json["choices"][0]["text"] == engine.script
+            assert [server.call(root + path, headers={}).status for path in ("/health", "/v1/models")] == [200, 401]
+        assert server.call("/llm/a/v1/messages", {}).json["type"] == "error"  # in its own dialect
+        assert server.call("/llm/ab/health").status == 404
+        assert server.call("/llm/a").headers["Location"] == "/llm/a/"
 
 
 def test_serving_takes_its_key_from_the_environment(engine, monkeypatch):
