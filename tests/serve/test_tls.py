@@ -54,7 +54,9 @@ def test_https_serves_clients_with_a_certificate_and_outlasts_those_that_never_s
         with connections(server, 300, b""), client:
             start = time.monotonic()
             messages = [{"role": "user", "content": "Hi"}]
-            chunks = client.chat.completions.create(model=str(DEMO), messages=messages, stream=True)
+            chunks = client.chat.completions.create(
+                model=str(DEMO), messages=messages, reasoning_effort="none", stream=True
+            )
             assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == "one two three"
             assert time.monotonic() - start < 10 and psutil.Process(server.process.pid).num_fds() < 128
         server.process.terminate()
