@@ -104,7 +104,8 @@ class Service:
         data = await request.read()
         scope, abandoned = None if self.settings.shared_prefix_cache else request.key_id, threading.Event()
         held.callback(abandoned.set)
-        model = replace(self.model, builder=replace(self.model.builder, cache_scope=scope, abandoned=abandoned))
+        builder = replace(self.model.builder, caller=request.key_id, cache_scope=scope, abandoned=abandoned)
+        model = replace(self.model, builder=builder)
 
         def run() -> tuple[list[Found], Any]:
             """The result, or if there are images to fetch first, their parts and the body."""

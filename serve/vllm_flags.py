@@ -72,7 +72,6 @@ _REFUSED: dict[str, tuple[Any, ...]] = {
     "convert": ("auto", "none"),
     "logprobs-mode": ("raw_logprobs",),
     "response-role": ("assistant",),
-    "scheduling-policy": ("fcfs",),
     **dict.fromkeys(("tokenizer", "tokenizer-revision", "hf-config-path", "skip-tokenizer-init", "headless"), ()),
     **dict.fromkeys(
         ("enable-lora", "lora-modules", "logits-processors", "enable-prompt-embeds", "kv-transfer-config"), ()

@@ -66,7 +66,8 @@ class Engine:
         self.max_model_len, self.max_num_seqs = self._memory.max_model_len, self._memory.rows
         self.num_speculative_tokens = self._loop.scheduler.width - 1
         sizes = self.max_model_len, self.config.vocab_size
-        self._connect(RequestBuilder(self.tokenizer, *sizes, self.end_tokens, images, defaults, max_new_tokens))
+        builder = RequestBuilder(self.tokenizer, *sizes, self.end_tokens, images, defaults, max_new_tokens)
+        self._connect(replace(builder, takes_priority=chosen.scheduling_policy == "priority"))
 
     def _connect(self, builder: RequestBuilder) -> None:
         self.builder, self.tokenizer = builder, builder.tokenizer
@@ -170,7 +171,8 @@ class Engine:
         return str(self.error) if self.error else self._paused
 
     def stats(self) -> Stats:
-        return replace(self._loop.stats, accepted_by_position=list(self._loop.stats.accepted_by_position))
+        stats, held_back = self._loop.stats, self.client.held_back
+        return replace(stats, waiting=stats.waiting + held_back, accepted_by_position=list(stats.accepted_by_position))
 
     def _when_idle(self, action: Callable[[], None]) -> None:
         def run() -> None:

@@ -82,6 +82,9 @@ class Options:
     num_speculative_tokens_per_batch_size: tuple[tuple[Positive, Positive, Drafts], ...] | None = _option(
         None, json.loads, "fewer drafts under load, as JSON: [[least requests, most requests, drafts], ...]"
     )
+    scheduling_policy: Literal["fcfs", "priority"] = _option(
+        "fcfs", str, "priority lets a request give one, and lower runs sooner; equals take fair turns either way"
+    )
     num_scheduler_steps: Positive | None = _option(None, int, "multi-step decoding: steps in a call; by default as fit")
     draft_vocab_size: Positive | None = _option(
         None, int, "draft only from this many leading tokens; by default from all"

@@ -11,7 +11,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jgdn.common.table import DECODE, NOT_FINITE
+from jgdn.common.table import DECODE, NOT_FINITE, Bucket
 from jgdn.common.transfers import EncodeImage
 from jgdn.device.runner import Flight, Runner
 from jgdn.engine.multi_step import StepCounter
@@ -24,6 +24,7 @@ from jgdn.schedule.scheduler import ScheduledStep, Scheduler
 log = logging.getLogger("jgdn")
 
 MASK_SECONDS = 0.01  # how long a step waits for grammars before it goes on without their rows
+LAUNCH_SECONDS = 0.025  # enough for the host to plan and launch a step
 NOT_FINITE_LOGITS = "The model gave logits that are not finite. Its weights or activations overflow on this input."
 
 
@@ -41,6 +42,8 @@ class Stepper:
         self.runner, self.scheduler, self.stats = runner, scheduler, scheduler.stats
         self._counter, self._outputs, self._wake = counter, outputs, wake
         self._launched: tuple[ScheduledStep, Flight] | None = None
+        self._began = 0.0  # about when the device began the call in flight
+        self._prefill_seconds: dict[Bucket, float] = {}  # as last seen
         self._image_patches = deque([0, 0], maxlen=2)  # that the tower reads for the step in flight, and for the next
 
     @property
@@ -66,6 +69,9 @@ class Stepper:
 
     def turn(self) -> bool:
         """False if there was nothing to do."""
+        if self._launched and self._is_too_early(self._launched[1]):
+            time.sleep(0.001)
+            return True
         last, self._launched = self._launched, None
         read_first = last and self.scheduler.next_step_may_be_wasted(last[1].steps)
         plan = None if read_first else self.scheduler.plan()
@@ -83,6 +89,7 @@ class Stepper:
                     last = None
                 self.runner.finish(flight, self._gather_masks(plan) if constrained else None)
             self._launched = plan, flight
+            self._began = self._began if last else time.monotonic()
             self.stats.steps += flight.steps
         for transfer in self.scheduler.pool.take_transfers():
             self.runner.transfer(transfer)
@@ -94,6 +101,12 @@ class Stepper:
     def close(self) -> None:
         self._launched = None
         self.runner.close()
+
+    def _is_too_early(self, flight: Flight) -> bool:
+        """The step after a long prefill step is planned late, so that a request that comes meanwhile can be in it."""
+        seconds = self._prefill_seconds.get(flight.table.bucket, 0)
+        due = self._began + seconds - max(LAUNCH_SECONDS, seconds / 4)
+        return time.monotonic() < due and not flight.result.is_ready()
 
     def _prepare(self, plan: ScheduledStep) -> None:
         self._image_patches.append(sum(len(t.patches) for t in plan.transfers if isinstance(t, EncodeImage)))
@@ -132,7 +145,10 @@ class Stepper:
 
     def _read(self, plan: ScheduledStep, flight: Flight) -> None:
         steps, width = flight.results(), plan.table.bucket.width
-        self._counter.read(plan.table.bucket, flight.steps, time.monotonic())
+        self._counter.read(plan.table.bucket, flight.steps, now := time.monotonic())
+        if plan.table.bucket.prefill:
+            self._prefill_seconds[plan.table.bucket] = now - self._began
+        self._began = now
         (values, ids), prompt = jax.device_get((flight.logprobs or (None, None), flight.prompt_logprobs))
         kinds, yields = plan.table.rows["kind"].tolist(), plan.table.rows["samples"].tolist()
         for row, request in plan.live():

@@ -1,5 +1,6 @@
 """One request: its tokens, its row of the step's table, and its place in memory."""
 
+import itertools
 import secrets
 import time
 from collections.abc import Sequence
@@ -29,6 +30,21 @@ class Limits(NamedTuple):
         return ids[np.isin(ids, [mark for mark in marks if mark is not None])][-1:].tolist() == marks[:1]
 
 
+class Origin(NamedTuple):
+    """One submission: an HTTP request or a Python call, which may ask for many replies. Older ones sort first."""
+
+    number: int
+    arrived: float
+    caller: str | None  # identifies its API key
+
+    @classmethod
+    def new(cls, caller: str | None = None) -> "Origin":
+        return cls(next(_submissions), time.monotonic(), caller)
+
+
+_submissions = itertools.count()
+
+
 class Request:
     def __init__(
         self,
@@ -36,7 +52,9 @@ class Request:
         params: SamplingParams,
         limits: Limits,
         images: PromptImages = NO_IMAGES,
+        origin: Origin | None = None,
     ) -> None:
+        self.origin, self.priority = origin or Origin.new(), params.priority
         self.params, self.limits, self.images = params, limits, images
         self.prompt_length = self.length = len(prompt)
         self.limit = limits.max_model_len if params.max_tokens is None else self.length + params.max_tokens
@@ -48,7 +66,7 @@ class Request:
         # The scheduler's.
         self.slot = -1
         self.pages = np.zeros(0, np.int32)
-        self.prefilled = self.prefill_end = 0  # tokens sent to the device, of those known when it was admitted
+        self.prefilled = self.prefill_end = 0  # tokens cached or sent to the device, of those known at its admission
         self.marks: list[tuple[int, Use]] = []  # positions worth a snapshot
         self.needs_prefill = True  # its prompt has not all been sent to the device
         self.leader: Request | None = None  # an earlier request with the same prompt
@@ -58,7 +76,16 @@ class Request:
         self.admission = 0  # changes when it gives its memory back, which voids its plans in flight
         self.cached_tokens = 0
         self.queue_seconds: float | None = None
-        self.arrived = time.monotonic()
+        self.was_preempted = self.has_displaced = False
+
+    @property
+    def has_started(self) -> bool:
+        return self.queue_seconds is not None
+
+    @property
+    def to_prefill(self) -> int:
+        """Before it has started, this goes by what the prefix cache held when it arrived."""
+        return self.prefill_end - self.prefilled
 
     @property
     def tokens(self) -> np.ndarray:

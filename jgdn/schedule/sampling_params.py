@@ -47,6 +47,7 @@ class SamplingParams:
     skip_special_tokens: bool = True
     thinking_token_budget: Count | None = None  # thinking that is still open after this many tokens is closed
     cache_salt: str | None = None  # the prefix cache is shared only among requests with the same salt
+    priority: Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)] = 0  # lower runs sooner
 
     def __post_init__(self) -> None:
         values = vars(self)  # written to directly, since the class is frozen

@@ -1,7 +1,6 @@
 """Chooses each step's rows: every decoding request, then prefill chunks as the policy orders them. No jax here."""
 
 import time
-from collections import OrderedDict
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -13,14 +12,13 @@ from jgdn.common.transfers import CopyPage, LoadState, Transfer
 from jgdn.schedule.images import ImageFeed
 from jgdn.schedule.policy import Policy
 from jgdn.schedule.pool import Pool
-from jgdn.schedule.prefix_cache import PrefixCache, Use
+from jgdn.schedule.prefix_cache import PrefixCache, Snapshot, Use
 from jgdn.schedule.request import Request
 from jgdn.schedule.stats import Stats
 
 
 class Chunk(NamedTuple):
     request: Request
-    source: int
     start: int
     position: int
     length: int
@@ -47,7 +45,8 @@ class ScheduledStep:
 
 def _can_follow(request: Request, leader: Request) -> bool:
     alike = request.length == leader.length > BLOCK and request.params.cache_salt == leader.params.cache_salt
-    return alike and not request.scores_prompt and np.array_equal(request.keys, leader.keys)
+    peers = request.priority == leader.priority and request.origin.caller == leader.origin.caller
+    return alike and peers and not request.scores_prompt and np.array_equal(request.keys, leader.keys)
 
 
 class Scheduler:
@@ -61,15 +60,14 @@ class Scheduler:
         most_steps: int = 1,
         message_start: int | None = None,
         prefill_unit: int = 1,
-        policy: Policy | None = None,
     ) -> None:
         """Every chunk starts, and every snapshot is taken, at a multiple of `prefill_unit`."""
-        self._unit, self.policy = prefill_unit, policy or Policy()
+        self._unit = prefill_unit
         self.pool, self.cache, self.buckets = pool, cache, buckets
         self.width, self.max_prompt_tokens = max(bucket.width for bucket in buckets), max_prompt_tokens
         self.message_start = message_start
         self.stats = Stats(accepted_by_position=[0] * (self.width - 1))
-        self.waiting: OrderedDict[Request, None] = OrderedDict()
+        self.waiting = Policy()
         self.running: list[Request] = []  # oldest first
         self._admitted: list[Request] = []
         self._latest: Request | None = None
@@ -79,7 +77,9 @@ class Scheduler:
 
     def add(self, request: Request) -> None:
         """A request with the same prompt as the one before it waits for that one's prefill, and resumes from it."""
-        self.waiting[request], leader = None, self._latest
+        path, leader = self._match(request)[0], self._latest
+        request.prefilled, request.prefill_end = path[-1].position if path else 0, request.length
+        self.waiting.add(request)
         if leader and leader.needs_prefill and _can_follow(request, leader):
             request.leader, leader.is_followed = leader, True
             if leader.slot >= 0 and leader.length - 1 not in dict(leader.marks):
@@ -95,7 +95,7 @@ class Scheduler:
 
     def remove(self, request: Request, *, remember: bool = False) -> None:
         """Take a request out, wherever it is. With `remember`, the device stopped on its last token too."""
-        self.waiting.pop(request, None)
+        self.waiting.discard(request)
         request.needs_prefill, self._latest = False, None if request is self._latest else self._latest
         if request.slot < 0:
             return
@@ -122,6 +122,7 @@ class Scheduler:
     def plan(self) -> ScheduledStep | None:
         self._admitted = []
         self._grow()
+        self._make_way()
         decoding = [r for r in self.running if r.can_decode]
         chunks = self._chunks(round_up(len(decoding) * self.buckets[-1].width, BLOCK))
         requests = decoding + [chunk.request for chunk in chunks]
@@ -145,7 +146,7 @@ class Scheduler:
         plan = ScheduledStep(table, requests, self._admitted, self.pool.take_transfers())
         self._snapshots(table, chunks)
         for request, *_ in chunks:
-            request.needs_prefill = request.prefilled < request.prefill_end
+            request.needs_prefill = request.to_prefill > 0
         return plan
 
     def _pages_needed(self, request: Request) -> int:
@@ -163,31 +164,40 @@ class Scheduler:
                 if pages is not None:
                     request.pages = np.concatenate([request.pages, pages])
                 else:
-                    self._preempt(self.policy.preempt(self.running))
+                    self._preempt(self.waiting.victim(self.running))
 
     def _preempt(self, request: Request) -> None:
         self.remove(request)
-        self.waiting[request] = None
-        self.waiting.move_to_end(request, last=False)
+        self.waiting.add(request, first=True)
+        request.was_preempted = True
         self.stats.preemptions += 1
+
+    def _make_way(self) -> None:
+        """Preempts a request for the next to be admitted, if the policy would and there is no room otherwise."""
+        new = self.waiting.next_to_admit(self.running) if self.running else None
+        if new and (victim := self.waiting.displaced_by(new, self.running)) and not self._room_for(new):
+            new.has_displaced = True
+            self._preempt(victim)
 
     def _chunks(self, start: int) -> list[Chunk]:
         chunks: list[Chunk] = []
-        prefilling = self.policy.prefill_order([r for r in self.running if r.prefilled < r.prefill_end])
-        resumed = ((request, request.slot) for request in prefilling)
         budget = round_up(self.max_prompt_tokens, self._unit)
-        while (room := min(budget, self.buckets[-1].tokens - start)) > 0:
-            found = next(resumed, None) or self._admit()
-            if found is None:
-                break
-            request, source = found
-            length = min(room, request.prefill_end - request.prefilled)
+
+        def take(request: Request) -> bool:
+            nonlocal start, budget
+            room = min(budget, self.buckets[-1].tokens - start)
+            if room <= 0 or (request.slot < 0 and not self._admit(request)):
+                return False
+            length = min(room, request.to_prefill)
             if request.images and self._unit == 1:
                 length = self._up_to_a_mark(request, length)
-            chunks.append(Chunk(request, source, start, request.prefilled, length))
+            chunks.append(Chunk(request, start, request.prefilled, length))
             request.prefilled += length
             start += round_up(length, BLOCK)
             budget -= round_up(length, self._unit)
+            return True
+
+        self.waiting.fill_step(self.running, take, budget)
         return chunks
 
     def _up_to_a_mark(self, request: Request, length: int) -> int:
@@ -197,20 +207,27 @@ class Scheduler:
         marks = [mark for mark, _ in request.marks if request.images.ends_in(mark - (mark - position) % BLOCK, mark)]
         return min([length, *(mark - position for mark in marks if mark > position)])
 
-    def _admit(self) -> tuple[Request, int] | None:
-        """Starts the policy's choice if its whole prompt fits. Gives it, and the slot that it starts from."""
-        ready = (r for r in self.waiting if not r.awaits_masks and not r.awaits_leader)
-        request, pool = self.policy.admit(ready, self.running), self.pool
-        if request is None or len(self.running) == self.buckets[-1].rows:
+    def _match(self, request: Request) -> tuple[list[Snapshot], int]:
+        if self.cache is None or request.scores_prompt:
+            return [], 0
+        return self.cache.match(request.params.cache_salt, request.keys)
+
+    def _room_for(self, request: Request) -> tuple[list[Snapshot], int] | None:
+        """Its match in the prefix cache, if there is a row for it and pages for its whole prompt."""
+        if len(self.running) == self.buckets[-1].rows:
             return None
-        needed, cache = self._pages_needed(request), None if request.scores_prompt else self.cache
-        path, parted = cache.match(request.params.cache_salt, request.keys) if cache else ([], 0)
+        (path, parted), pool = self._match(request), self.pool
         whole = path[-1].pages[: path[-1].position // BLOCK] if path and path[-1].host_key is None else request.pages
         # A page in hand for each running request keeps the newcomer from being preempted at once.
-        if needed - len(whole) + pool.unused(whole) + len(self.running) > pool.pages - pool.pages_in_use:
-            return None
+        needed = self._pages_needed(request) - len(whole) + pool.unused(whole) + len(self.running)
+        return (path, parted) if needed <= pool.pages - pool.pages_in_use else None
 
-        snapshot, request.slot = cache.resume(path) if cache else None, pool.free_slots.pop()
+    def _admit(self, request: Request) -> bool:
+        if not (match := self._room_for(request)):
+            return False
+        (path, parted), pool, needed = match, self.pool, self._pages_needed(request)
+        snapshot = self.cache.resume(path) if self.cache and not request.scores_prompt else None
+        request.slot = pool.free_slots.pop()
         position, kept = (snapshot.position, snapshot.key_pages) if snapshot else (0, request.pages)
         if snapshot:  # before its pages are taken for anything else, which `_take_pages` may do
             pool.transfers.append(LoadState(request.slot, position, snapshot.state_pages))
@@ -219,18 +236,18 @@ class Scheduler:
         if position % BLOCK:
             pool.transfers.append(CopyPage(int(kept[-1]), int(fresh[0])))
 
-        del self.waiting[request]
+        self.waiting.discard(request)
         self.running.append(request)
         self._admitted.append(request)
         request.pages, request.prefilled, request.prefill_end = np.concatenate([whole, fresh]), position, request.length
         request.marks = self._marks(request.tokens, position, request.length - 1 if request.is_followed else parted)
-        if request.queue_seconds is None:
-            request.queue_seconds = time.monotonic() - request.arrived
+        if not request.has_started:
+            request.queue_seconds = time.monotonic() - request.origin.arrived
             request.cached_tokens, request.keeps_replies = position, bool(snapshot and snapshot.ends_reply)
             self.stats.prompt_tokens += request.length
             self.stats.prefix_cache_queries += request.length if self.cache else 0
             self.stats.prefix_cache_hits += position
-        return request, request.slot if snapshot else -1
+        return True
 
     def _marks(self, tokens: np.ndarray, position: int, parted: int) -> list[tuple[int, Use]]:
         """Where later prompts are likely to leave this one, the likeliest first. The first is its last message
@@ -246,9 +263,9 @@ class Scheduler:
         return [(mark, use) for mark, use in marks if mark >= position + BLOCK]
 
     def _write_chunk(self, table: Table, row: int, chunk: Chunk) -> None:
-        request, source, start, position, length = chunk
+        request, start, position, length = chunk
         entry = table.rows[row]
-        entry["kind"], entry["source"], entry["start"] = PREFILL, source, start
+        entry["kind"], entry["source"], entry["start"] = PREFILL, request.slot if position else -1, start
         entry["position"], entry["length"] = position, length
         entry["samples"] = position + length == request.prefill_end
         entry["prompt_logprobs"] = request.scores_prompt
@@ -263,7 +280,7 @@ class Scheduler:
     def _snapshots(self, table: Table, chunks: list[Chunk]) -> None:
         """Have the kernels store a state after the last block before each mark, which costs no extra step."""
         staging, kept = iter(self.pool.free_slots), set()
-        for request, _, start, position, length in chunks:
+        for request, start, position, length in chunks:
             for mark, use in [entry for entry in request.marks if entry[0] < position + length + BLOCK]:
                 if self._unit == 1 and request.images.ends_in(position + length, mark):
                     continue  # the next chunk will end at the mark

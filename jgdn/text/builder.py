@@ -43,6 +43,7 @@ class GenerationRequest:
     new_parser: Callable[[], ReplyParser] | None = None  # for a reply to messages
     shows_thinking: bool = True
     warnings: Sequence[str] = ()  # options that the chat template cannot honour
+    caller: str | None = None
 
     def copies(self, n: int) -> list["GenerationRequest"]:
         """`n` samples of this prompt, with consecutive seeds."""
@@ -76,7 +77,9 @@ class RequestBuilder:
     sampling_defaults: Mapping[str, Any] = field(default_factory=dict)
     max_new_tokens: int | None = None  # caps every reply
     template_defaults: Mapping[str, Any] = field(default_factory=dict)
-    # The server makes a copy for each HTTP request, with these two.
+    takes_priority: bool = False
+    # The server makes a copy for each HTTP request, with these three.
+    caller: str | None = None  # the scheduler shares the engine fairly among callers
     cache_scope: str | None = None  # requests share the prefix and image caches only if this is equal
     abandoned: threading.Event = field(default_factory=threading.Event)  # once set, no more images are decoded
 
@@ -102,7 +105,7 @@ class RequestBuilder:
         for prompt in prompts:
             ids = self.tokenizer.encode(prompt, self._max_encoded) if isinstance(prompt, str) else prompt
             fitted = self._fit(ids, params)
-            yield GenerationRequest(np.array(ids, np.int32), fitted, format)
+            yield GenerationRequest(np.array(ids, np.int32), fitted, format, caller=self.caller)
 
     def chat(self, conversation: Conversation, fields: Json, *, clip_max_tokens: bool = False) -> GenerationRequest:
         """The request for a reply to messages. `clip_max_tokens` cuts a limit that the context has no room for."""
@@ -127,7 +130,8 @@ class RequestBuilder:
         new_parser = partial(ReplyParser, thinking=thinking, use=use, end_think=added.get(END_THINK), **constrained)
         images = decode_images(params.cache_salt, self.abandoned)  # last, since it is the costly part
         warnings = options.warnings(template, thinking)
-        return GenerationRequest(np.array(ids, np.int32), params, format, images, new_parser, options.shown, warnings)
+        reply = new_parser, options.shown, warnings
+        return GenerationRequest(np.array(ids, np.int32), params, format, images, *reply, caller=self.caller)
 
     def encode_messages(self, chat: Conversation, fields: Json, most: int) -> tuple[ChatOptions, EncodedChat]:
         """Its options, and its token ids, which are cut short once there are more than `most`."""
@@ -144,6 +148,8 @@ class RequestBuilder:
             except ValueError:
                 raise refusal("logit_bias", "keyed by token ids", biases) from None
         params, scope = SamplingParams(**{**self.sampling_defaults, **given}), self.cache_scope
+        if params.priority and not self.takes_priority:
+            raise refusal("priority", "0 unless the engine's scheduling_policy is priority", params.priority)
         return params if scope is None else params.changed(cache_salt=repr((scope, params.cache_salt)))
 
     def _fit(self, ids: Sequence[int] | np.ndarray, params: SamplingParams) -> SamplingParams:

@@ -33,7 +33,7 @@ def test_decode_times_steps_and_prefill_above_their_floors(shape, capsys):
     assert header == "| Work | jgdn, ms | Floor |" and "γ=2: 2 requests" in steps and "prefill: 64 tokens" in prefill
 
 
-@pytest.mark.parametrize(("flags", "count"), [([], 8), (["--small-cards"], 10)])
+@pytest.mark.parametrize(("flags", "count"), [([], 10), (["--small-cards"], 10)])
 def test_each_case_of_the_table_is_a_valid_command(monkeypatch, flags, count):
     monkeypatch.setattr(table, "in_subprocess", lambda *arguments: bench(arguments))
     monkeypatch.setattr(table, "startup_times", lambda *_: [])
