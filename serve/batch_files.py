@@ -119,8 +119,9 @@ class BatchFiles:
             self.total += 1
         if not self._db.execute("SELECT 1 FROM lines WHERE fault IS NULL").fetchone():
             first = self._db.execute("SELECT number, fault FROM lines ORDER BY 1").fetchone()
-            cause = f" Line {first[0]}: {first[1]}" if first else ""
-            raise ValueError(f"{source} has no requests.{cause} Each line must be one JSON object, as `jq -c` writes.")
+            cause = f" Line {first[0]}: {first[1].rstrip('.')}." if first else ""
+            advice = "Each line must be one JSON object. For an array, use jq -c '.[]'."
+            raise ValueError(f"{source} has no requests.{cause} {advice}")
 
     def _read_output(self) -> None:
         """Finds the answers of earlier runs. Their errors and a torn last line are left out, and so are tried again."""

@@ -15,7 +15,7 @@ from prometheus_client import CONTENT_TYPE_LATEST
 
 from jgdn.engine.command import version
 from jgdn.errors import EngineError, RequestError
-from serve import delivery
+from serve import delivery, openapi
 from serve.api.errors import HttpError
 from serve.api.handler import ApiHandler
 from serve.api.model import ServedModel
@@ -64,6 +64,7 @@ class Service:
             "/health": ("GET", self._health),
             "/metrics": ("GET", self._scrape),
             "/version": ("GET", self._version),
+            **({"/openapi.json": ("GET", self._openapi)} if settings.openapi else {}),
             "/v1/models": ("GET", self._models),
             **dict.fromkeys(GENERATING, ("POST", self._generate)),
             **dict.fromkeys(COMPUTING, ("POST", self._compute)),
@@ -171,6 +172,9 @@ class Service:
     async def _scrape(self, request: Incoming, held: contextlib.AsyncExitStack) -> Response:
         request.outcome = None
         return Response(self.metrics.render() + self._http.render(), CONTENT_TYPE_LATEST)
+
+    async def _openapi(self, request: Incoming, held: contextlib.AsyncExitStack) -> Response:
+        return Response.json(openapi.document(self.settings.root_path, bool(self.settings.api_keys)))
 
     async def _version(self, request: Incoming, held: contextlib.AsyncExitStack) -> Response:
         return Response.json({"version": version()})

@@ -66,6 +66,7 @@ class _FormatFields(Struct):
     output_format: ResponseFormat | None = None  # its earlier name
 
 
+FORMAT_TYPES = (_FormatFields,)
 FORMAT_FIELDS = _FormatFields.__struct_fields__
 
 

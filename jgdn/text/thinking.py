@@ -84,6 +84,7 @@ class _TemplateFields(Struct):
     chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
 
 
+CHAT_TYPES = _Switches, _TemplateFields
 CHAT_FIELDS = (*_Switches.__struct_fields__, *_TemplateFields.__struct_fields__)
 
 

@@ -25,6 +25,7 @@ class _Body(ChoicesBody):
 
 
 class ChatHandler(ChoicesHandler):
+    body_type = _Body
     names, prompt_on_top = ("chatcmpl", "chat.completion", "chat.completion.chunk"), True
 
     def __init__(self, model: ServedModel, fields: Json, id: str) -> None:

@@ -35,6 +35,7 @@ class _Body(ChoicesBody, kw_only=True):
 
 
 class CompletionHandler(ChoicesHandler):
+    body_type = _Body
     names, prompt_on_top = ("cmpl", "text_completion", "text_completion"), False
 
     def __init__(self, model: ServedModel, fields: Json, id: str) -> None:

@@ -158,6 +158,7 @@ def _hidden_thinking(signature: str) -> str:
 class MessagesHandler(PartsHandler):
     """Sends a tool call once it is whole, since clients complete half an input and run it. One cut off is text."""
 
+    body_type = _Body
     error_body = staticmethod(error_body)
 
     def __init__(self, model: ServedModel, fields: Json, id: str) -> None:

@@ -29,6 +29,8 @@ _ECHOED = ("instructions", "max_output_tokens", "metadata", "reasoning", "temper
 class ResponsesHandler(PartsHandler):
     """Sends a custom tool's call once it is whole, since a client cannot tell that free text was cut off."""
 
+    body_type = Body
+
     def __init__(self, model: ServedModel, fields: Json, id: str) -> None:
         body: Body = validate(fields, Body)
         chat, self._callees = conversation(body, fields)
