@@ -37,10 +37,12 @@ class FromHost(NamedTuple):
 
 
 class EncodeImage(NamedTuple):
-    """Runs the vision tower. Its output stays until the next image's takes its place."""
+    """Runs the vision tower, or some of its blocks. Its output stays until the next image's takes its place."""
 
     patches: np.ndarray  # u8[N, frames × y, x, 3]. A still image has one frame
     grid: tuple[int, int]  # rows and columns of patches
+    first: int = 0  # any blocks before this one were the last that the tower ran
+    last: int | None = None  # the block to stop before, if not the end
 
 
 class PlaceImage(NamedTuple):

@@ -203,15 +203,23 @@ def _images(shapes: Shapes, cache: Cache) -> Iterator[Program]:
     assert config.vision
     encoded, side = shapes.encoded, config.vision.patch_size
 
-    def encode(kernels: Kernels, *arguments: Any) -> jax.Array:
-        run = partial(tower.encode, VisionTower(config, shapes.dtype, kernels))
-        return on_shards(shapes.mesh, run, P(), P())(*arguments)
+    def body(function: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
+        def run(kernels: Kernels, *arguments: Any) -> jax.Array:
+            return on_shards(shapes.mesh, partial(function, VisionTower(config, shapes.dtype, kernels)), P(), P())(
+                *arguments
+            )
+
+        return run
 
     for tokens in reversed(shapes.image_sizes):
-        frame = shapes.array(jnp.uint8, tokens * config.vision.token_patches, side * side * 3)
-        pixels = [frame] * config.vision.temporal_patch_size
-        inputs: tuple[Any, ...] = shapes.tower, encoded, pixels, shapes.array(jnp.int32, 2)
-        yield Program(("encode_image", tokens), encode, inputs, whole, (1,), keep_unused=True)
+        patches, grid = tokens * config.vision.token_patches, shapes.array(jnp.int32, 2)
+        pixels = [shapes.array(jnp.uint8, patches, side * side * 3)] * config.vision.temporal_patch_size
+        stream = shapes.array(jnp.float32, patches, config.vision.hidden_size)
+        yield Program(("embed_image", tokens), body(tower.embed), (shapes.tower, pixels, grid), whole)
+        inputs: tuple[Any, ...] = shapes.tower, stream, grid, shapes.array(jnp.int32)
+        yield Program(("encode_image", tokens), body(tower.block), inputs, whole, (1,))
+        inputs = shapes.tower, encoded, stream
+        yield Program(("merge_image", tokens), body(tower.merge), inputs, whole, (1,), keep_unused=True)
     inputs = cache.image_rows, encoded, shapes.array(jnp.int32, 3)
     yield Program(("place_image",), _without_kernels(tower.place), inputs, whole, (0,))
 

@@ -9,6 +9,7 @@ from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future, as_completed
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import jax
@@ -61,6 +62,7 @@ class Runner:
     cache: Cache
     tower: Params | None = None
     encoded: jax.Array | None = None  # the tower's latest output
+    _tower_stream: jax.Array | None = None  # of an image that is part way through the tower
     unavailable_reason: str | None = None  # why no step can be taken for now
 
     def __init__(self, shapes: Shapes, compiler: Compiler) -> None:
@@ -108,9 +110,9 @@ class Runner:
     def empty(self) -> None:
         """Lets go of all that it holds on the device."""
         with contextlib.suppress(Exception):  # the device may be what failed
-            jax.block_until_ready((self.cache, self.encoded))  # a step that outlives the interpreter aborts the process
+            jax.block_until_ready((self.cache, self.encoded, self._tower_stream))  # or the process may abort at exit
         self.params = self.draft_weights = self.cache = self.tower = self.encoded = None  # type: ignore[assignment]
-        self._table, self._tables, self._fences = (None, None), (None, None, None), []
+        self._table, self._tables, self._fences, self._tower_stream = (None, None), (None, None, None), [], None
         for held in (self._spent, self._constants, self._on_host, self._leaving):
             held.clear()
 
@@ -235,11 +237,19 @@ class Runner:
         assert vision
         each, patches = vision.token_patches, image.patches.reshape(len(image.patches), -1, 3 * vision.patch_size**2)
         tokens = next(size for size in self.shapes.image_sizes if size * each >= len(patches))
-        padding = (0, tokens * each - len(patches)), (0, 0)
-        frames = [jax.device_put(np.pad(frame, padding), self._whole) for frame in patches.swapaxes(0, 1)]
-        pixels = frames * (vision.temporal_patch_size // len(frames))  # a still image is sent once, and fills them all
-        grid = np.array(image.grid, np.int32)
-        self.encoded = self.program("encode_image", tokens)(self.tower, self.encoded, pixels, grid)
+        grid, stream, self._tower_stream = self._put(np.array(image.grid, np.int32)), self._tower_stream, None
+        if not image.first:
+            padding, stream = ((0, tokens * each - len(patches)), (0, 0)), None
+            frames = [jax.device_put(np.pad(frame, padding), self._whole) for frame in patches.swapaxes(0, 1)]
+            pixels = frames * (vision.temporal_patch_size // len(frames))  # a still image is sent once, and fills all
+            stream = self.program("embed_image", tokens)(self.tower, pixels, grid)
+        for block in range(image.first, image.last or vision.depth):
+            index = self._constant(("index", block), partial(np.int32, block))
+            stream = self.program("encode_image", tokens)(self.tower, stream, grid, index)
+        if image.last:
+            self._tower_stream = stream
+        else:
+            self.encoded = self.program("merge_image", tokens)(self.tower, self.encoded, stream)
 
     def _to_host(self, data: jax.Array) -> jax.Array:
         return self._moved(data, data.sharding.with_memory_kind("pinned_host"))

@@ -19,12 +19,14 @@ from jgdn.device.mtp_drafter import MTPDrafter
 from jgdn.device.programs import Shapes
 from jgdn.device.runner import Runner
 from jgdn.device.store import open_store
+from jgdn.device.tower import block_steps
 from jgdn.engine.loop import Loop
 from jgdn.engine.multi_step import StepCounter
 from jgdn.engine.options import Options
 from jgdn.engine.plan import announce, plan
 from jgdn.engine.vision import plan_with_tower
 from jgdn.pallas.cards import Card
+from jgdn.schedule.images import TowerCost
 from jgdn.schedule.pool import Pool
 from jgdn.schedule.prefix_cache import PrefixCache
 from jgdn.schedule.scheduler import Scheduler
@@ -99,6 +101,7 @@ def start(
         shapes.width - 1,
     )
 
+    block_cost = partial(block_steps, shapes.config, shapes.image_sizes, buckets[-1].tokens // mesh.size)
     pool = Pool(sizes.slots, sizes.pages)
     scheduler = Scheduler(
         pool,
@@ -108,6 +111,7 @@ def start(
         most_steps=most_steps,
         message_start=message_start,
         prefill_unit=shapes.numerics.prefill_unit,
+        tower=TowerCost(tower.vision.depth, block_cost) if tower else None,
     )
     counter = StepCounter(most_steps, fixed=options.num_scheduler_steps is not None)
     return Loop(runner, scheduler, counter, options.step_timeout or (600 if device.platform == "cpu" else 60)), sizes

@@ -53,34 +53,45 @@ class _VisionPart(Part):
 
 class VisionBlock(_VisionPart):
     @nn.compact
-    def __call__(self, x: jax.Array, cos: jax.Array, sin: jax.Array, length: jax.Array) -> tuple[jax.Array, None]:
+    def __call__(self, x: jax.Array, grid: jax.Array) -> tuple[jax.Array, None]:
         """One transformer block. x is f32[N, width], since a bfloat16 residual stream would be the largest error."""
         c = self.vision
+        position, quarter = _patch_positions(len(x), grid, c.spatial_merge_size), c.hidden_size // c.num_heads // 4
+        angles = (position[..., None] * _THETA ** (-jnp.arange(quarter) / quarter)).reshape(len(x), 1, -1)
+        # The barrier keeps XLA from computing these again for each head.
+        cos, sin = jax.lax.optimization_barrier((jnp.cos(angles), jnp.sin(angles)))
         qkv = self.linear("attn_qkv", self.layer_norm("norm1", x), 3 * c.hidden_size)
         q, k, v = jnp.unstack(qkv.reshape(len(x), 3, c.num_heads, -1), axis=1)
-        o = self.kernels(vision_attention, _rotated(q, cos, sin), _rotated(k, cos, sin), v, length)
+        o = self.kernels(vision_attention, _rotated(q, cos, sin), _rotated(k, cos, sin), v, grid.prod(keepdims=True))
         x += self.linear("attn_proj", o.reshape(x.shape), c.hidden_size, jnp.float32)
         inner = self.linear("mlp_linear_fc1", self.layer_norm("norm2", x), c.intermediate_size)
         return x + self.linear("mlp_linear_fc2", jax.nn.gelu(inner), c.hidden_size, jnp.float32), None
 
 
 class VisionTower(_VisionPart):
-    @nn.compact
     def __call__(self, patches: jax.Array, grid: jax.Array) -> jax.Array:
         """From [N, channels × frames × y × x] to [tokens, D]. The image has `grid` i32[2] rows and columns of patches,
         and any after those are padding. The grid is data, so one program serves every shape that fits."""
+        return self.merge(self._through_blocks(self.embed(patches, grid), grid))
+
+    @nn.compact
+    def embed(self, patches: jax.Array, grid: jax.Array) -> jax.Array:
+        """The residual stream f32[N, width] before the first block."""
         c = self.vision
         position = _patch_positions(len(patches), grid, c.spatial_merge_size)
         table = self.matrix("pos_embed_weight", c.num_position_embeddings, c.hidden_size)
-        x = self.linear("patch_embed_proj", patches, c.hidden_size, jnp.float32) + _resampled(table, position, grid)
+        return self.linear("patch_embed_proj", patches, c.hidden_size, jnp.float32) + _resampled(table, position, grid)
 
-        quarter = c.hidden_size // c.num_heads // 4
-        angles = (position[..., None] * _THETA ** (-jnp.arange(quarter) / quarter)).reshape(len(x), 1, -1)
-        # Unlike the text model's layers, a block runs for so long that a loop costs nothing.
+    @nn.compact
+    def _through_blocks(self, x: jax.Array, grid: jax.Array) -> jax.Array:
+        """Unlike the text model's layers, a block runs for so long that a loop costs nothing."""
         axes: dict[str, Any] = {"variable_axes": {"params": 0}, "split_rngs": {"params": True}, "in_axes": nn.broadcast}
-        blocks = self.child(nn.scan(VisionBlock, length=c.depth, **axes), name="blocks")
-        x, _ = blocks(x, jnp.cos(angles), jnp.sin(angles), grid.prod(keepdims=True))
+        return self.child(nn.scan(VisionBlock, length=self.vision.depth, **axes), name="blocks")(x, grid)[0]
 
+    @nn.compact
+    def merge(self, x: jax.Array) -> jax.Array:
+        """From the stream after the last block to the tokens' embeddings."""
+        c = self.vision
         x = self.layer_norm("merger_norm", x).reshape(-1, c.token_patches * c.hidden_size)
         x = jax.nn.gelu(self.linear("merger_linear_fc1", x, x.shape[1]).astype(jnp.float32), approximate=False)
         return self.linear("merger_linear_fc2", x, self.config.hidden_size)

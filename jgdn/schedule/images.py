@@ -1,10 +1,12 @@
 """A prompt's images: how the prefix cache knows them, and how their rows reach each step. No jax here."""
 
 import hashlib
+import math
 import secrets
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
@@ -31,6 +33,9 @@ class Image:
     @property
     def tokens(self) -> int:
         return self.rows * self.columns
+
+    def transfer(self, first: int = 0, last: int | None = None) -> EncodeImage:
+        return EncodeImage(self.patches, (self.rows * self.merge, self.columns * self.merge), first, last)
 
     @cached_property
     def keys(self) -> np.ndarray:
@@ -79,13 +84,48 @@ class PromptImages:
 NO_IMAGES = PromptImages()
 
 
-class ImageFeed:
-    """The device keeps the tower's last output. Prefill goes in order, so the image that a step leaves half done
-    is the last that it encoded. If another has come between, as after a preemption, it is encoded again."""
+class TowerCost(NamedTuple):
+    depth: int = 1  # blocks
+    block_steps: Callable[[int], float] = lambda tokens: 0  # a block's time for so many tokens, in full prefill steps
 
-    def __init__(self, stats: Stats) -> None:
-        self._stats = stats
+
+class ImageFeed:
+    """Has the tower encode each image just before a step reads it.
+
+    The device keeps the tower's last output. Prefill goes in order, so the image that a step leaves half done is the
+    last that it encoded. If another has come between, as after a preemption, it is encoded again.
+    """
+
+    def __init__(self, stats: Stats, cost: TowerCost) -> None:
+        self._stats, self.cost = stats, cost
         self._encoded: tuple[bytes, str | None] | None = None
+        self._begun: dict[tuple[bytes, str | None], int] = {}  # the blocks done, of at most one image
+        self.begin_step(hurry=False)
+
+    def begin_step(self, *, hurry: bool) -> None:
+        """With `hurry`, streams wait for this step, so the tower gets only about a full step's time before it."""
+        self._time, self._planned, self._is_idle = 1 if hurry else math.inf, self._encoded, True
+
+    def reach(
+        self, images: PromptImages, cache_salt: str | None, position: int, length: int, unit: int
+    ) -> tuple[int, list[Transfer]]:
+        """How much of a chunk the tower has time for. If none, also the transfer that runs part of its image."""
+        is_first = True
+        for first, image, _, _ in images.overlapping(position, position + length + 1):
+            if (identity := (image.digest, cache_salt)) == self._planned:
+                continue
+            done, each = self._begun.get(identity, 0) if self._is_idle else 0, self.cost.block_steps(image.tokens)
+            blocks, before = self.cost.depth - done, max(first - 1 - position, 0) // unit * unit
+            # An idle tower always runs a block. Images that one unit of tokens holds together cannot be parted.
+            if blocks * each > self._time and not (self._is_idle and blocks == 1) and (before or is_first):
+                parts: list[Transfer] = []
+                if self._is_idle and not before:
+                    self._begun = {identity: done + max(1, int(self._time / each))}
+                    parts.append(image.transfer(done, self._begun[identity]))
+                self._time, self._is_idle = 0, False
+                return before, parts
+            self._time, self._planned, self._is_idle, is_first = self._time - blocks * each, identity, False, False
+        return length, []
 
     def write(
         self, table: Table, images: PromptImages, cache_salt: str | None, start: int, position: int, length: int
@@ -99,7 +139,8 @@ class ImageFeed:
             if self._encoded != (image.digest, cache_salt):
                 self._encoded = image.digest, cache_salt
                 self._stats.images_encoded += 1
-                transfers.append(EncodeImage(image.patches, (image.rows * image.merge, image.columns * image.merge)))
+                transfers.append(image.transfer(self._begun.get(self._encoded, 0)))
+                self._begun = {}
             target = first_row + low - position
             transfers.append(PlaceImage(low - first, target, high - low))
             ids[low - position : high - position] = -1 - np.arange(target, target + high - low)

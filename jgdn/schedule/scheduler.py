@@ -9,7 +9,7 @@ import numpy as np
 from jgdn.common.sizes import BLOCK, pages_for, round_up
 from jgdn.common.table import DECODE, PREFILL, Bucket, Table
 from jgdn.common.transfers import CopyPage, LoadState, Transfer
-from jgdn.schedule.images import ImageFeed
+from jgdn.schedule.images import ImageFeed, TowerCost
 from jgdn.schedule.policy import Policy
 from jgdn.schedule.pool import Pool
 from jgdn.schedule.prefix_cache import PrefixCache, Snapshot, Use
@@ -60,6 +60,7 @@ class Scheduler:
         most_steps: int = 1,
         message_start: int | None = None,
         prefill_unit: int = 1,
+        tower: TowerCost | None = None,
     ) -> None:
         """Every chunk starts, and every snapshot is taken, at a multiple of `prefill_unit`."""
         self._unit = prefill_unit
@@ -71,7 +72,7 @@ class Scheduler:
         self.running: list[Request] = []  # oldest first
         self._admitted: list[Request] = []
         self._latest: Request | None = None
-        self._images = ImageFeed(self.stats)
+        self._images = ImageFeed(self.stats, tower or TowerCost())
         # Each step of the call in flight and of the next, and that one's last drafts, may move a request a whole row.
         self._look_ahead = (2 * most_steps + 1) * self.width
 
@@ -89,7 +90,7 @@ class Scheduler:
 
     def forget(self) -> None:
         """Drops all that was cached for earlier requests."""
-        self._images = ImageFeed(self.stats)
+        self._images = ImageFeed(self.stats, self._images.cost)
         if self.cache:
             self.cache.clear()
 
@@ -124,6 +125,7 @@ class Scheduler:
         self._grow()
         self._make_way()
         decoding = [r for r in self.running if r.can_decode]
+        self._images.begin_step(hurry=bool(decoding))
         chunks = self._chunks(round_up(len(decoding) * self.buckets[-1].width, BLOCK))
         requests = decoding + [chunk.request for chunk in chunks]
         if not requests:
@@ -189,9 +191,15 @@ class Scheduler:
             if room <= 0 or (request.slot < 0 and not self._admit(request)):
                 return False
             length = min(room, request.to_prefill)
-            if request.images and self._unit == 1:
-                length = self._up_to_a_mark(request, length)
-            chunks.append(Chunk(request, start, request.prefilled, length))
+            if request.images:
+                length, salt = (
+                    self._up_to_a_mark(request, length) if self._unit == 1 else length,
+                    request.params.cache_salt,
+                )
+                length, parts = self._images.reach(request.images, salt, request.prefilled, length, self._unit)
+                self.pool.transfers += parts
+            if length:
+                chunks.append(Chunk(request, start, request.prefilled, length))
             request.prefilled += length
             start += round_up(length, BLOCK)
             budget -= round_up(length, self._unit)

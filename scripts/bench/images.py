@@ -19,7 +19,6 @@ from PIL import Image
 
 from jgdn.checkpoint import open_checkpoint
 from jgdn.checkpoint.locate import DEMO
-from jgdn.common.transfers import EncodeImage
 from jgdn.engine.engine import Engine
 from jgdn.model.config import ModelConfig
 from jgdn.model.vision_config import VisionConfig
@@ -78,7 +77,7 @@ def compare(engine: Engine, picture: Image.Image) -> Row:
     image = image_files.decode(picture, "the picture", vision)
 
     def ours() -> Any:
-        runner.transfer(EncodeImage(image.patches, (image.rows * image.merge, image.columns * image.merge)))
+        runner.transfer(image.transfer())
         return jax.block_until_ready(runner.encoded)
 
     got, milliseconds = np.asarray(ours())[: image.tokens], _median_ms(ours)

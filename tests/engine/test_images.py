@@ -11,10 +11,12 @@ from PIL import Image
 from safetensors.numpy import load_file, save_file
 
 import jgdn
+from jgdn.common.transfers import EncodeImage
 from jgdn.engine.prompts import build
+from jgdn.schedule.images import TowerCost
 from tests.checkpoints import BLOCK_SHAPE, FP8_CONFIG, expand_scale, quantize_tensors
 from tests.engine.conftest import HOT, PLAIN, start
-from tests.engine.driver import Reply, assert_all_memory_is_back, before_each_plan, forget_prefixes, prompt_of
+from tests.engine.driver import Reply, assert_all_memory_is_back, before_each_plan, forget_prefixes, prompt_of, submit
 from tests.engine.probe import Probe
 from tests.pictures import PAD, data_url, picture, user
 
@@ -190,6 +192,27 @@ def test_images_share_steps_with_decoding_and_survive_preemption(plain, fresh):
     assert fresh.stats().preemptions > before and frozenset({(True, True), (True, False)}) in kinds
     assert [out.token_ids for out in outs] == [plain.generate(prompt, **sampling).token_ids for prompt in prompts]
     assert_all_memory_is_back(fresh)
+
+
+@slow
+def test_beside_a_stream_a_slow_tower_runs_one_block_a_step_and_gives_the_same_answer(fresh, dense, monkeypatch):
+    feed, runner, runs = fresh._loop.scheduler._images, fresh._loop.runner, []
+    depth, transfer = feed.cost.depth, runner.transfer
+
+    def record(each):
+        if isinstance(each, EncodeImage):
+            runs.append((fresh.stats().steps, (each.last or depth) - each.first))
+        transfer(each)
+
+    monkeypatch.setattr(feed, "cost", TowerCost(depth, lambda tokens: 0.9))
+    monkeypatch.setattr(runner, "transfer", record)
+    stream = submit(fresh, [1], **HOT, max_tokens=450)
+    while not stream.updates:
+        time.sleep(0.01)
+    assert error_of(fresh, dense.model, SEVERAL)[1] < TOLERANCE
+    stream.cancel()
+    steps, blocks = zip(*runs, strict=True)
+    assert depth > 1 and blocks == (1,) * 3 * depth and len(set(steps)) == len(steps)
 
 
 @slow

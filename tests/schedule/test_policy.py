@@ -1,9 +1,17 @@
 """Fair turns and priority: the real scheduler, with no device. A step gives each decoding request one token."""
 
+from dataclasses import replace
+from functools import partial
+
 import numpy as np
 import pytest
 
 from jgdn.common.table import PREFILL, make_buckets
+from jgdn.common.transfers import EncodeImage
+from jgdn.device.tower import block_steps, image_buckets
+from jgdn.model.config import SHAPES
+from jgdn.model.vision_config import VisionConfig
+from jgdn.schedule.images import Image, PromptImages, TowerCost
 from jgdn.schedule.pool import Pool
 from jgdn.schedule.prefix_cache import PrefixCache
 from jgdn.schedule.request import Limits, Origin, Request
@@ -14,10 +22,11 @@ BUDGET = 2048
 
 
 class Host:
-    def __init__(self, rows=32, pages=8000, budget=BUDGET, seed=0):
+    def __init__(self, rows=32, pages=8000, budget=BUDGET, seed=0, **options):
         pool, self.rng = Pool(rows + 4, pages), np.random.default_rng(seed)
         buckets = make_buckets([1] * rows, budget, 2)
-        self.scheduler = Scheduler(pool, PrefixCache(pool, 2), buckets, max_prompt_tokens=budget)
+        self.scheduler = Scheduler(pool, PrefixCache(pool, 2), buckets, max_prompt_tokens=budget, **options)
+        self.encoded = []  # each step's runs of the tower
         self.steps, self.ended = [], []  # each step's prompt tokens, and the requests in the order that they ended
 
     def submit(self, prompt, max_tokens=1, n=1, caller=None, priority=0):
@@ -31,6 +40,7 @@ class Host:
     def step(self, count=1):
         for _ in range(count):
             plan = self.scheduler.plan()
+            self.encoded.append([each for each in plan.transfers if isinstance(each, EncodeImage)])
             self.steps.append(int(plan.table.rows["length"][plan.table.rows["kind"] == PREFILL].sum()))
             for row, request in plan.live():
                 if plan.yields(row):
@@ -136,6 +146,30 @@ def test_no_request_starves_under_endless_overload(seed):
         host.step()
         assert len(host.steps) < 4000
     assert len(host.scheduler.waiting) > 20
+
+
+@pytest.mark.parametrize("unit", [1, 64])
+@pytest.mark.parametrize("streams", [0, 1])
+def test_the_tower_holds_a_stream_up_for_at_most_a_full_step_and_runs_each_block_once(unit, streams):
+    config = replace(SHAPES["27B"], vision=VisionConfig())
+    cost = TowerCost(config.vision.depth, partial(block_steps, config, image_buckets(16_384, cpu=False), BUDGET))
+    host, placed, at = Host(tower=cost, prefill_unit=unit), [], 70
+    for side in (128, 45, 45, 80, 20, 128):
+        placed.append((at, Image(np.zeros(0), side, side, 2, bytes([len(placed)]))))
+        at += side * side + 2
+    host.submit(5, max_tokens=1000, n=streams), streams and host.step()
+    request = Request(np.ones(at + 9), SamplingParams(max_tokens=1), Limits(2**20, 1000, ()), PromptImages(placed))
+    host.scheduler.add(request)
+    host.finish([request])
+
+    def blocks(run):
+        return range(run.first, run.last or cost.depth)
+
+    ran = [block for step in host.encoded for run in step for block in blocks(run)]
+    longest = max(
+        sum(len(blocks(run)) * cost.block_steps(run.grid[0] ** 2 // 4) for run in step) for step in host.encoded
+    )
+    assert ran == list(range(cost.depth)) * 6 and (longest <= 1 if streams else longest > 10)
 
 
 def test_admitting_from_one_large_submission_does_not_look_through_it(monkeypatch):
