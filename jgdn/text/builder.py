@@ -137,7 +137,8 @@ class RequestBuilder:
         """Its options, and its token ids, which are cut short once there are more than `most`."""
         options = ChatOptions.of(fields, {**self.template_defaults, **chat.template_defaults})
         variables = ({"tools": list(chat.tools)} if chat.tools else {}) | options.variables
-        return options, self.images.chat(self.tokenizer, chat.messages, variables, fields.get(BOUNDS), most=most)
+        tokenizer = self.tokenizer.caching(repr((self.cache_scope, fields.get("cache_salt"))))
+        return options, self.images.chat(tokenizer, chat.messages, variables, fields.get(BOUNDS), most=most)
 
     def _params(self, fields: Json) -> SamplingParams:
         """The sampling fields among these. One that is None or left out takes its default."""

@@ -1,6 +1,7 @@
 """Text to tokens and back."""
 
 import codecs
+import copy
 import json
 import logging
 import math
@@ -15,6 +16,7 @@ import tokenizers
 
 from jgdn.errors import RequestError
 from jgdn.text.escapes import Escaper
+from jgdn.text.message_cache import MessageCache
 from jgdn.text.messages import Turn
 from jgdn.text.tags import END_THINK, END_TOOL_CALL, IMAGE_TAGS, MESSAGE_START, THINK, TOOL_CALL
 from jgdn.text.template import ChatTemplate
@@ -46,6 +48,9 @@ class Tokenizer:
         self.special: frozenset[int] = frozenset()  # those of them that skip_special_tokens hides
         self._backend: tokenizers.Tokenizer | None = None
         self._bytes: dict[int, bytes] = {}  # filled on use: the whole table takes a quarter of a second to build
+        self._messages = MessageCache()
+        self._scope: str | None = None  # with none, nothing is cached
+        self._can_cut = False  # whether text can be cut before a message without changing a token
         if self.folder:
             self._load(self.folder, chat_template)
         self.message_start = self.added.get(MESSAGE_START)
@@ -63,6 +68,7 @@ class Tokenizer:
         self.added = {token.content: id for id, token in added.items()}
         self.special = frozenset(id for id, token in added.items() if token.special and token.content not in _TAGS)
         self._bytes = {id: token.content.encode() for id, token in added.items()}
+        self._can_cut = any(t.content == MESSAGE_START and not (t.lstrip or t.single_word) for t in added.values())
         image_tags = [tag for tag in IMAGE_TAGS if tag in self.added]
         self._escape_special = Escaper({*(added[id].content for id in self.special), *image_tags})
         self._escape_image_tags = Escaper(image_tags)
@@ -74,21 +80,31 @@ class Tokenizer:
         if source := source.get("default") if isinstance(source, dict) else source:
             self.template = ChatTemplate(source.removeprefix("\ufeff"), loaded.special_tokens_map)
 
+    def caching(self, scope: str) -> "Tokenizer":
+        """The same tokenizer, which remembers the ids of the messages that it encodes for this scope."""
+        scoped = copy.copy(self)
+        scoped._scope = scope if self._can_cut else None
+        return scoped
+
     def encode(self, text: str, most: float = math.inf) -> list[int]:
         """The token ids. Once there are more than `most`, the rest of the text is left unread."""
         if self._backend is None:
             raise RequestError("This model has no tokenizer, so a prompt must be token ids and not text.", "prompt")
         ids: list[int] = []
-        for piece in _pieces(text):
+        for pieces in ([piece] for piece in _pieces(text)) if self._scope is None else _messages(text):
             try:
-                piece.encode()
+                "".join(pieces).encode()
             except UnicodeEncodeError:
                 raise RequestError("The text is not valid Unicode: it holds half a surrogate pair.", "prompt") from None
-            # Only the batch calls release the GIL.
-            ids += self._backend.encode_batch_fast([piece], add_special_tokens=False)[0].ids
+            scope = self._scope
+            ids += self._encode(pieces)[0] if scope is None else self._messages.encode(pieces, scope, self._encode)
             if len(ids) > most:
                 break
         return ids
+
+    def _encode(self, texts: list[str]) -> list[list[int]]:
+        assert self._backend  # only its batch calls release the GIL
+        return [each.ids for each in self._backend.encode_batch_fast(texts, add_special_tokens=False)] if texts else []
 
     def render_turns(self, turns: Sequence[Turn], /, *, split_special_tokens: bool = True, **variables: Any) -> str:
         """The prompt's text, for `encode`. A special token's text in a message stays text if `split_special_tokens`.
@@ -131,6 +147,21 @@ def _pieces(text: str) -> Iterator[str]:
         yield text[start:end]
         start = end
     yield text[start:]
+
+
+def _messages(text: str) -> Iterator[list[str]]:
+    """Cuts a chat before each message, and a long message further. Pieces come in groups of about _PIECE characters."""
+    group, size, start = [], 0, 0
+    while start < len(text):
+        end = found if (found := text.find(MESSAGE_START, start + 1)) > 0 else len(text)
+        for piece in _pieces(text[start:end]):
+            group.append(piece)
+            if (size := size + len(piece)) >= _PIECE:
+                yield group
+                group, size = [], 0
+        start = end
+    if group:
+        yield group
 
 
 def _read_json(path: Path) -> dict[str, Any]:

@@ -3,6 +3,8 @@
 import contextlib
 import json
 import shutil
+from dataclasses import replace
+from unittest import mock
 
 import pytest
 import tokenizers
@@ -11,7 +13,7 @@ from hypothesis import strategies as st
 
 from jgdn.errors import RequestError
 from jgdn.text import tokenizer
-from jgdn.text.builder import RequestBuilder
+from jgdn.text.builder import Conversation, RequestBuilder
 from jgdn.text.tokenizer import Tokenizer
 from tests.text.demo import BYTES, DEMO, SIZE, TOKENIZER, encode_chat
 
@@ -114,3 +116,26 @@ def test_a_template_of_the_checkpoints_loses_its_byte_order_mark_and_a_damaged_t
     (tmp_path / "tokenizer.json").write_text("{")
     with pytest.raises(ValueError, match=f"The tokenizer in {tmp_path} cannot be loaded"):
         Tokenizer(tmp_path)
+
+
+@settings(max_examples=150, derandomize=True, deadline=None)
+@given(st.lists(st.sampled_from([*WORDS, "<|im_start|>", "<|im_start|>", "<|im_", "\u0301"]), max_size=40).map("".join))
+def test_remembered_messages_give_the_librarys_ids(text):
+    want = LIBRARY.encode(text, add_special_tokens=False).ids
+    assert TOKENIZER.caching("").encode(text) == TOKENIZER.caching("").encode(text) == want
+
+
+def test_a_next_turn_tokenises_only_what_is_new_and_only_for_the_same_key_and_salt():
+    builder = RequestBuilder(Tokenizer(DEMO), 2**20, SIZE, (), cache_scope="a")
+    history = [{"role": ["user", "assistant"][i % 2], "content": f"line {i} " * 300} for i in range(201)]
+
+    def characters(builder, messages, **fields):
+        with mock.patch.object(Tokenizer, "_encode", autospec=True, side_effect=Tokenizer._encode) as encode:
+            ids = builder.chat(Conversation(messages), fields).prompt.tolist()
+        assert ids == encode_chat(TOKENIZER, messages)
+        return sum(len(text) for call in encode.call_args_list for text in call.args[1])
+
+    assert characters(builder, history) > 450_000
+    assert characters(builder, [*history, {"role": "assistant", "content": "Done."}, USER]) < 200
+    assert characters(replace(builder, cache_scope="b"), history[:3]) > 6000
+    assert characters(builder, history[:3], cache_salt="other") > 6000
