@@ -93,7 +93,7 @@ class BatchFiles:
             cause = msgspec.json.decode(body)["error"] if status else {"code": "invalid_line", "message": line.fault}
             error = {name: cause.get(name) for name in ("code", "message", "param")} | {"line": line.number}
             self.failed += 1
-            self.first_error = self.first_error or f"line {line.number}: {cause['message'][:500]!a}"
+            self.first_error = self.first_error or f"line {line.number}: {cause['message']!a:.500}"
         result = {"id": _PREFIX + line.id, "custom_id": msgspec.Raw(line.custom_id), "response": response}
         self._record(line.number, self._output.tell() if self._resumable else 0)
         self._output.write(in_ascii(to_json(result | {"error": error})) + b"\n")

@@ -18,5 +18,10 @@ def progress_bar(label: str, total: int, unit: str, **options: Any) -> tqdm:
     options |= {"desc": label, "total": total, "unit": unit}
     if (sys.stderr and sys.stderr.isatty()) or "ipykernel" in sys.modules:
         return tqdm(delay=1, **options)
-    lines = SimpleNamespace(write=lambda text: text.strip() and log.info(text.strip()))
+    lines = SimpleNamespace(write=_log_line)
     return tqdm(file=lines, bar_format=_LINE, delay=LOG_SECONDS, mininterval=LOG_SECONDS, miniters=1, **options)
+
+
+def _log_line(text: str) -> None:
+    if line := text.strip():
+        log.info(line)

@@ -33,6 +33,7 @@ SETTINGS = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32), "
 @pytest.fixture(scope="module")
 def cluster():
     flags = ("--num-replicas", "2", "--api-key", "secret", "--no-warmup", "--shutdown-timeout", "120", *FLAGS)
+    flags += ("--root-path", "/llm")
     with running_server("demo", *flags, module="serve.replicas", env=os.environ | SETTINGS) as server:
         yield server
 
@@ -71,6 +72,14 @@ def test_ctrl_c_while_the_replicas_load_ends_them_all_at_once():
         eventually(lambda: not any(map(alive, started)), 5)
         log = process.stderr.read().decode()
     assert log.endswith("Interrupted before the server was ready.\n") and "Traceback" not in log
+
+
+def test_the_ingress_takes_the_root_path_and_counts_statuses_once(cluster):
+    assert [cluster.call("/llm/detokenize", {"tokens": [1]}, key).status for key in (None, {})] == [200, 401]
+    assert [cluster.metric("jgdn:http_responses_total", handler="/detokenize", code=c) for c in ("200", "401")] == [
+        1,
+        1,
+    ]
 
 
 def test_ray_keeps_to_loopback_and_starts_no_usage_reporter(cluster):
