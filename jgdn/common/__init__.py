@@ -1,1 +1,1 @@
-"""The sizes and types that the scheduler, the device and the kernels all use. No jax here."""
+"""The sizes, types and helpers that several folders use. No jax here."""

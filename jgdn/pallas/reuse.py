@@ -14,9 +14,9 @@ from typing import Any
 import jax
 import loky
 
+from jgdn.common.workers import Workers
 from jgdn.jax_internals import ask_ptxas_once, export_for_this_installation
 from jgdn.pallas.cards import lowering
-from jgdn.pallas.workers import Workers
 
 PLATFORM = "cuda"
 WORKERS = Workers(min(loky.cpu_count() // 4 * 3, 12))  # of the cores that the container may use

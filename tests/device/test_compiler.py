@@ -11,6 +11,7 @@ import pytest
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
+from jgdn.common.workers import Workers
 from jgdn.device.compiler import Compiler, Program
 from jgdn.device.store import Store
 from jgdn.engine.plan import kernel_card
@@ -20,7 +21,6 @@ from jgdn.pallas import reuse
 from jgdn.pallas.cards import H100, Card
 from jgdn.pallas.kernels import obstacle
 from jgdn.pallas.op import Candidate, Op
-from jgdn.pallas.workers import Workers
 
 traced = []
 

@@ -6,13 +6,13 @@ import numpy as np
 import pytest
 from jax.sharding import PartitionSpec as P
 
+from jgdn.common.workers import Workers
 from jgdn.model.sharding import AXIS, make_mesh
 from jgdn.pallas import reuse
 from jgdn.pallas.common.launching import launch
 from jgdn.pallas.common.mosaic import plgpu
 from jgdn.pallas.common.norm import add_norm
 from jgdn.pallas.hopper.cache_hint import read_once
-from jgdn.pallas.workers import Workers
 from tests.pallas.conftest import lower_for_cuda, needs_mosaic
 
 

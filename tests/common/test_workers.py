@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
-from jgdn.pallas.workers import Workers
+from jgdn.common.workers import Workers
 
 
 def test_threads_share_a_few_processes_which_end_when_dismissed():
