@@ -19,10 +19,11 @@ from serve.api.errors import HttpError, too_large
 from serve.api.long_answers import json_parts, writes_of
 from serve.api.protocol import MAX_BODY_BYTES, Json, to_json
 from serve.api.routes import dialect_of
+from serve.page.files import FILES as PAGE_FILES
 from serve.settings import Settings, is_loopback, is_private_name
 
 STALL_SECONDS = 60.0  # for a client to send its body, or to make room for one write
-_OPEN_PATHS = ("/", "/health", "/metrics", "/version", "/openapi.json")
+_OPEN_PATHS = (*PAGE_FILES, "/health", "/metrics", "/version", "/openapi.json")
 _AROUND_HOST = re.compile(r"\A\[|\]?\.?(:\d+)?\Z")  # what is not the name: brackets, a final dot and the port
 _CLIENTS_ID = re.compile(r"[\w.:-]{1,128}", re.ASCII)
 

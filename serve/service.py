@@ -8,7 +8,6 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from prometheus_client import CONTENT_TYPE_LATEST
@@ -24,6 +23,7 @@ from serve.api.routes import COMPUTING, GENERATING
 from serve.gate import Gate, Incoming, Response, Route
 from serve.media import Fetcher, Found, image_parts
 from serve.metrics import HttpMetrics, Metrics
+from serve.page import routes as page
 from serve.settings import Settings
 from serve.worker import Worker
 
@@ -34,7 +34,6 @@ T = TypeVar("T")
 
 MAX_IMAGE_BYTES = 8 * 2**30  # of decoded pixels, in all open requests: a small file can hold a great many
 _LARGE_BODY = 256 * 2**10
-_PAGE = Path(__file__).with_name("chat.html")
 
 
 class Service:
@@ -60,7 +59,8 @@ class Service:
         self._draining = False
 
         self._routes: dict[str, tuple[str, Route]] = {
-            "/": ("GET", self._page),
+            **dict.fromkeys(page.FILES, ("GET", self._page)),
+            "/page/markdown": ("POST", self._markdown),
             "/health": ("GET", self._health),
             "/metrics": ("GET", self._scrape),
             "/version": ("GET", self._version),
@@ -180,4 +180,8 @@ class Service:
         return Response.json({"version": version()})
 
     async def _page(self, request: Incoming, held: contextlib.AsyncExitStack) -> Response:
-        return Response(_PAGE.read_bytes(), "text/html; charset=utf-8")
+        return page.send_file(request)
+
+    async def _markdown(self, request: Incoming, held: contextlib.AsyncExitStack) -> Response:
+        held.enter_context(self.gate.places(1))
+        return await page.parse_markdown(request)

@@ -40,7 +40,7 @@ def check_installation(requirement, cwd):
     location = output_of(programs / "python", "-c", "import jgdn; print(jgdn.__path__[0])", cwd=cwd)
     package = Path(location.strip())
     assert package.is_relative_to(programs.parent)
-    assert (package.parent / "serve" / "chat.html").is_file()
+    assert all((package.parent / file.relative_to(ROOT)).is_file() for file in (ROOT / "serve" / "page").glob("*.*"))
     assert (package / "py.typed").is_file() and (package.parent / "serve" / "py.typed").is_file()
     assert "--api-key" in output_of(programs / "jgdn-serve", "--help", cwd=cwd)
     assert "destination" in output_of(programs / "jgdn-convert", "--help", cwd=cwd)
