@@ -21,7 +21,7 @@ from serve.api.model import ServedModel
 from serve.api.protocol import Json, parse_body
 from serve.api.routes import COMPUTING, GENERATING
 from serve.gate import Gate, Incoming, Response, Route
-from serve.media import Fetcher, Found, image_parts
+from serve.media import Fetcher, Found, image_parts, sources_of
 from serve.metrics import HttpMetrics, Metrics
 from serve.page import routes as page
 from serve.settings import Settings
@@ -117,8 +117,8 @@ class Service:
         parts, result = await off_loop(self._large if len(data) > _LARGE_BODY else self._small, run)
         if not parts:
             return result
-        model.builder.images.admit([name for name, _ in parts])
-        await Fetcher(self.settings, model.builder.images.folder).fill_in(parts)
+        model.builder.images.admit(sources := sources_of(parts))
+        await Fetcher(self.settings, model.builder.images.folder).fill_in(parts, sources)
         return await off_loop(self._images, work, model, result)
 
     @contextlib.contextmanager

@@ -10,11 +10,13 @@ import tokenizers
 from PIL import Image
 
 TAGS = ["<|vision_start|>", "<|image_pad|>", "<|vision_end|>"]
-START, PAD, END = 263, 264, 265
+VIDEO_TAGS = [TAGS[0], "<|video_pad|>", TAGS[2]]
+START, PAD, END, VIDEO_PAD = 263, 264, 265, 266
 TEMPLATE = (
     "{% for message in messages %}<|im_start|>{{ message.role }}\n"
     "{% if message.content is string %}{{ message.content }}{% else %}{% for part in message.content %}"
-    "{{ '" + "".join(TAGS) + "' if 'image' in part else part.text }}{% endfor %}{% endif %}<|im_end|>\n{% endfor %}"
+    "{{ '" + "".join(TAGS) + "' if 'image' in part else "
+    "'" + "".join(VIDEO_TAGS) + "' if 'video' in part else part.text }}{% endfor %}{% endif %}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}{# <tool_call> #}"
 )
 # A token is 8 pixels square, and an image has 4 to 256 of them. No channel is scaled as another is.
@@ -26,14 +28,16 @@ SETTINGS = {
     "image_mean": [0.4, 0.5, 0.6],
     "image_std": [0.5, 0.3, 0.4],
 }
+VIDEO_SETTINGS = SETTINGS | {"size": {"shortest_edge": 512, "longest_edge": 20_000}}  # for all the frames together
 
 
 def add_image_files(folder: Path, settings) -> None:
     tokenizer = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
-    tokenizer.add_special_tokens(TAGS)
+    tokenizer.add_special_tokens([*TAGS, VIDEO_TAGS[1]])
     tokenizer.save(str(folder / "tokenizer.json"))
     (folder / "chat_template.jinja").write_text(TEMPLATE)
     (folder / "preprocessor_config.json").write_text(json.dumps(settings))
+    (folder / "video_preprocessor_config.json").write_text(json.dumps(settings | {"size": VIDEO_SETTINGS["size"]}))
 
 
 def picture(width, height, seed=0):

@@ -10,7 +10,7 @@ from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLIm
 
 from tests import torch_reference
 from tests.checkpoints import text_config
-from tests.pictures import END, PAD, SETTINGS, START, add_image_files
+from tests.pictures import END, PAD, SETTINGS, START, VIDEO_PAD, add_image_files
 
 _VISION = {"depth": 2, "hidden_size": 40, "intermediate_size": 56, "num_heads": 2, "num_position_embeddings": 25}
 # Every pair turns fast enough to matter, and the last turns by time because the width's section has run out.
@@ -21,7 +21,8 @@ def build(moe=False, **shape):
     text = text_config(moe=moe, rope_parameters=_ROPE, num_hidden_layers=2, full_attention_interval=2) | shape
     model_type = text.pop("model_type").removesuffix("_text")
     vision = {**_VISION, "patch_size": 4, "out_hidden_size": text["hidden_size"]}
-    ids = {"image_token_id": PAD, "vision_start_token_id": START, "vision_end_token_id": END, "video_token_id": 266}
+    ids = {"image_token_id": PAD, "vision_start_token_id": START, "vision_end_token_id": END}
+    ids["video_token_id"] = VIDEO_PAD
     config = transformers.AutoConfig.for_model(model_type, text_config=text, vision_config=vision, **ids)
     model = transformers.AutoModelForImageTextToText.from_config(config)
     torch_reference.randomise(model, seed=0)
@@ -52,7 +53,7 @@ def inputs(messages, **bounds):
 
 def arguments(prompt, pixels, reply=()):
     ids = torch.tensor([[*prompt, *reply]])
-    kinds = (ids == PAD) & (torch.arange(ids.shape[1]) < len(prompt))
+    kinds = ((ids == PAD) + 2 * (ids == VIDEO_PAD)) * (torch.arange(ids.shape[1]) < len(prompt))
     assert PAD not in reply, "transformers would take it for an image's"
     return {"input_ids": ids, "mm_token_type_ids": kinds.int(), **{k: torch.tensor(v) for k, v in pixels.items()}}
 

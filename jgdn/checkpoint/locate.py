@@ -16,6 +16,7 @@ SMALL_FILES = (
     "config.json",
     "generation_config.json",
     "preprocessor_config.json",
+    "video_preprocessor_config.json",
     "processor_config.json",
     "tokenizer*.json",
     "special_tokens_map.json",

@@ -1,4 +1,4 @@
-"""What a checkpoint's JSON files say about images."""
+"""What a checkpoint's JSON files say about images and video."""
 
 import math
 from collections.abc import Mapping
@@ -6,11 +6,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
+from jgdn.checkpoint.errors import CheckpointError
 from jgdn.checkpoint.settings import Fields, Positive, Size, read_json, scopes
+from jgdn.errors import RequestError
 from jgdn.model.config import ModelConfig
-from jgdn.model.vision_config import VisionConfig
+from jgdn.model.vision_config import VideoConfig, VisionConfig
 
 PREPROCESSOR, PROCESSOR = "preprocessor_config.json", "processor_config.json"  # transformers 5 saves the second
+VIDEO_PREPROCESSOR = "video_preprocessor_config.json"
 
 _SIZES = (
     *("depth", "hidden_size", "intermediate_size", "num_heads", "num_position_embeddings"),
@@ -31,6 +34,7 @@ def read_vision_config(folder: Path, config: ModelConfig, overrides: Mapping[str
     vision = VisionConfig(
         **sizes,
         image_token_id=top.get("image_token_id", Size, VisionConfig.image_token_id),
+        video_token_id=top.get("video_token_id", Size, VisionConfig.video_token_id),
         mrope_section=rope.get("mrope_section", tuple[int, int, int], VisionConfig.mrope_section),
     )
     if vision.image_token_id >= config.vocab_size:
@@ -39,16 +43,37 @@ def read_vision_config(folder: Path, config: ModelConfig, overrides: Mapping[str
         raise fields.refuse("num_heads", "a head's size must be a multiple of 4")
     if math.isqrt(vision.num_position_embeddings) ** 2 != vision.num_position_embeddings:
         raise fields.refuse("num_position_embeddings", "it must be a square")
-    return _with_processor(vision, folder)
+    given = _processor(folder, "image_processor", PREPROCESSOR)
+    vision = _with_processing(vision.with_bounds(given.values, str(given.file)), given)
+    try:
+        return replace(vision, video=_video_config(vision, folder))
+    except (CheckpointError, RequestError) as error:  # images do not depend on it
+        reason = str(error).replace(f"{folder}/", "").rstrip(".")  # clients read this
+        return replace(vision, video=f"This checkpoint's video settings cannot be used: {reason}.")
 
 
-def _with_processor(vision: VisionConfig, folder: Path) -> VisionConfig:
-    newer, older = (read_json(folder / name) if (folder / name).exists() else {} for name in (PROCESSOR, PREPROCESSOR))
-    nested = Fields(PROCESSOR, newer).section("image_processor")
-    given = Fields(PROCESSOR, nested) if nested else Fields(PREPROCESSOR, older)
+def _processor(folder: Path, section: str, file: str) -> Fields:
+    """A processor's settings, from its section of the joint file or else from its own."""
+    for name in (PROCESSOR, file):
+        values = read_json(folder / name) if (folder / name).exists() else {}
+        if values := Fields(name, values).section(section) if name == PROCESSOR else values:
+            break
+    return Fields(name, values)
+
+
+def _video_config(vision: VisionConfig, folder: Path) -> VideoConfig:
+    given = _processor(folder, "video_processor", VIDEO_PREPROCESSOR)
+    given.require({"resample": (3,)})
+    if _with_processing(vision, given) != replace(vision, resample=given.values.get("resample", vision.resample)):
+        raise CheckpointError(f"{given.file}: pixels must be rescaled and normalised as an image's are")
+    video = VideoConfig().with_settings(given.values, str(given.file))
+    return replace(video, do_sample_frames=None) if video.do_sample_frames else video  # the default, written out
+
+
+def _with_processing(vision: VisionConfig, given: Fields) -> VisionConfig:
     given.require({"do_resize": (True,)})
     vision = replace(
-        vision.with_bounds(given.values, str(given.file)),
+        vision,
         resample=given.get("resample", Literal[0, 1, 2, 3, 4, 5], vision.resample),
         rescale_factor=given.get("rescale_factor", Positive, vision.rescale_factor),
         image_mean=given.get("image_mean", tuple[float, float, float], vision.image_mean),

@@ -110,13 +110,15 @@ class Table:
     snapshot: np.ndarray  # i32[T / BLOCK]
     shift: np.ndarray  # i32[T, 3]  of each prompt token's rotary position
     pages: list[np.ndarray]  # each live row's, uploaded apart since they change at other times
+    placeholders: np.ndarray  # i32[T]  the token's id where `following` names an image's row. Not among `words`
 
     @classmethod
     def empty(cls, bucket: Bucket) -> "Table":
         words = np.zeros(bucket.words, np.int32)
         rows, tokens, following, owner, snapshot, shift = np.split(words, cls.cuts(bucket))
         owner[:] = snapshot[:] = -1
-        return cls(bucket, words, rows.view(ROW), tokens, following, owner, snapshot, shift.reshape(-1, 3), [])
+        views = rows.view(ROW), tokens, following, owner, snapshot, shift.reshape(-1, 3)
+        return cls(bucket, words, *views, [], np.zeros_like(following))
 
     @staticmethod
     def cuts(bucket: Bucket) -> list[int]:

@@ -165,7 +165,8 @@ def _steps(shapes: Shapes, bucket: Bucket, cache: Cache) -> Iterator[Program]:
     inputs = outside, shapes.draft_weights, cache, table, tables, verified, filters
     yield Program(("finish", bucket), body(Step.finish), inputs, outputs, (2,))
     if bucket.prefill:
-        yield Program(("score", bucket), body(Step.score), (outside, None, verified.hidden, table), whole)
+        inputs = outside, None, verified.hidden, shapes.array(jnp.int32, bucket.tokens)
+        yield Program(("score", bucket), body(Step.score), inputs, whole)
     elif shapes.multi_step:
         inputs = shapes.params, shapes.draft_weights, cache, table, tables, shapes.array(jnp.int32)
         yield Program(("multi_step", bucket), body(Step.multi_step), inputs, outputs, (2,), is_loop=True)

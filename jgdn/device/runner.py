@@ -181,7 +181,8 @@ class Runner:
         if everything or rows["logprobs"].any():
             flight.logprobs = self.program("logprobs", *size)(flight.verified.logits, flight.result)
         if bucket.prefill and (everything or table.rows["prompt_logprobs"].any()):
-            flight.prompt_logprobs = self.program("score", bucket)(params, None, hidden, uploaded[0])
+            following = np.where(table.following < 0, table.placeholders, table.following)
+            flight.prompt_logprobs = self.program("score", bucket)(params, None, hidden, following)
         for array in jax.tree.leaves((flight.result, flight.logprobs, flight.prompt_logprobs)):
             array.copy_to_host_async()
 

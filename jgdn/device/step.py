@@ -15,7 +15,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.sharding import PartitionSpec as P
 
-from jgdn.common.table import Bucket, Table
+from jgdn.common.table import Bucket
 from jgdn.device import sampling
 from jgdn.device.cache import Cache, CacheLayout
 from jgdn.device.drafter import Drafter
@@ -76,11 +76,9 @@ class Step:
         results = jnp.zeros((MAX_MULTI_STEP, self.bucket.rows, 2 * self.bucket.width), jnp.int32)
         return lax.fori_loop(0, steps, one, (cache, results))
 
-    def score(self, hidden: jax.Array, table: jax.Array) -> tuple[jax.Array, jax.Array]:
+    def score(self, hidden: jax.Array, following: jax.Array) -> tuple[jax.Array, jax.Array]:
         """`sampling.logprobs` of the token after each prompt token, in pieces: all logits at once are gigabytes."""
-        following, piece = jnp.split(table, Table.cuts(self.bucket))[2], self.bucket.scored_at_once
-        if vision := self.layout.config.vision:
-            following = jnp.where(following < 0, vision.image_token_id, following)
+        piece = self.bucket.scored_at_once
         pieces = hidden.reshape(-1, piece, hidden.shape[1]), following.reshape(-1, piece)
         scores = lax.map(lambda x: sampling.logprobs(self.model.logits(x[0]), x[1]), pieces)
         return jax.tree.map(lambda x: x.reshape(self.bucket.tokens, -1), scores)

@@ -25,7 +25,7 @@ from jgdn.errors import EngineError, RequestError
 from jgdn.schedule.sampling_params import SamplingParams
 from jgdn.schedule.stats import Stats
 from jgdn.text.builder import RequestBuilder
-from jgdn.text.image_options import media_folder, most_images
+from jgdn.text.image_options import media_folder, most_media
 from jgdn.text.images import ImageReader
 from jgdn.text.tokenizer import Tokenizer
 
@@ -62,7 +62,8 @@ class Engine:
         self._weights = Weights(checkpoint, chosen, self._loop.runner, self._loop.scheduler)
         vision = self._loop.runner.shapes.config.vision or str(found)
         folder = media_folder(chosen.allowed_local_media_path)
-        images = ImageReader(vision, most_images(chosen.limit_mm_per_prompt), folder)
+        most_images, most_videos = most_media(chosen.limit_mm_per_prompt)
+        images = ImageReader(vision, most_images, folder, most_videos)
         self.max_model_len, self.max_num_seqs = self._memory.max_model_len, self._memory.rows
         self.num_speculative_tokens = self._loop.scheduler.width - 1
         sizes = self.max_model_len, self.config.vocab_size

@@ -15,7 +15,7 @@ from msgspec import Meta
 
 from jgdn.errors import refusal, validate
 from jgdn.model.vision_config import VisionConfig
-from jgdn.text.image_options import bounded, media_folder, most_images
+from jgdn.text.image_options import bounded, media_folder, most_media
 
 MOST_REQUESTS = 32  # unless max_num_seqs says otherwise
 Positive = Annotated[int, Meta(ge=1)]
@@ -65,12 +65,14 @@ class Options:
     )
     override_generation_config: Mapping[str, Any] | None = _option(None, json_object, "sampling defaults, as JSON")
     chat_template: str | None = _option(None, str, "a Jinja file, or the template itself, in place of the checkpoint's")
-    language_model_only: bool = _option(False, bool, "leave out the vision tower, and refuse images")
-    limit_mm_per_prompt: Mapping[str, Any] | None = _option(None, json_object, 'the most images, as {"image": 16}')
-    mm_processor_kwargs: Mapping[str, Any] | None = _option(
-        None, json_object, "min_pixels and max_pixels, the areas that images are resized to, as JSON"
+    language_model_only: bool = _option(False, bool, "leave out the vision tower, and refuse images and video")
+    limit_mm_per_prompt: Mapping[str, Any] | None = _option(
+        None, json_object, 'the most in a prompt, as {"image": 16, "video": 1}'
     )
-    allowed_local_media_path: str | None = _option(None, str, "read images that messages name under this folder")
+    mm_processor_kwargs: Mapping[str, Any] | None = _option(
+        None, json_object, "how images and videos are sized and sampled, as JSON: min_pixels, max_pixels, fps"
+    )
+    allowed_local_media_path: str | None = _option(None, str, "read media that messages name under this folder")
     max_model_len: Positive | None = _option(
         None, count, "prompt plus output, as 32768 or 32K; auto is the longest that fits"
     )
@@ -117,7 +119,7 @@ class Options:
             object.__setattr__(self, option.name, validate(value, option.type, option.name))
         if self.kv_cache_memory_bytes and self.num_gpu_blocks_override:
             raise ValueError("kv_cache_memory_bytes and num_gpu_blocks_override both size the KV cache: give one")
-        most_images(self.limit_mm_per_prompt)
+        most_media(self.limit_mm_per_prompt)
         media_folder(self.allowed_local_media_path)
         bounded(VisionConfig(), self.mm_processor_kwargs or {})
         covered = 0

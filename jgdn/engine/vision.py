@@ -14,7 +14,7 @@ from jgdn.device.tower import image_buckets, working_bytes
 from jgdn.engine.fit import EXPERT_STEP, SIZES, is_long_enough
 from jgdn.engine.options import Options
 from jgdn.engine.plan import StartupPlan, activation_type, plan
-from jgdn.text.image_options import BOUNDS, bounded, most_images, unsupported_keys
+from jgdn.text.image_options import BOUNDS, bounded, most_media, unsupported_keys
 from jgdn.text.messages import TEXT_ONLY
 
 log = logging.getLogger("jgdn")
@@ -25,7 +25,7 @@ def chosen_tower(checkpoint: Checkpoint, options: Options) -> Tower | str:
     """The vision tower to load, or a sentence that says why there is none."""
     if options.language_model_only:
         return "The engine was started with language_model_only."
-    if not most_images(options.limit_mm_per_prompt):
+    if not any(most_media(options.limit_mm_per_prompt)):
         return "The engine's limit_mm_per_prompt allows none."
     dummy, settings = options.load_format == "dummy", options.mm_processor_kwargs or {}
     tower = open_tower(checkpoint.folder, checkpoint.config, dummy=dummy, overrides=options.hf_overrides)

@@ -25,7 +25,7 @@ def image_grids(config: VisionConfig, ids: jax.Array, pixel_values: Any, image_g
     if grids.shape[1:] != (3,) or not grids.size or (grids < 1).any() or (grids[:, 1:] % merge).any():
         raise ValueError(f"image_grid_thw must have a row (1, height, width) for each image, in multiples of {merge}")
     if (grids[:, 0] != 1).any():
-        raise ValueError("image_grid_thw has more than one frame, and video is not supported")
+        raise ValueError("image_grid_thw has more than one frame. Give each pair of a video's frames as an image")
     if (shape := tuple(pixel_values.shape)) != (wanted := (int(grids.prod(axis=1).sum()), config.patch_values)):
         raise ValueError(f"pixel_values is {list(shape)}, where image_grid_thw implies {list(wanted)}")
     found, tokens = (ids == config.image_token_id).sum(), shape[0] // config.token_patches

@@ -135,6 +135,7 @@ class ImageFeed:
         # The chunk and the token after it, which the MTP head reads. Each earlier chunk has taken one such row more.
         first_row, transfers = start + start // BLOCK, list[Transfer]()
         ids = np.append(table.tokens[start : start + length], table.following[start + length - 1])
+        table.placeholders[start : start + length] = ids[1:]
         for first, image, low, high in images.overlapping(position, position + length + 1):
             if self._encoded != (image.digest, cache_salt):
                 self._encoded = image.digest, cache_salt

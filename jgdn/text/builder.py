@@ -17,7 +17,7 @@ from jgdn.schedule.images import NO_IMAGES, PromptImages
 from jgdn.schedule.request import Limits
 from jgdn.schedule.sampling_params import MAX_BIAS, SamplingParams
 from jgdn.text.formats import FORMAT_FIELDS, AnswerFormat, ToolFields, answer_format, grammar_format
-from jgdn.text.image_options import BOUNDS
+from jgdn.text.image_options import BOUNDS, MEDIA_IO, processor_settings
 from jgdn.text.images import EncodedChat, ImageReader
 from jgdn.text.lark import Format
 from jgdn.text.reply import ReplyParser
@@ -29,7 +29,7 @@ from jgdn.text.tools import ToolUse
 
 MAX_PROMPT_TOKENS = 2**20  # no text is tokenised beyond this, unless the context is longer
 SAMPLING_FIELDS = SamplingParams.__dataclass_fields__.keys()
-FIELDS = {*SAMPLING_FIELDS, *CHAT_FIELDS, *FORMAT_FIELDS, *ToolFields.__struct_fields__, BOUNDS}  # all that are read
+FIELDS = {*SAMPLING_FIELDS, *CHAT_FIELDS, *FORMAT_FIELDS, *ToolFields.__struct_fields__, BOUNDS, MEDIA_IO}
 
 
 @dataclass(frozen=True, eq=False)
@@ -138,7 +138,8 @@ class RequestBuilder:
         options = ChatOptions.of(fields, {**self.template_defaults, **chat.template_defaults})
         variables = ({"tools": list(chat.tools)} if chat.tools else {}) | options.variables
         tokenizer = self.tokenizer.caching(repr((self.cache_scope, fields.get("cache_salt"))))
-        return options, self.images.chat(tokenizer, chat.messages, variables, fields.get(BOUNDS), most=most)
+        settings = processor_settings(fields)
+        return options, self.images.chat(tokenizer, chat.messages, variables, settings, most=most)
 
     def _params(self, fields: Json) -> SamplingParams:
         """The sampling fields among these. One that is None or left out takes its default."""

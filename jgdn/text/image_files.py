@@ -38,6 +38,13 @@ def file_of(value: Any, name: str, folder: Path | None) -> File:
     """`value` is a PIL image, bytes, a data URL or an `os.PathLike`. Other text must name a file under `folder`."""
     if isinstance(value, Pillow.Image):
         return value
+    return bytes_of(
+        value, name, folder, "an image must be a data URL or, in Python, a PIL image, bytes or a pathlib.Path."
+    )
+
+
+def bytes_of(value: Any, name: str, folder: Path | None, otherwise: str) -> bytes:
+    """A file's bytes. `otherwise` is the refusal for a value that is no file."""
     if isinstance(value, str) and value[:5].lower() == "data:":
         value = _from_data_url(value, name)
     elif isinstance(value, str):
@@ -45,14 +52,14 @@ def file_of(value: Any, name: str, folder: Path | None) -> File:
     elif isinstance(value, os.PathLike):
         value = _read_file(Path(value).expanduser(), name)
     if not isinstance(value, bytes | bytearray | memoryview):
-        raise refused(name, "an image must be a data URL or, in Python, a PIL image, bytes or a pathlib.Path.")
+        raise refused(name, otherwise)
     check_bytes(len(value), name)
     return bytes(value)
 
 
 def check_bytes(size: int, name: str) -> None:
     if size > MAX_FILE_BYTES:
-        raise refused(name, f"the image is larger than {MAX_FILE_BYTES // 2**20} MiB.")
+        raise refused(name, f"the file is larger than {MAX_FILE_BYTES // 2**20} MiB.")
 
 
 def read_allowed_file(text: str, name: str, folder: Path | None) -> bytes:
@@ -62,7 +69,7 @@ def read_allowed_file(text: str, name: str, folder: Path | None) -> bytes:
         with contextlib.suppress(ValueError, OSError, RuntimeError):
             path = Path(unquote(url[1]) if url else text).expanduser().resolve()
     if not (folder and path and path.is_relative_to(folder)):
-        why = "the image is not a data URL or a pathlib.Path, and not under --allowed-local-media-path."
+        why = "the file is not a data URL or a pathlib.Path, and not under --allowed-local-media-path."
         raise refused(name, why)
     return _read_file(path, name)
 
@@ -94,6 +101,12 @@ def token_grid(size: tuple[int, int], config: VisionConfig) -> tuple[int, int]:
 
 def decode(file: File, name: str, config: VisionConfig) -> Image:
     """Decodes and resizes as transformers does. Normalising is left to the device, so a value travels as a byte."""
+    image = upright_rgb(file, name)
+    rows, columns = token_grid(image.size, config)
+    return cut(resized(image, columns * config.token_side, rows * config.token_side, config.resample)[None], config)
+
+
+def upright_rgb(file: File, name: str) -> Pillow.Image:
     with _opened(file, name) as image:
         image.load()
         with contextlib.suppress(Exception):  # damaged EXIF, which viewers ignore too
@@ -101,10 +114,14 @@ def decode(file: File, name: str, config: VisionConfig) -> Image:
                 image = ImageOps.exif_transpose(image)
             else:
                 ImageOps.exif_transpose(image, in_place=True)
-        image = _rgb(image)
-    (rows, columns), merge, side = token_grid(image.size, config), config.spatial_merge_size, config.patch_size
-    pixels = resized(image, columns * config.token_side, rows * config.token_side, config.resample)
-    squares = pixels.reshape(rows, merge, side, columns, merge, side, 3).transpose(0, 3, 1, 4, 2, 5, 6)
+        return _rgb(image)
+
+
+def cut(frames: np.ndarray, config: VisionConfig) -> Image:
+    """Cuts u8[frames, y, x, 3] into patches, and hashes them."""
+    rows, columns = (length // config.token_side for length in frames.shape[1:3])
+    merge, side = config.spatial_merge_size, config.patch_size
+    squares = frames.reshape(-1, rows, merge, side, columns, merge, side, 3).transpose(1, 4, 2, 5, 0, 3, 6, 7)
     patches = np.empty(squares.shape, np.uint8)
 
     def fill(source: np.ndarray, target: np.ndarray) -> bytes:
@@ -114,7 +131,7 @@ def decode(file: File, name: str, config: VisionConfig) -> Image:
     with ThreadPoolExecutor(STRIPS) as threads:
         digests = b"".join(threads.map(fill, np.array_split(squares, STRIPS), np.array_split(patches, STRIPS)))
     digest = hashlib.sha256(b"%d %d " % (rows, columns) + digests).digest()
-    return Image(patches.reshape(-1, side, side, 3), rows, columns, merge, digest)
+    return Image(patches.reshape(-1, len(frames) * side, side, 3), rows, columns, merge, digest)
 
 
 def resized(image: Pillow.Image, width: int, height: int, resample: int) -> np.ndarray:
@@ -149,7 +166,7 @@ def _from_data_url(url: str, name: str) -> bytes:
         data = unquote_to_bytes(text)
         return base64.b64decode(data + b"==", altchars=b"-_") if head.lower().endswith(";base64") else data
     except ValueError:
-        raise refused(name, "the image's data is not valid base64.") from None
+        raise refused(name, "the file's data is not valid base64.") from None
 
 
 @contextlib.contextmanager

@@ -13,6 +13,7 @@ from jgdn.errors import RequestError, refusal, validate
 
 MAX_MESSAGES = 16_384
 IMAGE_TYPES = ("image", "image_url", "input_image", "image_pil")
+VIDEO_TYPES = ("video", "video_url", "input_video")
 TEXT_ONLY = "This model takes text only."
 
 Turn = dict[str, Any]
@@ -31,14 +32,17 @@ class Part(Struct):
     image_url: Any = None
     image_pil: Any = None
     source: Any = None
+    video: Any = None
+    video_url: Any = None
 
 
 @dataclass(frozen=True)
 class Source:
-    """An image as it was given."""
+    """An image or a video as it was given."""
 
     value: Any
     name: str  # its place in the request
+    kind: str = "image"  # or "video"
 
 
 Content = str | list[str | Part] | None
@@ -104,7 +108,7 @@ def text_of(content: Content, name: str, separator: str = "") -> str:
     if isinstance(text := content_of(content, name, separator), str):
         return text
     place = next(part["image"].name for part in text if "image" in part)
-    raise RequestError(f"{place}: an image can only be in a user's message or a tool's result.", place)
+    raise RequestError(f"{place}: an image or a video can only be in a user's message or a tool's result.", place)
 
 
 def content_of(content: Content, name: str, separator: str = "") -> str | list[Turn]:
@@ -134,33 +138,35 @@ def take_images(turns: Sequence[Turn]) -> list[Source]:
     parts = [part for turn in turns for part in parts_of(turn["content"]) if "image" in part]
     sources = [part["image"] for part in parts]
     for part in parts:
-        part["image"] = ""
+        kind = part.pop("image").kind
+        part |= {"type": kind, kind: ""}
     return sources
 
 
 def source_of(part: Part, name: str) -> Source:
-    given = part.image, part.url, part.path, part.image_url, part.image_pil, part.source
+    given = part.image, part.url, part.path, part.image_url, part.image_pil, part.source, part.video, part.video_url
+    kind = "video" if part.type in VIDEO_TYPES else "image"
     match next((value for value in given if value is not None), None):
         case Source() as source:  # a dialect has read this part already
             return source
         case {"type": "base64", "data": str(data)}:
-            return Source(f"data:;base64,{data}", name)
+            return Source(f"data:;base64,{data}", name, kind)
         case {"url": str(url)}:
-            return Source(url, name)
+            return Source(url, name, kind)
         case None | {}:
-            raise RequestError(f"{name}: an image needs its data or a URL. File ids are not supported.", name)
+            raise RequestError(f"{name}: the {kind} needs its data or a URL. File ids are not supported.", name)
         case value:
-            return Source(value, name)
+            return Source(value, name, kind)
 
 
-def unsupported(kind: str, name: str, why: str = "Video, audio and files are not read.") -> RequestError:
+def unsupported(kind: str, name: str, why: str = "Audio and files are not read.") -> RequestError:
     return RequestError(f"{name}: content of type {kind[:40]!r} is not supported. {why}", name)
 
 
 def _piece(part: str | Part, name: str) -> str | Source:
     if isinstance(part, str):
         return part
-    if part.type in IMAGE_TYPES:
+    if part.type in IMAGE_TYPES + VIDEO_TYPES:
         return source_of(part, name)
     if not part.type.endswith(("text", "refusal")):
         raise unsupported(part.type, name)

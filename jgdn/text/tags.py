@@ -7,6 +7,7 @@ from functools import cached_property
 
 MESSAGE_START = "<|im_start|>"
 IMAGE_TAGS = "<|vision_start|>", "<|image_pad|>", "<|vision_end|>"
+VIDEO_PAD = "<|video_pad|>"  # in place of the second, for a video
 THINK, END_THINK = "<think>", "</think>"
 TOOL_CALL, END_TOOL_CALL = "<tool_call>", "</tool_call>"
 FUNCTION, END_FUNCTION = "<function=", "</function>"

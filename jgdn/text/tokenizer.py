@@ -18,7 +18,7 @@ from jgdn.errors import RequestError
 from jgdn.text.escapes import Escaper
 from jgdn.text.message_cache import MessageCache
 from jgdn.text.messages import Turn
-from jgdn.text.tags import END_THINK, END_TOOL_CALL, IMAGE_TAGS, MESSAGE_START, THINK, TOOL_CALL
+from jgdn.text.tags import END_THINK, END_TOOL_CALL, IMAGE_TAGS, MESSAGE_START, THINK, TOOL_CALL, VIDEO_PAD
 from jgdn.text.template import ChatTemplate
 
 # Replies are parsed by these, so they keep their text even where a tokenizer marks them as special.
@@ -69,7 +69,7 @@ class Tokenizer:
         self.special = frozenset(id for id, token in added.items() if token.special and token.content not in _TAGS)
         self._bytes = {id: token.content.encode() for id, token in added.items()}
         self._can_cut = any(t.content == MESSAGE_START and not (t.lstrip or t.single_word) for t in added.values())
-        image_tags = [tag for tag in IMAGE_TAGS if tag in self.added]
+        image_tags = [tag for tag in (*IMAGE_TAGS, VIDEO_PAD) if tag in self.added]
         self._escape_special = Escaper({*(added[id].content for id in self.special), *image_tags})
         self._escape_image_tags = Escaper(image_tags)
         self._escape_added = Escaper(self.added)

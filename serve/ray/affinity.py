@@ -32,6 +32,6 @@ def prefix_key(body: Mapping[str, Any]) -> str | None:
 
 def _sample(part: Any) -> str:
     """The start of a part's text, or the end of its image. Other fields, such as cache marks, change between turns."""
-    if isinstance(part, dict) and (image := part.get("image_url") or part.get("source")):
+    if isinstance(part, dict) and (image := part.get("image_url") or part.get("video_url") or part.get("source")):
         return str(image)[-_CHARACTERS:]
     return str(part.get("text") if isinstance(part, dict) else part)[:_CHARACTERS]

@@ -18,17 +18,17 @@ from tests.checkpoints import BLOCK_SHAPE, FP8_CONFIG, expand_scale, quantize_te
 from tests.engine.conftest import HOT, PLAIN, start
 from tests.engine.driver import Reply, assert_all_memory_is_back, before_each_plan, forget_prefixes, prompt_of, submit
 from tests.engine.probe import Probe
-from tests.pictures import PAD, data_url, picture, user
+from tests.pictures import PAD, VIDEO_PAD, data_url, picture, user
 
 pytest.importorskip("torch")
 
 import torch
 
-from tests import torch_reference, vision
+from tests import torch_reference, videos, vision
 
 slow = pytest.mark.slow
 TOLERANCE = 1e-3
-NO_PAD = {"logit_bias": {PAD: -100}}  # transformers cannot read a reply that has one
+NO_PAD = {"logit_bias": {PAD: -100, VIDEO_PAD: -100}}  # transformers cannot read a reply that has one
 WIDE, TALL, SMALL = picture(150, 70), picture(50, 130), picture(9, 11)  # of 171, 96 and 6 tokens
 ONE = [user("What is ", WIDE, " of?")]
 SEVERAL = [user(TALL, SMALL, "and"), {"role": "assistant", "content": "Two."}, user("Now", WIDE)]
@@ -65,9 +65,9 @@ def fresh(busy):
     return busy
 
 
-def error_of(engine, model, messages, *, tokens=12, bounds=None, **sampling):
+def error_of(engine, model, messages, *, tokens=12, bounds=None, inputs=None, **sampling):
     """The completion, and how far its log-probabilities are from transformers' at worst."""
-    prompt, pixels = vision.inputs(messages, **bounds or {})
+    prompt, pixels = inputs or vision.inputs(messages, **bounds or {})
     sampling |= {"max_tokens": tokens, "logprobs": 5, "seed": 1, "mm_processor_kwargs": bounds}
     out = engine.generate(messages, **HOT | NO_PAD | sampling)
     assert out.usage.prompt_tokens == len(prompt)
@@ -87,6 +87,29 @@ def test_logprobs_match_transformers(plain, dense, messages):
     before = encoded(plain)
     assert error_of(plain, dense.model, messages, prompt_logprobs=3)[1] < TOLERANCE
     assert encoded(plain) - before == (1 if messages is ONE else 3)
+
+
+@pytest.mark.parametrize("kind", ["file", "frames"])
+def test_a_videos_logprobs_match_transformers(plain, dense, tmp_path, kind):
+    """The file has 7 frames sampled, so its last pair repeats one. The frames have an image beside them."""
+    (path := tmp_path / "clip.mp4").write_bytes(videos.encoded(frames := videos.frames(37)))
+    messages, before = videos.watching(path if kind == "file" else frames), encoded(plain)
+    messages[0]["content"] += [{"type": "image", "image": SMALL}] * (kind == "frames")
+    inputs = videos.processed(dense.folder, messages)
+    assert error_of(plain, dense.model, messages, inputs=inputs, prompt_logprobs=3)[1] < TOLERANCE
+    assert encoded(plain) - before == (4 if kind == "file" else 3)
+
+
+@slow
+def test_videos_with_drafts_and_the_prefix_cache(fresh, dense):
+    """The second video differs only in the second frame of its last pair."""
+    frames, cached = videos.frames(4), []
+    for video in (frames, frames, [*frames[:3], frames[0]]):
+        messages = videos.watching(video, text="What happens? " * 5)
+        out, error = error_of(fresh, dense.model, messages, inputs=videos.processed(dense.folder, messages), tokens=30)
+        assert error < TOLERANCE and out.usage.accepted_drafts
+        cached.append(out.usage.cached_tokens)
+    assert cached[0] == 0 and cached[2] <= 128 < cached[1]
 
 
 def test_the_towers_last_output_serves_only_the_same_salt(plain):

@@ -23,7 +23,7 @@ from serve import batch
 from serve.app import main, serving
 from serve.settings import Settings
 from tests.checkpoints import write_tokenizer
-from tests.pictures import PAD, SETTINGS, add_image_files
+from tests.pictures import PAD, SETTINGS, VIDEO_PAD, add_image_files
 from tests.serve.process import Server
 from tests.text.demo import TOKENIZER
 
@@ -113,7 +113,8 @@ def seeing_engine(folder, most_images=999, allowed=None, **options) -> ScriptedE
     """One that takes images, sized as `tests.pictures` says. Its tokenizer is written into `folder`."""
     write_tokenizer(folder)
     add_image_files(folder, SETTINGS)
-    config = VisionConfig(patch_size=SETTINGS["patch_size"], image_token_id=PAD).with_bounds(SETTINGS, "settings")
+    config = VisionConfig(patch_size=SETTINGS["patch_size"], image_token_id=PAD, video_token_id=VIDEO_PAD)
+    config = config.with_bounds(SETTINGS, "settings")
     return ScriptedEngine(tokenizer=Tokenizer(folder), images=ImageReader(config, most_images, allowed), **options)
 
 

@@ -12,9 +12,11 @@ from serve import media, service
 from tests.pictures import data_url, file_of, picture
 from tests.serve.process import eventually
 from tests.serve.scripted import scripted_server, seeing_engine
+from tests.videos import encoded, frames
 
 pytestmark = pytest.mark.slow
 CHAT, IMAGE = "/v1/chat/completions", picture(40, 24)
+VIDEO = encoded(frames(2))
 
 
 class Site(http.server.BaseHTTPRequestHandler):
@@ -31,7 +33,7 @@ class Site(http.server.BaseHTTPRequestHandler):
             self.send_header("Content-Length", str(MAX_FILE_BYTES + 1))
         self.end_headers()
         try:
-            self.wfile.write(file_of(IMAGE) if kind == "image" else b"")
+            self.wfile.write(file_of(IMAGE) if kind == "image" else VIDEO if kind == "video" else b"")
             while kind in ("endless", "slow"):
                 self.wfile.write(bytes(2**20 if kind == "endless" else 1))
                 time.sleep(0.05 * (kind == "slow"))
@@ -93,6 +95,22 @@ def test_an_allowed_url_gives_what_the_data_does_on_every_route(server, site, fo
         assert server.call(path, body).status == 200
     digests = [image.digest for request in server.engine.submitted for _, image in request.images.placed]
     assert len(digests) == 7 and len(set(digests)) == 1
+
+
+def test_a_videos_url_is_fetched_and_guarded_like_an_images(server, site, folder):
+    def send(url):
+        return server.call(
+            CHAT, {"messages": [{"role": "user", "content": [{"type": "video_url", "video_url": {"url": url}}]}]}
+        )
+
+    (folder / "clip.mp4").write_bytes(VIDEO)
+    server.engine.submitted.clear()
+    for url in (data_url(VIDEO, "video/mp4"), f"{site.url}/video", (folder / "clip.mp4").as_uri()):
+        assert send(url).status == 200
+    digests = [image.digest for request in server.engine.submitted for _, image in request.images.placed]
+    assert len(digests) == 3 and len(set(digests)) == 1
+    assert "--allowed-media-domains" in send(f"{site.url}/away").json["error"]["message"]
+    assert "--allowed-local-media-path" in send((folder / "link.png").as_uri()).json["error"]["message"]
 
 
 def test_by_default_nothing_is_fetched_or_read(site, folder, tmp_path):

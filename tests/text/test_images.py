@@ -191,10 +191,7 @@ def test_images_follow_their_results_into_the_order_of_the_calls(tokenizer):
     ("message", "why"),
     [
         (user(CLEAN) | {"role": "system"}, "only be in a user's message or a tool's result"),
-        *(
-            ({"role": "user", "content": [{"type": kind}]}, f"'{kind}' is not supported")
-            for kind in ("video_url", "input_audio")
-        ),
+        *(({"role": "user", "content": [{"type": kind}]}, f"'{kind}' is not supported") for kind in ("input_audio",)),
         ({"role": "user", "content": [{"type": "input_image", "file_id": "f"}]}, "File ids are not supported"),
     ],
 )

@@ -7,8 +7,9 @@ import pytest
 
 pytest.importorskip("torch")
 
-from tests import torch_reference, vision
-from tests.pictures import PAD, data_url, file_of, picture, user
+from tests import torch_reference, videos, vision
+from tests.checkpoints import write_tokenizer
+from tests.pictures import PAD, SETTINGS, add_image_files, data_url, file_of, picture, user
 from tests.serve.process import running_server
 
 pytestmark = pytest.mark.slow
@@ -38,9 +39,9 @@ def server(model, tmp_path_factory):
         assert server.metric("jgdn:compilations_after_ready_total") == 0 and "Traceback" not in server.log.read_text()
 
 
-def expected(model, messages, **bounds):
+def expected(model, messages, inputs=None, **bounds):
     """The prompt's length, and transformers' reply."""
-    (prompt, pixels), reply = vision.inputs(messages, **bounds), []
+    (prompt, pixels), reply = inputs or vision.inputs(messages, **bounds), []
     for _ in range(TOKENS):
         reply.append(97 + int(vision.logprobs(model, prompt, pixels, reply)[-1, 97:123].argmax()))
     return len(prompt), bytes(reply).decode()
@@ -76,6 +77,24 @@ def test_chat(server, model):
     other = picture(150, 70, seed=1)
     assert expected(model, [user(other, "Which?", SMALL)]) != expected(model, QUESTION)
     assert expected(model, [*RESULT[:2], user("Here:", other) | {"role": "tool"}]) != expected(model, RESULT)
+
+
+def test_a_video_in_chat(server, model, tmp_path):
+    (path := tmp_path / "clip.mp4").write_bytes(videos.encoded(frames := videos.frames(25)))
+    listed = "data:video/jpeg;base64," + ",".join(base64.b64encode(file_of(each)).decode() for each in frames[:3])
+    kept = {
+        "do_sample_frames": False,
+        "video_metadata": [{"fps": 1, "total_num_frames": 3, "frames_indices": [0, 1, 2]}],
+    }
+    write_tokenizer(tmp_path)
+    add_image_files(tmp_path, SETTINGS)
+    for url, video, settings in [(data_url(path.read_bytes(), "video/mp4"), path, {}), (listed, frames[:3], kept)]:
+        content = ["See:", {"type": "video_url", "video_url": {"url": url}}, "What happens?"]
+        reply = server.client().chat.completions.create(
+            model="m", messages=[{"role": "user", "content": content}], max_tokens=TOKENS, **LETTERS
+        )
+        inputs = videos.processed(tmp_path, videos.watching(video), **settings)
+        assert (reply.usage.prompt_tokens, reply.choices[0].message.content) == expected(model, None, inputs)
 
 
 def test_messages(server, model):
