@@ -10,7 +10,7 @@ from msgspec import Struct
 from jgdn.engine.command import version
 from jgdn.schedule.sampling_params import Count, SamplingParams
 from jgdn.text.formats import FORMAT_TYPES, ToolFields
-from jgdn.text.image_options import BOUNDS
+from jgdn.text.image_options import BOUNDS, MEDIA_IO
 from jgdn.text.messages import Message
 from jgdn.text.thinking import CHAT_TYPES
 from serve.api.chat import ChatHandler
@@ -62,7 +62,7 @@ def _bodies() -> dict[str, tuple[str, str, Fields]]:
         del sampling[name]
     model = _optional(model=str)
     generating = model | _optional(**sampling) | _fields(*FORMAT_TYPES)
-    template = _fields(*CHAT_TYPES) | _optional(**{BOUNDS: Json})
+    template = _fields(*CHAT_TYPES) | _optional(**{BOUNDS: Json, MEDIA_IO: Json})
     chat = template | _fields(ToolFields) | {"messages": (list[Message], True)}
     messages = template | generating | _fields(MessagesHandler.body_type)
     text = _optional(prompt=str, messages=list[Message], return_token_strs=bool)

@@ -40,7 +40,7 @@ _VALUED = """
     distributed-executor-backend eplb-config gdn-prefill-backend guided-decoding-backend kernel-config
     kv-offloading-backend linear-backend long-prefill-token-threshold
     mamba-backend mamba-block-size mamba-cache-mode master-addr master-port
-    max-cudagraph-capture-size max-log-len max-logprobs max-num-partial-prefills max-parallel-loading-workers
+    max-cudagraph-capture-size max-log-len max-num-partial-prefills max-parallel-loading-workers
     max-seq-len-to-capture mm-encoder-attn-backend mm-encoder-tp-mode mm-processor-cache-gb
     mm-processor-cache-type model-impl model-loader-extra-config moe-backend optimization-level
     performance-mode prefix-caching-hash-algo reasoning-parser safetensors-load-strategy stream-interval

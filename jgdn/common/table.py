@@ -9,7 +9,8 @@ import numpy as np
 
 from jgdn.common.sizes import BLOCK, round_up
 
-MAX_LOGPROBS = 20
+DEFAULT_MAX_LOGPROBS = 20  # alternatives beside a token
+MAX_NAMED_TOKENS = 256  # in a request's logprob_token_ids
 MAX_STOP_TOKENS, MAX_END_TOKENS = 32, 8  # a request's own, and the checkpoint's
 STOP_TOKENS = MAX_STOP_TOKENS + MAX_END_TOKENS
 DEAD, DECODE, PREFILL = 0, 1, 2

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 
 from jgdn.common.sizes import BLOCK, GIB, pages_for
-from jgdn.common.table import Bucket
+from jgdn.common.table import DEFAULT_MAX_LOGPROBS, Bucket
 from jgdn.device.cache import CacheLayout
 from jgdn.device.paging import pages_for_state
 from jgdn.errors import EngineError
@@ -72,6 +72,7 @@ def divide(
     prefix_caching: bool = True,
     fp8_pages: bool = False,
     numerics: Numerics = FAST,
+    max_logprobs: int = DEFAULT_MAX_LOGPROBS,
     max_model_len: int | None = None,
     pages: int | None = None,
     kv_bytes: int | None = None,
@@ -102,6 +103,8 @@ def divide(
     workspace += 4 * sum(bucket.tokens for bucket in buckets) * config.hidden_size
     workspace += sum(kind.workspace(config, rows, dtype) for kind in layouts[0].kinds.values())
     workspace += bytes_on_device(one) - slot_size - page_size  # what the cache holds beside its slots and pages
+    # Values and ids, for two steps at a time. The default's few are within the scratch.
+    workspace += 16 * max(0, max_logprobs - DEFAULT_MAX_LOGPROBS) * (buckets[-1].tokens + max(scored))
     workspace += total // 64  # the allocator's gaps, and the libraries' scratch
 
     longest = config.max_position_embeddings

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from jgdn.common.table import ROW, Bucket
+from jgdn.common.table import DEFAULT_MAX_LOGPROBS, MAX_NAMED_TOKENS, ROW, Bucket
 from jgdn.common.transfers import PAGES_PER_COPY
 from jgdn.device import paging, sampling, tower
 from jgdn.device.cache import Cache, CacheLayout, Penalties, Progress, load_penalties
@@ -68,6 +68,7 @@ class Shapes:
     offloading: bool = False
     fp8_pages: bool = False
     numerics: Numerics = FAST
+    max_logprobs: int = DEFAULT_MAX_LOGPROBS
     tower: Params | None = None
     image_sizes: tuple[int, ...] = ()  # the buckets of the tower's programs, in tokens
 
@@ -166,7 +167,7 @@ def _steps(shapes: Shapes, bucket: Bucket, cache: Cache) -> Iterator[Program]:
     yield Program(("finish", bucket), body(Step.finish), inputs, outputs, (2,))
     if bucket.prefill:
         inputs = outside, None, verified.hidden, shapes.array(jnp.int32, bucket.tokens)
-        yield Program(("score", bucket), body(Step.score), inputs, whole)
+        yield Program(("score", bucket), body(Step.score, shapes.max_logprobs), inputs, whole)
     elif shapes.multi_step:
         inputs = shapes.params, shapes.draft_weights, cache, table, tables, shapes.array(jnp.int32)
         yield Program(("multi_step", bucket), body(Step.multi_step), inputs, outputs, (2,), is_loop=True)
@@ -185,7 +186,7 @@ def _samplers(shapes: Shapes, bucket: Bucket, cache: Cache) -> Iterator[Program]
         return sampling.wide_floor(logits, read_rows(words), floor, by_mass, shapes.numerics)
 
     def logprobs(logits: Any, result: Any) -> tuple[jax.Array, jax.Array]:
-        return sampling.logprobs(logits, result[:, 1 : 1 + bucket.width])
+        return sampling.logprobs(logits, result[:, 1 : 1 + bucket.width], shapes.max_logprobs)
 
     size, whole = (bucket.rows, bucket.width), NamedSharding(shapes.mesh, P())
     _, logits, _, words = shapes.verified(bucket)
@@ -195,6 +196,7 @@ def _samplers(shapes: Shapes, bucket: Bucket, cache: Cache) -> Iterator[Program]
         (short_floor, (words,), whole),
         (wide_floor, (words, shapes.array(jnp.float32, *size), shapes.array(jnp.bool_)), whole),
         (logprobs, (shapes.array(jnp.int32, bucket.rows, 2 * bucket.width),), whole),
+        (sampling.named_logprobs, (shapes.array(jnp.int32, bucket.rows, MAX_NAMED_TOKENS),), whole),
     ]:
         yield Program((function.__name__, *size), _without_kernels(function), (logits, *inputs), outputs)  # type: ignore[arg-type, misc]
 

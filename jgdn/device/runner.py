@@ -6,7 +6,7 @@ kernel that touches it, which takes about as long as a step. So a steady step al
 
 import contextlib
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, as_completed
 from dataclasses import dataclass
 from functools import partial
@@ -18,7 +18,7 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from jgdn.common.progress import progress_bar
-from jgdn.common.table import Bucket, Table
+from jgdn.common.table import MAX_NAMED_TOKENS, Bucket, Table
 from jgdn.common.transfers import (
     PAGES_PER_COPY,
     CopyPage,
@@ -49,6 +49,7 @@ class Flight:
     result: Any = None  # as `speculate` or `Step.multi_step` gives it
     logprobs: Any = None  # as `sampling.logprobs` gives them, for the tokens drawn
     prompt_logprobs: Any = None  # and for the buffer's prompt tokens
+    named_logprobs: Any = None
 
     def results(self) -> list[list[list[int]]]:
         """By step and row. It waits for the device."""
@@ -137,7 +138,8 @@ class Runner:
         for bucket in self.shapes.buckets * 2:
             table = Table.empty(bucket)
             self.finish(flight := self.forward(table), None, everything=True)
-            jax.block_until_ready((flight.result, flight.logprobs, flight.prompt_logprobs))
+            self.score_named(flight, {})
+            jax.block_until_ready((flight.result, flight.logprobs, flight.prompt_logprobs, flight.named_logprobs))
             if self.can_multi_step(table):
                 self.multi_step(table, 1).results()
         self.load_penalties(0, np.zeros(self.vocab_size, np.int32), np.zeros(self.vocab_size, np.float32))
@@ -185,6 +187,15 @@ class Runner:
             flight.prompt_logprobs = self.program("score", bucket)(params, None, hidden, following)
         for array in jax.tree.leaves((flight.result, flight.logprobs, flight.prompt_logprobs)):
             array.copy_to_host_async()
+
+    def score_named(self, flight: Flight, named: Mapping[int, Sequence[int]]) -> None:
+        """Adds the log-probabilities of the tokens that some rows name to a step that has just been finished."""
+        bucket = flight.table.bucket
+        ids = np.zeros((bucket.rows, MAX_NAMED_TOKENS), np.int32)
+        for row, tokens in named.items():
+            ids[row, : len(tokens)] = tokens
+        flight.named_logprobs = self.program("named_logprobs", bucket.rows, bucket.width)(flight.verified.logits, ids)
+        flight.named_logprobs.copy_to_host_async()
 
     def can_multi_step(self, table: Table) -> bool:
         """Whether a step needs none of the optional programs but `short_floor`."""

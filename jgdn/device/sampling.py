@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jgdn.common.table import MAX_LOGPROBS
+from jgdn.common.table import DEFAULT_MAX_LOGPROBS
 from jgdn.device.cache import Penalties
 from jgdn.device.packing import Rows
 from jgdn.model.numerics import FAST, Numerics, order_free_sum
@@ -226,10 +226,17 @@ def _close_thinking(
     return jnp.where(forced[..., None] & ~closing, UNLESS_ALONE, logits)
 
 
-def logprobs(logits: jax.Array, chosen: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Log-probabilities f32[..., 1 + N] of the chosen token and then of the likeliest, and their ids i32[..., N]."""
+def logprobs(logits: jax.Array, chosen: jax.Array, count: int = DEFAULT_MAX_LOGPROBS) -> tuple[jax.Array, jax.Array]:
+    """Log-probabilities of the chosen token and then of the `count` likeliest, and the ids of those."""
     own = jnp.where(jnp.arange(logits.shape[-1]) == chosen[..., None], logits, 0).sum(axis=-1, keepdims=True)
-    values, ids = largest(logits, MAX_LOGPROBS)
-    peak = values[..., :1]
-    total = order_free_sum(jnp.exp(logits - peak))[..., None]
-    return jnp.concatenate([own, values], axis=-1) - peak - jnp.log(total), ids
+    values, ids = largest(logits, count) if count <= SHORTLIST else lax.top_k(logits, count)
+    return _normalised(jnp.concatenate([own, values], axis=-1), logits, values[..., :1]), ids
+
+
+def named_logprobs(logits: jax.Array, ids: jax.Array) -> jax.Array:
+    """Log-probabilities f32[R, W, N] of the tokens i32[R, N] that each row names."""
+    return _normalised(jnp.take_along_axis(logits, ids[:, None], axis=-1), logits, logits.max(axis=-1, keepdims=True))
+
+
+def _normalised(some: jax.Array, logits: jax.Array, peak: jax.Array) -> jax.Array:
+    return some - peak - jnp.log(order_free_sum(jnp.exp(logits - peak))[..., None])

@@ -76,9 +76,9 @@ class Step:
         results = jnp.zeros((MAX_MULTI_STEP, self.bucket.rows, 2 * self.bucket.width), jnp.int32)
         return lax.fori_loop(0, steps, one, (cache, results))
 
-    def score(self, hidden: jax.Array, following: jax.Array) -> tuple[jax.Array, jax.Array]:
+    def score(self, hidden: jax.Array, following: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:
         """`sampling.logprobs` of the token after each prompt token, in pieces: all logits at once are gigabytes."""
         piece = self.bucket.scored_at_once
         pieces = hidden.reshape(-1, piece, hidden.shape[1]), following.reshape(-1, piece)
-        scores = lax.map(lambda x: sampling.logprobs(self.model.logits(x[0]), x[1]), pieces)
+        scores = lax.map(lambda x: sampling.logprobs(self.model.logits(x[0]), x[1], count), pieces)
         return jax.tree.map(lambda x: x.reshape(self.bucket.tokens, -1), scores)

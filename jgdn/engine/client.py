@@ -7,12 +7,13 @@ from concurrent.futures import Future
 from functools import partial
 
 from jgdn.engine.loop import Loop
-from jgdn.engine.output import Constraint, Output, Sink
+from jgdn.engine.output import Output, Sink
 from jgdn.engine.results import Update, Usage
 from jgdn.errors import EngineError
 from jgdn.schedule.request import Limits, Origin, Request
 from jgdn.text.builder import GenerationRequest
 from jgdn.text.grammar import Grammar, GrammarCompiler, GrammarConstraint
+from jgdn.text.restriction import Constraint, RestrictedConstraint
 from jgdn.text.tokenizer import Tokenizer
 
 MAX_COMPILING = 4  # grammars at a time
@@ -79,6 +80,8 @@ class Client:
     ) -> Request:
         """Puts one request in the engine's queue."""
         queued = Request(request.prompt, request.params, self._limits, request.images, origin)
+        if request.restriction:
+            constraint = RestrictedConstraint(request.restriction, constraint)
         self._loop.submit(Output(queued, self._tokenizer, sink, constraint))
         return queued
 

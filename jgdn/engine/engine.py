@@ -68,7 +68,8 @@ class Engine:
         self.num_speculative_tokens = self._loop.scheduler.width - 1
         sizes = self.max_model_len, self.config.vocab_size
         builder = RequestBuilder(self.tokenizer, *sizes, self.end_tokens, images, defaults, max_new_tokens)
-        self._connect(replace(builder, takes_priority=chosen.scheduling_policy == "priority"))
+        by_priority, most = chosen.scheduling_policy == "priority", chosen.most_logprobs(self.config.vocab_size)
+        self._connect(replace(builder, takes_priority=by_priority, max_logprobs=most))
 
     def _connect(self, builder: RequestBuilder) -> None:
         self.builder, self.tokenizer = builder, builder.tokenizer

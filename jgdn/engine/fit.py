@@ -123,6 +123,7 @@ class MemoryPlanner:
             prefix_caching=self.options.enable_prefix_caching,
             fp8_pages=self.options.kv_cache_dtype.startswith("fp8"),
             numerics=numerics_for(self.options),
+            max_logprobs=self.options.most_logprobs(self.checkpoint.config.vocab_size),
             max_model_len=self.options.max_model_len,
             pages=self.options.num_gpu_blocks_override,
             kv_bytes=self.options.kv_cache_memory_bytes,

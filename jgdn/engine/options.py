@@ -13,6 +13,7 @@ from typing import Annotated, Any, Literal, get_args, get_origin
 
 from msgspec import Meta
 
+from jgdn.common.table import DEFAULT_MAX_LOGPROBS
 from jgdn.errors import refusal, validate
 from jgdn.model.vision_config import VisionConfig
 from jgdn.text.image_options import bounded, media_folder, most_media
@@ -91,6 +92,9 @@ class Options:
     draft_vocab_size: Positive | None = _option(
         None, int, "draft only from this many leading tokens; by default from all"
     )
+    max_logprobs: Annotated[int, Meta(ge=-1)] = _option(
+        DEFAULT_MAX_LOGPROBS, int, "the most alternatives that a request may ask for; -1 is the whole vocabulary"
+    )
     gpu_memory_utilization: Annotated[float, Meta(gt=0, le=1)] = _option(
         0.9, float, "fraction of each device's memory to use"
     )
@@ -128,6 +132,9 @@ class Options:
                 expected = "a list of [least requests, most requests, drafts] whose ranges rise and do not overlap"
                 raise refusal("num_speculative_tokens_per_batch_size", expected, table)
             covered = most
+
+    def most_logprobs(self, vocab_size: int) -> int:
+        return vocab_size if self.max_logprobs < 0 else min(self.max_logprobs, vocab_size)
 
 
 def _choices(annotation: Any) -> tuple[str, ...] | None:

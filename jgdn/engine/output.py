@@ -1,29 +1,18 @@
 """A request's tokens, step by step, as the updates that its caller gets."""
 
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future
-from typing import Protocol
 
-import numpy as np
-
+from jgdn.engine.repetition import RepetitionDetector
 from jgdn.engine.results import Logprobs, Token, Update, Usage
+from jgdn.errors import RequestError
 from jgdn.schedule.request import Request
 from jgdn.text.detokenizer import Detokenizer
+from jgdn.text.restriction import Constraint
 from jgdn.text.tokenizer import Tokenizer
 
 Sink = Callable[[Update], None]
 
-
-class Constraint(Protocol):
-    """A grammar. The engine's thread calls it, so its work must be done elsewhere."""
-
-    def masks(self, taken: Sequence[int], drafts: Sequence[int]) -> Future[np.ndarray]:
-        """Take the tokens generated since the last call, then say what may come after each of drafts[:i].
-
-        The result is i32[len(drafts) + 1, ceil(vocab / 32)], with token t at bit t % 32 of word t // 32. Rows after a
-        draft that is not allowed are never used. Until it is there this request alone waits, and an exception ends it
-        alone. There is one call at a time, the first with no tokens and no drafts.
-        """
+DEAD_END = "No token is allowed here by the format, allowed_token_ids and bad_words together."
 
 
 class Output:
@@ -31,10 +20,12 @@ class Output:
         self.request, self.sink, self.constraint = request, sink, constraint
         self.drafts: list[int] = []  # what its next step verifies
         self.prompt_logprobs: list[Logprobs | None] | None = [None] if request.scores_prompt else None
-        self.stopped_by_text = False
+        self.stopped_by_host = False  # for a reason that the device does not see
         self._stop_reason: str | int | None = None
         thinking = not request.params.stop_in_thinking and request.limits.ends_in_thinking(request.tokens)
         self._detokenizer = Detokenizer(tokenizer, request.params, thinking=thinking)
+        detection = request.params.repetition_detection
+        self._repetition = RepetitionDetector(detection) if detection else None
         self._steps = self._accepted_drafts = self._rejected_drafts = 0
 
     def usage(self) -> Usage:
@@ -50,6 +41,8 @@ class Output:
 
     def take(self, drawn: list[int], offered: int, logprobs: Sequence[Logprobs] | None) -> Update:
         """Append one step's tokens, all but the last of them accepted drafts, as far as the first reason to stop."""
+        if self.request.masks and not self.request.masks.result()[len(drawn) - 1].any():  # after an accepted draft
+            raise RequestError(DEAD_END)
         tokens: list[Token] = []
         reason = "length" if self.request.length == self.request.limit else None
         for index, token in enumerate(drawn):
@@ -74,8 +67,13 @@ class Output:
             return text + self._detokenizer.flush(), "stop"
         text, self._stop_reason = self._detokenizer.push(token)
         if self._stop_reason is not None:
-            self.stopped_by_text = True
+            self.stopped_by_host = True
             return text, "stop"
         if self.request.length == self.request.limit:
             return text + self._detokenizer.flush(), "length"
+        request = self.request
+        repeats = self._repetition and self._repetition.push(request.tokens[request.prompt_length :])
+        if repeats and request.generated >= params.min_tokens:
+            self.stopped_by_host, self._stop_reason = True, "repetition_detected"
+            return text + self._detokenizer.flush(), "repetition"
         return text, None

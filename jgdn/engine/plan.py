@@ -86,6 +86,7 @@ def plan(checkpoint: Checkpoint, options: Options, drafter: Drafter, for_images:
         offloading=host_pages > 0,
         fp8_pages=options.kv_cache_dtype.startswith("fp8"),
         numerics=numerics_for(options),
+        max_logprobs=max(1, options.most_logprobs(config.vocab_size)),
     )
     return StartupPlan(shapes, sizes, card, host_pages, most_steps)
 

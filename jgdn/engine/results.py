@@ -12,7 +12,7 @@ class Logprobs:
     """The model's own log-probabilities at one position, before temperature and penalties."""
 
     logprob: float
-    top: tuple[tuple[int, float], ...]  # (token id, log-probability), likeliest first
+    top: tuple[tuple[int, float], ...]  # (token id, log-probability), likeliest first; or for logprob_token_ids
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,7 +21,7 @@ class Token:
     text: str  # the text that this token releases: none while a character or a stop string is incomplete
     drafted: bool = False  # it was a draft that the model accepted
     logprobs: Logprobs | None = None
-    finish_reason: str | None = None  # "stop" or "length", on the last token
+    finish_reason: str | None = None  # "stop", "length" or "repetition", on the last token
 
 
 @dataclass(frozen=True, slots=True)

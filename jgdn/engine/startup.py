@@ -38,7 +38,7 @@ SELDOM = 50_000  # new objects between two collections
 def _compiler(shapes: Shapes, card: Card | None, strict: bool) -> Compiler:
     # A drafter may be defined outside the package, whose source is all that the store knows.
     source = inspect.getsource(sys.modules[type(shapes.drafter).__module__])
-    identity = repr((shapes.config, shapes.numerics, shapes.drafter, source))
+    identity = repr((shapes.config, shapes.numerics, shapes.max_logprobs, shapes.drafter, source))
     exact = shapes.dtype == jnp.float32
     return Compiler(
         shapes.mesh,

@@ -15,7 +15,7 @@ from jgdn.common.table import DECODE, NOT_FINITE, Bucket
 from jgdn.common.transfers import EncodeImage
 from jgdn.device.runner import Flight, Runner
 from jgdn.engine.multi_step import StepCounter
-from jgdn.engine.output import Output
+from jgdn.engine.output import DEAD_END, Output
 from jgdn.engine.results import Logprobs, Update
 from jgdn.errors import EngineError, RequestError
 from jgdn.schedule.request import Request
@@ -88,6 +88,8 @@ class Stepper:
                     self._read(*last)
                     last = None
                 self.runner.finish(flight, self._gather_masks(plan) if constrained else None)
+                if flight.logprobs and (named := _named_tokens(plan)):
+                    self.runner.score_named(flight, named)
             self._launched = plan, flight
             self._began = self._began if last else time.monotonic()
             self.stats.steps += flight.steps
@@ -137,7 +139,7 @@ class Stepper:
             try:
                 allowed = future.result()[: plan.table.bucket.width if plan.table.rows["kind"][row] == DECODE else 1]
                 if not allowed[0].any():
-                    raise RequestError("The grammar allows no token here.")
+                    raise RequestError(DEAD_END)
                 masks[row, : len(allowed)] = allowed
             except Exception as error:
                 self._fail(self._outputs[request], error)
@@ -162,6 +164,12 @@ class Stepper:
                     self._fail(output, EngineError(NOT_FINITE_LOGITS))
                 elif accepted:
                     scores = None if count is None else _logprobs(values[row, :accepted], ids[row, :accepted], count)
+                    if scores and (named := request.params.logprob_token_ids):
+                        chosen = np.asarray(flight.named_logprobs)[row, :accepted, : len(named)].tolist()
+                        scores = [
+                            Logprobs(score.logprob, tuple(zip(named, others, strict=True)))
+                            for score, others in zip(scores, chosen, strict=True)
+                        ]
                     offered = min(len(output.drafts), width - 1) if kinds[row] == DECODE else 0
                     self._take(output, tokens[:accepted], offered, tokens[width:], scores)
 
@@ -193,7 +201,7 @@ class Stepper:
             stats.accepted_tokens += 1
             stats.accepted_by_position[position] += 1
         if update.finish_reason:
-            self.remove(request, remember=bool(update.tokens) and not output.stopped_by_text)
+            self.remove(request, remember=bool(update.tokens) and not output.stopped_by_host)
         self._send(output, update)
         if request in self._outputs:
             self._ask_grammar(output, accepted)
@@ -213,6 +221,10 @@ class Stepper:
         pool = self.scheduler.pool
         self.stats.running, self.stats.waiting = len(self.scheduler.running), len(self.scheduler.waiting)
         self.stats.kv_cache_usage = pool.pages_in_use / pool.pages
+
+
+def _named_tokens(plan: ScheduledStep) -> dict[int, Sequence[int]]:
+    return {row: request.params.logprob_token_ids for row, request in plan.live() if request.params.logprob_token_ids}
 
 
 def _logprobs(values: np.ndarray, ids: np.ndarray, count: int) -> list[Logprobs]:

@@ -4,22 +4,38 @@ import copy
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec import Meta
 
-from jgdn.common.table import MAX_LOGPROBS, MAX_STOP_TOKENS
+from jgdn.common.table import MAX_NAMED_TOKENS, MAX_STOP_TOKENS
 from jgdn.errors import refusal, validate
 
 MAX_STOP_STRINGS = 64
 MAX_STOP_LENGTH = 1024  # characters
+MAX_BAD_WORDS, MAX_BAD_WORD_LENGTH = 128, 256
 MAX_BIAS = 100.0
 
 Count = Annotated[int, Meta(ge=0, lt=2**31)]
-Alternatives = Annotated[int, Meta(ge=0, le=MAX_LOGPROBS)]
+Alternatives = Annotated[int, Meta(ge=-1, lt=2**31)]  # -1 is all. The builder applies max_logprobs
 _Penalty = Annotated[float, Meta(ge=-2, le=2)]
 _Stop = Annotated[str, Meta(max_length=MAX_STOP_LENGTH)]
+_BadWord = Annotated[str, Meta(max_length=MAX_BAD_WORD_LENGTH)]
+
+
+class RepetitionDetection(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """Ends a reply once a pattern of tokens, of a size in this range, has come `min_count` times in a row."""
+
+    max_pattern_size: Count = 0  # 0 is off
+    min_pattern_size: Count = 0
+    min_count: Count = 0
+
+    def __post_init__(self) -> None:
+        if self.min_pattern_size > self.max_pattern_size:
+            raise ValueError("Its min_pattern_size must be at most its max_pattern_size")
+        if self.max_pattern_size and self.min_count < 2:
+            raise ValueError("Its min_count must be at least 2")
 
 
 @dataclass(frozen=True)
@@ -35,14 +51,20 @@ class SamplingParams:
     frequency_penalty: _Penalty = 0.0
     repetition_penalty: Annotated[float, Meta(ge=1e-3, le=1e3)] = 1.0
     logit_bias: dict[Count, float] = field(default_factory=dict)  # clamped to ±MAX_BIAS
+    allowed_token_ids: Annotated[tuple[Count, ...], Meta(min_length=1)] | None = None
+    bad_words: Annotated[tuple[_BadWord, ...], Meta(max_length=MAX_BAD_WORDS)] = ()
     seed: int | None = None  # any 64-bit integer, signed or not
     stop: Annotated[tuple[_Stop, ...], Meta(max_length=MAX_STOP_STRINGS)] = ()  # or one string
     stop_token_ids: Annotated[tuple[Count, ...], Meta(max_length=MAX_STOP_TOKENS)] = ()
     stop_in_thinking: bool = True  # False: stop strings apply to the answer alone
+    repetition_detection: RepetitionDetection | None = None
     min_tokens: Count = 0
     ignore_eos: bool = False
     logprobs: Alternatives | None = None  # how many to report beside each token's own
+    logprob_token_ids: Annotated[tuple[Count, ...], Meta(max_length=MAX_NAMED_TOKENS)] = ()  # report these instead
     prompt_logprobs: Alternatives | None = None
+    truncate_prompt_tokens: Annotated[int, Meta(ge=-1)] | None = None  # how many to keep; -1 is as many as fit
+    truncation_side: Literal["left", "right"] = "left"  # where the others are dropped
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
     thinking_token_budget: Count | None = None  # thinking that is still open after this many tokens is closed
@@ -63,6 +85,8 @@ class SamplingParams:
             raise refusal("min_tokens", f"at most max_tokens ({self.max_tokens})", self.min_tokens)
         if any(map(math.isnan, self.logit_bias.values())):
             raise refusal("logit_bias", "numbers", math.nan)
+        if self.logprob_token_ids:
+            values["logprobs"], values["logprob_token_ids"] = 0, tuple(dict.fromkeys(self.logprob_token_ids))
         values["top_k"] = max(0, self.top_k)
         values["stop"] = tuple(filter(None, self.stop))  # an empty string stops nothing
         values["logit_bias"] = {token: min(max(bias, -MAX_BIAS), MAX_BIAS) for token, bias in self.logit_bias.items()}

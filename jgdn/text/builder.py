@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from jgdn.common.table import DEFAULT_MAX_LOGPROBS
 from jgdn.errors import ContextLengthError, RequestError, refusal, validate
 from jgdn.schedule.images import NO_IMAGES, PromptImages
 from jgdn.schedule.request import Limits
@@ -21,6 +22,7 @@ from jgdn.text.image_options import BOUNDS, MEDIA_IO, processor_settings
 from jgdn.text.images import EncodedChat, ImageReader
 from jgdn.text.lark import Format
 from jgdn.text.reply import ReplyParser
+from jgdn.text.restriction import Restriction
 from jgdn.text.schema import Json
 from jgdn.text.tags import END_THINK, THINK, TOOL_CALL
 from jgdn.text.thinking import CHAT_FIELDS, ChatOptions
@@ -43,6 +45,7 @@ class GenerationRequest:
     new_parser: Callable[[], ReplyParser] | None = None  # for a reply to messages
     shows_thinking: bool = True
     warnings: Sequence[str] = ()  # options that the chat template cannot honour
+    restriction: Restriction | None = None
     caller: str | None = None
 
     def copies(self, n: int) -> list["GenerationRequest"]:
@@ -77,6 +80,7 @@ class RequestBuilder:
     sampling_defaults: Mapping[str, Any] = field(default_factory=dict)
     max_new_tokens: int | None = None  # caps every reply
     template_defaults: Mapping[str, Any] = field(default_factory=dict)
+    max_logprobs: int = DEFAULT_MAX_LOGPROBS
     takes_priority: bool = False
     # The server makes a copy for each HTTP request, with these three.
     caller: str | None = None  # the scheduler shares the engine fairly among callers
@@ -93,24 +97,33 @@ class RequestBuilder:
     def max_prompt_tokens(self) -> int:
         return max(MAX_PROMPT_TOKENS, self.max_model_len)
 
-    @property
-    def _max_encoded(self) -> int:
-        """Tokenising a prompt stops here, where it is clearly too long."""
-        return min(self.max_prompt_tokens, max(4 * self.max_model_len, 2**16))
+    def alternatives(self, count: int | None, name: str) -> int | None:
+        """How many logprobs the field `name` asks for beside each token's own. -1 is the whole vocabulary."""
+        wanted = self.vocab_size if count == -1 else count
+        if wanted and wanted > self.max_logprobs:
+            message = f"{name} asks for {wanted} alternatives, which is greater than max allowed: {self.max_logprobs}"
+            raise RequestError(f"{message} (max_logprobs).", name)
+        return wanted
 
     def completions(self, prompts: Iterable[Any], fields: Json) -> Iterator[GenerationRequest]:
         """A request for each prompt of text or token ids. The fields are checked once for all of them."""
         params = self._params(fields | {"thinking_token_budget": ChatOptions.of(fields, {}).budget})
         format = grammar_format(fields, answer_format(fields), ToolUse())
+        restriction = self._restriction(params, format)
         for prompt in prompts:
-            ids = self.tokenizer.encode(prompt, self._max_encoded) if isinstance(prompt, str) else prompt
+            ids = self.tokenizer.encode(prompt, self._max_encoded(params)) if isinstance(prompt, str) else prompt
+            ids = self._truncated(ids, params)
             fitted = self._fit(ids, params)
-            yield GenerationRequest(np.array(ids, np.int32), fitted, format, caller=self.caller)
+            yield GenerationRequest(
+                np.array(ids, np.int32), fitted, format, restriction=restriction, caller=self.caller
+            )
 
     def chat(self, conversation: Conversation, fields: Json, *, clip_max_tokens: bool = False) -> GenerationRequest:
         """The request for a reply to messages. `clip_max_tokens` cuts a limit that the context has no room for."""
         use, answer, added = conversation.use, answer_format(fields, conversation.answer), self.tokenizer.added
-        options, (ids, decode_images) = self.encode_messages(conversation, fields, self._max_encoded)
+        params = self._params(fields | {"thinking_token_budget": None})
+        options, (whole, decode_images) = self.encode_messages(conversation, fields, self._max_encoded(params))
+        ids = self._truncated(whole, params)
         template, thinking = self.tokenizer.template, self.limits.ends_in_thinking(ids)
         assert template  # or the messages would have been refused
         if use.tools and template.tool_format is None:
@@ -118,10 +131,9 @@ class RequestBuilder:
         format = grammar_format(fields, answer, use, template.tool_format, thinking=thinking)
 
         # A model without the tags has no thinking to limit.
-        own: Json = {"thinking_token_budget": options.budget if self.limits.think_tags else None}
-        if clip_max_tokens and fields.get("max_tokens"):
-            own["max_tokens"] = max(1, min(fields["max_tokens"], self.max_model_len - len(ids)))
-        params = self._fit(ids, self._params(fields | own))
+        params = params.changed(thinking_token_budget=options.budget if self.limits.think_tags else None)
+        params = self._fit(ids, params, clip=clip_max_tokens)
+        restriction = self._restriction(params, format)
         # With tool_choice "none" the tools stay in the prompt, to keep its cached prefix, and the tag is suppressed.
         if conversation.tools and not use.tools and TOOL_CALL in added:
             params = params.changed(logit_bias=params.logit_bias | {added[TOOL_CALL]: -MAX_BIAS})
@@ -129,8 +141,10 @@ class RequestBuilder:
         constrained = {"verbatim": answer is not None, "exact": format is not None}
         new_parser = partial(ReplyParser, thinking=thinking, use=use, end_think=added.get(END_THINK), **constrained)
         images = decode_images(params.cache_salt, self.abandoned)  # last, since it is the costly part
+        if images and len(ids) < len(whole):
+            raise RequestError("truncate_prompt_tokens cannot shorten a prompt with images.", "truncate_prompt_tokens")
         warnings = options.warnings(template, thinking)
-        reply = new_parser, options.shown, warnings
+        reply = new_parser, options.shown, warnings, restriction
         return GenerationRequest(np.array(ids, np.int32), params, format, images, *reply, caller=self.caller)
 
     def encode_messages(self, chat: Conversation, fields: Json, most: int) -> tuple[ChatOptions, EncodedChat]:
@@ -152,30 +166,62 @@ class RequestBuilder:
         params, scope = SamplingParams(**{**self.sampling_defaults, **given}), self.cache_scope
         if params.priority and not self.takes_priority:
             raise refusal("priority", "0 unless the engine's scheduling_policy is priority", params.priority)
+        for name in ("logprobs", "prompt_logprobs"):
+            params = params.changed(**{name: self.alternatives(getattr(params, name), name)})
+        for name in ("logit_bias", "stop_token_ids", "allowed_token_ids", "logprob_token_ids"):
+            self._check_token_ids(list(getattr(params, name) or ()), name)
         return params if scope is None else params.changed(cache_salt=repr((scope, params.cache_salt)))
 
-    def _fit(self, ids: Sequence[int] | np.ndarray, params: SamplingParams) -> SamplingParams:
+    def _max_encoded(self, params: SamplingParams) -> int:
+        """Tokenising a prompt stops here, where it is clearly too long."""
+        if params.truncate_prompt_tokens is not None:
+            return self.max_prompt_tokens
+        return min(self.max_prompt_tokens, max(4 * self.max_model_len, 2**16))
+
+    def _truncated(self, ids: Any, params: SamplingParams) -> Any:
+        if (kept := params.truncate_prompt_tokens) is None:
+            return ids
+        if kept == 0 or kept > self.max_model_len:
+            raise refusal("truncate_prompt_tokens", f"-1, or from 1 to max_model_len ({self.max_model_len})", kept)
+        kept = self.max_model_len - 1 if kept == -1 else kept
+        if params.truncation_side == "right":
+            return ids[:kept]
+        return ids if len(ids) > self.max_prompt_tokens else ids[-kept:]  # its end was not read, so it is refused
+
+    def _restriction(self, params: SamplingParams, format: Format | None) -> Restriction | None:
+        wanted = params.allowed_token_ids or params.bad_words
+        return Restriction(params, self.tokenizer, self.limits, format is not None) if wanted else None
+
+    def _fit(self, ids: Sequence[int] | np.ndarray, params: SamplingParams, *, clip: bool = False) -> SamplingParams:
         """Checks a request against the model, and applies `max_new_tokens`. What passes fits in the KV cache."""
-        length, wanted = len(ids), 1 if params.max_tokens is None else params.max_tokens
+        length, most_encoded = len(ids), self._max_encoded(params)
+        if params.max_tokens and (clip or params.truncate_prompt_tokens):
+            params = _capped(params, max(1, self.max_model_len - length))
+        wanted = 1 if params.max_tokens is None else params.max_tokens
         if not length:
             raise RequestError("The prompt is empty.", "prompt")
         if length + wanted > self.max_model_len:
             why = f"the request needs {length + wanted}: {length} in the prompt and {wanted} for the completion"
-            why = f"the prompt has more than {self._max_encoded}" if length > self._max_encoded else why
+            why = f"the prompt has more than {most_encoded}" if length > most_encoded else why
             message = f"This model's maximum context length is {self.max_model_len} tokens, but {why}."
             raise ContextLengthError(message, length)
         if params.thinking_token_budget is not None and not self.limits.think_tags:
             message = f"thinking_token_budget needs a model whose tokenizer has {THINK} and {END_THINK}."
             raise RequestError(message, "thinking_token_budget")
-        named = {"prompt": ids, "logit_bias": list(params.logit_bias), "stop_token_ids": params.stop_token_ids}
-        for name, values in named.items():
-            if not _are_token_ids(values, self.vocab_size):
-                raise RequestError(f"The token ids in {name} must be integers from 0 to {self.vocab_size - 1}.", name)
-        if self.max_new_tokens is not None:
-            most = min(self.max_new_tokens, self.max_model_len - length)
-            if params.max_tokens is None or params.max_tokens > most:
-                return params.changed(max_tokens=most, min_tokens=min(params.min_tokens, most))
+        self._check_token_ids(ids, "prompt")
+        if self.max_new_tokens is None:
+            return params
+        return _capped(params, min(self.max_new_tokens, self.max_model_len - length))
+
+    def _check_token_ids(self, values: Any, name: str) -> None:
+        if not _are_token_ids(values, self.vocab_size):
+            raise RequestError(f"The token ids in {name} must be integers from 0 to {self.vocab_size - 1}.", name)
+
+
+def _capped(params: SamplingParams, most: int) -> SamplingParams:
+    if params.max_tokens is not None and params.max_tokens <= most:
         return params
+    return params.changed(max_tokens=most, min_tokens=min(params.min_tokens, most))
 
 
 def _are_token_ids(values: Any, vocab: int) -> bool:

@@ -19,19 +19,8 @@ from serve.api.model import ServedModel
 from serve.api.protocol import DONE, Json, frame, to_json
 
 MAX_N = 128
+MAX_ECHOED = 2**26  # characters × n
 MAX_WHOLE_BYTES = 512 * 2**20  # of the JSON of a response that is not streamed
-
-# Fields of other servers that would change the answer, each with the values at which it does nothing.
-UNSUPPORTED: dict[str, tuple[Any, ...]] = {
-    **dict.fromkeys(("suffix", "functions", "audio", "web_search_options", "documents", "chat_template"), ()),
-    **dict.fromkeys(("prompt_embeds", "allowed_token_ids", "bad_words", "logits_processors", "lora_path"), ()),
-    **dict.fromkeys(("truncate_prompt_tokens", "structural_tag"), ()),
-    **dict.fromkeys(("guided_grammar", "grammar", "ebnf", "regex", "json_schema", "stop_regex"), ()),
-    **dict.fromkeys(("best_of", "length_penalty", "typical_p", "tfs_z", "repeat_penalty"), (1,)),
-    **dict.fromkeys(("use_beam_search", "top_a", "mirostat", "dry_multiplier", "xtc_probability"), (0,)),
-    "function_call": ("none",),
-    "modalities": (["text"],),
-}
 
 
 class StreamOptions(Struct):
@@ -46,8 +35,14 @@ class ChoicesBody(Struct):
     stream: bool = False
     stream_options: StreamOptions = field(default_factory=StreamOptions)
     prompt_logprobs: Alternatives | None = None
+    logprob_token_ids: list[int] = []
+    request_id: Annotated[str, Meta(max_length=256)] = ""
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool = False
+
+    def check_named_tokens(self, *, has_logprobs: bool) -> None:
+        if self.logprob_token_ids and not has_logprobs:
+            raise RequestError("logprob_token_ids needs logprobs to be set.", "logprob_token_ids")
 
 
 class ChoicesHandler(ApiHandler):
@@ -58,8 +53,10 @@ class ChoicesHandler(ApiHandler):
         super().__init__(requests, body.stream)
         self._tokenizer, self._body = model.builder.tokenizer, body
         prefix, kind = self.names[0], self.names[1 + body.stream]
-        self._head = {"id": f"{prefix}-{id}", "object": kind, "created": int(time.time())}
+        self._head = {"id": f"{prefix}-{body.request_id or id}", "object": kind, "created": int(time.time())}
         self._head["model"] = model.names[0]
+        self._prompt_alternatives = model.builder.alternatives(body.prompt_logprobs, "prompt_logprobs")
+        self._prompt_text: str | None = None  # if it is to be sent
         self._repeats_prompt = body.return_token_ids or body.prompt_logprobs is not None
         self._sent = [0] * len(requests)  # tokens that have become events
         # Without a stream: each choice so far, its entries' lists by their names, and the size of those as JSON.
@@ -126,8 +123,8 @@ class ChoicesHandler(ApiHandler):
             yield entry
 
     def _about_prompt(self, index: int, update: Update) -> Json:
-        about: Json = {}
-        prompt, count = self.requests[index].prompt, self._body.prompt_logprobs
+        about: Json = {} if index or self._prompt_text is None else {"prompt_text": self._prompt_text}
+        prompt, count = self.requests[index].prompt, self._prompt_alternatives
         if self._body.return_token_ids:
             about["prompt_token_ids"] = self._prompt_ids[index // self._body.n]
         if count is not None and update.prompt_logprobs is not None:

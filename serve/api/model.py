@@ -8,7 +8,8 @@ from typing import Any
 from jgdn.errors import RequestError, validate
 from jgdn.text.builder import Conversation, GenerationRequest, RequestBuilder
 from serve.api.errors import HttpError, too_large
-from serve.api.protocol import Json
+from serve.api.protocol import Json, refuse_unsupported
+from serve.api.unsupported import UNSUPPORTED
 
 MAX_TOKENS_TIMES_N = 2**23
 MAX_BIASES_TIMES_N = 2**20
@@ -43,6 +44,7 @@ class ServedModel:
 
     def tokenize(self, prompt: str | Conversation, fields: Json) -> list[int]:
         """All of a prompt's tokens, even if they do not fit in the context."""
+        refuse_unsupported(fields, UNSUPPORTED)
         most = self.builder.max_prompt_tokens
         if isinstance(prompt, str):
             ids = self.builder.tokenizer.encode(prompt, most)
@@ -53,6 +55,7 @@ class ServedModel:
         return ids
 
     def _fields(self, fields: Json, own: Json) -> Json:
+        refuse_unsupported(fields, UNSUPPORTED)
         seed = {"seed": self.seeds.getrandbits(64)} if self.seeds and "seed" not in fields else {}
         return fields | seed | _DIALECT_FIELDS | own
 

@@ -24,6 +24,7 @@ _ITEMS = {
     "custom_tool_call": ("ctc", "custom_tool_call_input", "input"),
 }
 _ECHOED = ("instructions", "max_output_tokens", "metadata", "reasoning", "temperature", "text", "top_p")
+_CUT_SHORT = "length", "repetition"
 
 
 class ResponsesHandler(PartsHandler):
@@ -113,13 +114,13 @@ class ResponsesHandler(PartsHandler):
                 self._take()
                 yield from self._write("message", source)
             case End(reason):
-                yield from self._close("incomplete" if reason == "length" else "completed")
+                yield from self._close("incomplete" if reason in _CUT_SHORT else "completed")
                 self._end(reason, update)
 
     def _end(self, reason: str, update: Update) -> None:
         usage = update.usage
         full = usage.prompt_tokens + usage.completion_tokens >= self._context and usage.completion_tokens != self._limit
-        if reason != "length":
+        if reason not in _CUT_SHORT:
             self._outcome = {"status": "completed"}
         elif full:
             self._fail(CONTEXT_FULL, f"The reply reached this model's maximum context length, {self._context} tokens.")

@@ -137,6 +137,29 @@ def test_every_spelling_gives_the_same_token_ids_in_python_and_each_dialect(ways
         assert "Today's." in prompt and calls in (None, text.startswith("<tool_call>"))
 
 
+def test_vllms_sampling_fields_give_the_same_token_ids_in_python_and_each_dialect(ways):
+    prompt, plain = ways(ON)
+    assert ways(ON | {"allowed_token_ids": [40]})[1] == TOKENIZER.decode([40] * LIMIT)
+    assert not ways(ON | {"bad_words": [word := plain.split()[0]]})[1].startswith(word)
+    detection = {"repetition_detection": {"max_pattern_size": 1, "min_count": 3}}
+    assert ways(ON | detection | {"allowed_token_ids": [40]})[1] == TOKENIZER.decode([40] * 3)
+    assert ways(ON | {"truncate_prompt_tokens": 5})[0] == TOKENIZER.decode(TOKENIZER.encode(prompt)[-5:])
+
+
+def test_both_routes_report_the_named_tokens_beside_the_sampled_one(demo, server):
+    fields = {"logprob_token_ids": [7, 9], "allowed_token_ids": [40], "max_tokens": 1}
+    (scores,) = demo.generate(ASK, **fields).logprobs
+    expected = pytest.approx({f"token_id:{id}": value for id, value in ((40, scores.logprob), *scores.top)}, abs=1e-5)
+    fields |= {"return_tokens_as_token_ids": True, "return_token_ids": True}
+    chat = server.call("/v1/chat/completions", fields | {"messages": ASK, "logprobs": True, "top_logprobs": 5}).json
+    top = chat["choices"][0]["logprobs"]["content"][0]["top_logprobs"]
+    assert len(top) == 3 and {entry["token"]: entry["logprob"] for entry in top} == expected
+    fields["prompt"] = chat["prompt_token_ids"]
+    completion = server.call("/v1/completions", fields | {"logprobs": 0}).json
+    assert completion["choices"][0]["logprobs"]["top_logprobs"] == [expected]
+    assert server.call("/v1/completions", fields).json["error"]["param"] == "logprob_token_ids"
+
+
 def test_python_hides_thinking_and_logs_what_the_template_lacks(demo, caplog):
     shown, hidden = demo.generate([ASK] * 2, [{}, {"include_reasoning": False}], max_tokens=4, reasoning_effort="low")
     assert shown.reasoning and hidden.reasoning is None and caplog.text.count("no reasoning effort") == 1

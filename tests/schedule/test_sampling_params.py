@@ -28,7 +28,9 @@ def test_numpys_numbers_are_numbers():
         *(("max_tokens", -1), ("max_tokens", True), ("temperature", -0.1), ("temperature", float("nan"))),
         *(("top_p", 0), ("top_k", -2), ("min_p", 1.1), ("presence_penalty", 3), ("repetition_penalty", 0)),
         *(("seed", 2**64), ("stop", [1]), ("stop_token_ids", range(33)), ("logit_bias", {1: float("nan")})),
-        *(("logprobs", 21), ("ignore_eos", 1), ("min_tokens", 9)),
+        *(("logprobs", -2), ("ignore_eos", 1), ("min_tokens", 9), ("allowed_token_ids", []), ("bad_words", "a")),
+        ("repetition_detection", {"max_pattern_size": 2, "min_count": 1}),
+        ("repetition_detection", {"min_pattern_size": 3, "max_pattern_size": 2, "min_count": 2}),
     ],
 )
 def test_a_bad_parameter_is_refused_by_name(field, value):

@@ -167,7 +167,7 @@ IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,"}}
         (COMPLETIONS, {"response_format": {"type": "json_object"}, "guided_choice": ["a"]}, "response_format"),
         (COMPLETIONS, {"guided_choice": ["a"], "ignore_eos": True}, "ignore_eos"),
         (CHAT, {"tools": [{"type": "function", "function": {"name": "a b"}}]}, "tools[0].function.name"),
-        (CHAT, {"echo": True}, "echo"),
+        (CHAT, {"echo": 1}, "echo"),
         (CHAT, {"messages": []}, "messages"),
         (CHAT, {"messages": [{"role": "user", "content": [IMAGE]}]}, "messages[0].content[0]"),
         (CHAT, {"max_completion_tokens": 0}, "max_completion_tokens"),
