@@ -179,3 +179,11 @@ def test_images_that_overflow_the_context_are_refused_in_each_dialects_words(tmp
         body = {"messages": [{"role": "user", "content": [block]}]}
         assert server.call("/v1/messages", body).json["error"]["message"].startswith("prompt is too long: 277 tokens")
         assert server.call("/v1/messages/count_tokens", body).json == {"input_tokens": 277}
+
+
+def test_a_list_of_frames_has_the_rate_that_the_request_gives(server):
+    url = data_url(IMAGE, "video/jpeg") + "," + data_url(IMAGE).partition(",")[2]
+    part, rate = {"type": "input_video", "video_url": url}, {"media_io_kwargs": {"video": {"fps": 0.25}}}
+    for path, key in [(CHAT, "messages"), ("/v1/responses", "input")]:
+        assert server.call(path, {key: [{"role": "user", "content": [part]}], **rate}).status == 200
+        assert "<2.0 seconds>" in server.engine.prompt
