@@ -135,3 +135,9 @@ def test_a_converted_folder_takes_images_only_with_its_tower(folder, tmp_path):
     jax.tree.map(np.testing.assert_array_equal, tower.load("float32"), source.load("float32"))
     (converted / "vision.safetensors").unlink()  # as earlier releases left it
     assert "convert the source again" in tower_of(converted)
+
+
+def test_conversion_keeps_the_video_settings(folder, tmp_path):
+    convert(folder, tmp_path / "converted")
+    before, after = (jgdn.load(each)[0].config.vision.video for each in (folder, tmp_path / "converted"))
+    assert after == before and after.max_pixels == 20_000
