@@ -1,5 +1,7 @@
 // Small helpers for the DOM. Whatever the user or the model wrote enters the page as text nodes alone.
 
+const CHUNK_CHARACTERS = 1000;
+
 export const $ = (selector, within = document) => within.querySelector(selector);
 
 export function element(tag, properties = {}, children = []) {
@@ -8,8 +10,23 @@ export function element(tag, properties = {}, children = []) {
   return made;
 }
 
-/** Appends text, tinted if it was drafted. Text of one kind shares a node. */
+/** Appends text, tinted if it was drafted.
+ *
+ * A browser lays out a whole block again when its text grows, so code and thinking are cut into chunks of lines.
+ */
 export function appendText(parent, text, drafted) {
+  if (!parent.matches("pre, .thought")) return appendInline(parent, text, drafted);
+  for (const line of linesOf(text)) {
+    const last = parent.lastChild;
+    const full = last?.lastChild.textContent.endsWith("\n") && last.textContent.length >= CHUNK_CHARACTERS;
+    if (!last || full) parent.append(element("span", { className: "chunk" }));
+    appendInline(parent.lastChild, line, drafted);
+  }
+}
+
+export const linesOf = text => text.match(/[^\n]+\n?|\n/g) ?? [];
+
+function appendInline(parent, text, drafted) {
   const last = parent.lastChild;
   if (drafted && last?.className === "drafted") last.firstChild.appendData(text);
   else if (!drafted && last instanceof Text) last.appendData(text);

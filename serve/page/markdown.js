@@ -4,7 +4,7 @@
 // change are sent, at a bounded rate, so the work is linear in the reply. Without a server the text stays plain.
 
 import { call } from "./api.js";
-import { $, appendText, copy, element, patch } from "./dom.js";
+import { $, appendText, copy, element, linesOf, patch } from "./dom.js";
 
 const MAX_CHARACTERS = 2 ** 18;  // in one request, as in routes.py
 const MIN_PAUSE_MS = 100, CHARACTERS_PER_MS = 10;  // between requests
@@ -106,7 +106,7 @@ function appendRuns(parent, text, drafted) {
 function tinter(source, drafted) {
   let cursor = 0;
   return (parent, text) => {
-    for (const line of text.match(/[^\n]+\n?|\n/g) ?? []) {
+    for (const line of linesOf(text)) {
       const found = source.indexOf(line.trimEnd(), cursor);  // not there if it had an escape or an entity
       if (found >= 0) cursor = found + line.trimEnd().length;
       appendRuns(parent, line, found < 0 ? [] : drafted.slice(found, found + line.length));

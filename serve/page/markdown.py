@@ -6,6 +6,7 @@ from typing import Any
 
 import msgspec
 from markdown_it import MarkdownIt
+from markdown_it.rules_inline import StateInline
 from markdown_it.token import Token
 
 Element = dict[str, Any]  # its `tag` and `children`, which are elements and text, and a few properties
@@ -15,6 +16,21 @@ _PARSER = MarkdownIt("commonmark", {"html": False}).enable(["table", "strikethro
 _LINE = re.compile(r"[^\r\n]*(?:\r\n?|\n)|[^\r\n]+")
 _SAFE_LINK = re.compile(r"https?://|mailto:", re.IGNORECASE)
 _LINES_TO_DECIDE = 2  # a block's kind is certain after so many whole lines: a table shows only in its second
+# TeX between $$, \( \), \[ \] or single dollars. Unlike two prices, those have no space inside and no digit after.
+_FORMULA = re.compile(
+    r"\$\$[^$`]+\$\$|\\\([^`]{1,500}?\\\)|\\\[[^`]{1,500}?\\\]|\$(?!\s)[^$`\n]+(?<!\s)\$(?!\d)",
+)
+
+
+def _keep_formula(state: StateInline, silent: bool) -> bool:
+    """An inline rule that leaves a formula as written. Markdown would eat its backslashes and stars."""
+    if found := _FORMULA.match(state.src, state.pos, state.posMax):
+        state.pending += "" if silent else found[0]
+        state.pos = found.end()
+    return bool(found)
+
+
+_PARSER.inline.ruler.before("escape", "formula", _keep_formula)
 
 
 def blocks(text: str) -> list[dict[str, Any]]:

@@ -168,7 +168,10 @@ def test_a_reply_is_shown_whole_with_its_thinking_folded_and_its_drafts_tinted(p
     assert "rgba(0, 0, 0, 0)" not in colours
     assert 0 < len(colours) <= usage["completion_tokens_details"]["accepted_prediction_tokens"]
 
-    set_option(page, "Max tokens", "8")
+    button(page, "Settings").click()
+    page.get_by_label("Tint").uncheck()
+    expect(page.locator("article .drafted").first).to_have_css("background-color", "rgba(0, 0, 0, 0)")
+    page.get_by_label("Max tokens").fill("8")
     page.get_by_label("Think").uncheck()
     assert ask(page, "Again.")["messages"][1]["content"] == message["content"]
     expect(page.locator("details").last).to_be_hidden()
@@ -433,6 +436,19 @@ def test_a_long_reply_is_sent_for_formatting_about_once(tab, engine):
     ask(tab, "Go on.")
     expect(tab.locator(".answer strong")).to_have_count(200)
     assert len(sizes) > 4 and sum(sizes) < len(engine.script) + 40 * len(sizes)
+
+
+def test_long_code_and_thinking_are_laid_out_in_chunks_that_do_not_show(tab, engine):
+    lines = "A line of text.\n\n" * 125 + "End"
+    engine.script, engine.run = f"{lines}</think>```\n{lines}\n```", 100
+    ask(tab, "Go on.")
+    tab.locator("summary").click()
+    for part in map(tab.locator, (".thought", "pre")):
+        expect(part.locator(".chunk")).to_have_count(3)
+        assert part.evaluate("e => (getSelection().selectAllChildren(e), `${getSelection()}`.trim())") == lines
+        heights = "e => [e.offsetHeight, (e.textContent += '', e.offsetHeight)]"
+        chunked, whole = part.evaluate(heights)
+        assert chunked == whole
 
 
 def test_a_reply_beyond_one_request_is_formatted_and_a_block_beyond_it_is_kept(tab, engine):

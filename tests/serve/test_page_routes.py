@@ -29,6 +29,12 @@ def test_keeping_the_final_blocks_of_a_stream_gives_what_parsing_it_whole_does(p
     assert [block["element"] for block in final + blocks(rest)] == [b["element"] for b in blocks("".join(pieces))]
 
 
+def test_a_formula_keeps_its_backslashes_and_stars_and_prices_are_no_formula():
+    for formula in (r"$a*b*c \, \{x\}$", r"\(a*b*c\)", r"\[a \\ b\]", "$$\na \\\\ *b*\n$$"):
+        assert blocks(f"So {formula}.")[0]["element"]["children"] == [f"So {formula}."]
+    assert blocks("$5 *or* $6")[0]["element"]["children"] == ["$5 ", {"tag": "em", "children": ["or"]}, " $6"]
+
+
 def test_the_files_need_no_key_and_allow_no_foreign_or_inline_code(scripted):
     for path, file in FILES.items():
         reply = scripted.call(path, headers={})
