@@ -38,7 +38,7 @@ async def event_stream(handler: ApiHandler, job: Job, failed: Callable[[HttpErro
             if job.done:
                 writes[-1] += handler.closing()
             elif not any(writes) and time.monotonic() - written >= KEEP_ALIVE_SECONDS:
-                writes = [handler.frame(handler.keep_alive())]
+                writes = [handler.keep_alive()]
             async for data in in_turn(writes):
                 yield data
                 written = time.monotonic()

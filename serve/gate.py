@@ -11,18 +11,24 @@ import uuid
 import zlib
 from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from urllib.parse import quote
 
 from jgdn.errors import RequestError
 from serve.access_log import AccessLog
 from serve.api.errors import HttpError, too_large
+from serve.api.large_bodies import MAX_TEXT_BYTES, text_too_large
 from serve.api.long_answers import json_parts, writes_of
 from serve.api.protocol import MAX_BODY_BYTES, Json, to_json
 from serve.api.routes import dialect_of
+from serve.body_memory import BodyMemory
 from serve.page.files import FILES as PAGE_FILES
 from serve.settings import Settings, is_loopback, is_private_name
 
 STALL_SECONDS = 60.0  # for a client to send its body, or to make room for one write
+_BLOCK = 2**20
+_SLOWEST_UPLOAD = 2**19  # bytes a second: what has arrived of a body earns it more time
+_MOST_INFLATION = 4  # of a body that is larger than text may be. Images and files hardly compress
 _OPEN_PATHS = (*PAGE_FILES, "/health", "/metrics", "/version", "/openapi.json")
 _AROUND_HOST = re.compile(r"\A\[|\]?\.?(:\d+)?\Z")  # what is not the name: brackets, a final dot and the port
 _CLIENTS_ID = re.compile(r"[\w.:-]{1,128}", re.ASCII)
@@ -40,6 +46,7 @@ class Incoming:
     key_id: str | None = field(default=None, init=False)  # the digest of its API key, once that has been checked
     had_body: bool = field(default=False, init=False)  # one has been read to its end
     outcome: str | None = ""  # what its line in the log says besides the status. None: it has no line unless it fails
+    hold: Callable[[int], None] = field(default=lambda size: None, init=False)  # see BodyMemory
 
     def __post_init__(self) -> None:
         given = self.headers.get("x-request-id", "")
@@ -49,25 +56,35 @@ class Incoming:
         """The body, inflated if it came compressed."""
         declared = self.headers.get("content-length", "")
         _check_size(int(declared) if declared.isdecimal() else 0)
-        data = bytearray()
+        blocks, tail, size = list[bytes](), bytearray(), 0  # one buffer would be copied whole each time it grew
         try:
-            async with asyncio.timeout(STALL_SECONDS):
+            async with asyncio.timeout(STALL_SECONDS) as limit:
+                deadline = limit.when() or 0
                 async for chunk in self.body:
-                    data += chunk
-                    if len(data) > MAX_BODY_BYTES:
-                        break
+                    _check_size(size := size + len(chunk))
+                    self.hold(size)
+                    tail += chunk
+                    if len(tail) >= _BLOCK:
+                        blocks.append(bytes(tail))
+                        tail.clear()
+                        limit.reschedule(deadline + size / _SLOWEST_UPLOAD)
         except TimeoutError:
             raise HttpError(408, f"The body did not arrive within {STALL_SECONDS:g} seconds.") from None
         except HttpError:
             raise
         except Exception as error:  # each transport has its own errors for a lost connection
             raise RequestError(f"The body could not be read: {error}") from None
-        _check_size(len(data))
+        data = await asyncio.to_thread(b"".join, [*blocks, bytes(tail)]) if blocks else bytes(tail)
+        blocks.clear()
         self.had_body = bool(data)
         encoding = self.headers.get("content-encoding", "identity").lower()
         if encoding not in ("identity", "gzip", "deflate", ""):
             raise HttpError(415, "Content-Encoding must be gzip or deflate.", code="unsupported_encoding")
-        return await asyncio.to_thread(_inflate, data) if encoding in ("gzip", "deflate") else bytes(data)
+        if encoding not in ("gzip", "deflate"):
+            return data
+        self.hold(most := min(MAX_BODY_BYTES, max(MAX_TEXT_BYTES, _MOST_INFLATION * len(data))))
+        self.hold(len(inflated := await asyncio.to_thread(_inflate, data, most)))
+        return inflated
 
 
 def _check_size(size: int) -> None:
@@ -75,12 +92,14 @@ def _check_size(size: int) -> None:
         raise too_large(f"The body is larger than {MAX_BODY_BYTES // 2**20} MiB.")
 
 
-def _inflate(data: bytearray) -> bytes:
+def _inflate(data: bytes, most: int) -> bytes:
     try:
-        inflated = zlib.decompressobj(32 + zlib.MAX_WBITS).decompress(data, MAX_BODY_BYTES + 1)  # either header
+        inflated = zlib.decompressobj(32 + zlib.MAX_WBITS).decompress(data, most + 1)  # either header
     except zlib.error as error:
         raise RequestError(f"The body could not be read: {error}") from None
     _check_size(len(inflated))
+    if len(inflated) > most:
+        raise text_too_large()
     return inflated
 
 
@@ -117,7 +136,7 @@ class Gate:
         self._settings = settings
         self._route, self._observe, self._log = route, observe, AccessLog()
         self._keys = [_digest(key) for key in settings.api_keys]
-        self._admitted = 0
+        self._admitted, self._bodies = 0, BodyMemory()
         self.idle = asyncio.Event()
         self.idle.set()
 
@@ -130,6 +149,8 @@ class Gate:
         request.path = path.removeprefix(root) if path.startswith(f"{root}/") else path
         try:
             async with contextlib.AsyncExitStack() as held:
+                request.hold = partial(self._bodies.hold, object())
+                held.callback(request.hold, 0)
                 try:
                     if request.method == "OPTIONS" and cross_origin:  # browsers send no key with a preflight
                         response = Response(b"", "text/plain", 204)

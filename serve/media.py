@@ -1,14 +1,18 @@
-"""Fetches the images and videos that a request names by URL. The server's flags must allow each host and folder."""
+"""Fetches the images, videos and documents that a request names by URL. Flags must allow each host and folder."""
 
 import asyncio
+import contextlib
+from collections import Counter
 from collections.abc import Iterator, Sequence
-from pathlib import Path
+from typing import NamedTuple
 
 import aiohttp
 from yarl import URL
 
 from jgdn.errors import RequestError, validate
+from jgdn.text.history import DOCUMENT_TYPES, document_file, part_type
 from jgdn.text.image_files import check_bytes, read_allowed_file, refused
+from jgdn.text.images import ImageReader
 from jgdn.text.messages import IMAGE_TYPES, VIDEO_TYPES, Part, Source, source_of
 from serve.api.protocol import Json
 from serve.settings import Settings
@@ -16,51 +20,68 @@ from serve.settings import Settings
 FETCH_SECONDS = 10.0  # for all of a request's images
 MAX_FETCHED_BYTES = 128 * 2**20  # likewise
 MAX_REDIRECTS = 5
+MAX_URLS = 100  # of documents
 _CONNECTIONS = 8  # of one request
 
-Found = tuple[str, Json]  # a part's place in the body, and the part
+_KINDS = dict.fromkeys(IMAGE_TYPES, "image") | dict.fromkeys(VIDEO_TYPES, "video") | {"computer_screenshot": "image"}
+_KINDS |= dict.fromkeys(DOCUMENT_TYPES, "document")
 
 
-def image_parts(node: Json, path: str = "") -> Iterator[Found]:
-    """A body's image and video parts, in any dialect, inside tool results too."""
-    if path and node.get("type") in IMAGE_TYPES + VIDEO_TYPES:
-        yield path[:-1], node
-    for name in ("content", "output") if path else ("messages", "input"):
-        for index, item in enumerate(node[name] if isinstance(node.get(name), list) else ()):
+class Found(NamedTuple):
+    part: Json
+    source: Source  # its value is the URL to fetch, or None
+
+
+def media_parts(node: Json, path: str = "") -> Iterator[Found]:
+    """A body's images, videos and documents, in any dialect, inside tool results too."""
+    if path and (kind := _KINDS.get(part_type(node))):
+        name, url = path[:-1], None
+        with contextlib.suppress(RequestError):  # the request builder decides what becomes of such a part
+            given = document_file(node) if kind == "document" else None
+            url = source_of(validate(node | {"type": kind}, Part), name).value if given is None else given
+        yield Found(node, Source(url if isinstance(url, str) and url[:5].lower() != "data:" else None, name, kind))
+    for name in ("content", "output", "source", "frames") if path else ("messages", "input"):
+        if isinstance(inner := node.get(name), dict):
+            yield from media_parts(inner, f"{path}{name}.")
+        for index, item in enumerate(inner if isinstance(inner, list) else ()):
             if isinstance(item, dict):
-                yield from image_parts(item, f"{path}{name}[{index}].")
-
-
-def sources_of(parts: Sequence[Found]) -> list[Source]:
-    return [source_of(validate(part, Part, name), name) for name, part in parts]
+                yield from media_parts(item, f"{path}{name}[{index}].")
 
 
 class Fetcher:
-    """Fetches one request's images, within limits that they share."""
+    """Fetches one request's files, within limits that they share."""
 
-    def __init__(self, settings: Settings, folder: Path | None) -> None:
+    def __init__(self, settings: Settings, images: ImageReader) -> None:
         self._domains = {domain.lower() for domain in settings.allowed_media_domains}
-        self._folder = folder
+        self._images, self._folder = images, images.folder
         self._received = 0
 
-    async def fill_in(self, parts: Sequence[Found], sources: Sequence[Source]) -> None:
-        """Gives each part that has a URL, other than a data URL, that file's bytes as its `image`."""
-        named = [(name, part, source.value) for (name, part), source in zip(parts, sources, strict=True)]
-        named = [(name, part, url) for name, part, url in named if isinstance(url, str) and url[:5].lower() != "data:"]
-        if not named:
+    async def fill_in(self, parts: Sequence[Found]) -> None:
+        """Gives each part that has a URL, other than a data URL, its `image`: the file's bytes, or why it has none."""
+        if not (named := [found for found in parts if found.source.value is not None]):
             return
+        counted = Counter[str]()
 
-        async def one(name: str, part: Json, url: str) -> None:
-            part["image"] = await self._load(session, url, name)
+        async def one(part: Json, source: Source) -> None:
+            try:
+                counted[source.kind] += 1
+                if source.kind != "document":
+                    self._images.admit([source])
+                if counted[source.kind] > (most := self._images.most.get(source.kind, MAX_URLS)):
+                    raise refused(source.name, f"a prompt may have {most} {source.kind}s at most by URL.")
+                part["image"] = await self._load(session, source.value, source.name)
+            except RequestError as error:
+                part["image"] = RequestError(str(error), error.param)  # without the frames, which hold the body
 
         connector = aiohttp.TCPConnector(limit=_CONNECTIONS)
-        async with aiohttp.ClientSession(connector=connector, cookie_jar=aiohttp.DummyCookieJar()) as session:
-            try:
-                async with asyncio.TaskGroup() as group:
-                    for each in named:
-                        group.create_task(one(*each))
-            except* RequestError as failures:
-                raise failures.exceptions[0] from None
+        async with (
+            aiohttp.ClientSession(connector=connector, cookie_jar=aiohttp.DummyCookieJar()) as session,
+            asyncio.TaskGroup() as group,
+        ):
+            for index, found in enumerate(reversed(named)):  # the newest are the ones to keep
+                group.create_task(one(*found))
+                if index % 100 == 99:
+                    await asyncio.sleep(0)
 
     async def _load(self, session: aiohttp.ClientSession, text: str, name: str) -> bytes:
         try:

@@ -30,6 +30,8 @@ _SCHEMES = {
 _OTHERS = {
     "get /v1/models": ("The served names", True),
     "get /v1/models/{id}": ("One of the served names", True),
+    "get /v1/responses/{id}": ("A stored response", True),
+    "delete /v1/responses/{id}": ("Forgets a stored response", True),
     "get /health": ("200, or 503 while requests would get 503", False),
     "get /metrics": ("Prometheus series", False),
     "get /version": ("jgdn's version", False),

@@ -5,6 +5,7 @@ import contextlib
 import random
 import threading
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -20,8 +21,9 @@ from serve.api.handler import ApiHandler
 from serve.api.model import ServedModel
 from serve.api.protocol import Json, parse_body
 from serve.api.routes import COMPUTING, GENERATING
+from serve.api.stored import ROUTE_HEADER, STORE_BYTES, ResponseStore, Storage, response_id_in, stored_ids
 from serve.gate import Gate, Incoming, Response, Route
-from serve.media import Fetcher, Found, image_parts, sources_of
+from serve.media import Fetcher, Found, media_parts
 from serve.metrics import HttpMetrics, Metrics
 from serve.page import routes as page
 from serve.settings import Settings
@@ -57,6 +59,8 @@ class Service:
         self._small, self._large = ThreadPoolExecutor(4, "tokenize"), ThreadPoolExecutor(1, "tokenize-large")
         self._images, self._image_bytes = ThreadPoolExecutor(4, "images"), 0
         self._draining = False
+        share = STORE_BYTES // max(1, len(settings.api_keys))
+        self.stores = defaultdict[str | None, ResponseStore](lambda: ResponseStore(share))  # by key
 
         self._routes: dict[str, tuple[str, Route]] = {
             **dict.fromkeys(page.FILES, ("GET", self._page)),
@@ -88,6 +92,8 @@ class Service:
             self._logging.cancel()
 
     async def _dispatch(self, request: Incoming, held: contextlib.AsyncExitStack) -> Response:
+        if id := response_id_in(request.path):
+            return self._stored(request, id)
         path = "/v1/models" if request.path.startswith("/v1/models/") else request.path
         if path not in self._routes:
             raise HttpError(404, f"There is no route {path[:200]!a}.")
@@ -106,20 +112,22 @@ class Service:
         scope, abandoned = None if self.settings.shared_prefix_cache else request.key_id, threading.Event()
         held.callback(abandoned.set)
         builder = replace(self.model.builder, caller=request.key_id, cache_scope=scope, abandoned=abandoned)
-        model = replace(self.model, builder=builder)
+        storage = Storage.of(self.stores[request.key_id], request.headers.get(ROUTE_HEADER))
+        model = replace(self.model, builder=builder, storage=storage)
 
-        def run() -> tuple[list[Found], Any]:
-            """The result, or if there are images to fetch first, their parts and the body."""
+        def run() -> tuple[list[Found] | None, Any]:
+            """The result or, if the body has files or names a history that may have some, its parts and itself."""
             model.check_name((body := parse_body(data)).get("model", ""))
-            return (parts := list(image_parts(body))), body if parts else work(model, body)
+            parts = list(media_parts(body))
+            return (parts, body) if parts or stored_ids(body) else (None, work(model, body))
 
         off_loop = asyncio.get_running_loop().run_in_executor
         parts, result = await off_loop(self._large if len(data) > _LARGE_BODY else self._small, run)
-        if not parts:
-            return result
-        model.builder.images.admit(sources := sources_of(parts))
-        await Fetcher(self.settings, model.builder.images.folder).fill_in(parts, sources)
-        return await off_loop(self._images, work, model, result)
+        if parts is not None:
+            await Fetcher(self.settings, model.builder.images).fill_in(parts)
+            result = await off_loop(self._images, work, model, result)
+        request.hold(0)
+        return result
 
     @contextlib.contextmanager
     def _holding_images(self, handler: ApiHandler) -> Iterator[None]:
@@ -157,6 +165,15 @@ class Service:
     async def _compute(self, request: Incoming, held: contextlib.AsyncExitStack) -> Response:
         work = COMPUTING[request.path]
         return await self._prepare(lambda model, body: Response.json(work(model, body)), request, held)
+
+    def _stored(self, request: Incoming, id: str) -> Response:
+        store = self.stores[request.key_id]
+        if request.method in ("GET", "HEAD"):
+            return Response(store.get(id))
+        if request.method != "DELETE":
+            raise HttpError(405, "A stored response takes GET or DELETE.")
+        store.delete(id)
+        return Response.json({"id": id, "object": "response.deleted", "deleted": True})
 
     async def _models(self, request: Incoming, held: contextlib.AsyncExitStack) -> Response:
         if name := request.path.removeprefix("/v1/models").removeprefix("/"):

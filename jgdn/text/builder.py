@@ -17,7 +17,10 @@ from jgdn.errors import ContextLengthError, RequestError, refusal, validate
 from jgdn.schedule.images import NO_IMAGES, PromptImages
 from jgdn.schedule.request import Limits
 from jgdn.schedule.sampling_params import MAX_BIAS, SamplingParams
+from jgdn.text.attachments import AttachmentReader, Refuse
+from jgdn.text.documents import DocumentReader
 from jgdn.text.formats import FORMAT_FIELDS, AnswerFormat, ToolFields, answer_format, grammar_format
+from jgdn.text.history import History, warnings_of
 from jgdn.text.image_options import BOUNDS, MEDIA_IO, processor_settings
 from jgdn.text.images import EncodedChat, ImageReader
 from jgdn.text.lark import Format
@@ -44,7 +47,7 @@ class GenerationRequest:
     images: PromptImages = NO_IMAGES
     new_parser: Callable[[], ReplyParser] | None = None  # for a reply to messages
     shows_thinking: bool = True
-    warnings: Sequence[str] = ()  # options that the chat template cannot honour
+    warnings: Sequence[str] = ()  # options that the chat template cannot honour, and what the prompt leaves out
     restriction: Restriction | None = None
     caller: str | None = None
 
@@ -62,10 +65,14 @@ class Conversation:
     use: ToolUse = field(default_factory=ToolUse)
     answer: AnswerFormat | None = None  # from a field that only this dialect has
     template_defaults: Json = field(default_factory=dict)  # the dialect's, which override the builder's
+    left_out: dict[str, str] = field(default_factory=dict)  # why each of these places is not in the prompt
+    refuse: Refuse = "always"
 
     @classmethod
     def of(cls, messages: Sequence[Mapping[str, Any]], fields: Json) -> "Conversation":
-        return cls(messages, fields.get("tools", ()), validate(fields, ToolFields).use)
+        (history := History()).extend(messages)
+        use = validate(fields, ToolFields).use
+        return cls(history.messages, fields.get("tools", ()), use, left_out=history.left_out)
 
 
 @dataclass(frozen=True)
@@ -82,6 +89,7 @@ class RequestBuilder:
     template_defaults: Mapping[str, Any] = field(default_factory=dict)
     max_logprobs: int = DEFAULT_MAX_LOGPROBS
     takes_priority: bool = False
+    documents: DocumentReader = field(default_factory=DocumentReader)
     # The server makes a copy for each HTTP request, with these three.
     caller: str | None = None  # the scheduler shares the engine fairly among callers
     cache_scope: str | None = None  # requests share the prefix and image caches only if this is equal
@@ -143,7 +151,7 @@ class RequestBuilder:
         images = decode_images(params.cache_salt, self.abandoned)  # last, since it is the costly part
         if images and len(ids) < len(whole):
             raise RequestError("truncate_prompt_tokens cannot shorten a prompt with images.", "truncate_prompt_tokens")
-        warnings = options.warnings(template, thinking)
+        warnings = [*options.warnings(template, thinking), *warnings_of(conversation.left_out)]
         reply = new_parser, options.shown, warnings, restriction
         return GenerationRequest(np.array(ids, np.int32), params, format, images, *reply, caller=self.caller)
 
@@ -151,9 +159,12 @@ class RequestBuilder:
         """Its options, and its token ids, which are cut short once there are more than `most`."""
         options = ChatOptions.of(fields, {**self.template_defaults, **chat.template_defaults})
         variables = ({"tools": list(chat.tools)} if chat.tools else {}) | options.variables
-        tokenizer = self.tokenizer.caching(repr((self.cache_scope, fields.get("cache_salt"))))
-        settings = processor_settings(fields)
-        return options, self.images.chat(tokenizer, chat.messages, variables, settings, most=most)
+        tokenizer = self.tokenizer.caching(scope := repr((self.cache_scope, fields.get("cache_salt"))))
+        reader = AttachmentReader(
+            self.tokenizer, self.images, self.documents, self.max_model_len, scope, self.abandoned, chat.left_out
+        )
+        messages = reader.read(chat.messages, chat.refuse)
+        return options, self.images.chat(tokenizer, messages, variables, processor_settings(fields), most=most)
 
     def _params(self, fields: Json) -> SamplingParams:
         """The sampling fields among these. One that is None or left out takes its default."""

@@ -53,17 +53,21 @@ class ImageReader:
         folder: Path | None = None,
         most_videos: int = MOST_IMAGES,
     ) -> None:
-        self._config, self._most, self.folder = config, {"image": most_images, "video": most_videos}, folder
+        self._config, self.most, self.folder = config, {"image": most_images, "video": most_videos}, folder
         self._cache: OrderedDict[tuple[Any, ...], list[Image]] = OrderedDict()
         self._cache_bytes, self._lock = 0, threading.Lock()
         if isinstance(config, VisionConfig):
             image_files.token_grid((1, 1), config)  # spares the first image some seconds of importing
 
+    @property
+    def tower(self) -> VisionConfig | None:
+        return None if isinstance(self._config, str) else self._config
+
     def admit(self, sources: Sequence[Source]) -> VisionConfig:
         """Refuses these images and videos if the model takes none, or not so many."""
         if isinstance(self._config, str):
             raise unsupported(sources[0].kind, sources[0].name, self._config)
-        for kind, most in self._most.items():
+        for kind, most in self.most.items():
             names = [source.name for source in sources if source.kind == kind]
             if names and kind == "video" and isinstance(self._config.video, str):
                 raise unsupported(kind, names[0], self._config.video)

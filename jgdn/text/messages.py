@@ -1,4 +1,4 @@
-"""Normalises the messages that clients send into the one form that Qwen's chat templates take."""
+"""Normalises the messages that history.py has read into the one form that Qwen's chat templates take."""
 
 import contextlib
 from collections.abc import Mapping, Sequence
@@ -17,6 +17,7 @@ VIDEO_TYPES = ("video", "video_url", "input_video")
 TEXT_ONLY = "This model takes text only."
 
 Turn = dict[str, Any]
+Role = Literal["system", "developer", "user", "assistant", "tool", "function"]
 
 _ROLES = {"developer": "system", "function": "tool"}
 
@@ -61,15 +62,13 @@ class Call(Function):
 
 
 class Message(Struct):
-    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
+    role: Role
     content: Content = None
     name: str | None = None
     tool_call_id: str | None = None
     reasoning_content: Content = None
     reasoning: Content = None
     tool_calls: list[Call] | None = None
-    audio: Any = None
-    function_call: Any = None
 
 
 def normalise(messages: Sequence[Mapping[str, Any]]) -> list[Turn]:
@@ -115,7 +114,7 @@ def content_of(content: Content, name: str, separator: str = "") -> str | list[T
     """Content as one string or, if it has images, as parts. By default its texts are joined as templates do."""
     if content is None or isinstance(content, str):
         return content or ""
-    return joined([_piece(part, f"{name}[{index}]") for index, part in enumerate(content)], separator)
+    return joined([piece_of(part, f"{name}[{index}]") for index, part in enumerate(content)], separator)
 
 
 def joined(pieces: Sequence[str | Source], separator: str) -> str | list[Turn]:
@@ -159,11 +158,11 @@ def source_of(part: Part, name: str) -> Source:
             return Source(value, name, kind)
 
 
-def unsupported(kind: str, name: str, why: str = "Audio and files are not read.") -> RequestError:
+def unsupported(kind: str, name: str, why: str = "Audio and embeddings are not read.") -> RequestError:
     return RequestError(f"{name}: content of type {kind[:40]!r} is not supported. {why}", name)
 
 
-def _piece(part: str | Part, name: str) -> str | Source:
+def piece_of(part: str | Part, name: str) -> str | Source:
     if isinstance(part, str):
         return part
     if part.type in IMAGE_TYPES + VIDEO_TYPES:
@@ -176,9 +175,6 @@ def _piece(part: str | Part, name: str) -> str | Source:
 
 
 def _turn(message: Message, name: str) -> Turn:
-    for field in ("audio", "function_call"):
-        if getattr(message, field):
-            raise RequestError(f"{name}.{field} is not supported.", f"{name}.{field}")
     role = _ROLES.get(message.role, message.role)
     turn: Turn = {
         "role": role,

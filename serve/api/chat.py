@@ -1,20 +1,16 @@
 """/v1/chat/completions."""
 
 from collections.abc import Iterator, Sequence
-from typing import Annotated
-
-from msgspec import Meta
 
 from jgdn.engine.results import Token, Update, reply_events
 from jgdn.errors import RequestError, validate
 from jgdn.schedule.sampling_params import Alternatives
-from jgdn.text.builder import Conversation
 from jgdn.text.events import Deltas, join_deltas
+from jgdn.text.history import History
+from serve.api.chat_input import conversation
 from serve.api.choices import MAX_ECHOED, ChoicesBody, ChoicesHandler, finite
-from serve.api.model import ServedModel, at_most
+from serve.api.model import Limit, ServedModel, at_most
 from serve.api.protocol import Json
-
-Limit = Annotated[int, Meta(ge=1, lt=2**31)]
 
 
 class _Body(ChoicesBody):
@@ -36,7 +32,7 @@ class ChatHandler(ChoicesHandler):
             raise RequestError("top_logprobs needs logprobs to be true.", "top_logprobs")
         body.check_named_tokens(has_logprobs=body.logprobs)
         requests = model.chat(
-            Conversation.of(fields.get("messages", ()), fields),
+            conversation(fields),
             fields,
             body.n,
             max_tokens=body.max_completion_tokens or body.max_tokens,
@@ -45,7 +41,7 @@ class ChatHandler(ChoicesHandler):
         )
         super().__init__(model, body, id, requests)
         self._deltas = [Deltas(request.shows_thinking) for request in requests]
-        self._echoed = _reply_so_far(fields["messages"]) if body.echo else ""
+        self._echoed = _reply_so_far(fields["messages"]) if body.echo and "messages" in fields else ""
         at_most("echo", "Echoed characters × n", len(self._echoed) * body.n, MAX_ECHOED)
         if body.return_prompt_text:
             self._prompt_text = self._tokenizer.decode(requests[0].prompt.tolist())
@@ -74,4 +70,4 @@ class ChatHandler(ChoicesHandler):
 def _reply_so_far(messages: Sequence[Json]) -> str:
     """The last message's text, if it is the assistant's."""
     content = (messages[-1].get("content") or "") if messages[-1].get("role") == "assistant" else ""
-    return content if isinstance(content, str) else "".join(p.get("text") or "" for p in content if isinstance(p, dict))
+    return History().text(content, "messages")

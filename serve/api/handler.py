@@ -7,7 +7,7 @@ from jgdn.engine.results import Update, Usage, reply_events
 from jgdn.text.builder import GenerationRequest
 from jgdn.text.events import Event
 from serve.api.errors import HttpError
-from serve.api.protocol import DONE, Json, frame, openai_error
+from serve.api.protocol import DONE, KEEP_ALIVE, Json, frame, openai_error
 
 
 class ApiHandler(ABC):
@@ -27,9 +27,9 @@ class ApiHandler(ABC):
     def opening(self) -> Iterable[Json]:
         return ()
 
-    def keep_alive(self) -> Iterable[Json]:
-        """Events that keep a client from giving up on a silent stream."""
-        return ()
+    def keep_alive(self) -> bytes:
+        """What keeps a client or a proxy from giving up on a silent stream."""
+        return KEEP_ALIVE
 
     def tokens_in(self, index: int, update: Update) -> int:
         """How many tokens the update's events will describe."""

@@ -1,9 +1,7 @@
 """/v1/messages and /v1/messages/count_tokens: Anthropic's dialect."""
 
 import base64
-import contextlib
 import json
-import re
 from collections.abc import Iterator, Sequence
 from typing import Any, Literal
 
@@ -14,46 +12,21 @@ from jgdn.errors import CONTEXT_FULL, ContextLengthError, RequestError, validate
 from jgdn.text.builder import Conversation
 from jgdn.text.events import Arguments, CallClosed, CallCutOff, CallOpened, End, Event, Text, Thinking, new_id
 from jgdn.text.formats import ToolName, function_entry, tool_use
-from jgdn.text.messages import Part, Source, content_of, joined, parts_of, source_of, unsupported
+from jgdn.text.history import SIGNED, History, Parts
 from jgdn.text.thinking import default_settings
 from jgdn.text.tools import Tool
-from serve.api.chat import Limit
 from serve.api.errors import HttpError
 from serve.api.handler import PartsHandler
-from serve.api.model import ServedModel
+from serve.api.model import Limit, ServedModel
 from serve.api.protocol import Json, refuse_unsupported
 
-# Claude Code starts its system prompt with a line that differs between conversations, and so would defeat the cache.
-BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header.*\n*")
-_SIGNED = "jgdn:"  # starts a signature. What follows is the thinking, if the client asked not to be shown it
 _MODES = {"auto": "auto", "none": "none", "any": "required", "tool": "required"}
 _ERROR_TYPES = {401: "authentication_error", 404: "not_found_error", 413: "request_too_large", 429: "rate_limit_error"}
 
 
-class _ResultPart(Part):
-    tool_name: str | None = None  # of a tool_reference
-
-
-class _Block(Struct):
-    """The fields of every type of block."""
-
-    type: str = "text"
-    text: str = ""
-    thinking: str = ""
-    signature: str | None = None
-    id: str | None = None
-    name: str = ""
-    input: Any = None
-    tool_use_id: str | None = None
-    content: Any = None
-    is_error: bool | None = None
-    source: Any = None
-    image: Any = None  # the bytes that were fetched for a source
-
-
 class _Message(Struct):
     role: Literal["user", "assistant", "system"]
-    content: str | list[_Block]
+    content: Parts = None
 
 
 class _Tool(Struct):
@@ -72,7 +45,7 @@ class _ToolChoice(Struct):
 
 class _Body(Struct):
     messages: list[_Message]
-    system: str | list[_Block] = ""
+    system: Parts = None
     max_tokens: Limit | None = None
     stop_sequences: list[str] | None = None
     stop_in_thinking: bool = False
@@ -94,65 +67,38 @@ def count_tokens(model: ServedModel, fields: Json) -> Json:
 
 def _conversation(model: ServedModel, body: _Body, fields: Json) -> Conversation:
     refuse_unsupported(fields, {"mcp_servers": (), "container": ()})
-    system = _turns(_Message("system", body.system), "system") if body.system else []
-    messages = [turn for i, message in enumerate(body.messages) for turn in _turns(message, f"messages[{i}].content")]
-    if not body.messages:
-        raise RequestError("messages must have at least one message.", "messages")
+    history = History()
+    history.add_system(body.system, "system")
+    history.extend(fields["messages"], "\n\n")
+    messages = history.messages
 
     # As on Anthropic's servers, the model thinks only if asked to, and a last message of its own is continued.
     defaults = {"enable_thinking": default_settings(model.builder.template_defaults).get("enable_thinking", False)}
-    if messages[-1]["role"] == "assistant" and not messages[-1]["tool_calls"]:
+    if messages[-1]["role"] == "assistant" and not messages[-1].get("tool_calls"):
         defaults["continue_final_message"] = True
 
     tools, entries = [], []
-    for index, tool in enumerate(body.tools):
+    for index, tool in enumerate(body.tools + _added_tools(fields["messages"], body.tools)):
         name = validate(tool.name, ToolName, f"tools[{index}].name")
         tools.append(Tool(name, tool.input_schema or {}, bool(tool.strict)))
         entries.append(function_entry(name, tool.description, tool.input_schema))
     choice, named = body.tool_choice, body.tool_choice.type == "tool"
     parallel = not choice.disable_parallel_tool_use and not named
     use = tool_use(tools, _MODES[choice.type], parallel, [choice.name or ""] if named else None)
-    return Conversation(system + messages, entries, use, template_defaults=defaults)
+    # Claude Code joins a refused message to the next, so not even a new question can be taken back.
+    return Conversation(messages, entries, use, None, defaults, history.left_out, refuse="opening")
 
 
-def _turns(message: _Message, path: str) -> list[Json]:
-    """Translates a message into OpenAI's form, in which each tool result is a message of its own."""
-    blocks = [_Block(text=message.content)] if isinstance(message.content, str) else message.content
-    pieces: list[str | Source] = []
-    thoughts, calls, results = [], [], []
-    for index, block in enumerate(blocks):
-        if block.type == "text":
-            pieces.append(BILLING_LINE.sub("", block.text) if message.role == "system" else block.text)
-        elif block.type == "image":
-            pieces.append(source_of(Part(image=block.image, source=block.source), f"{path}[{index}]"))
-        elif block.type == "thinking":
-            thoughts.append(block.thinking or _hidden_thinking(block.signature or ""))
-        elif block.type == "tool_use":
-            calls.append({"id": block.id, "name": block.name, "arguments": block.input})
-        elif block.type == "tool_result":
-            content = _result(block.content, f"{path}[{index}].content")
-            content = ["Error: ", *parts_of(content)] if block.is_error else content
-            results.append({"role": "tool", "tool_call_id": block.tool_use_id, "content": content})
-        elif block.type != "redacted_thinking":
-            raise unsupported(block.type, f"{path}[{index}]")
-    turn: Json = {"role": message.role, "content": joined([piece for piece in pieces if piece], "\n\n")}
-    if message.role == "assistant":
-        turn |= {"reasoning_content": "\n\n".join(thoughts), "tool_calls": calls}
-    return results if results and not turn["content"] else [*results, turn]
-
-
-def _result(content: Any, path: str) -> str | list[Any]:
-    parts = validate(content, str | list[_ResultPart] | None, path)
-    if isinstance(parts, list):
-        parts = [part.tool_name or "" if part.type == "tool_reference" else part for part in parts]
-    return content_of(parts, path, "\n")
-
-
-def _hidden_thinking(signature: str) -> str:
-    with contextlib.suppress(ValueError):
-        if signature.startswith(_SIGNED):
-            return base64.b64decode(signature.removeprefix(_SIGNED)).decode()
-    return ""
+def _added_tools(messages: Sequence[Json], declared: Sequence[_Tool]) -> list[_Tool]:
+    """The tools that `tool_addition` blocks define, and that the client runs."""
+    names, added = {tool.name for tool in declared}, {}
+    for message in messages:
+        for block in message["content"] if isinstance(message.get("content"), list) else ():
+            match block:
+                case {"type": "tool_addition", "tool": {"definition": {"input_schema": _} as definition}}:
+                    tool = validate(definition, _Tool, "tool_addition")
+                    added[tool.name] = tool
+    return [tool for name, tool in added.items() if name not in names]
 
 
 class MessagesHandler(PartsHandler):
@@ -181,9 +127,8 @@ class MessagesHandler(PartsHandler):
         self._name = ""  # of the call under way
         self._stop: Json = {"stop_reason": None, "stop_sequence": None}
 
-    def keep_alive(self) -> Iterator[Json]:
-        yield from self._start()
-        yield {"type": "ping"}
+    def keep_alive(self) -> bytes:
+        return self.frame([*self._start(), {"type": "ping"}])
 
     def events(self, index: int, update: Update) -> Iterator[Json]:
         yield from self._start()
@@ -265,7 +210,7 @@ class MessagesHandler(PartsHandler):
         block = {"type": kind, kind: text}
         if kind == "thinking":
             shown, hidden = (text, "") if self._shown else ("", text)
-            block |= {"thinking": shown, "signature": _SIGNED + base64.b64encode(hidden.encode()).decode()}
+            block |= {"thinking": shown, "signature": SIGNED + base64.b64encode(hidden.encode()).decode()}
             yield self._event("delta", delta={"type": "signature_delta", "signature": block["signature"]})
         yield self._event("stop")
         self._blocks.append(block)

@@ -2,13 +2,18 @@
 
 import random
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Annotated, Any
+
+from msgspec import Meta
 
 from jgdn.errors import RequestError, validate
+from jgdn.text.attachments import forgiving
 from jgdn.text.builder import Conversation, GenerationRequest, RequestBuilder
 from serve.api.errors import HttpError, too_large
 from serve.api.protocol import Json, refuse_unsupported
+from serve.api.stored import Storage
 from serve.api.unsupported import UNSUPPORTED
 
 MAX_TOKENS_TIMES_N = 2**23
@@ -18,6 +23,7 @@ MAX_PROMPT_LOGPROBS = 2**20  # prompt tokens × n × (1 + alternatives)
 # Each dialect spells these in its own way, and passes them as keywords.
 _DIALECT_FIELDS = dict.fromkeys(("max_tokens", "logprobs", "prompt_logprobs"))
 Requests = list[GenerationRequest]
+Limit = Annotated[int, Meta(ge=1, lt=2**31)]  # on a reply's tokens
 
 
 @dataclass(frozen=True)
@@ -25,6 +31,7 @@ class ServedModel:
     builder: RequestBuilder
     served_names: Sequence[str] = ()  # with none, it answers to any
     seeds: random.Random | None = None  # for requests that bring no seed
+    storage: Storage = field(default_factory=Storage)
 
     @property
     def names(self) -> Sequence[str]:
@@ -40,7 +47,12 @@ class ServedModel:
         return self._copies(self.builder.completions(prompts, self._fields(fields, own)), n)
 
     def chat(self, chat: Conversation, fields: Json, n: int = 1, clip: bool = False, **own: Any) -> Requests:
-        return self._copies([self.builder.chat(chat, self._fields(fields, own), clip_max_tokens=clip)], n)
+        build = partial(self.builder.chat, chat, self._fields(fields, own), clip_max_tokens=clip)
+        return self._copies([forgiving(build, chat.messages, chat.refuse)], n)
+
+    def encode(self, chat: Conversation, fields: Json, most: int) -> list[int]:
+        """A conversation's token ids, which are cut short once there are more than `most`."""
+        return forgiving(partial(self.builder.encode_messages, chat, fields, most), chat.messages, chat.refuse)[1].ids
 
     def tokenize(self, prompt: str | Conversation, fields: Json) -> list[int]:
         """All of a prompt's tokens, even if they do not fit in the context."""
@@ -49,7 +61,7 @@ class ServedModel:
         if isinstance(prompt, str):
             ids = self.builder.tokenizer.encode(prompt, most)
         else:
-            ids = self.builder.encode_messages(prompt, fields, most)[1].ids
+            ids = self.encode(prompt, fields, most)
         if len(ids) > most:
             raise too_large(f"The text has more than {most} tokens, which is the most that are counted.")
         return ids

@@ -11,13 +11,15 @@ from jgdn.errors import RequestError
 from jgdn.text.schema import Json
 from jgdn.text.tools import nesting
 from serve.api.errors import HttpError, too_large
+from serve.api.large_bodies import SplitBody
 
-MAX_BODY_BYTES = 16 * 2**20
+MAX_BODY_BYTES = 512 * 2**20  # OpenAI's limit. large_bodies.py has another for what is not images and files
 MAX_NESTING = 64
 # Decoding holds up every thread, for a time that depends on these and not on the length. Those in strings count too.
 MAX_BRACKETS_AND_COLONS = 500_000
 MAX_COMMAS = 2**21
 DONE = b"data: [DONE]\n\n"
+KEEP_ALIVE = b": keep-alive\n\n"  # a comment, which clients skip
 
 _NOT_ASCII = re.compile(r"[^\x00-\x7f]+")
 _HALF_PAIR = re.compile(rb"\\(?:(\\|u[dD][89abAB]..\\u[dD][c-fC-F]..)|u[dD][89a-fA-F]..)")
@@ -26,6 +28,7 @@ _ERROR_TYPES = {401: "authentication_error", 404: "not_found_error", 429: "rate_
 
 def parse_body(data: bytes) -> Json:
     """The body's fields. One that is null is left out, as if it had not been sent."""
+    data = (split := SplitBody(data)).text
     brackets = data.count(b"[") + data.count(b"{")
     if brackets + data.count(b":") > MAX_BRACKETS_AND_COLONS or data.count(b",") > MAX_COMMAS:
         raise too_large(
@@ -45,7 +48,7 @@ def parse_body(data: bytes) -> Json:
         raise RequestError("The body must be a JSON object.")
     if brackets > MAX_NESTING and nesting(body) > MAX_NESTING:
         raise too_deep
-    return {name: value for name, value in body.items() if value is not None}
+    return {name: value for name, value in split.restore(body).items() if value is not None}
 
 
 def refuse_unsupported(body: Json, unsupported: Mapping[str, tuple[Any, ...]]) -> None:

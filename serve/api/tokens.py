@@ -2,7 +2,7 @@
 
 from jgdn.errors import refusal, validate
 from jgdn.schedule.sampling_params import Count
-from jgdn.text.builder import Conversation
+from serve.api.chat_input import conversation
 from serve.api.long_answers import MANY_TOKENS
 from serve.api.model import ServedModel, at_most
 from serve.api.protocol import Json
@@ -10,7 +10,7 @@ from serve.api.protocol import Json
 
 def tokenize(model: ServedModel, fields: Json) -> Json:
     if "messages" in fields:
-        tokens = model.tokenize(Conversation.of(fields["messages"], fields), fields)
+        tokens = model.tokenize(conversation(fields), fields)
     elif isinstance(text := fields.get("prompt"), str):
         tokens = model.tokenize(text, fields)
     else:

@@ -21,6 +21,7 @@ from ray.serve.exceptions import RayServeException
 from ray.serve.handle import DeploymentHandle
 
 from jgdn.errors import EngineError, RequestError
+from serve.api import stored
 from serve.api.errors import HttpError
 from serve.api.protocol import parse_body
 from serve.api.routes import dialect_of
@@ -32,6 +33,8 @@ from serve.service import Service
 from serve.settings import Settings, is_loopback
 
 _PROBE_SECONDS = 10.0
+
+Lent = tuple[str | None, list[stored.Entries]]  # a key, and what the replicas have stored that its request names
 
 
 def _set_up_actor(settings: Settings) -> None:
@@ -51,13 +54,15 @@ class Replica:
         tune_interpreter()
 
     async def respond(
-        self, method: str, path: str, headers: Mapping[str, str], data: bytes
+        self, method: str, path: str, headers: Mapping[str, str], data: bytes, lent: Lent
     ) -> AsyncIterator[Response | bytes]:
         """Yields the whole response, or one with an empty body and then the chunks of a stream or a long answer."""
 
         async def body() -> AsyncIterator[bytes]:
             yield data
 
+        for entries in lent[1]:
+            self._service.stores[lent[0]].update(entries)
         async with self._service.gate.respond(Incoming(method, path, headers, body())) as response:
             response.headers["X-Replica"] = self._name
             if isinstance(response.body, bytes):
@@ -70,6 +75,13 @@ class Replica:
     async def check_health(self) -> None:
         """Ray calls this, and replaces a replica that raises."""
         self._service.check_health()
+
+    async def export(self, key_id: str | None, ids: list[str]) -> stored.Entries:
+        return await asyncio.to_thread(self._service.stores[key_id].export, ids)
+
+    async def forget(self, key_id: str | None, id: str) -> None:
+        with contextlib.suppress(HttpError):
+            self._service.stores[key_id].delete(id)
 
     async def scrape(self) -> tuple[str, list[Metric]]:
         return self._name, self._service.metrics.families()
@@ -106,10 +118,19 @@ class Ingress:
 
         held.enter_context(self._gate.places(1))
         data = await request.read()
-        session = request.headers.get("x-session-id") or await asyncio.to_thread(_session, data) or uuid.uuid4().hex
+        prefix, ids = await asyncio.to_thread(_about, data)
+        ids += filter(None, [in_path := stored.response_id_in(request.path)])
+        session = request.headers.get("x-session-id") or prefix or uuid.uuid4().hex
+        route = stored.route_in(ids) or stored.route_of(session)
+        # A full replica's requests spill over to another, so stored responses travel with those that name them.
+        found = await self._ask_all("export", request.key_id, ids) if ids else []
+        lent = request.key_id, [entries for entries in found if isinstance(entries, dict)]
         headers = {**request.headers, "content-encoding": "identity", "x-request-id": request.id}
-        call = self._forward(session, request.method, self._root + request.path, headers, data)
+        headers[stored.ROUTE_HEADER] = route
+        call = self._forward(route, request.method, self._root + request.path, headers, data, lent)
         response = await anext(await held.enter_async_context(contextlib.aclosing(call)))
+        if in_path and request.method == "DELETE":
+            await self._ask_all("forget", request.key_id, in_path)
         if response.content_type == "text/event-stream":
             response.body = await held.enter_async_context(contextlib.aclosing(_relay(call, request.path)))
         elif not response.body:
@@ -128,19 +149,20 @@ class Ingress:
         finally:
             call.cancel()
 
-    async def _ask_all(self, method: str) -> list[Any]:
+    async def _ask_all(self, method: str, *arguments: Any) -> list[Any]:
         """Calls a method on every replica, for its answer or exception. These calls do not wait behind requests."""
         with contextlib.suppress(TimeoutError, RayError, RayServeException):
             async with asyncio.timeout(_PROBE_SECONDS):
-                return await self._replicas.broadcast(method).results_async(return_exceptions=True)
+                return await self._replicas.broadcast(method, *arguments).results_async(return_exceptions=True)
         return []
 
 
-def _session(data: bytes) -> str | None:
+def _about(data: bytes) -> tuple[str | None, list[str]]:
+    """A body's prefix key, and the stored responses and items that it names."""
     try:
-        return prefix_key(parse_body(data))
+        return prefix_key(body := parse_body(data)), stored.stored_ids(body)
     except (RequestError, HttpError):
-        return None  # a replica will say what is wrong
+        return None, []  # a replica will say what is wrong
 
 
 async def _relay(call: AsyncIterator[bytes], path: str) -> AsyncGenerator[bytes]:

@@ -36,7 +36,7 @@ class Reply:
     @property
     def events(self) -> list[Any]:
         """A stream's events, having checked its framing."""
-        *events, done, rest = self.data.decode().split("\n\n")
+        *events, done, rest = self.data.replace(b": keep-alive\n\n", b"").decode().split("\n\n")
         assert (done, rest) == ("data: [DONE]", "")
         assert all(event.startswith("data: ") for event in events)
         return [json.loads(event[6:], parse_constant=_not_json) for event in events]

@@ -9,8 +9,12 @@ import subprocess
 
 import pytest
 
+from jgdn.text.tokenizer import Tokenizer
+from serve import service
+from tests.pdfs import pdf_of
+from tests.pictures import TEMPLATE, file_of, picture
 from tests.serve.process import ROOT
-from tests.serve.scripted import ScriptedEngine, scripted_server
+from tests.serve.scripted import ScriptedEngine, scripted_server, seeing_engine
 from tests.text.demo import call
 
 PACKAGES = ROOT / ".agents" / "node_modules"
@@ -91,6 +95,29 @@ def test_codex_runs_a_command_and_goes_on(run_agent, tmp_path):
         done = run_agent(*CODEX, "exec", "--skip-git-repo-check", "--strict-config", TASK, JGDN_API_KEY="secret")
     assert (done.returncode, done.stdout.strip()) == (0, "It names a pelican.")
     assert_one_conversation(engine)
+
+
+def test_claude_code_reads_a_pdf_and_sixty_screenshots_and_goes_on(run_agent, tmp_path, monkeypatch):
+    sizes, parse = [], service.parse_body
+    monkeypatch.setattr(service, "parse_body", lambda data: sizes.append(len(data)) or parse(data))
+    work, names = tmp_path / "work", ["note.pdf", *(f"{number}.png" for number in range(60))]
+    (work / "note.pdf").write_bytes(pdf_of(NOTE, "The end."))
+    for number in range(60):
+        (work / f"{number}.png").write_bytes(file_of(picture(420, 300, number)))
+    batches = [names[:1], *(names[start : start + 10] for start in range(1, 61, 10))]
+
+    def script(prompt):
+        if (turn := prompt.count("<|im_start|>assistant") - 1) < len(batches):
+            return "\n".join(call("Read", file_path=work / name) for name in batches[turn])
+        return f"It names a {re.search(r'The word is (.*)[.]', prompt)[1]}."
+
+    (folder := tmp_path / "model").mkdir()
+    engine = seeing_engine(folder, script=script, run=100, context=262_144)
+    engine.tokenizer.template = Tokenizer(folder, TEMPLATE + "{# <function= <parameter= #}").template
+    with scripted_server(engine) as server:
+        done = run_agent(*CLAUDE, "--print", TASK, **claude_environment(server))
+    assert (done.returncode, done.stdout.strip()) == (0, "It names a pelican.")
+    assert len({image.digest for _, image in engine.submitted[-1].images.placed}) == 62 and max(sizes) > 28 * 2**20
 
 
 def never_done(tool_call):

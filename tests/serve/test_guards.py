@@ -196,7 +196,7 @@ def test_nesting_is_limited(shared, depth, status):
 
 def test_a_large_body_is_refused_whether_or_not_it_declares_its_length(shared):
     assert error_of(shared.call(COMPLETIONS, b"", {"Content-Length": str(MAX_BODY_BYTES + 1)})) == (413, None)
-    assert error_of(shared.call(COMPLETIONS, itertools.repeat(b" " * 2**20, 17))) == (413, None)
+    assert error_of(shared.call(COMPLETIONS, itertools.repeat(b" " * 2**20, 33))) == (413, None)
 
 
 def test_a_body_may_be_compressed_or_have_a_byte_order_mark(shared):
@@ -207,7 +207,7 @@ def test_a_body_may_be_compressed_or_have_a_byte_order_mark(shared):
         200,
     ]
     for data, encoding, status in (
-        (gzip.compress(b" " * 2**25), "gzip", 413),
+        (gzip.compress(b" " * (2**25 + 1)), "gzip", 413),
         (b"{}", "gzip", 400),
         (b"{}", "br", 415),
     ):

@@ -51,7 +51,7 @@ def memory_of(process):
 
 
 @contextlib.contextmanager
-def watched(server, process):
+def watched(server, process, memory=MEMORY, seconds=SECONDS):
     """Checks the bounds on what the block does, while another client streams."""
     over, times, sizes = threading.Event(), [], [memory_of(process)]
 
@@ -80,7 +80,7 @@ def watched(server, process):
             watcher.result()
     wait, growth = max(b - a for a, b in itertools.pairwise(times)), max(sizes) - sizes[0]
     print(f"{end - start:.1f} s; the other stream waited {wait:.2f} s; memory grew by {growth / 2**20:.0f} MiB")
-    assert end - start < SECONDS and wait < LONGEST_WAIT and growth < MEMORY
+    assert end - start < seconds and wait < LONGEST_WAIT and growth < memory
 
 
 def schema(value):
@@ -202,6 +202,14 @@ def large(tmp_path_factory):
     with running_server(str(folder), module="tests.serve.scripted") as server:
         assert server.call(CHAT, NO_THINKING).status == 200
         yield server
+
+
+def test_the_largest_body_hurts_no_other(large):
+    image = b'{"type": "image", "source": {"type": "base64", "data": "%s"}},' % (b"A" * 2**21)
+    parts = [b'{"messages": [{"role": "assistant", "content": ""}, {"role": "user", "content": [', *[image] * 250]
+    with watched(large, psutil.Process(large.process.pid), memory=2 * MEMORY, seconds=3 * SECONDS):
+        reply = large.call("/v1/messages", iter([*parts, b'"Go on."]}]}']))
+    assert reply.status == 200 and "and 245 more" in reply.headers["X-Jgdn-Warning"]
 
 
 def says(text, count=1):

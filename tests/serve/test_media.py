@@ -127,8 +127,8 @@ def test_no_other_host_is_asked_even_after_a_redirect(server, site, folder):
         assert "is on 'localhost'" in refusal(server, f"http://{host}:{site.server_port}/image")
     assert "is redirected to 'localhost'" in refusal(server, f"{site.url}/away")
     assert "must start with" in refusal(server, f"{site.url}/to/{(folder / 'a b.png').as_uri()}")
-    assert "8 images at most" in refusal(server, *[f"{site.url}/image"] * 8)
     assert [(host, path[:4]) for host, path in site.asked] == [("127.0.0.1", "/awa"), ("127.0.0.1", "/to/")]
+    assert "8 images at most" in refusal(server, *[f"{site.url}/image"] * 20) and len(site.asked) == 2 + 8
 
 
 def test_no_file_outside_the_folder_is_read(server, folder):

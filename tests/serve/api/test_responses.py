@@ -156,7 +156,7 @@ def test_a_full_context_is_reported_as_codex_expects(scripted):
         ({"previous_response_id": "resp_1"}, 404, "previous_response_id"),
         ({"background": True}, 400, "background"),
         ({"input": None}, 400, "input"),
-        ({"input": [{"type": "item_reference", "id": "1"}]}, 400, "input[0].type"),
+        ({"input": [{"type": "item_reference", "id": "1"}]}, 400, "input"),
         ({"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, 400, "input[0].content[0]"),
         ({"tools": [{"type": "function"}]}, 400, "tools[0].name"),
         ({"tools": [RUN], "tool_choice": {"type": "function", "name": "walk"}}, 400, "tool_choice"),

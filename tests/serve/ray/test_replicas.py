@@ -138,7 +138,25 @@ def test_the_other_dialects_a_grammar_and_a_compressed_body_go_through_ray(clust
     assert cluster.call("/v1/messages", {}, {}).json["error"]["type"] == "authentication_error"
     body = gzip.compress(b'{"input": "x", "max_output_tokens": 2, "stream": true}')
     reply = cluster.call("/v1/responses", body, {"X-Api-Key": "secret", "Content-Encoding": "gzip"})
-    assert reply.named_events[-1]["response"]["id"] == f"resp_{reply.headers['X-Request-Id']}"
+    assert reply.named_events[-1]["response"]["id"].endswith(f"_{reply.headers['X-Request-Id']}")
+
+
+def test_a_stored_response_is_found_by_any_replica(cluster):
+    def ask(session, **fields):
+        body = {"input": "x", "max_output_tokens": 2, "reasoning": {"effort": "none"}, **fields}
+        return cluster.call("/v1/responses", body, {"X-Api-Key": "secret", "X-Session-Id": str(session)})
+
+    firsts = {(reply := ask(session)).headers["X-Replica"]: reply.json for session in range(16)}
+    (home, mine), (away, other) = firsts.items()
+    assert {ask(session, previous_response_id=mine["id"]).headers["X-Replica"] for session in range(8)} == {home}
+    item, question = mine["output"][0], {"role": "user", "content": "And?"}
+    named, whole = (
+        ask(0, previous_response_id=other["id"], input=[each, question]) for each in ({"id": item["id"]}, item)
+    )
+    assert named.headers["X-Replica"] == away and named.json["usage"] and "X-Jgdn-Warning" not in named.headers
+    assert named.json["usage"]["input_tokens"] == whole.json["usage"]["input_tokens"]
+    assert cluster.call(path := f"/v1/responses/{mine['id']}").json == mine
+    assert (cluster.call(path, method="DELETE").status, cluster.call(path).status) == (200, 404)
 
 
 def test_a_long_answer_comes_through_ray_whole(cluster):
