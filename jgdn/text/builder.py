@@ -225,8 +225,10 @@ class RequestBuilder:
         return _capped(params, min(self.max_new_tokens, self.max_model_len - length))
 
     def _check_token_ids(self, values: Any, name: str) -> None:
-        if not _are_token_ids(values, self.vocab_size):
-            raise RequestError(f"The token ids in {name} must be integers from 0 to {self.vocab_size - 1}.", name)
+        if not _are_token_ids(values, size := self.vocab_size):
+            beyond = (value for value in values if isinstance(value, int | np.integer) and not 0 <= value < size)
+            which = next((f" {id} is out of vocabulary, which has {size} tokens." for id in beyond), "")
+            raise RequestError(f"The token ids in {name} must be integers from 0 to {size - 1}.{which}", name)
 
 
 def _capped(params: SamplingParams, most: int) -> SamplingParams:

@@ -75,7 +75,7 @@ def answer_format(body: Json, own: AnswerFormat | None = None) -> AnswerFormat |
     fields = validate(body, _FormatFields)
     structured = fields.structured_outputs or _StructuredOutputs()
     for name, value in body.get("structured_outputs", {}).items():
-        if value and name not in structured.__struct_fields__:
+        if value is not None and value is not False and name not in structured.__struct_fields__:
             raise RequestError(f"structured_outputs.{name[:40]} is not supported.", "structured_outputs")
     kinds: tuple[Kind, ...] = ("json", "regex", "choice")
     candidates = [

@@ -128,6 +128,10 @@ class Tokenizer:
         """Decodes one text a piece at a time. A character may begin in one run of ids and end in the next."""
         return codecs.iterdecode((b"".join(map(self.token_bytes, run)) for run in runs), "utf-8", errors="replace")
 
+    def spelling(self, id: int) -> str | None:
+        """A token as the vocabulary writes it, with Ġ for a space."""
+        return self._backend.id_to_token(id) if self._backend else None
+
     def token_bytes(self, id: int) -> bytes:
         """A token's bytes, which need not be whole characters. An id that the tokenizer lacks has none."""
         if id not in self._bytes and self._backend and 0 <= id < 2**32 and (spelling := self._backend.id_to_token(id)):

@@ -53,7 +53,7 @@ class ChoicesHandler(ApiHandler):
         super().__init__(requests, body.stream)
         self._tokenizer, self._body = model.builder.tokenizer, body
         prefix, kind = self.names[0], self.names[1 + body.stream]
-        self._head = {"id": f"{prefix}-{body.request_id or id}", "object": kind, "created": int(time.time())}
+        self._head: Json = {"id": f"{prefix}-{body.request_id or id}", "object": kind, "created": int(time.time())}
         self._head["model"] = model.names[0]
         self._prompt_alternatives = model.builder.alternatives(body.prompt_logprobs, "prompt_logprobs")
         self._prompt_text: str | None = None  # if it is to be sent
@@ -95,7 +95,9 @@ class ChoicesHandler(ApiHandler):
         for choice, lists in zip(self._whole, self._lists, strict=True):
             choice |= self._joined(msgspec.json.decode(b"".join(lists.pop("pieces").parts())))
             token_ids = lists.pop("token_ids")
-            choice |= {"logprobs": lists or None} | ({"token_ids": token_ids} if self._body.return_token_ids else {})
+            choice |= {"logprobs": lists or None, "token_ids": token_ids if self._body.return_token_ids else None}
+            for name in ("prompt_token_ids", "prompt_logprobs"):  # vLLM's clients read these even when they are null
+                (self._head if self.prompt_on_top else choice).setdefault(name, None)
         return self._head | {"choices": self._whole, "usage": self._usage()}
 
     def _keep(self, index: int, entry: Json, about_prompt: Json) -> None:

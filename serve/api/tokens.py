@@ -17,7 +17,7 @@ def tokenize(model: ServedModel, fields: Json) -> Json:
         raise refusal("prompt", "text, unless there are messages", text)
     spelt = None
     if validate(fields.get("return_token_strs", False), bool, "return_token_strs"):
-        spellings = {token: model.builder.tokenizer.decode([token]) for token in set(tokens)}
+        spellings = {token: model.builder.tokenizer.spelling(token) for token in set(tokens)}
         spelt = [spellings[token] for token in tokens]
     return {"count": len(tokens), "max_model_len": model.builder.max_model_len, "tokens": tokens, "token_strs": spelt}
 

@@ -89,6 +89,16 @@ def test_a_chat_can_echo_the_reply_so_far_and_show_its_prompt(scripted):
     assert (reply["prompt_text"], reply["id"]) == (scripted.engine.prompt, "chatcmpl-mine")
 
 
+def test_a_reply_has_vllms_keys_even_when_they_are_null(scripted):
+    chat, completion = (scripted.call(route, BODIES[route]).json for route in (CHAT, COMPLETIONS))
+    for about_prompt, choice in ((chat, chat["choices"][0]), (completion["choices"][0],) * 2):
+        assert about_prompt["prompt_logprobs"] is about_prompt["prompt_token_ids"] is choice["token_ids"] is None
+
+
+def test_tokens_are_spelt_as_in_the_vocabulary(scripted):
+    assert scripted.call("/tokenize", {"prompt": "a b", "return_token_strs": True}).json["token_strs"] == ["a", "Ġb"]
+
+
 def test_a_completion_echoes_the_prompt_as_it_was_truncated(scripted):
     reply = scripted.call(COMPLETIONS, {"prompt": "a b c", "truncate_prompt_tokens": 2, "echo": True, "max_tokens": 0})
     assert reply.json["choices"][0]["text"] == " b c"
