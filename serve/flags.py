@@ -129,6 +129,8 @@ def _add_shared(parser: argparse.ArgumentParser) -> None:
     template: dict[str, Any] = {"dest": "template_defaults", "type": json_object, "default": {}, "metavar": "JSON"}
     add("--default-chat-template-kwargs", **template, help="the chat template's variables; a request's own win")
     add("--stop-in-thinking", action=argparse.BooleanOptionalAction, default=True, help="where stop strings apply")
+    add("--return-tokens-as-token-ids", action="store_true", help="makes that request field true by default")
+    add("--enable-force-include-usage", action="store_true", help="put usage in every chat and completion event")
     add("--seed", type=int, help="makes the seeds of requests that bring none")
     add(
         "--allowed-media-domains", nargs="+", default=[], metavar="HOST", help="fetch images from these (default: none)"

@@ -47,7 +47,8 @@ class Service:
         defaults = {**engine.builder.sampling_defaults, "stop_in_thinking": settings.stop_in_thinking}
         builder = replace(engine.builder, sampling_defaults=defaults, template_defaults=settings.template_defaults)
         seeds = None if settings.seed is None else random.Random(settings.seed)
-        self.model = ServedModel(builder, settings.model_names, seeds)
+        replies = settings.return_tokens_as_token_ids, settings.enable_force_include_usage
+        self.model = ServedModel(builder, settings.model_names, seeds, *replies)
         self._http = HttpMetrics()
         self.gate = Gate(settings, self._dispatch, self._http.observe)
         self._card = {"object": "model", "created": int(time.time()), "owned_by": "jgdn"}

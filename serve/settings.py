@@ -22,6 +22,8 @@ class Settings:
     max_concurrent_requests: int = 4096  # running and waiting, each choice counted
     shutdown_timeout: float = 30.0
     stop_in_thinking: bool = True  # the default of that field, on every route but /v1/messages
+    return_tokens_as_token_ids: bool = False  # the default of that field
+    enable_force_include_usage: bool = False  # whatever a request's stream_options say
     allowed_media_domains: tuple[str, ...] = ()  # the only hosts that images are fetched from
     shared_prefix_cache: bool = False  # all API keys share the prefix and image caches
     seed: int | None = None  # makes the seeds of requests that bring none

@@ -77,10 +77,7 @@ _REFUSED: dict[str, tuple[Any, ...]] = {
         ("enable-lora", "lora-modules", "logits-processors", "enable-prompt-embeds", "kv-transfer-config"), ()
     ),
     **dict.fromkeys(("tool-parser-plugin", "reasoning-parser-plugin", "reasoning-config", "middleware"), ()),
-    **dict.fromkeys(
-        ("exclude-tools-when-tool-choice-none", "enable-force-include-usage", "return-tokens-as-token-ids"), ()
-    ),
-    **dict.fromkeys(("enable-ssl-refresh", "uds"), ()),
+    **dict.fromkeys(("exclude-tools-when-tool-choice-none", "enable-ssl-refresh", "uds"), ()),
 }
 _OTHER_LOADERS = ("safetensors", "fastsafetensors", "instanttensor", "runai_streamer", "hf")
 

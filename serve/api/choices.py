@@ -38,7 +38,7 @@ class ChoicesBody(Struct):
     logprob_token_ids: list[int] = []
     request_id: Annotated[str, Meta(max_length=256)] = ""
     return_token_ids: bool = False
-    return_tokens_as_token_ids: bool = False
+    return_tokens_as_token_ids: bool | None = None
 
     def check_named_tokens(self, *, has_logprobs: bool) -> None:
         if self.logprob_token_ids and not has_logprobs:
@@ -51,6 +51,10 @@ class ChoicesHandler(ApiHandler):
 
     def __init__(self, model: ServedModel, body: ChoicesBody, id: str, requests: Sequence[GenerationRequest]) -> None:
         super().__init__(requests, body.stream)
+        if body.return_tokens_as_token_ids is None:
+            body.return_tokens_as_token_ids = model.tokens_as_ids
+        if model.always_usage:
+            body.stream_options = StreamOptions(include_usage=True, continuous_usage_stats=True)
         self._tokenizer, self._body = model.builder.tokenizer, body
         prefix, kind = self.names[0], self.names[1 + body.stream]
         self._head: Json = {"id": f"{prefix}-{body.request_id or id}", "object": kind, "created": int(time.time())}

@@ -89,7 +89,7 @@ class CompletionHandler(ChoicesHandler):
     ) -> Json:
         table: Json = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
         for token, score in zip(tokens, scores, strict=True):
-            named = (*score.top, (token, score.logprob)) if score else ()
+            named = ((token, score.logprob), *score.top) if score else ()
             table["tokens"].append(self._token_name(token))
             table["token_logprobs"].append(score and finite(score.logprob))
             table["top_logprobs"].append({self._token_name(id): finite(value) for id, value in named} or None)

@@ -31,6 +31,8 @@ class ServedModel:
     builder: RequestBuilder
     served_names: Sequence[str] = ()  # with none, it answers to any
     seeds: random.Random | None = None  # for requests that bring no seed
+    tokens_as_ids: bool = False  # the default of return_tokens_as_token_ids
+    always_usage: bool = False  # in every event of a chat's or a completion's stream
     storage: Storage = field(default_factory=Storage)
 
     @property

@@ -168,7 +168,7 @@ def route_of(session: str) -> str:
 
 
 def not_found(id: str, param: str) -> HttpError:
-    message = f"The response {id[:200]!r} is not stored. Send the whole history as input."
+    message = f"Response with id {id[:200]!r} not found. Send the whole history as input."
     return HttpError(404, message, param, "previous_response_not_found" if param != "response_id" else "not_found")
 
 

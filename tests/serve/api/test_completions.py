@@ -207,7 +207,7 @@ def test_metrics_count_what_was_served(server, client):
         return {(s.name, *sorted(s.labels.items())): s.value for s in server.samples() if s.name.startswith("vllm:")}
 
     def added(name, **labels):
-        key = (f"vllm:{name}", *sorted({"model_name": "demo", **labels}.items()))
+        key = (f"vllm:{name}", *sorted({"model_name": "demo", "engine": "0", **labels}.items()))
         return after[key] - before[key]
 
     server.wait_until_idle()

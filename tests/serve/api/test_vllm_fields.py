@@ -3,6 +3,9 @@
 import pytest
 
 from serve.api.unsupported import UNSUPPORTED
+from serve.flags import parse
+from tests.serve.scripted import ScriptedEngine, scripted_server
+from tests.text.demo import TOKENIZER
 
 CHAT, COMPLETIONS, RESPONSES, MESSAGES = "/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages"
 ASK = [{"role": "user", "content": "Hello."}]
@@ -39,7 +42,7 @@ DECLARED = {
         chat_template_kwargs""",
 }
 HARMLESS = {
-    "labels for the caller's own use": "include store user session_id metadata safety_identifier request_id",
+    "labels for the caller's own use": "user session_id metadata safety_identifier request_id",
     "hints about speed and caching": """service_tier stream_interval prompt_cache_key
         prompt_cache_options prompt_cache_retention""",
     "for routes, flags and tools that jgdn lacks": """mm_payload return_mm_kwargs return_token_offsets
@@ -93,6 +96,17 @@ def test_a_reply_has_vllms_keys_even_when_they_are_null(scripted):
     chat, completion = (scripted.call(route, BODIES[route]).json for route in (CHAT, COMPLETIONS))
     for about_prompt, choice in ((chat, chat["choices"][0]), (completion["choices"][0],) * 2):
         assert about_prompt["prompt_logprobs"] is about_prompt["prompt_token_ids"] is choice["token_ids"] is None
+
+
+def test_two_flags_set_how_tokens_are_named_and_when_usage_is_sent():
+    settings = parse(["demo", "--return-tokens-as-token-ids", "--enable-force-include-usage"]).settings
+    with scripted_server(ScriptedEngine("a b"), **vars(settings)) as server:
+        body = BODIES[COMPLETIONS] | {"logprobs": 1, "stream": True}
+        events = server.call(COMPLETIONS, body).events
+        plain = server.call(COMPLETIONS, body | {"return_tokens_as_token_ids": False}).events
+    assert [event["usage"]["completion_tokens"] for event in events] == [1, 2, 3, 3]
+    assert events[0]["choices"][0]["logprobs"]["tokens"] == [f"token_id:{TOKENIZER.encode('a')[0]}"]
+    assert list(plain[0]["choices"][0]["logprobs"]["top_logprobs"][0]) == ["a", TOKENIZER.decode([0])]
 
 
 def test_tokens_are_spelt_as_in_the_vocabulary(scripted):
