@@ -10,19 +10,24 @@ Nothing starves: whoever holds no slot and has waited longest is next, and nobod
 memory except short prompts, and those only until the long prompt that they pass has ended.
 """
 
+import bisect
+import itertools
 from collections import Counter, OrderedDict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 
 from jgdn.schedule.request import Origin, Request
 
 Take = Callable[[Request], bool]  # gives a request what tokens the step has left, admitting it first. False if no room
+Queue = tuple[int, str, Origin]  # names the waiting requests of one submission: their priority, caller and origin
+MAX_PASSING = 64  # only the newest so many submissions may pass a long prompt, which bounds the work of a step
 
 
 class Policy:
     """It holds the waiting requests. `running` is always in order of admission."""
 
     def __init__(self) -> None:
-        self._queues: dict[tuple[int, Origin], OrderedDict[Request, None]] = {}
+        self._queues: dict[Queue, OrderedDict[Request, None]] = {}
+        self._sorted: list[Queue] = []
         self._count = 0
         self._passed = False  # whether the last step went to prompts that passed a long one
 
@@ -30,24 +35,30 @@ class Policy:
         return self._count
 
     def add(self, request: Request, *, first: bool = False) -> None:
-        queue = self._queues.setdefault((request.priority, request.origin), OrderedDict())
-        queue[request], self._count = None, self._count + 1
-        queue.move_to_end(request, last=not first)
+        if (name := _queue_of(request)) not in self._queues:
+            self._queues[name] = OrderedDict()
+            bisect.insort(self._sorted, name)
+        self._queues[name][request], self._count = None, self._count + 1
+        self._queues[name].move_to_end(request, last=not first)
 
     def discard(self, request: Request) -> None:
-        if request in (queue := self._queues.get((request.priority, request.origin), OrderedDict())):
-            del queue[request]
+        if request in self._queues.get(name := _queue_of(request), ()):
+            del self._queues[name][request]
             self._count -= 1
-            if not queue:
-                del self._queues[request.priority, request.origin]
+            if not self._queues[name]:
+                del self._queues[name], self._sorted[bisect.bisect_left(self._sorted, name)]
 
     def next_to_admit(self, running: Sequence[Request]) -> Request | None:
-        callers, submissions = _slots_held(running)
-        return min(
-            self._ready(),
-            key=lambda r: (r.priority, callers.get(r.origin.caller, 0), submissions.get(r.origin, 0), r.origin),
-            default=None,
-        )
+        if not self._count:
+            return None
+        (callers, submissions), found, index = _slots_held(running), list[Request](), 0
+        while index < len(self._sorted) and not (found and self._sorted[index][0] > found[0].priority):
+            name, index = self._sorted[index], index + 1
+            if request := self._first_ready(name):
+                found.append(request)
+                if request.origin not in submissions:  # this caller's later ones cannot come before it
+                    index = bisect.bisect_right(self._sorted, name[:2], key=lambda each: each[:2])
+        return min(found, key=lambda r: (callers[r.origin.caller], submissions[r.origin], r.origin), default=None)
 
     def fill_step(self, running: Sequence[Request], take: Take, budget: int) -> None:
         """Hands out a step's `budget` of prompt tokens."""
@@ -80,11 +91,8 @@ class Policy:
         equals = (r for r in holders if r.priority == new.priority and not r.was_preempted)
         return min(equals, key=lambda r: r.length - r.cached_tokens, default=None)
 
-    def _ready(self) -> Iterator[Request]:
-        """Each submission's next request."""
-        for queue in self._queues.values():
-            if request := next((r for r in queue if not r.awaits_masks and not r.awaits_leader), None):
-                yield request
+    def _first_ready(self, name: Queue) -> Request | None:
+        return next((r for r in self._queues[name] if not r.awaits_masks and not r.awaits_leader), None)
 
     def _pass(self, prefilling: list[Request], take: Take, budget: int) -> bool:
         """Gives the step to prompts at most half as long as the rest of the first, if that is long. The long one is
@@ -92,7 +100,8 @@ class Policy:
         first, taken = prefilling[0], False
         if first.to_prefill <= budget:
             return False
-        new = (r for r in self._ready() if not r.has_started)
+        newest = map(self._first_ready, itertools.islice(reversed(self._queues), MAX_PASSING))
+        new = [request for request in newest if request and not request.has_started][::-1]
         for request in sorted([*prefilling, *new], key=lambda r: r.to_prefill):
             if 2 * request.to_prefill > first.to_prefill or (taken and request.to_prefill > budget):
                 break
@@ -103,6 +112,10 @@ class Policy:
                     break
                 taken = True
         return taken
+
+
+def _queue_of(request: Request) -> Queue:
+    return request.priority, request.origin.caller or "", request.origin
 
 
 def _slots_held(running: Sequence[Request]) -> tuple[Counter[str | None], Counter[Origin]]:

@@ -30,7 +30,7 @@ def cases_alone(engine, count, seed=0):
             shared = rng.choice([len(earlier), rng.randint(1, len(earlier))])
             prompt = [*earlier[: min(shared, 330)], IM_START, *prompt[:20]]
         sampling = HOT | rng.choice(OPTIONS) | {"seed": rng.randrange(2**64), "max_tokens": rng.choice([5, 30, 90])}
-        sampling["logprobs"] = rng.choice([2, 2, 2, None])  # without them, steps may run in bursts
+        sampling["logprobs"] = rng.choice([2, 2, 2, None])  # without them, calls may take several steps
         out = engine.generate(prompt, **sampling)
         cases.append(Case(prompt, sampling, out.token_ids, out.logprobs or []))
     return cases
@@ -45,7 +45,7 @@ def differing(engine, cases, seed=0, meddle=lambda: None):
         scheduler.max_prompt_tokens = rng.choice([rng.randint(1, most), most])
         meddle()
         if scheduler.running and rng.random() < 0.05:
-            scheduler._preempt_newest()
+            scheduler._preempt(scheduler.running[-1])
         while len(replies) < len(cases) and (rng.random() < 0.15 or all(r.ended.is_set() for r in replies)):
             replies.append(submit(engine, cases[len(replies)].prompt, **cases[len(replies)].sampling))
         if len(replies) == len(cases):

@@ -10,7 +10,7 @@ from jgdn.common.table import Bucket
 from jgdn.engine import startup
 from jgdn.engine.multi_step import ADDED_WAIT, StepCounter
 from tests.engine.conftest import HOT, start
-from tests.engine.driver import assert_all_memory_is_back, before_each_plan, on_its_thread, prompt_of, submit
+from tests.engine.driver import assert_all_memory_is_back, before_each_plan, enqueue, on_its_thread, prompt_of, submit
 
 
 @pytest.fixture(scope="module")
@@ -56,9 +56,9 @@ def test_requests_join_and_leave_as_the_width_changes(stepping, solo):
 
 def test_a_cancellation_ends_a_stream_in_the_middle_of_its_calls(stepping):
     started = threading.Event()
-    request = stepping.submit([1], stepping.params(**HOT), lambda _: started.set())
+    request = enqueue(stepping, [1], lambda _: started.set(), **HOT)
     assert started.wait(120)
-    stepping.cancel(request)
+    stepping._loop.cancel(request)
     assert on_its_thread(stepping, lambda: len(stepping._loop.scheduler.running)) == 0
     assert_all_memory_is_back(stepping)
 
