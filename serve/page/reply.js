@@ -37,6 +37,7 @@ export async function streamReply(chat, settings, signal, onUpdate) {
   const scaled = chat.imageSide && turn.images.length;
   turn.status = [
     scaled && `Images were sent at ${chat.imageSide} pixels at most, to fit this server's limit.`,
+    /Left out/.test(response.headers.get("X-Jgdn-Warning")) && "The model was not shown some earlier images.",
     model && explainCut(usage, settings.limit, model.max_model_len),
   ].filter(Boolean).join(" ");
 }

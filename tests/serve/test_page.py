@@ -676,8 +676,9 @@ def test_a_refused_image_is_named_can_be_removed_and_blocks_nothing(tab, seeing)
     for index in range(5):
         choose(tab, good, f"{index}.png")
     ask(tab, "These?")
-    expect(tab.locator("article .error").last).to_contain_text("4 images at most. Send again to go on without 2 images")
-    assert len(images_in(ask(tab, "These?"))) == 4
+    expect(tab.locator("article .error").last).to_contain_text("4 images at most. Send again to go on without it")
+    assert len(images_in(ask(tab, "These?"))) == 5 and len(seeing.submitted[-1].images.placed) == 4
+    expect(tab.locator("article").last).to_contain_text("The model was not shown some earlier images.")
 
 
 def test_a_model_without_a_vision_tower_says_so_and_goes_on(tab, engine):
