@@ -14,7 +14,7 @@ from tests.engine.driver import on_its_thread, prompt_of, submit
 pytestmark = pytest.mark.slow
 VOCAB = 32_768  # so that a row of logits is plainly larger than anything that may be gathered
 REQUESTS = [
-    (prompt_of(3), HOT | {"seed": 1}),
+    (prompt_of(3), HOT | {"seed": 1, "logprob_token_ids": [3, VOCAB - 1]}),
     (prompt_of(150), {"temperature": 0, "logprobs": 2}),
     (prompt_of(70), HOT | {"seed": 2, "top_k": 20, "top_p": 0.9}),
     (prompt_of(9), HOT | {"seed": 3, "top_p": 0.99, "presence_penalty": 1}),
@@ -56,7 +56,7 @@ def test_shares(alone, devices):
         assert all(len(leaf.addressable_shards) == devices for leaf in jax.tree.leaves(runner.params))
 
         names = {key[0] for key in runner._compiled}
-        assert names >= {"forward", "finish", "penalise", "short_floor", "wide_floor", "logprobs"}
+        assert names >= {"forward", "finish", "penalise", "short_floor", "wide_floor", "logprobs", "named_logprobs"}
         for key, future in runner._compiled.items():
             program, rows = future.result(), getattr(key[1], "rows", key[1]) if key[1:] else 1
             reduced, gathered = collectives(program, "all-reduce"), collectives(program, "all-gather")
