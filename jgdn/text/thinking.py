@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct, field
 
-from jgdn.errors import validate
+from jgdn.errors import RequestError, validate
 from jgdn.text.schema import Json
 from jgdn.text.template import ChatTemplate
 
@@ -100,6 +100,9 @@ class ChatOptions:
         """A request's chat_template_kwargs override its other fields, and those override the defaults."""
         fields = validate(body, _TemplateFields)
         kwargs = fields.chat_template_kwargs
+        for name in kwargs.keys() & {"padding", "max_length", "tokenizer_kwargs"}:
+            message = f"chat_template_kwargs.{name} is not supported: it is for the tokenizer, not the template."
+            raise RequestError(message, "chat_template_kwargs")
         asked = _merged(validate(body, _Switches), validate(kwargs, _Switches, "chat_template_kwargs"))
         settings = default_settings(defaults) | asked
         budget, shown = settings.pop("budget", -1), settings.pop("shown", True)

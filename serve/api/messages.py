@@ -30,7 +30,7 @@ class _Message(Struct):
 
 
 class _Tool(Struct):
-    type: Literal["custom"] | None = None  # the others, such as web search, are run by Anthropic's servers
+    type: str | None = None  # any but custom, such as web search, is run by Anthropic's servers
     name: ToolName | None = None
     description: str | None = None
     input_schema: Json | None = None
@@ -79,6 +79,8 @@ def _conversation(model: ServedModel, body: _Body, fields: Json) -> Conversation
 
     tools, entries = [], []
     for index, tool in enumerate(body.tools + _added_tools(fields["messages"], body.tools)):
+        if tool.type not in (None, "custom"):
+            raise RequestError(f"A tool of type {tool.type[:80]!r} is not supported.", f"tools[{index}].type")
         name = validate(tool.name, ToolName, f"tools[{index}].name")
         tools.append(Tool(name, tool.input_schema or {}, bool(tool.strict)))
         entries.append(function_entry(name, tool.description, tool.input_schema))

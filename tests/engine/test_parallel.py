@@ -61,9 +61,10 @@ def test_shares(alone, devices):
             program, rows = future.result(), getattr(key[1], "rows", key[1]) if key[1:] else 1
             reduced, gathered = collectives(program, "all-reduce"), collectives(program, "all-gather")
             assert not collectives(program, "all-to-all")
-            if key[0] == "forward":  # two a layer, and one for the embedding
-                assert len(reduced) == 2 * many.config.num_hidden_layers + 1 and not gathered
+            if key[0] == "forward":  # two a layer, one for the embedding, and one for whether the logits are finite
+                assert len(reduced) == 2 * many.config.num_hidden_layers + 2 and not gathered
+                assert min(reduced) == rows * key[1].width
                 assert max(reduced) == key[1].tokens * many.config.hidden_size
-            elif key[0] != "draft_head":  # at most the sampler's candidates: 64 groups of 64 a position
+            elif key[0] != "draft_weights":  # at most the sampler's candidates: 64 groups of 64 a position
                 assert max(reduced + gathered, default=0) <= rows * 9 * 64 * 64, key
                 assert max(gathered, default=0) <= rows * 9 * VOCAB // 64, key

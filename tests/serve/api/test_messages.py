@@ -149,7 +149,7 @@ IMAGE = {"type": "image", "source": {"type": "base64", "media_type": "image/png"
             None,
             400,
             "invalid_request_error",
-            "tools[0].type",
+            "'web_search_20250305' is not supported",
         ),
         ({"system": "[" * 600_000}, None, 413, "request_too_large", "500000 brackets"),
     ],

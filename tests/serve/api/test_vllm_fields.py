@@ -109,6 +109,11 @@ def test_two_flags_set_how_tokens_are_named_and_when_usage_is_sent():
     assert list(plain[0]["choices"][0]["logprobs"]["top_logprobs"][0]) == ["a", TOKENIZER.decode([0])]
 
 
+def test_a_tokenizers_option_is_not_taken_for_a_templates_variable(scripted):
+    reply = scripted.call(CHAT, BODIES[CHAT] | {"chat_template_kwargs": {"max_length": 4}})
+    assert (reply.status, reply.json["error"]["param"]) == (400, "chat_template_kwargs")
+
+
 def test_tokens_are_spelt_as_in_the_vocabulary(scripted):
     assert scripted.call("/tokenize", {"prompt": "a b", "return_token_strs": True}).json["token_strs"] == ["a", "Ġb"]
 
