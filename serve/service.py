@@ -148,7 +148,7 @@ class Service:
             raise RequestError(f"This server takes {self.settings.max_concurrent_requests} choices at most.", "n")
         held.enter_context(self.gate.places(max(0, len(handler.requests) - 1)))
         held.enter_context(self._holding_images(handler))
-        job = await held.enter_async_context(self._worker.run(handler, arrived))
+        job = await held.enter_async_context(self._worker.run(handler, arrived, delivery.KEEP_ALIVE_SECONDS))
 
         def report(failure: HttpError | None = None) -> None:
             request.outcome = request.outcome or (failure.summary if failure else delivery.summary(handler))

@@ -104,16 +104,21 @@ class Worker:
         self._woken = False
 
     @contextlib.asynccontextmanager
-    async def run(self, handler: ApiHandler, arrived: float) -> AsyncIterator[Job]:
-        """Waits for the grammar, which may be refused. Leaving the block, for any reason, frees the job's slots."""
+    async def run(self, handler: ApiHandler, arrived: float, patience: float) -> AsyncIterator[Job]:
+        """Waits for the grammar, which may be refused. Leaving the block, for any reason, frees the job's slots.
+
+        A stream whose grammar is still queued after `patience` seconds begins anyway, so that it can be kept alive.
+        """
         job, client = Job(handler, self._metrics, arrived), self._engine.client
         submission = client.submit(enumerate(handler.requests), partial(self._post, job))
         job.cancel = partial(client.cancel, submission)
         self._jobs.add(job)
         try:
-            if not submission.started.done():
-                await asyncio.wrap_future(submission.started)
-            if error := submission.started.result():
+            while not submission.started.done():
+                await asyncio.wait([asyncio.wrap_future(submission.started)], timeout=patience)
+                if handler.stream and client.is_queued(submission):
+                    break
+            if submission.started.done() and (error := submission.started.result()):
                 raise self._blame(error)
             job.started = True
             yield job

@@ -51,6 +51,10 @@ class Client:
         """The requests that wait here."""
         return sum(len(submission.pending) for submission in [*self._waiting, *list(self._grammars)])
 
+    def is_queued(self, submission: Submission) -> bool:
+        """Whether its grammar is waiting to be compiled, which under load can take as long as any other wait."""
+        return submission in self._waiting
+
     def submit(
         self, requests: Iterable[tuple[int, GenerationRequest]], sink: Callable[[int, Update], None]
     ) -> Submission:

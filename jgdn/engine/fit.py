@@ -26,7 +26,8 @@ MAX_DRAFTS = 15
 # Requests that run together and tokens in a step, from the defaults down.
 SIZES = ((MOST_REQUESTS, 2048), (16, 2048), (8, 2048), (8, 1024), (4, 1024), (4, 512), (2, 512), (1, 512), (1, 256))
 EXPERT_STEP = 4096  # tokens. A step reads nearly every expert, so a long prompt is quicker in fewer of them
-CONTEXTS = (32_768, 16_384, 8_192, 4_096, 1)  # those are given up for the first of these that can be had
+# Those are given up for the first of these contexts that can be had. It holds a prompt of 32,768 and a short reply.
+CONTEXTS = (32_768 + 256, 16_384, 8_192, 4_096, 1)
 
 
 def numerics_for(options: Options) -> Numerics:

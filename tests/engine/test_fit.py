@@ -36,9 +36,10 @@ def plan_int4_with_images(monkeypatch, shape, gib, **options):
 
 
 @pytest.mark.parametrize("shape", ["27B", "35B-A3B"])
-def test_24_gib_hold_a_long_context_with_images_too(monkeypatch, shape):
-    planned = plan_int4_with_images(monkeypatch, shape, 23.5)  # the driver keeps some of the card
-    assert planned.sizes.max_model_len >= 32_768 and planned.shapes.width == 9 and planned.shapes.image_sizes
+@pytest.mark.parametrize("gib", [23.5, 23.93, 23.96])  # the driver keeps some of the card
+def test_24_gib_hold_a_long_prompt_and_its_reply_with_images_too(monkeypatch, shape, gib):
+    planned = plan_int4_with_images(monkeypatch, shape, gib)
+    assert planned.sizes.max_model_len >= 32_768 + 50 and planned.shapes.width == 9 and planned.shapes.image_sizes
 
 
 @pytest.mark.parametrize(("shape", "quantization"), [("9B", None), ("27B", "int4"), ("35B-A3B", "int4")])
