@@ -178,6 +178,19 @@ def test_each_key_has_its_own_prefix_cache_unless_it_is_shared(demo):
         assert (counts, salted) == ([0, 192, 192 * shared], 0)
 
 
+def test_the_scheduler_knows_each_requests_key_and_submission_even_with_a_shared_cache(demo, monkeypatch):
+    origins, add = [], demo._loop.scheduler.add
+    monkeypatch.setattr(demo._loop.scheduler, "add", lambda request: origins.append(request.origin) or add(request))
+    with serving(demo, Settings(api_keys=("a", "b"), shared_prefix_cache=True)) as url:
+        for key, fields in [("a", {"n": 2}), ("a", {"cache_salt": "x"}), ("b", {"priority": 0})]:
+            body = {"prompt": "x", "max_tokens": 1, **fields}
+            assert Server(url).call("/v1/completions", body, {"X-Api-Key": key}).status == 200
+        refused = Server(url).call("/v1/completions", {"prompt": "x", "priority": -1}, {"X-Api-Key": "a"})
+    first, twin, later, other = origins
+    assert first == twin < later and first.caller == later.caller != other.caller
+    assert (refused.status, refused.json["error"]["param"]) == (400, "priority")
+
+
 def test_health_fails_exactly_while_requests_get_503(demo, server):
     def statuses():
         return server.call("/health").status, server.call("/v1/completions", {"prompt": "x", "max_tokens": 1}).status

@@ -156,6 +156,19 @@ def test_a_refusal_and_older_and_custom_calls_are_in_the_prompt(scripted):
         assert words in scripted.engine.prompt
 
 
+@pytest.mark.parametrize(("regex", "ending"), [("one.*", b"[DONE]"), ("(", b"error")])
+def test_a_stream_whose_grammar_is_queued_is_kept_alive(scripted, monkeypatch, regex, ending):
+    client = scripted.engine.client
+    monkeypatch.setattr(delivery, "KEEP_ALIVE_SECONDS", 0.02)
+    monkeypatch.setattr(client, "_window", 0)  # as if every grammar were taken
+    body = {"prompt": "x", "stream": True, "structured_outputs": {"regex": regex}}
+    with scripted.open("/v1/completions", body).getresponse() as response:
+        assert response.readline() == b": keep-alive\n" and client.held_back == 1
+        client._window = 1
+        client._compile_next()
+        assert ending in response.read()
+
+
 def test_a_queued_chat_or_completion_is_kept_alive(scripted, monkeypatch):
     monkeypatch.setattr(delivery, "KEEP_ALIVE_SECONDS", 0.02)
     scripted.engine.run, scripted.engine.step_seconds = 99, 0.15
