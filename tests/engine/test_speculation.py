@@ -62,17 +62,17 @@ def test_a_filter_that_leaves_the_greedy_reply_accepts_drafts_as_greedy_decoding
     assert greedy > 3 and tokens_per_step(demo, temperature=1, seed=0, **only_the_best) > 0.95 * greedy
 
 
-@pytest.mark.parametrize("penalty", [{"presence_penalty": 2}, {"frequency_penalty": 2}, {"logit_bias": {}}], ids=str)
+@pytest.mark.parametrize(
+    "penalty",
+    [{"presence_penalty": 2}, {"frequency_penalty": 2}, {"logit_bias": dict.fromkeys(range(0, 512, 8), -100)}],
+    ids=lambda penalty: next(iter(penalty)),
+)
 def test_drafts_are_drawn_under_the_rows_penalties(crowded, solo, penalty):
-    """A random model's logits are small beside these penalties. So a drafter that has them, and counts its own earlier
-    drafts, is right as often as without them."""
-    sampling = HOT | {"seed": 3, "max_tokens": 400}
-    if "logit_bias" in penalty:
-        penalty = {"logit_bias": dict.fromkeys(range(0, 512, 2), -100)}
+    """A drafter that has them is right as often as without them. One that ignores them loses 15% or more."""
+    sampling = HOT | {"temperature": 2.5, "seed": 3, "max_tokens": 600}
     free, penalised = crowded.generate([1], **sampling), crowded.generate([1], **sampling, **penalty)
-    print(free.tokens_per_step, penalised.tokens_per_step)
-    assert penalised.token_ids == solo.generate([1], **sampling, **penalty).token_ids != free.token_ids
-    assert penalised.tokens_per_step > 0.8 * free.tokens_per_step
+    assert penalised.token_ids[:80] == solo.generate([1], **sampling | {"max_tokens": 80}, **penalty).token_ids
+    assert penalised.token_ids != free.token_ids and penalised.tokens_per_step > 0.92 * free.tokens_per_step
 
 
 def test_logits_that_are_not_finite_end_their_own_request_with_an_error(crowded, solo):

@@ -70,7 +70,8 @@ def test_a_whole_response_is_held_in_under_500_bytes_a_token():
     rng, tokens = np.random.default_rng(0), 1000
     with ScriptedEngine() as engine:
         handler = ChatHandler(ServedModel(engine.builder), SCORED | {"n": 1}, "id")
-    ids, values = rng.zipf(1.3, (tokens, 20)) % 4000, -rng.exponential(5, (tokens, 20)).astype(np.float32)
+    ids = (rng.gumbel(size=(tokens, 4000)) - 1.3 * np.log(np.arange(1, 4001))).argsort()[:, -20:]  # distinct, by Zipf
+    values = -rng.exponential(5, (tokens, 20)).astype(np.float32)
     scores = [Logprobs(v[0], tuple(zip(i, v, strict=True))) for i, v in zip(ids.tolist(), values.tolist(), strict=True)]
     engine.tokenizer.decode(range(4000))  # its own table is no part of the response
     tracemalloc.start()
