@@ -64,7 +64,7 @@ def test_a_filter_that_leaves_the_greedy_reply_accepts_drafts_as_greedy_decoding
 
 @pytest.mark.parametrize(
     "penalty",
-    [{"presence_penalty": 2}, {"frequency_penalty": 2}, {"logit_bias": dict.fromkeys(range(0, 512, 8), -100)}],
+    [{"presence_penalty": 2}, {"frequency_penalty": 2}, {"logit_bias": dict.fromkeys(range(0, 512, 2), -100)}],
     ids=lambda penalty: next(iter(penalty)),
 )
 def test_drafts_are_drawn_under_the_rows_penalties(crowded, solo, penalty):
