@@ -4,11 +4,12 @@ import hashlib
 import math
 import threading
 import time
-from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
+
+from cachetools import LRUCache
 
 from jgdn.errors import RequestError
 from jgdn.model.vision_config import MAX_FRAMES, VisionConfig
@@ -54,8 +55,8 @@ class ImageReader:
         most_videos: int = MOST_IMAGES,
     ) -> None:
         self._config, self.most, self.folder = config, {"image": most_images, "video": most_videos}, folder
-        self._cache: OrderedDict[tuple[Any, ...], list[Image]] = OrderedDict()
-        self._cache_bytes, self._lock = 0, threading.Lock()
+        self._cache: LRUCache[tuple[Any, ...], list[Image]] = LRUCache(CACHE_BYTES, _bytes_in)
+        self._lock = threading.Lock()
         if isinstance(config, VisionConfig):
             image_files.token_grid((1, 1), config)  # spares the first image some seconds of importing
 
@@ -126,7 +127,6 @@ class ImageReader:
             key = (*(hashlib.sha256(file).digest() for file in files), *indices, media.grid, config, cache_salt)
         with self._lock:
             if key and key in self._cache:
-                self._cache.move_to_end(key)
                 return self._cache[key]
         if isinstance(media, Clip):
             images = videos.decode(media, config, check)
@@ -135,11 +135,8 @@ class ImageReader:
         if images[0].tokens != math.prod(media.grid):
             raise refused(media.name, "the image is damaged: its size is not the one in its header.")
         with self._lock:
-            if key and key not in self._cache and _bytes_in(images) <= CACHE_BYTES:
+            if key and _bytes_in(images) <= CACHE_BYTES:
                 self._cache[key] = images
-                self._cache_bytes += _bytes_in(images)
-            while self._cache_bytes > CACHE_BYTES:
-                self._cache_bytes -= _bytes_in(self._cache.popitem(last=False)[1])
         return images
 
 

@@ -14,6 +14,7 @@ import pytest
 from jgdn.device import draft_head, sampling
 from jgdn.pallas.kernels import REFERENCES
 
+pytestmark = pytest.mark.slow  # it downloads the models
 TEXTS = [
     topics["execmodel"],
     heapq.__about__,
@@ -21,7 +22,7 @@ TEXTS = [
 ]
 
 
-@pytest.fixture(scope="module", params=["135M", pytest.param("360M", marks=pytest.mark.slow)])
+@pytest.fixture(scope="module", params=["135M", "360M"])
 def trained(request):
     """A head's exact and approximate logits, at 1,000 positions of prose and code. The latter are from bfloat16."""
     torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
