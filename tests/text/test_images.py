@@ -212,8 +212,8 @@ def test_a_template_that_drops_an_image_is_found_out(tokenizer):
 
 
 def test_a_file_that_comes_again_is_not_decoded_again_while_there_is_room(tokenizer, monkeypatch):
-    reader = ImageReader(SMALL)
     monkeypatch.setattr(images, "CACHE_BYTES", read(CLEAN).patches.nbytes)
+    reader = ImageReader(SMALL)
 
     def decoded(image, cache_salt=None):
         return reader.chat(tokenizer, [user(saved(image))], {}).decode_images(cache_salt, Event()).placed[0][1]
