@@ -62,22 +62,27 @@ class GatedDeltaNet(Mixer):
     def small(self) -> DeltaWeights:
         return DeltaWeights(self.conv, self.A_log, self.dt_bias, self.norm)
 
+    @property
+    def gating(self) -> dict[str, Any]:
+        """The constants of its gated norm."""
+        return {"eps": self.config.rms_norm_eps, "gate": self.config.output_gate_type}
+
     def __call__(self, x: Activation, state: Any, batch: ForwardBatch | Sequences) -> tuple[jax.Array, Any]:
         qkvz, ba = self.run(delta_projection, x, self.qkvz, Dense(self.ba))
         if isinstance(batch, Sequences):
             o = jax.vmap(self._forward)(batch.unflatten(qkvz), batch.unflatten(ba)).reshape(len(qkvz), -1)
-            gated = Activation(gate_heads(o, qkvz, self.norm, self.config.rms_norm_eps))
+            gated = Activation(gate_heads(o, qkvz, self.norm, **self.gating))
         else:
             gated, state = self._step(qkvz, ba, state, batch)
         return self.run(output_projection, gated, self.out), state
 
     def _step(self, qkvz: jax.Array, ba: jax.Array, state: Any, batch: ForwardBatch) -> tuple[Activation, Any]:
-        run, small, eps = self.run, self.small, self.config.rms_norm_eps
-        gated, state = run(delta_decode, qkvz, ba, small, state, batch.decode, eps=eps, fp8=self.out.takes_fp8)
+        run, small, gating = self.run, self.small, self.gating
+        gated, state = run(delta_decode, qkvz, ba, small, state, batch.decode, fp8=self.out.takes_fp8, **gating)
         if batch.prefill is not None:
             qkv, state = run(conv_prefill, qkvz, small.conv, state, batch.prefill)
             o, state = run(delta_chunk, qkv, ba, small, state, batch.prefill)
-            gated = run(gated_norm, o, qkvz, small.norm, batch.prefill.owner, gated, eps=eps)
+            gated = run(gated_norm, o, qkvz, small.norm, batch.prefill.owner, gated, **gating)
         return gated, state
 
     @nn.nowrap

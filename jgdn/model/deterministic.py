@@ -34,8 +34,7 @@ class ReplayedDeltaNet(GatedDeltaNet):
 
     def _step(self, qkvz: jax.Array, ba: jax.Array, state: Any, batch: ForwardBatch) -> tuple[Activation, Any]:
         o, state = delta_rule(self.run, qkvz, ba, self.small, state, batch)
-        eps, fp8 = self.config.rms_norm_eps, self.out.takes_fp8
-        return self.run(gated_heads, o, qkvz, self.small.norm, eps=eps, fp8=fp8), state
+        return self.run(gated_heads, o, qkvz, self.small.norm, fp8=self.out.takes_fp8, **self.gating), state
 
     @staticmethod
     def empty_cache(config: ModelConfig, layers: int, sizes: CacheSizes) -> OpenBlockState:

@@ -77,6 +77,7 @@ def delta_decode_reference(
     *,
     eps: float,
     fp8: bool,
+    gate: str = "silu",
 ) -> tuple[Activation, DeltaState]:
     """The new tokens are left pending after the accepted ones, or first in the list if the row folds."""
     layer, (slots, ring, channels), live = state.layer[0], state.window.shape[1:], rows.slot >= 0
@@ -113,7 +114,7 @@ def delta_decode_reference(
     own = layer, jnp.where(live, rows.slot, slots)
     window = state.window.at[own].set(window, mode="drop")
     decay = state.decay.at[own].set(decay, mode="drop")
-    return Activation(gate_heads(out, qkvz, weights.norm, eps)), DeltaState(
+    return Activation(gate_heads(out, qkvz, weights.norm, eps, gate)), DeltaState(
         window, recurrent, update, decay, state.layer
     )
 

@@ -83,8 +83,8 @@ def _add_norm(x: jax.Array, residual: jax.Array, weight: jax.Array, **constants:
     return in_tiles(tile, x.reshape(-1, *residual.shape), residual, axes=(1,))
 
 
-def _gated_heads(o: jax.Array, qkvz: jax.Array, weight: jax.Array, *, eps: float, fp8: bool) -> Activation:
-    return Activation(in_tiles(partial(norm.gate_heads, weight=weight, eps=eps), o, qkvz))
+def _gated_heads(o: jax.Array, qkvz: jax.Array, weight: jax.Array, *, fp8: bool, **constants: Any) -> Activation:
+    return Activation(in_tiles(partial(norm.gate_heads, weight=weight, **constants), o, qkvz))
 
 
 def _kv_write(

@@ -11,6 +11,8 @@ from jgdn.pallas.common import norm as common
 from jgdn.pallas.noise import Noise
 from jgdn.pallas.op import ROUNDED, Example, Op, on_every_card, random_like
 
+GATES = {"silu": jax.nn.silu, "sigmoid": jax.nn.sigmoid}  # of the delta rule's output
+
 
 def normalize(x: jax.Array, eps: float) -> jax.Array:
     x = x.astype(jnp.float32)
@@ -25,24 +27,33 @@ def add_norm_reference(
     return Activation((normalize(total, eps) * (1 + weight)).astype(total.dtype)), total
 
 
-def gate_heads(o: jax.Array, qkvz: jax.Array, weight: jax.Array, eps: float) -> jax.Array:
-    """norm(o) * silu(z), the norm taken over each head."""
+def gate_heads(o: jax.Array, qkvz: jax.Array, weight: jax.Array, eps: float, gate: str = "silu") -> jax.Array:
+    """norm(o) * gate(z), the norm taken over each head."""
     z = qkvz[:, -o.shape[1] :].astype(jnp.float32)
     normed = normalize(o.reshape(len(o), -1, len(weight)), eps) * weight
-    return (normed.reshape(o.shape) * jax.nn.silu(z)).astype(o.dtype)
+    return (normed.reshape(o.shape) * GATES[gate](z)).astype(o.dtype)
 
 
 def gated_norm_reference(
-    o: jax.Array, qkvz: jax.Array, weight: jax.Array, owner: jax.Array, out: Activation, *, eps: float
+    o: jax.Array,
+    qkvz: jax.Array,
+    weight: jax.Array,
+    owner: jax.Array,
+    out: Activation,
+    *,
+    eps: float,
+    gate: str = "silu",
 ) -> Activation:
     """`out`, with the gated heads in the blocks that a prefill row owns."""
     owned = jnp.repeat(owner >= 0, BLOCK)[: len(o), None]
-    return Activation(jnp.where(owned, gate_heads(o, qkvz, weight, eps), out.dense()))
+    return Activation(jnp.where(owned, gate_heads(o, qkvz, weight, eps, gate), out.dense()))
 
 
-def gated_heads_reference(o: jax.Array, qkvz: jax.Array, weight: jax.Array, *, eps: float, fp8: bool) -> Activation:
+def gated_heads_reference(
+    o: jax.Array, qkvz: jax.Array, weight: jax.Array, *, eps: float, fp8: bool, gate: str = "silu"
+) -> Activation:
     """The same for every token."""
-    return Activation(gate_heads(o, qkvz, weight, eps))
+    return Activation(gate_heads(o, qkvz, weight, eps, gate))
 
 
 def gated_output_reference(o: jax.Array, qkv: jax.Array, *, head_dim: int, fp8: bool) -> Activation:

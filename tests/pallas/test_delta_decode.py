@@ -168,9 +168,10 @@ def arguments(heads, width, **shape):
 
 @needs_mosaic
 @pytest.mark.slow
-def test_start_up_check_passes():
+@pytest.mark.parametrize("gate", ["silu", "sigmoid"])
+def test_start_up_check_passes(gate):
     heads = (16, 48) if jax.default_backend() == "gpu" else (1, 1)
-    assert start_up_error(delta_decode, *arguments(heads, 4), eps=EPS, fp8=False) < 1e-2
+    assert start_up_error(delta_decode, *arguments(heads, 4), eps=EPS, fp8=False, gate=gate) < 1e-2
 
 
 @needs_mosaic

@@ -49,6 +49,13 @@ def test_gated_norm_replaces_the_blocks_that_are_owned(fp8, tolerance):
     assert relative_error(got.rounded()[64:], norm.gate_heads(o.astype("f"), qkvz, weight, 0.5)[64:]) < tolerance
 
 
+def test_the_gate_may_be_a_sigmoid():
+    o, qkvz, weight = noise(8, 256), noise(8, 768, seed=1), noise(128, seed=2).astype(jnp.float32)
+    got = run_kernel(functools.partial(common.gated_heads, eps=0.5, fp8=False, gate="sigmoid"), o, qkvz, weight)
+    with_silu = norm.gate_heads(o.astype("f"), qkvz, weight, 0.5)
+    assert relative_error(got.values, with_silu / qkvz[:, -256:].astype("f")) < BF16
+
+
 def test_gated_output():
     inputs = noise(8, 512), noise(8, 1536, seed=1)
     got = run_kernel(functools.partial(common.gated_output, head_dim=256, fp8=True), *inputs)

@@ -27,7 +27,8 @@ def run(*arguments):
 
 def every_op():
     modules = (importlib.import_module(found.name) for found in pkgutil.iter_modules(pallas.__path__, "jgdn.pallas."))
-    return {value.name for module in modules for value in vars(module).values() if isinstance(value, Op)}
+    ops = [value for module in modules for value in vars(module).values() if isinstance(value, Op)]
+    return {op.name for op in ops if op.candidates}
 
 
 @pytest.fixture(scope="module")

@@ -18,7 +18,7 @@ from jgdn.common.sizes import FP8_MAX, round_up
 from jgdn.pallas.activation import Activation
 from jgdn.pallas.cards import H100
 from jgdn.pallas.common import launching
-from jgdn.pallas.common.groups import activation_needs, activation_type, group_layout, sigmoid
+from jgdn.pallas.common.groups import activation_needs, activation_type, group_layout, times_gate
 from jgdn.pallas.common.launching import explicit_params
 from jgdn.pallas.common.mosaic import pl, plgpu
 from jgdn.pallas.common.registers import column_layout, f32, iota, lane_layout, load, spread, swizzled, take
@@ -65,6 +65,7 @@ class Head:
     position: jax.Array
     pending: jax.Array
     folds: jax.Array
+    gate: str  # the output gate's function
 
     @property
     def width(self) -> int:
@@ -159,7 +160,7 @@ class Head:
         layout, span = group_layout(own.size), pl.ds(self.head * HEAD, HEAD)
         tokens, x, z = pl.ds(self.start + own.start, own.size), load(self.smem.outputs.at[own], layout), f32(z)
         size = spread(lax.rsqrt((x * x).sum(axis=1) * (1 / HEAD) + eps), x.shape, 0, layout)
-        x *= size * spread(gain, x.shape, 1, layout) * z * sigmoid(z)
+        x *= times_gate(size * spread(gain, x.shape, 1, layout), z, self.gate)
         if out.fp8 is None:
             out.values[tokens, span] = x.astype(out.values.dtype)
             return
@@ -223,6 +224,7 @@ def delta_decode(
     *,
     eps: float,
     fp8: bool,
+    gate: str = "silu",
 ) -> tuple[Activation, DeltaState]:
     (heads, capacity), width, row_count = state.decay.shape[2:], rows.width, len(rows.slot)
 
@@ -243,7 +245,7 @@ def delta_decode(
         def _() -> None:
             tokens = qkvz.at[pl.ds(row * width, width)], ba, row * width
             own = DeltaState(*(x.at[layer, slot] for x in (pool.window, pool.recurrent, pool.update, pool.decay)))
-            block = kind(*tokens, weights, own, SimpleNamespace(**smem), head, later >= 2 * AHEAD, *scalars)
+            block = kind(*tokens, weights, own, SimpleNamespace(**smem), head, later >= 2 * AHEAD, *scalars, gate)
             block.run(out, eps, prefetch)
 
     padded, pool = round_up(2 * width, 8), jax.tree.map(jax.new_ref, state.replace(layer=None))

@@ -55,6 +55,11 @@ def sigmoid(x: jax.Array) -> jax.Array:
     return 0.5 * jnp.tanh(0.5 * x) + 0.5
 
 
+def times_gate(x: jax.Array, z: jax.Array, gate: str) -> jax.Array:
+    """x · gate(z), where `gate` is "silu" or "sigmoid"."""
+    return (x * z if gate == "silu" else x) * sigmoid(z)
+
+
 def round_groups(x: jax.Array) -> tuple[jax.Array, jax.Array]:
     """f32[rows, GROUP] in `group_layout` -> FP8 values and a scale for each row."""
     peak = jnp.maximum(jnp.abs(x).max(axis=1), 1e-30)

@@ -25,6 +25,7 @@ from jgdn.pallas.common.groups import (
     map_owned_groups,
     round_groups,
     sigmoid,
+    times_gate,
 )
 from jgdn.pallas.common.launching import compiler_params
 from jgdn.pallas.common.mosaic import pl, plgpu
@@ -87,23 +88,32 @@ def gated_norm_needs(o: jax.Array, qkvz: jax.Array, weight: jax.Array, *_: Any, 
     return activation_needs(o) | {f"value heads of {GROUP}": len(weight) == GROUP}
 
 
-def _gated_head(eps: float, tokens: Any, head: jax.Array, o: Ref, qkvz: Ref, weight: Ref) -> jax.Array:
+def _gated_head(eps: float, gate: str, tokens: Any, head: jax.Array, o: Ref, qkvz: Ref, weight: Ref) -> jax.Array:
     x = load_groups(o.at[tokens, pl.ds(head * GROUP, GROUP)])
     z = load_groups(qkvz.at[tokens, pl.ds(qkvz.shape[1] - o.shape[1] + head * GROUP, GROUP)])
     layout = group_layout(len(x))
     gain = spread(plgpu.load(weight, layout=layout.reduce(0), optimized=False), x.shape, 1, layout)
     size = spread(jax.lax.rsqrt((x * x).sum(axis=1) * (1 / GROUP) + eps), x.shape, 0, layout)
-    return x * size * gain * z * sigmoid(z)
+    return times_gate(x * size * gain, z, gate)
 
 
 def gated_norm(
-    o: jax.Array, qkvz: jax.Array, weight: jax.Array, owner: jax.Array, out: Activation, *, eps: float
+    o: jax.Array,
+    qkvz: jax.Array,
+    weight: jax.Array,
+    owner: jax.Array,
+    out: Activation,
+    *,
+    eps: float,
+    gate: str = "silu",
 ) -> Activation:
-    return map_owned_groups(partial(_gated_head, eps), o, qkvz, weight, owner=owner, out=out, name="gated_norm")
+    return map_owned_groups(partial(_gated_head, eps, gate), o, qkvz, weight, owner=owner, out=out, name="gated_norm")
 
 
-def gated_heads(o: jax.Array, qkvz: jax.Array, weight: jax.Array, *, eps: float, fp8: bool) -> Activation:
-    return map_groups(partial(_gated_head, eps), o, qkvz, weight, shape=o.shape, fp8=fp8, name="gated_heads")
+def gated_heads(
+    o: jax.Array, qkvz: jax.Array, weight: jax.Array, *, eps: float, fp8: bool, gate: str = "silu"
+) -> Activation:
+    return map_groups(partial(_gated_head, eps, gate), o, qkvz, weight, shape=o.shape, fp8=fp8, name="gated_heads")
 
 
 def gated_output_needs(o: jax.Array, qkv: jax.Array, *, head_dim: int, fp8: bool) -> dict[str, bool]:

@@ -71,5 +71,5 @@ class _Head(common.Head):
         prefetch()
 
 
-def delta_decode(*arguments: Any, eps: float, fp8: bool) -> tuple[Activation, DeltaState]:
-    return common.delta_decode(_Head, *arguments, eps=eps, fp8=fp8)
+def delta_decode(*arguments: Any, **constants: Any) -> tuple[Activation, DeltaState]:
+    return common.delta_decode(_Head, *arguments, **constants)

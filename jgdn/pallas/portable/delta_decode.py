@@ -35,5 +35,5 @@ class _Head(common.Head):
             smem.recalled[span, : kq.shape[0]] = mma.times(mma.as_left(m.astype(kq.dtype)), kq, transposed=True)
 
 
-def delta_decode(*arguments: Any, eps: float, fp8: bool) -> tuple[Activation, DeltaState]:
-    return common.delta_decode(_Head, *arguments, eps=eps, fp8=False)
+def delta_decode(*arguments: Any, fp8: bool, **constants: Any) -> tuple[Activation, DeltaState]:
+    return common.delta_decode(_Head, *arguments, fp8=False, **constants)
