@@ -20,6 +20,7 @@ from jgdn.pallas.kv_write import kv_write, rotated_heads
 from jgdn.pallas.linear import linear, output_projection
 from jgdn.pallas.norm import gated_output
 from jgdn.pallas.pages import Pages
+from jgdn.pallas.sequences import attention_sequences
 
 Passes = tuple[tuple[jax.Array, jax.Array], ...]  # keys and values [B, length, H, d] of each pass over the sequences
 
@@ -65,23 +66,12 @@ class GatedAttention(Mixer):
         return (o * v_scale).astype(o.dtype) if scaled else o, pages
 
     def _forward(self, qkv: jax.Array, earlier: Passes, batch: Sequences) -> tuple[jax.Array, Passes]:
-        """Attention over whole sequences: causal in the first pass. The MTP head makes a pass for each draft. As when
-        decoding, a token's draft sees the first pass up to that token, and then its own chain of drafts."""
-        c, exact = self.config, "highest" if qkv.dtype == jnp.float32 else None
+        """Attention over whole sequences. The MTP head makes a pass for each draft, which sees the `earlier` ones."""
+        c = self.config
         heads = rotated_heads(
             qkv, self.q_norm, self.k_norm, batch.cos, batch.sin, c.num_key_value_heads, c.rms_norm_eps
         )
         q, k, v = map(batch.unflatten, heads)
-        (keys, values), *chain = passes = (*earlier, (k, v))
-        q, length = q.reshape(*k.shape[:3], -1, c.head_dim), k.shape[1]
-
-        def einsum(subscripts: str, first: jax.Array, second: jax.Array) -> jax.Array:
-            return jnp.einsum(subscripts, first, second, precision=exact, preferred_element_type=jnp.float32)
-
-        causal = jnp.where(jnp.tri(length, dtype=bool), einsum("bthgd,bshd->bhgts", q, keys), -jnp.inf)
-        chained = [einsum("bthgd,bthd->bhgt", q, key)[..., None] for key, _ in chain]
-        weights = jax.nn.softmax(jnp.concatenate([causal, *chained], axis=-1) * c.head_dim**-0.5).astype(q.dtype)
-        o = einsum("bhgts,bshd->bthgd", weights[..., :length], values)
-        for index, (_, value) in enumerate(chain):
-            o += einsum("bhgt,bthd->bthgd", weights[..., length + index], value)
-        return o.reshape(len(qkv), -1).astype(qkv.dtype), passes
+        passes = (*earlier, (k, v))
+        o = self.run(attention_sequences, q.reshape(*k.shape[:3], -1, c.head_dim), passes, batch.position)
+        return o.reshape(len(qkv), -1), passes

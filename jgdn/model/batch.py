@@ -21,17 +21,19 @@ def _rotation(config: ModelConfig, position: jax.Array, shift: jax.Array | None)
 
 
 class Sequences(struct.PyTreeNode):
-    """Whole sequences of one length, a multiple of BLOCK, one after another. Any padding is at their ends."""
+    """Whole sequences of one length, a multiple of BLOCK, one after another. Each holds one or more documents."""
 
     count: int = struct.field(pytree_node=False)
+    position: jax.Array  # i32[B, length]  of each token in its document. No token sees past a 0
     cos: jax.Array  # f32[T, rotated pairs]
     sin: jax.Array
 
     @classmethod
     def of(
-        cls, config: ModelConfig, count: int, length: int, first_position: int = 0, shift: jax.Array | None = None
+        cls, config: ModelConfig, position: jax.Array, ahead: int = 0, shift: jax.Array | None = None
     ) -> "Sequences":
-        return cls(count, *_rotation(config, jnp.tile(jnp.arange(length) + first_position, count), shift))
+        """`ahead` is added to the rotary positions, for the MTP head's later drafts."""
+        return cls(len(position), position, *_rotation(config, position.ravel() + ahead, shift))
 
     def unflatten(self, x: jax.Array) -> jax.Array:
         """[T, ...] -> [B, length, ...]"""

@@ -10,7 +10,6 @@ from jax import lax
 from jax.nn.initializers import normal, ones
 from jax.sharding import PartitionSpec as P
 
-from jgdn.common.sizes import BLOCK
 from jgdn.model.batch import ForwardBatch, Sequences
 from jgdn.model.config import ModelConfig
 from jgdn.model.mixer import CacheSizes, Mixer
@@ -18,13 +17,14 @@ from jgdn.model.parameter import COLUMNS, Kind, Parameter, Section
 from jgdn.model.part import Members
 from jgdn.model.sharding import AXIS
 from jgdn.pallas.activation import Activation
-from jgdn.pallas.conv_prefill import conv_prefill, convolve
-from jgdn.pallas.delta_chunk import advance, delta_chunk, gates
+from jgdn.pallas.conv_prefill import conv_prefill
+from jgdn.pallas.delta_chunk import delta_chunk
 from jgdn.pallas.delta_decode import delta_decode
 from jgdn.pallas.delta_state import HISTORY, DeltaState, DeltaWeights, pending_capacity
 from jgdn.pallas.linear import delta_projection, output_projection
 from jgdn.pallas.norm import gate_heads, gated_norm
 from jgdn.pallas.rows import DecodeRows
+from jgdn.pallas.sequences import conv_sequences, delta_sequences
 from jgdn.pallas.weights import Dense
 
 BY_CHANNEL, BY_HEAD = P(None, None, None, AXIS), P(None, None, AXIS)
@@ -70,8 +70,7 @@ class GatedDeltaNet(Mixer):
     def __call__(self, x: Activation, state: Any, batch: ForwardBatch | Sequences) -> tuple[jax.Array, Any]:
         qkvz, ba = self.run(delta_projection, x, self.qkvz, Dense(self.ba))
         if isinstance(batch, Sequences):
-            o = jax.vmap(self._forward)(batch.unflatten(qkvz), batch.unflatten(ba)).reshape(len(qkvz), -1)
-            gated = Activation(gate_heads(o, qkvz, self.norm, **self.gating))
+            gated = Activation(gate_heads(self._forward(qkvz, ba, batch), qkvz, self.norm, **self.gating))
         else:
             gated, state = self._step(qkvz, ba, state, batch)
         return self.run(output_projection, gated, self.out), state
@@ -85,14 +84,12 @@ class GatedDeltaNet(Mixer):
             gated = run(gated_norm, o, qkvz, small.norm, batch.prefill.owner, gated, **gating)
         return gated, state
 
-    @nn.nowrap
-    def _forward(self, qkvz: jax.Array, ba: jax.Array) -> jax.Array:
-        """The chunked delta rule over one whole sequence. Blocks are rematerialised, so only their states are kept."""
-        c = self.config
-        qkv = convolve(jnp.pad(qkvz[:, : c.conv_channels], ((HISTORY, 0), (0, 0))), self.conv)
-        blocks = [x.reshape(-1, BLOCK, x.shape[1]) for x in (qkv, *gates(ba, self.small))]
-        empty = jnp.zeros((c.linear_num_value_heads, c.linear_value_head_dim, c.linear_key_head_dim), jnp.float32)
-        return lax.scan(jax.checkpoint(lambda state, block: advance(state, *block)), empty, blocks)[1]
+    def _forward(self, qkvz: jax.Array, ba: jax.Array, batch: Sequences) -> jax.Array:
+        """The convolution and the delta rule over whole sequences: their output [T, Hv V], before the gate."""
+        c, position = self.config, batch.position
+        qkv = self.run(conv_sequences, batch.unflatten(qkvz[:, : c.conv_channels]), self.conv, position)
+        o = self.run(delta_sequences, qkv, batch.unflatten(ba), self.small, position, key_dim=c.linear_key_head_dim)
+        return o.reshape(len(qkvz), -1)
 
     @staticmethod
     def empty_cache(config: ModelConfig, layers: int, sizes: CacheSizes) -> Any:

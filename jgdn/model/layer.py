@@ -9,6 +9,7 @@ import jax
 from jgdn.model.attention import GatedAttention
 from jgdn.model.batch import ForwardBatch, Sequences
 from jgdn.model.config import ATTENTION, DELTA, ModelConfig
+from jgdn.model.data_parallel import gathered
 from jgdn.model.delta import GatedDeltaNet
 from jgdn.model.mixer import Mixer
 from jgdn.model.mlp import MLP, MoE
@@ -73,10 +74,27 @@ class Layer(Part):
 
     @nn.nowrap
     def traced_once(self, *inputs: Any) -> tuple[jax.Array, jax.Array, Any]:
-        """`__call__` under jit, so that layers of a kind share one trace. Unrolled, they run far faster than a scan."""
-        return self(*inputs) if self.is_initializing() else _apply(*self.unbind(), *inputs)
+        """`__call__` under jit, so that layers of a kind share one trace. Unrolled, they run far faster than a scan.
+
+        Over whole sequences it is rematerialised: its gradient keeps only its inputs, and computes the rest again.
+        """
+        if self.is_initializing():
+            return self(*inputs)
+        layer, variables = self.unbind()
+        if not any(isinstance(each, Sequences) for each in inputs):
+            return _apply(layer, variables, *inputs)
+        outputs, sown = _rematerialised(layer, variables["params"], *inputs)
+        for logits in jax.tree.leaves(sown):
+            self.sow("intermediates", "router_logits", logits)
+        return outputs
 
 
 @partial(jax.jit, static_argnums=0)
 def _apply(layer: Layer, variables: Any, *inputs: Any) -> Any:
     return layer.apply(variables, *inputs)
+
+
+@partial(jax.jit, static_argnums=0)
+@partial(jax.checkpoint, static_argnums=0)
+def _rematerialised(layer: Layer, params: Any, *inputs: Any) -> Any:
+    return layer.apply({"params": gathered(params)}, *inputs, mutable="intermediates")

@@ -8,8 +8,9 @@ import jax
 from jgdn.model.parameter import COLUMNS, Kind, Parameter, Section
 from jgdn.model.part import Members, Part
 from jgdn.pallas.activation import Activation
-from jgdn.pallas.experts import differentiable_experts, experts
+from jgdn.pallas.experts import experts
 from jgdn.pallas.linear import output_projection, swiglu
+from jgdn.pallas.sequences import experts_sequences
 from jgdn.pallas.weights import Experts, Mlp
 
 
@@ -48,5 +49,7 @@ class MoE(Part):
         """`live` is None for whole sequences."""
         weights = Experts(self.router, self.shared_gate, *(Mlp(mlp.gate_up, mlp.down) for mlp in (self, self.shared)))
         if live is None:
-            return differentiable_experts(x.dense(), weights, self.config.num_experts_per_tok)[None]
+            y, logits = self.run(experts_sequences, x.dense(), weights, top_k=self.config.num_experts_per_tok)
+            self.sow("intermediates", "router_logits", logits)
+            return y[None]
         return self.run(experts, x, weights, live, top_k=self.config.num_experts_per_tok)

@@ -13,17 +13,18 @@ from jgdn.model.numerics import FAST, Numerics
 from jgdn.model.parameter import Kind, Parameter
 from jgdn.pallas.kernels import REFERENCES, Kernels
 from jgdn.pallas.op import Op
-from jgdn.pallas.weights import Dense, Weight
+from jgdn.pallas.weights import Dense, LowRank, Weight
 
 Members = dict[str, "Parameter | tuple[str, Part]"]  # a submodule comes with the prefix of its names in a checkpoint
 
 
 class Part(nn.Module):
     config: ModelConfig  # under tensor parallelism, one device's shard
-    dtype: Any = jnp.float32  # of the activations, and of the matrices that `init` makes
+    dtype: Any = jnp.float32  # of the activations
     kernels: Kernels = REFERENCES
     axis: str | None = None  # the mesh axis that the weights are split over
     numerics: Numerics = FAST
+    param_dtype: Any = None  # of the matrices that `init` makes, if it is not `dtype`
 
     @nn.nowrap
     def describe(self) -> Members:
@@ -44,7 +45,7 @@ class Part(nn.Module):
     @nn.nowrap
     def child(self, module: Any, /, **fields: Any) -> Any:
         """A submodule with this one's settings, unless `fields` has others."""
-        settings = {"dtype": self.dtype, "kernels": self.kernels, "axis": self.axis, "numerics": self.numerics}
+        settings = {name: getattr(self, name) for name in ("dtype", "kernels", "axis", "numerics", "param_dtype")}
         return module(self.config, **(settings | fields))
 
     @nn.nowrap
@@ -59,8 +60,9 @@ class Part(nn.Module):
         if parameter.kind is Kind.SMALL:
             return self.param(key, parameter.init, shape, jnp.float32)
         held: Any = self.get_variable("params", key)
-        if not isinstance(held, Weight):
-            matrix = self.param(key, nn.initializers.normal(parameter.gain * shape[-1] ** -0.5), shape, self.dtype)
+        if not isinstance(held, Weight | LowRank):
+            dtype = self.dtype if self.param_dtype is None else self.param_dtype
+            matrix = self.param(key, nn.initializers.normal(parameter.gain * shape[-1] ** -0.5), shape, dtype)
             return matrix if parameter.kind is Kind.MATRIX else Dense(matrix)
         if held.shape != shape:
             raise ValueError(f"{'/'.join((*self.path, key))} is {held.shape}, where the config implies {shape}")

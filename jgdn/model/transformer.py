@@ -1,6 +1,8 @@
 """The whole model: the embedding, the layers, the output head, the MTP head and the vision tower."""
 
-from typing import Any
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
 
 import flax.linen as nn
 import jax
@@ -10,6 +12,8 @@ from numpy.typing import ArrayLike
 from jgdn.common.sizes import BLOCK
 from jgdn.model.batch import ForwardBatch, Sequences
 from jgdn.model.config import ATTENTION
+from jgdn.model.data_parallel import OwnRows, on_each_device
+from jgdn.model.documents import Documents, checked_inputs
 from jgdn.model.image_inputs import ImageTokens, image_grids, place_images
 from jgdn.model.layer import Layer
 from jgdn.model.mtp import MTPHead
@@ -20,7 +24,17 @@ from jgdn.model.vision import VisionTower
 from jgdn.pallas.linear import head_logits
 from jgdn.pallas.norm import add_norm
 from jgdn.pallas.pages import Pages
+from jgdn.pallas.sequences import draft_divergence, token_logprobs
 from jgdn.pallas.weights import Weight
+
+
+class Outputs(NamedTuple):
+    """What `Transformer.outputs` gives. Padding has zeros."""
+
+    logprobs: jax.Array  # f32[B, T - 1]  of each of ids[:, 1:]
+    mtp_loss: jax.Array  # f32[B, T - 1]  KL(model ‖ draft) for the same tokens, the mean over the drafts
+    hidden_states: jax.Array  # [B, T, D]  what the output head reads
+    router_logits: tuple[jax.Array, ...]  # f32[B, T, E] for each layer that has experts
 
 
 class Transformer(Part):
@@ -46,50 +60,75 @@ class Transformer(Part):
         mask: jax.Array | None = None,
         pixel_values: jax.Array | None = None,
         image_grid_thw: ArrayLike | None = None,
+        *,
+        segment_ids: jax.Array | None = None,
     ) -> jax.Array:
         """Logits f32[B, T, vocab] for token ids i32[B, T].
 
         Where `mask` [B, T] is false a token is padding. The others get the logits that they would get without it,
-        wherever it is, and its own logits are zeros.
+        wherever it is, and its own logits are zeros. Neighbours with the same `segment_ids` [B, T] are one document,
+        which gets the logits that it would get alone.
 
         Images are as transformers' processor gives them, with a placeholder in `ids` for each of their tokens.
         `image_grid_thw` sets shapes, so it cannot be traced.
         """
-        ids = jnp.asarray(ids)
-        if ids.ndim != 2 or not ids.size or not jnp.issubdtype(ids.dtype, jnp.integer):
-            raise ValueError(f"ids must be integers of the shape [batch, tokens], not {ids.dtype}{list(ids.shape)}")
-        real = jnp.ones(ids.shape, bool) if mask is None else jnp.asarray(mask, bool)
-        if real.shape != ids.shape:
-            raise ValueError(f"mask must have the shape of ids, {list(ids.shape)}, not {list(real.shape)}")
-        order = jnp.argsort(~real, axis=1, stable=True)  # padding goes to the end, where no token can see it
-        ids = jnp.take_along_axis(jnp.where(real, ids, 0), order, axis=1)
-        images = None
-        if pixel_values is not None or image_grid_thw is not None:
-            ids, images = self._encode_images(ids, pixel_values, image_grid_thw)
-        elif (vision := self.config.vision) and self.is_initializing():
-            patches = jnp.zeros((vision.token_patches, vision.patch_values))
-            self.visual(patches, jnp.full(2, vision.spatial_merge_size))
-        hidden = self.predict(ids, int(self.is_initializing() and self.config.mtp), images)[0]
-        hidden = jnp.take_along_axis(hidden, order.argsort(axis=1)[..., None], axis=1)
-        return self.logits(jnp.where(real[..., None], hidden, 0))
 
-    def predict(self, ids: jax.Array, drafts: int = 0, images: ImageTokens | None = None) -> list[jax.Array]:
+        def logits(model: Transformer, documents: Documents, ids: jax.Array, images: ImageTokens | None) -> jax.Array:
+            drafts = int(model.is_initializing() and model.config.mtp)
+            return model.logits(documents.restored(model.predict(ids, drafts, images, documents.position)[0]))
+
+        return self._on_documents(logits, ids, mask, segment_ids, pixel_values, image_grid_thw)
+
+    def logprobs(self, *arguments: Any, **keywords: Any) -> jax.Array:
+        """f32[B, T - 1]: the log-probability of each of `ids[:, 1:]`, for the arguments of `__call__`. It never holds
+        all the logits. Padding, and a document's first token, get 0."""
+        return self.outputs(*arguments, **keywords).logprobs
+
+    def outputs(
+        self,
+        ids: jax.Array,
+        mask: jax.Array | None = None,
+        pixel_values: jax.Array | None = None,
+        image_grid_thw: ArrayLike | None = None,
+        *,
+        segment_ids: jax.Array | None = None,
+        drafts: int = 0,
+    ) -> Outputs:
+        """All that a loss may need, from one pass over the arguments of `__call__`. The MTP head makes `drafts`."""
+        if drafts < 0 or (drafts and not self.config.mtp):
+            raise ValueError(
+                f"drafts must be 0{' or more' if self.config.mtp else ' without an MTP head'}, not {drafts}"
+            )
+        outputs = partial(type(self)._outputs, drafts=drafts)
+        return self._on_documents(outputs, ids, mask, segment_ids, pixel_values, image_grid_thw)
+
+    def predict(
+        self,
+        ids: jax.Array,
+        drafts: int = 0,
+        images: ImageTokens | None = None,
+        position: jax.Array | None = None,
+        detach: bool = False,
+    ) -> list[jax.Array]:
         """Hidden states [B, T, D] of the model, then of each draft. The i-th, at t, predicts token t + 1 + i.
 
-        A draft reads the true tokens before it, so the last i positions of the i-th mean nothing.
+        A draft reads the true tokens before it, so at the last i positions of a document the i-th means nothing.
+        `position` is each token's in its document. With `detach`, the drafts' gradients reach only the MTP head.
         """
-        length, padded = ids.shape[1], jnp.pad(ids, ((0, 0), (0, -ids.shape[1] % BLOCK)))
-        rows, shift = images or (None, None)
+        length, (rows, shift) = ids.shape[1], images or (None, None)
+        position = jnp.broadcast_to(jnp.arange(length), ids.shape) if position is None else position
+        padded, position = (jnp.pad(x, ((0, 0), (0, -length % BLOCK))) for x in (ids, position))
         if shift is not None:
             shift = jnp.pad(shift, ((0, 0), (0, -length % BLOCK), (0, 0))).reshape(-1, 3)
-        sequences = Sequences.of(self.config, len(padded), padded.shape[1], shift=shift)
+        sequences = Sequences.of(self.config, position, shift=shift)
         embedded = self.embedded(padded.ravel(), rows)
         hidden = [self._through_layers(embedded, None, sequences, range(self.config.num_hidden_layers))[0]]
+        drafted, embedded = jax.lax.stop_gradient((hidden[0], embedded)) if detach else (hidden[0], embedded)
         passes: Any = ()
         for ahead in range(drafts):
-            following = self.embedded(jnp.roll(padded, -1 - ahead, axis=1).ravel(), rows)
-            moved = Sequences.of(self.config, len(padded), padded.shape[1], first_position=ahead, shift=shift)
-            drafted, passes = self.mtp(following, hidden[-1], passes, moved, None)
+            following = jnp.roll(embedded, -1 - ahead, axis=0)
+            moved = Sequences.of(self.config, position, ahead, shift)
+            drafted, passes = self.mtp(following, drafted, passes, moved, None)
             hidden.append(drafted)
         return [sequences.unflatten(x)[:, :length] for x in hidden]
 
@@ -125,6 +164,51 @@ class Transformer(Part):
             of_images = image_rows[jnp.maximum(-1 - ids, 0)]
             return jnp.where(ids[:, None] < 0, of_images, self.embedded(jnp.maximum(ids, 0)))
         return self.all_reduce(self._rows(self.embed, ids)[None])[0].astype(self.dtype)
+
+    def _on_documents(
+        self, function: Callable[..., Any], ids: Any, mask: Any, segment_ids: Any, pixel_values: Any, grids: Any
+    ) -> Any:
+        """`function(model, documents, ids, images)` on each device's rows. These ids mark the images' tokens."""
+
+        def on_rows(model: Transformer, own_rows: OwnRows, ids: Any, mask: Any, segments: Any, pixels: Any) -> Any:
+            documents = Documents.of(ids, mask, segments)
+            ids, images = documents.ids, None
+            if pixels is not None or grids is not None:
+                ids, images = model._encode_images(ids, pixels, grids)
+                images = images._replace(shift=own_rows(images.shift))
+            elif (vision := model.config.vision) and model.is_initializing():
+                patches = jnp.zeros((vision.token_patches, vision.patch_values))
+                model.visual(patches, jnp.full(2, vision.spatial_merge_size))
+            return function(model, own_rows(documents), own_rows(ids), images)
+
+        return on_each_device(self, on_rows, *checked_inputs(ids, mask, segment_ids), pixel_values)
+
+    def _outputs(self, documents: Documents, ids: jax.Array, images: ImageTokens | None, drafts: int) -> Outputs:
+        (hidden, *drafted), sown = self.clone().apply(
+            self.variables, ids, drafts, images, documents.position, True, method="predict", mutable="intermediates"
+        )
+        head, position = getattr(self, "head", self.embed), documents.position.ravel()
+
+        def earlier(x: jax.Array, tokens: int) -> jax.Array:
+            """[B T, D]: for each token, the state of so many tokens before it."""
+            return jnp.roll(x.reshape(ids.size, -1), tokens, axis=0)
+
+        def by_next_token(x: jax.Array) -> jax.Array:
+            return documents.restored(x.reshape(ids.shape))[:, 1:]
+
+        logprobs = jnp.where(position > 0, self.run(token_logprobs, earlier(hidden, 1), head, documents.ids.ravel()), 0)
+        mtp_loss = jnp.zeros_like(logprobs)
+        if drafts:
+            distances = range(2, drafts + 2)  # from each draft's state to the token that it predicts
+            states = jnp.stack(list(map(earlier, drafted, distances)), axis=1)
+            teacher, frozen_head = jax.lax.stop_gradient((earlier(hidden, 1), head))
+            divergence = self.run(draft_divergence, teacher, states, frozen_head)
+            mtp_loss = jnp.where(position[:, None] >= jnp.array(distances), divergence, 0).mean(axis=1)
+
+        by_layer = [sown.get("intermediates", {}).get(f"layers_{i}") for i in range(self.config.num_hidden_layers)]
+        routed = [x.reshape(len(ids), -1, x.shape[1])[:, : ids.shape[1]] for x in jax.tree.leaves(by_layer)]
+        router_logits = tuple(map(documents.restored, routed))
+        return Outputs(by_next_token(logprobs), by_next_token(mtp_loss), documents.restored(hidden), router_logits)
 
     def _encode_images(self, ids: jax.Array, pixel_values: Any, image_grid_thw: Any) -> tuple[jax.Array, ImageTokens]:
         if not (vision := self.config.vision):

@@ -15,28 +15,29 @@ from jgdn.pallas import portable
 from jgdn.pallas.activation import Activation
 from jgdn.pallas.hopper import CARDS
 from jgdn.pallas.hopper import experts as hopper
-from jgdn.pallas.linear import gate, matmul
+from jgdn.pallas.linear import gate, matmul, project
 from jgdn.pallas.noise import Noise
 from jgdn.pallas.op import ROUNDED, Candidate, Example, Op, random_like
 from jgdn.pallas.portable import experts as any_card
 from jgdn.pallas.weights import Experts, Mlp
 
 
-def _mlp(x: jax.Array, mlp: Mlp) -> jax.Array:
-    return matmul(gate(matmul(x, mlp.gate_up.dense(x.dtype))), mlp.down.dense(x.dtype)).astype(jnp.float32)
+def apply_mlp(x: jax.Array, mlp: Mlp) -> jax.Array:
+    return project(gate(project(x, mlp.gate_up)), mlp.down).astype(jnp.float32)
 
 
-def _route(x: jax.Array, moe: Experts, top_k: int) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """Each token's experts i32[T, k], their routing weights f32[T, k], and the shared expert's part of the output."""
+def route(x: jax.Array, moe: Experts, top_k: int) -> tuple[jax.Array, jax.Array, jax.Array, jax.Array]:
+    """The router's logits f32[T, E], each token's experts i32[T, k], their routing weights f32[T, k], and the shared
+    expert's part of the output."""
     logits = matmul(x, jnp.concatenate([moe.router, moe.shared_gate]), jnp.float32)
-    best, chosen = lax.top_k(logits[:, :-1], top_k)
-    return chosen, jax.nn.softmax(best), jax.nn.sigmoid(logits[:, -1:]) * _mlp(x, moe.shared)
+    best, chosen = lax.top_k(routed := logits[:, :-1], top_k)
+    return routed, chosen, jax.nn.softmax(best), jax.nn.sigmoid(logits[:, -1:]) * apply_mlp(x, moe.shared)
 
 
 def experts_reference(a: Activation, moe: Experts, live: jax.Array, *, top_k: int) -> jax.Array:
     """Partial sums [splits, T, D], for the tokens of which `live` [T] holds. The others' outputs are unspecified."""
     x, count = a.dense(), len(moe.router)
-    chosen, weights, shared = _route(x, moe, top_k)
+    _, chosen, weights, shared = route(x, moe, top_k)
 
     # Sorted by expert, dead tokens last, the choices are served a tile at a time.
     tile = min(128, max(8, len(x) * top_k // count))
@@ -48,24 +49,11 @@ def experts_reference(a: Activation, moe: Experts, live: jax.Array, *, top_k: in
         start, out = carry
         expert, token, weight = (lax.dynamic_slice_in_dim(column, start, tile) for column in table)
         mine = expert == expert[0]
-        y = _mlp(x[token], jax.tree.map(lambda w: w[expert[0]], moe.routed))
+        y = apply_mlp(x[token], jax.tree.map(lambda w: w[expert[0]], moe.routed))
         return start + mine.sum(), out.at[jnp.where(mine, token, len(x))].add(weight[:, None] * y, mode="drop")
 
     _, out = lax.while_loop(lambda carry: carry[0] < live.sum() * top_k, serve, (jnp.int32(0), shared))
     return out.astype(x.dtype)[None]
-
-
-def differentiable_experts(x: jax.Array, moe: Experts, top_k: int) -> jax.Array:
-    """The same block [T, D], without the loop of unknown length that `jax.grad` cannot go through."""
-    chosen, weights, shared = _route(x, moe, top_k)
-    by_expert = jnp.argsort(chosen.ravel())
-    token, sizes = by_expert // top_k, jnp.bincount(chosen.ravel(), length=len(moe.router))
-
-    def grouped_matmul(rows: jax.Array, weight: Any) -> jax.Array:
-        return lax.ragged_dot(rows, weight.dense(x.dtype).mT, sizes, precision="highest")
-
-    y = grouped_matmul(gate(grouped_matmul(x[token], moe.routed.gate_up)), moe.routed.down)
-    return shared.at[token].add(weights.ravel()[by_expert, None] * y).astype(x.dtype)
 
 
 def _example(noise: Noise, a: Activation, moe: Experts, live: Any) -> Example:

@@ -14,7 +14,7 @@ from jgdn.pallas.hopper import linear as hopper
 from jgdn.pallas.noise import Noise
 from jgdn.pallas.op import ROUNDED, Candidate, Example, Op, random_like
 from jgdn.pallas.portable import linear as any_card
-from jgdn.pallas.weights import Dense, Weight
+from jgdn.pallas.weights import Dense, LowRank, Weight
 
 
 def matmul(x: jax.Array, w: jax.Array, dtype: Any = None) -> jax.Array:
@@ -23,13 +23,20 @@ def matmul(x: jax.Array, w: jax.Array, dtype: Any = None) -> jax.Array:
     return jnp.einsum("...k,nk->...n", x, w.astype(x.dtype), precision=precision, preferred_element_type=dtype)
 
 
+def project(x: jax.Array, w: Weight | LowRank) -> jax.Array:
+    """x Wᵀ. A low-rank update has its own path, since adding it to a bfloat16 weight would round much of it away."""
+    if isinstance(w, LowRank):
+        return project(x, w.base) + matmul(matmul(x, w.a), w.b)
+    return matmul(x, w.dense(x.dtype))
+
+
 def gate(gate_up: jax.Array) -> jax.Array:
     first, second = jnp.split(gate_up.astype(jnp.float32), 2, axis=-1)
     return (jax.nn.silu(first) * second).astype(gate_up.dtype)
 
 
 def linear_reference(a: Activation, w: Weight) -> jax.Array:
-    return matmul(a.dense(), w.dense(a.dtype))
+    return project(a.dense(), w)
 
 
 def output_projection_reference(a: Activation, w: Weight) -> jax.Array:

@@ -84,6 +84,23 @@ class TwoBit(struct.PyTreeNode):
 Weight = Dense | BlockFP8 | Grouped
 
 
+class LowRank(struct.PyTreeNode):
+    """A weight with a LoRA adapter's update: base + b a. Only the ops' references take it."""
+
+    base: Weight
+    a: Any  # [..., rank, in]
+    b: Any  # [..., out, rank]
+
+    takes_fp8: ClassVar[bool] = False
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.base.shape
+
+    def dense(self, dtype: Any) -> jax.Array:
+        return (self.base.dense(jnp.float32) + jnp.matmul(self.b, self.a, precision="highest")).astype(dtype)
+
+
 def typed(param: Any) -> Weight:
     """In a parameter tree a dense weight is a bare array, as the tools of JAX's users expect."""
     return param if isinstance(param, Weight) else Dense(param)

@@ -11,13 +11,14 @@ import pytest
 from jgdn.pallas.activation import Activation
 from jgdn.pallas.common.expert_routing import Tokens, choose
 from jgdn.pallas.common.expert_sort import Tiles, dispatch
-from jgdn.pallas.experts import differentiable_experts, experts, experts_reference
+from jgdn.pallas.experts import experts, experts_reference
 from jgdn.pallas.hopper import deterministic
 from jgdn.pallas.hopper.experts import experts as experts_kernel
 from jgdn.pallas.hopper.matmul import matmul
 from jgdn.pallas.hopper.pipeline import Operands, Tiling
 from jgdn.pallas.noise import Noise
 from jgdn.pallas.op import random_like
+from jgdn.pallas.sequences import experts_sequences_reference
 from jgdn.pallas.weights import BlockFP8, Experts
 from scripts.bench.kernels.experts import abstract_experts
 from tests.pallas.conftest import lower_for_cuda, needs_mosaic, relative_error, run_kernel, start_up_error, unmet
@@ -71,7 +72,7 @@ def test_reference_follows_the_definition(shape, fp8):
 
 def test_the_differentiable_form_follows_the_definition():
     def op(a, moe, live, top_k):
-        return differentiable_experts(a.values, moe, top_k)
+        return experts_sequences_reference(a.values, moe, top_k=top_k)[0]
 
     compare(lambda f, *args: jax.jit(f)(*args), op, (6, 24, 8), False, 40, [*range(40)], 2, np.float32, 1e-5, False)
 
