@@ -7,14 +7,22 @@ from jgdn.engine.results import Completion, Token
 from jgdn.errors import EngineError, RequestError
 
 if TYPE_CHECKING:
+    from jgdn.checkpoint.adapter import Adapter
     from jgdn.checkpoint.load import load
+    from jgdn.checkpoint.save import save
     from jgdn.engine.engine import Engine
     from jgdn.engine.oneshot import generate
 
-__all__ = ["Completion", "Engine", "EngineError", "RequestError", "Token", "generate", "load"]
+__all__ = ["Adapter", "Completion", "Engine", "EngineError", "RequestError", "Token", "generate", "load", "save"]
 
 # These bring in jax, which the tokenizer, the scheduler and a command's --help do without.
-_LAZY = {"Engine": "jgdn.engine.engine", "generate": "jgdn.engine.oneshot", "load": "jgdn.checkpoint.load"}
+_LAZY = {
+    "Engine": "jgdn.engine.engine",
+    "generate": "jgdn.engine.oneshot",
+    "load": "jgdn.checkpoint.load",
+    "save": "jgdn.checkpoint.save",
+    "Adapter": "jgdn.checkpoint.adapter",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -44,12 +44,15 @@ class Checkpoint:
             return dummy.generate(self.config, dtypes, mesh)
         return stream.load(dtypes, self.matrices, mesh)
 
-    def dense(self, dtype: DTypeLike) -> Params:
-        """The parameter tree of plain arrays, on no device in particular. Quantised weights are dequantised."""
+    def unplaced(self, dtypes: stream.Dtypes) -> Params:
+        """The parameter tree in these types, on no device in particular."""
         assert self.matrices is not None
-        dtypes = {p: FLOAT32 if p.kind is Kind.SMALL else np.dtype(dtype) for p in parameters(self.config)}
         params = stream.load(dtypes, self.matrices, sharding.make_mesh(1))
         return jax.tree.map(lambda x: x.addressable_data(0), params)
+
+    def plain(self, dtype: DTypeLike) -> stream.Dtypes:
+        """The types in which every parameter is a plain array. Quantised weights are dequantised."""
+        return {p: FLOAT32 if p.kind is Kind.SMALL else np.dtype(dtype) for p in parameters(self.config)}
 
     def dtypes(self, dtype: DTypeLike | None, quantization: str | None, devices: int, mtp: bool) -> stream.Dtypes:
         """The type that each parameter is loaded in. A `dtype` of None keeps the types on disk."""

@@ -5,16 +5,11 @@ TensorStore, its storage layer, a slab at a time. `converted.py` describes the r
 """
 
 import argparse
-import contextlib
 import logging
-import os
-import secrets
 import shutil
-import signal
 import sys
-import threading
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -30,9 +25,9 @@ from safetensors.numpy import save_file
 
 from jgdn.checkpoint import stream
 from jgdn.checkpoint.converted import MANIFEST, PARAMS, ZARR_DTYPES, Manifest, stored_paths
-from jgdn.checkpoint.errors import CheckpointError
 from jgdn.checkpoint.locate import SMALL_FILES
 from jgdn.checkpoint.opening import Name, open_checkpoint
+from jgdn.checkpoint.staging import new_folder, require_space, staging_folder
 from jgdn.checkpoint.stored import Matrix
 from jgdn.checkpoint.vision import TOWER_FILE, Tower, open_tower
 from jgdn.model import sharding
@@ -40,14 +35,11 @@ from jgdn.model.parameter import KeyPath, Parameter
 from jgdn.pallas.grouped import Grouped, Scheme
 
 _WRITES_IN_FLIGHT = 4
-_FATAL_SIGNALS = ("SIGHUP", "SIGINT", "SIGQUIT", "SIGTERM", "SIGUSR1", "SIGUSR2", "SIGALRM", "SIGXCPU")
 
 
 def convert(source: Name, destination: Name, *, quantization: str | None = None, mtp_model: Name | None = None) -> Path:
     """Writes `destination` whole or not at all."""
-    target = Path(os.path.expanduser(destination))
-    if os.path.lexists(target):
-        raise CheckpointError(f"{target} exists already, and is not overwritten. Remove it or choose another name.")
+    target = new_folder(destination)
     checkpoint = open_checkpoint(source, mtp_model=mtp_model, kv_scales=True)
     dtypes = checkpoint.dtypes(None, quantization, devices=1, mtp=True)
     config, folder = checkpoint.config, checkpoint.folder
@@ -58,11 +50,8 @@ def convert(source: Name, destination: Name, *, quantization: str | None = None,
     grouped = {".".join(p.path): " ".join([s.code.name, *_fields(s.abstract(p.shape))]) for p, s in schemes.items()}
     manifest = Manifest(2 if grouped else 1, config.mtp, config.tie_word_embeddings, grouped, config.kv_scales)
 
-    target.parent.mkdir(parents=True, exist_ok=True)
-    needed = stream.size_in_bytes(dtypes) + sum(tensor.nbytes for tensor in vision.values())
-    if needed > (free := shutil.disk_usage(target.parent).free):
-        raise CheckpointError(f"{target} needs {needed / 1e9:.1f} GB, and its disk has {free / 1e9:.1f} GB free")
-    with _staging_folder(target) as (staging, signals):
+    require_space(target, stream.size_in_bytes(dtypes) + sum(tensor.nbytes for tensor in vision.values()))
+    with staging_folder(target) as (staging, signals):
         _write_params(checkpoint.matrices, dtypes, staging / PARAMS, signals)
         for file in (file for pattern in SMALL_FILES for file in folder.glob(pattern) if file.is_file()):
             shutil.copyfile(file, staging / file.name)
@@ -70,33 +59,6 @@ def convert(source: Name, destination: Name, *, quantization: str | None = None,
             save_file(vision, staging / TOWER_FILE)
         (staging / MANIFEST).write_bytes(msgspec.json.format(msgspec.json.encode(manifest)) + b"\n")
     return target
-
-
-@contextlib.contextmanager
-def _staging_folder(target: Path) -> Iterator[tuple[Path, list[int]]]:
-    """A hidden folder beside `target`, which becomes `target` if the block finishes and is otherwise removed.
-
-    A signal that would end the process is held back until then, so that no thread is writing while the folder is
-    removed. The block is given the list of those received, and should stop soon once it has any.
-    """
-    staging = target.absolute().with_name(f".{target.name}.partial-{secrets.token_hex(4)}")
-    received: list[int] = []
-    previous = {}
-    for number in (signal.Signals[name] for name in _FATAL_SIGNALS):
-        is_fatal = signal.getsignal(number) in (signal.SIG_DFL, signal.default_int_handler)  # not so under nohup
-        if is_fatal and threading.current_thread() is threading.main_thread():
-            previous[number] = signal.signal(number, lambda number, _: received.append(number))
-    try:
-        staging.mkdir()
-        yield staging, received
-        if not received:
-            staging.rename(target)  # fails if something has been put there since
-    finally:
-        shutil.rmtree(staging, ignore_errors=True)
-        for number, handler in previous.items():
-            signal.signal(number, handler)
-        if received:
-            signal.raise_signal(received[0])
 
 
 def _fields(weight: Grouped) -> list[str]:

@@ -50,7 +50,7 @@ class Inventory:
         # Some packers give every module a bias, of zeros.
         if quantised and "bias" in own and not own.peek("bias").whole().any():
             del self.left[f"{module}.bias"]
-        return quantised or self.take(f"{module}.weight", *shape)
+        return replace(quantised, name=f"{own.name}.weight") if quantised else self.take(f"{module}.weight", *shape)
 
     def take(self, name: str, *shape: int) -> Tensor:
         """A plain or block FP8 tensor. A fault is only noted, so that `close` can report them all."""

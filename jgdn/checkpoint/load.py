@@ -1,27 +1,90 @@
 """`jgdn.load`: a checkpoint as a Flax module and its parameters."""
 
 import os
+from dataclasses import replace
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import AxisType, Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
 from jax.typing import DTypeLike
 
+from jgdn.checkpoint import stream
+from jgdn.checkpoint.checkpoint import Checkpoint
 from jgdn.checkpoint.opening import open_checkpoint
 from jgdn.checkpoint.vision import Tower, open_tower
+from jgdn.model import sharding
 from jgdn.model.architectures import model_class
-from jgdn.model.parameter import Params
+from jgdn.model.config import FP8_BLOCK
+from jgdn.model.parameter import ROWS, Kind, Parameter, Params, Section, is_fp8
 from jgdn.model.transformer import Transformer
+from jgdn.pallas.grouped import Scheme
+
+FSDP = "fsdp"  # the mesh axis that parameters are sharded over
 
 
-def load(model: str | os.PathLike[str] = "demo", *, dtype: DTypeLike = "auto") -> tuple[Transformer, Params]:
-    """The Flax module and the parameters of "demo", a folder or a hub id. `auto` is bfloat16, or float32 on a CPU."""
-    if isinstance(dtype, str) and dtype == "auto":
-        dtype = jnp.float32 if jax.default_backend() == "cpu" else jnp.bfloat16
-    if dtype not in ("bfloat16", "float32", jnp.bfloat16, jnp.float32, np.float32):
-        raise ValueError(f"dtype must be one of auto, bfloat16, float32, not {dtype!r}")
-    checkpoint = open_checkpoint(model)
-    config, params = checkpoint.config, checkpoint.dense(dtype)
+def load(
+    model: str | os.PathLike[str] = "demo",
+    *,
+    dtype: DTypeLike = "auto",
+    param_dtype: DTypeLike = "auto",
+    quantization: str | None = None,
+    mesh: Mesh | None = None,
+) -> tuple[Transformer, Params]:
+    """The Flax module and the parameters of "demo", a folder or a hub id.
+
+    `dtype` is that of the activations: `auto` is bfloat16, or float32 on a CPU. `param_dtype` is that of the matrices:
+    `auto` is `dtype` if one is given, and else float32, since bfloat16 would lose an optimiser's small updates.
+    Quantised weights are dequantised, unless `quantization` is "auto" to keep them or "fp8" or "int4" to round them.
+    The large matrices are sharded over the `mesh`'s axis "fsdp", and copied along its other axes.
+    """
+    param_dtype = float_type("param_dtype", param_dtype, float_type("dtype", dtype, jnp.float32))
+    dtype = float_type("dtype", dtype, jnp.float32 if jax.default_backend() == "cpu" else jnp.bfloat16)
+    if mesh is not None and mesh.is_multi_process:
+        raise ValueError("mesh has devices of other processes, and jgdn.load reads only for this one's")
+    rounding = None if quantization == "auto" else quantization
+    checkpoint = open_checkpoint(model, quantization=rounding)
+    dtypes = checkpoint.dtypes(param_dtype, rounding, 1, mtp=True) if quantization else checkpoint.plain(param_dtype)
+    config = checkpoint.config
+    params = checkpoint.unplaced(dtypes) if mesh is None else _on_mesh(checkpoint, dtypes, mesh)
     if isinstance(tower := open_tower(checkpoint.folder, config), Tower):
-        config, params = tower.config, params | {"visual": tower.load(dtype)}
-    return model_class(config)(config, jnp.dtype(dtype)), params
+        config, params["visual"] = (
+            tower.config,
+            tower.load(param_dtype, None if mesh is None else NamedSharding(mesh, P())),
+        )
+    return model_class(config)(config, dtype, param_dtype=param_dtype), params
+
+
+def float_type(name: str, given: DTypeLike, auto: DTypeLike) -> np.dtype:
+    """The type that the argument `name` asks for."""
+    if isinstance(given, str) and given == "auto":
+        return jnp.dtype(auto)
+    if given not in ("bfloat16", "float32", jnp.bfloat16, jnp.float32, np.float32):
+        raise ValueError(f"{name} must be one of auto, bfloat16, float32, not {given!r}")
+    return jnp.dtype(given)
+
+
+def _on_mesh(checkpoint: Checkpoint, dtypes: stream.Dtypes, mesh: Mesh) -> Params:
+    """Each device of one line along "fsdp" reads its own rows, and the other lines copy theirs from that one."""
+    assert checkpoint.matrices is not None
+    devices = np.ravel(mesh.devices[tuple(slice(None) if axis == FSDP else 0 for axis in mesh.axis_names)])
+    line = Mesh(devices, (sharding.AXIS,), axis_types=(AxisType.Auto,))
+    with jax.set_mesh(None):  # the caller's mesh is not that of these arrays
+        params = stream.load({_by_rows(p, t, line.size): t for p, t in dtypes.items()}, checkpoint.matrices, line)
+
+    def placed(array: jax.Array) -> jax.Array:
+        spec = P(*(axis and FSDP for axis in array.sharding.spec)) if line.size > 1 else P()
+        return jax.device_put(array, NamedSharding(mesh, spec))
+
+    return jax.tree.map(placed, params)
+
+
+def _by_rows(parameter: Parameter, dtype: Any, devices: int) -> Parameter:
+    """The same parameter, split into equal runs of rows if it is large and they divide evenly."""
+    shares_order = isinstance(dtype, Scheme) and dtype.order  # GPTQ's activation order, which has no rows
+    unit = FP8_BLOCK if is_fp8(dtype) else 1
+    if parameter.kind in (Kind.SMALL, Kind.MATRIX) or shares_order or parameter.shape[ROWS] % (devices * unit):
+        return replace(parameter, split=None)
+    return replace(parameter, split=ROWS, sections=(Section("", parameter.shape[ROWS]),))

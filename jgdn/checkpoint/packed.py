@@ -27,6 +27,7 @@ class Packed:
     factor: Reader | None = None  # f32[rows, 1]
     order: np.ndarray | None = None  # i32[matrices, in]
     prepacked: bool = False  # `weights` gives words, sorted and packed as the device holds them
+    name: str = ""  # of the tensor that would hold it unquantised
 
     dtype: ClassVar[np.dtype] = FLOAT32  # holds all of its values
 

@@ -84,6 +84,12 @@ class Tower:
         assert self.matrices
         return {name: matrix.whole().reshape(matrix.ranges[0].tensor.shape) for name, matrix in self.matrices.items()}
 
+    def by_parameter(self) -> dict[tuple[str, ...], Matrix]:
+        """Where each of its parameters is stored."""
+        assert self.matrices
+        stored, paths = self.matrices, flatten_dict(self.abstract(jnp.float32))
+        return {path: Matrix([each for name in self._names(path) for each in stored[name].ranges]) for path in paths}
+
     def _names(self, path: tuple[str, ...]) -> list[str]:
         """The tensors that a parameter is made of. It is named as they are, with _ for each dot. Blocks are stacked."""
         name = re.sub("_(?!embed|fc)", ".", path[-1])

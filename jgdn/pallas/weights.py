@@ -87,7 +87,7 @@ Weight = Dense | BlockFP8 | Grouped
 class LowRank(struct.PyTreeNode):
     """A weight with a LoRA adapter's update: base + b a. Only the ops' references take it."""
 
-    base: Weight
+    base: "Weight | LowRank"
     a: Any  # [..., rank, in]
     b: Any  # [..., out, rank]
 

@@ -159,9 +159,7 @@ def test_experts_slabs_devices_and_conversion_keep_the_values(q, tmp_path, monke
     assert held(params["layers_0"]["moe"]["down"]) == kept
     assert_logits_match_transformers(q, folder, twin, on_device(params))
     assert_stands_for(on_device(params), on_device(load(twin)))
-    jax.tree.map(
-        lambda a, b: np.testing.assert_allclose(a, b, rtol=1e-6), open_checkpoint(folder).dense("float32"), load(twin)
-    )
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, rtol=1e-6), jgdn.load(folder)[1], load(twin))
 
     converted = convert(folder, tmp_path / "converted")
     assert json.loads((converted / "jgdn.json").read_text())["format_version"] == 2

@@ -10,10 +10,11 @@ import optax
 import pytest
 
 import jgdn
+from jgdn.checkpoint.stored import Matrix
 from jgdn.model.config import DELTA
 from jgdn.pallas import sequences
 from jgdn.pallas.weights import Dense, Experts, Mlp
-from tests.checkpoints import TWO_LAYERS, write_checkpoint
+from tests.checkpoints import BLOCK_SHAPE, TWO_LAYERS, write_checkpoint
 
 LENGTHS = [70, 1, 2, 55, 64, 85]  # they end within blocks and on their edges, and one spans two chunks of queries
 IDS = np.random.default_rng(0).integers(0, 512, (1, sum(LENGTHS)))
@@ -140,3 +141,73 @@ def test_experts_cost_at_most_twice_the_chosen_ones_and_drop_no_token(favourite)
     assert_close(compiled(x, moe)[0], np.einsum("ti,tdi->td", gate / (1 + np.exp(-gate)) * up, down[chosen]))
     assert (np.mean(chosen == 5) > 0.95) == bool(favourite)
     assert 1 < compiled.cost_analysis()["flops"] / (2 * tokens * (gate_up[0].size + down[0].size)) < 2.5
+
+
+def test_parameters_keep_small_updates_unless_bfloat16_is_asked_for(folder):
+    def moved(**types):
+        model, params = jgdn.load(folder, **types)
+        optimizer, matrix = optax.adamw(1e-5), params["embed"]
+        updates = optimizer.update(jnp.ones_like(matrix), optimizer.init(matrix), matrix)[0]
+        assert jax.eval_shape(model.init, jax.random.key(0), IDS[:, :1])["params"]["embed"].dtype == matrix.dtype
+        return model.dtype, np.mean(optax.apply_updates(matrix, updates) != matrix)
+
+    assert moved(dtype="bfloat16", param_dtype="float32") == (jnp.bfloat16, 1)
+    assert moved(dtype="bfloat16")[1] < 0.2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("axes", [{"data": 2}, {"data": 2, "fsdp": 2}], ids=str)
+def test_several_devices_give_one_devices_outputs_and_gradients(folder, loaded, monkeypatch, axes):
+    mesh, read, reads = jax.make_mesh(tuple(axes.values()), tuple(axes)), Matrix.read, []
+    monkeypatch.setattr(Matrix, "read", lambda self, rows, dtype: reads.append(len(rows)) or read(self, rows, dtype))
+    model, params = jgdn.load(folder, mesh=mesh)
+    shards = axes.get("fsdp", 1)
+    assert params["embed"].addressable_data(1).shape == (512 // shards, 48) and max(reads) == 512 // shards
+
+    ids, segments = (x[0, :200].reshape(4, 50) for x in (IDS, SEGMENTS))
+    batch = ids, ids % 7 > 0, segments
+    placed = jax.device_put(batch, jax.NamedSharding(mesh, jax.P("data"))) if shards == 1 else batch
+    gradients, out = with_gradients(model)(params, *placed)
+    assert_close((gradients, out), with_gradients(loaded[0])(loaded[1], *batch))
+    assert out.logprobs.addressable_data(0).shape == (4 // mesh.size, 49)
+    for gradient, parameter in zip(jax.tree.leaves(gradients), jax.tree.leaves(params), strict=True):
+        assert gradient.sharding.is_equivalent_to(parameter.sharding, parameter.ndim)
+
+
+@pytest.mark.slow
+def test_an_adapter_trains_over_a_sharded_quantised_base_with_a_batch_that_does_not_divide(tmp_path):
+    base = write_checkpoint(tmp_path, mtp=False, **BLOCK_SHAPE, **TWO_LAYERS)
+
+    def gradients(mesh):
+        model, params = jgdn.load(base, quantization="int4", mesh=mesh)
+        assert len(params["layers_0"]["mlp"]["gate_up"].q.addressable_data(0)) == (256 if mesh else 512)
+
+        def loss(adapter, params):
+            return model.apply({"params": adapter.apply(params)}, IDS[:, :20], method="logprobs").sum()
+
+        return jax.jit(jax.value_and_grad(loss))(jgdn.Adapter.new(base), params)
+
+    assert_close(gradients(jax.make_mesh((2,), ("fsdp",))), gradients(None))
+
+
+@pytest.mark.slow
+def test_images_and_packing_on_two_devices(tmp_path):
+    pytest.importorskip("torch")
+    from PIL import Image
+
+    from tests import vision
+
+    folder, rng = vision.save(vision.build(), tmp_path), np.random.default_rng(0)
+    pictures = [Image.fromarray(rng.integers(0, 256, size, np.uint8)) for size in [(24, 32, 3), (32, 24, 3)]]
+    (first, a), (second, b) = (vision.inputs([{"role": "user", "content": [{"image": x}]}]) for x in pictures)
+    pixels = {name: np.concatenate([a[name], b[name]]) for name in a}
+
+    def logprobs(ids, mesh=None, **keywords):
+        model, params = jgdn.load(folder, mesh=mesh)
+        return np.asarray(
+            jax.jit(partial(model.apply, method="logprobs", **pixels, **keywords))({"params": params}, ids)
+        )
+
+    apart = logprobs(np.array([first, second]), jax.make_mesh((2,), ("fsdp",)))
+    packed = logprobs(np.array([first + second]), segment_ids=np.repeat([[0, 1]], len(first), axis=1))
+    assert_close(packed[0], np.concatenate([apart[0], [0], apart[1]]))
