@@ -6,7 +6,6 @@ TensorStore, its storage layer, a slab at a time. `converted.py` describes the r
 
 import argparse
 import logging
-import shutil
 import sys
 from collections import deque
 from collections.abc import Sequence
@@ -25,7 +24,7 @@ from safetensors.numpy import save_file
 
 from jgdn.checkpoint import stream
 from jgdn.checkpoint.converted import MANIFEST, PARAMS, ZARR_DTYPES, Manifest, stored_paths
-from jgdn.checkpoint.locate import SMALL_FILES
+from jgdn.checkpoint.locate import copy_small_files
 from jgdn.checkpoint.opening import Name, open_checkpoint
 from jgdn.checkpoint.staging import new_folder, require_space, staging_folder
 from jgdn.checkpoint.stored import Matrix
@@ -53,8 +52,7 @@ def convert(source: Name, destination: Name, *, quantization: str | None = None,
     require_space(target, stream.size_in_bytes(dtypes) + sum(tensor.nbytes for tensor in vision.values()))
     with staging_folder(target) as (staging, signals):
         _write_params(checkpoint.matrices, dtypes, staging / PARAMS, signals)
-        for file in (file for pattern in SMALL_FILES for file in folder.glob(pattern) if file.is_file()):
-            shutil.copyfile(file, staging / file.name)
+        copy_small_files(folder, staging)
         if vision:
             save_file(vision, staging / TOWER_FILE)
         (staging / MANIFEST).write_bytes(msgspec.json.format(msgspec.json.encode(manifest)) + b"\n")

@@ -2,12 +2,15 @@
 
 import os
 import re
+import shutil
+from collections.abc import Collection
 from pathlib import Path
 
 from jgdn.checkpoint.converted import MANIFEST, PARAMS
 from jgdn.checkpoint.errors import CheckpointError
 from jgdn.checkpoint.formats.config import SETTINGS_FILES
 from jgdn.checkpoint.safetensors import INDEX, is_mtp, read_index
+from jgdn.common.tokenizer_files import TOKENIZER_FILES
 
 DEMO = Path(__file__).parent.parent / "demo"
 
@@ -18,12 +21,7 @@ SMALL_FILES = (
     "preprocessor_config.json",
     "video_preprocessor_config.json",
     "processor_config.json",
-    "tokenizer*.json",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "vocab.json",
-    "merges.txt",
-    "chat_template.*",
+    *TOKENIZER_FILES,
     "LICENSE*",
     *SETTINGS_FILES,
 )
@@ -51,6 +49,14 @@ def locate(model: str | os.PathLike[str], revision: str | None = None) -> tuple[
     repo = name.rstrip("/")
     failure = f"There is no folder {repo}, and the hub did not give it"
     return _download(repo, revision, [*SMALL_FILES, INDEX, MANIFEST], failure), repo
+
+
+def copy_small_files(folder: Path, destination: Path, without: Collection[str] = ()) -> None:
+    """Copies a checkpoint's configs, tokenizer and licence, each to its own place in `destination`."""
+    patterns = [pattern for pattern in SMALL_FILES if pattern not in without]
+    for file in {file for pattern in patterns for file in folder.glob(pattern) if file.is_file()}:
+        (copy := destination / file.relative_to(folder)).parent.mkdir(exist_ok=True)
+        shutil.copyfile(file, copy)
 
 
 def download_weights(folder: Path, repo: str, revision: str | None = None, *, only_mtp: bool = False) -> None:

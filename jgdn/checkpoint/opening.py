@@ -15,6 +15,7 @@ from jgdn.checkpoint.errors import CheckpointError, first_few
 from jgdn.checkpoint.formats.config import QuantConfig, read_quant_config
 from jgdn.checkpoint.locate import download_weights, locate
 from jgdn.checkpoint.stored import Matrix
+from jgdn.common.tokenizer_files import vocabulary_files
 from jgdn.model import sharding
 from jgdn.model.architectures import parameters
 from jgdn.model.config import SHAPES, ModelConfig
@@ -60,7 +61,7 @@ def open_checkpoint(
     checkpoint = Checkpoint(config, folder, end_tokens, settings.read_sampling_defaults(folder), quant=quant)
     quantisable = sharding.why_indivisible(config, 1, quantized=True) is None
     if load_format == "dummy":
-        with_tokenizer = folder if (folder / "tokenizer.json").exists() else None
+        with_tokenizer = folder if vocabulary_files(folder) else None
         like = {8: "fp8", 4: "int4"}.get(quant.bits) if quantisable else None
         return replace(checkpoint, folder=with_tokenizer, quantized=like)
 

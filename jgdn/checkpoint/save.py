@@ -25,7 +25,7 @@ from jgdn.checkpoint.checkpoint import Checkpoint
 from jgdn.checkpoint.errors import CheckpointError, first_few
 from jgdn.checkpoint.formats.config import SETTINGS_FILES
 from jgdn.checkpoint.load import float_type
-from jgdn.checkpoint.locate import SMALL_FILES
+from jgdn.checkpoint.locate import copy_small_files
 from jgdn.checkpoint.opening import Name, open_checkpoint
 from jgdn.checkpoint.packed import Packed
 from jgdn.checkpoint.staging import new_folder, require_space, staging_folder
@@ -183,10 +183,7 @@ def _files(outputs: Mapping[str, _Output]) -> dict[str, list[str]]:
 
 def _copy_small_files(base: Path, folder: Path, dtype: np.dtype | None) -> None:
     """The tokenizer and the configs, without their word of quantisation."""
-    for file in (file for pattern in SMALL_FILES if pattern not in SETTINGS_FILES for file in base.glob(pattern)):
-        if file.is_file():
-            (copy := folder / file.relative_to(base)).parent.mkdir(exist_ok=True)
-            shutil.copyfile(file, copy)
+    copy_small_files(base, folder, without=SETTINGS_FILES)
     config = settings.read_json(base / "config.json")
     for scope in (config, config.get("text_config") or {}, config.get("vision_config") or {}):
         for name in ("quantization_config", "compression_config"):

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from jgdn.checkpoint.locate import locate
+from jgdn.common.tokenizer_files import vocabulary_files
 from jgdn.engine.engine import Engine
 from jgdn.engine.options import Options
 from jgdn.engine.prompts import Prompt
@@ -44,5 +45,6 @@ def _identity(name: str | os.PathLike[str], revision: str | None = None) -> obje
                 return path
         files = [path] if path.is_file() else sorted(path.iterdir())
         stats = [file.stat() for file in files if file == path or file.suffix in (".json", ".safetensors", ".jinja")]
+        stats += [file.stat() for file in vocabulary_files(path)]
         return [(stat.st_dev, stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for stat in stats]
     return None

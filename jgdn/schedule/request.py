@@ -23,6 +23,7 @@ class Limits(NamedTuple):
     end_tokens: tuple[int, ...]
     think_tags: tuple[int, int] | None = None  # the tokens that open and close the thinking
     message_start: int | None = None
+    own_turns: int = 0  # messages that the chat format writes before the caller's first
 
     def ends_in_thinking(self, prompt: Sequence[int] | np.ndarray) -> bool:
         """Whether the prompt's last message leaves a thinking block open, so that the reply starts inside it."""

@@ -248,7 +248,7 @@ class Scheduler:
         self.running.append(request)
         self._admitted.append(request)
         request.pages, request.prefilled, request.prefill_end = np.concatenate([whole, fresh]), position, request.length
-        request.marks = self._marks(request.tokens, position, request.length - 1 if request.is_followed else parted)
+        request.marks = self._marks(request, position, request.length - 1 if request.is_followed else parted)
         if not request.has_started:
             request.queue_seconds = time.monotonic() - request.origin.arrived
             request.cached_tokens, request.keeps_replies = position, bool(snapshot and snapshot.ends_reply)
@@ -257,15 +257,16 @@ class Scheduler:
             self.stats.prefix_cache_hits += position
         return True
 
-    def _marks(self, tokens: np.ndarray, position: int, parted: int) -> list[tuple[int, Use]]:
+    def _marks(self, request: Request, position: int, parted: int) -> list[tuple[int, Use]]:
         """Where later prompts are likely to leave this one, the likeliest first. The first is its last message
         boundary, since a history often comes back without the reply's thinking."""
         if self.cache is None:
             return []
+        tokens, first = request.tokens, request.limits.own_turns  # the index of the caller's first message
         starts = np.flatnonzero(tokens == self.message_start).tolist() if self.message_start is not None else []
         last, stretch = starts[-1] if len(starts) > 1 else len(tokens) - 1, self.cache.stretch
         # A conversation parts from its last turn just after where it resumes, which is worth no snapshot.
-        forks = [*starts[1:2], *[parted] * (not position or parted >= position + 2 * BLOCK)]
+        forks = [*starts[first + 1 : 0 : -1], *[parted] * (not position or parted >= position + 2 * BLOCK)]
         waypoints = range(round_up(position + stretch // 2, stretch), last - stretch // 2, stretch)
         marks = [(last, Use.TURN), *((mark, Use.FORK) for mark in forks), *((mark, Use.WAYPOINT) for mark in waypoints)]
         return [(mark, use) for mark, use in marks if mark >= position + BLOCK]

@@ -1,1 +1,1 @@
-"""Text in and out: the tokenizer, the chat template, grammars, and the parts of a reply. No jax here."""
+"""Text in and out: the tokenizer, chat formats, grammars, and the parts of a reply. No jax here."""

@@ -16,7 +16,7 @@ from jgdn.text import image_files
 from jgdn.text.documents import DocumentReader, Room
 from jgdn.text.history import Attachment, Mixed
 from jgdn.text.images import MAX_PROMPT_PIXELS, ImageReader
-from jgdn.text.messages import Source, joined, piece_of
+from jgdn.text.messages import Source, as_parts, piece_of
 from jgdn.text.tokenizer import Tokenizer
 
 T = TypeVar("T")
@@ -106,7 +106,7 @@ class AttachmentReader:
                 yield piece.source if isinstance(piece, _Media) else piece
 
         return [
-            {**message, "content": joined([each for piece in message["content"] for each in shown(piece)], "")}
+            {**message, "content": as_parts(each for piece in message["content"] for each in shown(piece))}
             if isinstance(message["content"], Mixed)
             else message
             for message in messages

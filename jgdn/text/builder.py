@@ -99,7 +99,8 @@ class RequestBuilder:
     def limits(self) -> Limits:
         added = self.tokenizer.added
         think_tags = (added[THINK], added[END_THINK]) if THINK in added and END_THINK in added else None
-        return Limits(self.max_model_len, self.vocab_size, self.end_tokens, think_tags, self.tokenizer.message_start)
+        messages = self.tokenizer.message_start, self.tokenizer.own_turns
+        return Limits(self.max_model_len, self.vocab_size, self.end_tokens, think_tags, *messages)
 
     @property
     def max_prompt_tokens(self) -> int:
@@ -132,11 +133,10 @@ class RequestBuilder:
         params = self._params(fields | {"thinking_token_budget": None})
         options, (whole, decode_images) = self.encode_messages(conversation, fields, self._max_encoded(params))
         ids = self._truncated(whole, params)
-        template, thinking = self.tokenizer.template, self.limits.ends_in_thinking(ids)
-        assert template  # or the messages would have been refused
-        if use.tools and template.tool_format is None:
+        chat_format, thinking = self.tokenizer.chat_format, self.limits.ends_in_thinking(ids)
+        if use.tools and chat_format.tool_format is None:
             raise RequestError("This model's chat template has no format for tool calls.", "tools")
-        format = grammar_format(fields, answer, use, template.tool_format, thinking=thinking)
+        format = grammar_format(fields, answer, use, chat_format.tool_format, thinking=thinking)
 
         # A model without the tags has no thinking to limit.
         params = params.changed(thinking_token_budget=options.budget if self.limits.think_tags else None)
@@ -147,17 +147,18 @@ class RequestBuilder:
             params = params.changed(logit_bias=params.logit_bias | {added[TOOL_CALL]: -MAX_BIAS})
 
         constrained = {"verbatim": answer is not None, "exact": format is not None}
-        new_parser = partial(ReplyParser, thinking=thinking, use=use, end_think=added.get(END_THINK), **constrained)
+        new_parser = partial(chat_format.parser, added, thinking=thinking, use=use, **constrained)
         images = decode_images(params.cache_salt, self.abandoned)  # last, since it is the costly part
         if images and len(ids) < len(whole):
             raise RequestError("truncate_prompt_tokens cannot shorten a prompt with images.", "truncate_prompt_tokens")
-        warnings = [*options.warnings(template, thinking), *warnings_of(conversation.left_out)]
+        warnings = [*chat_format.warnings(options, thinking), *warnings_of(conversation.left_out)]
         reply = new_parser, options.shown, warnings, restriction
         return GenerationRequest(np.array(ids, np.int32), params, format, images, *reply, caller=self.caller)
 
     def encode_messages(self, chat: Conversation, fields: Json, most: int) -> tuple[ChatOptions, EncodedChat]:
         """Its options, and its token ids, which are cut short once there are more than `most`."""
         options = ChatOptions.of(fields, {**self.template_defaults, **chat.template_defaults})
+        self.tokenizer.chat_format.check(options)
         variables = ({"tools": list(chat.tools)} if chat.tools else {}) | options.variables
         tokenizer = self.tokenizer.caching(scope := repr((self.cache_scope, fields.get("cache_salt"))))
         reader = AttachmentReader(

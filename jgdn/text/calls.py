@@ -40,7 +40,7 @@ class Head:
 
 
 class CallReader:
-    """Parses tool calls. `exact` says that a grammar enforces their syntax, so no mistake needs repairing."""
+    """Parses tool calls. `exact` says that their syntax can be relied on, so no mistake in a value is repaired."""
 
     def __init__(self, read: Reader, use: ToolUse, *, exact: bool) -> None:
         self._read, self._tools, self._exact = read, use.tools, exact
@@ -138,29 +138,37 @@ class CallReader:
     def _value(self, tool: Tool, given: set[str], emit: Emit) -> Parsing[bool]:
         """A value less one newline at each end. The tag that ends it is left unread."""
         read = self._read
-        on_own_lines = bool((yield from read.take("\n", "\r\n")))
-        newline, at_line_start = "", on_own_lines
+        first = yield from read.take("\n", "\r\n")
+        on_own_lines, newlines = bool(first), ("\r\n", "\n") if first == "\r\n" else ("\n",)
+        held, at_line_start = "", on_own_lines  # what is held may be the last newline
 
         def add(text: str) -> None:
-            nonlocal newline, at_line_start
+            nonlocal held, at_line_start
             if text:
-                emit(newline + text.removesuffix("\n"))
-                at_line_start = text.endswith("\n")
-                newline = "\n" if at_line_start else ""
+                text, at_line_start = held + text, text.endswith("\n")
+                body = text.removesuffix("\n").removesuffix("\r" if first == "\r\n" else "")
+                emit(body)
+                held = text[len(body) :]
 
         while tag := (yield from read.until(_IN_VALUE, add)):
             in_place = at_line_start or not on_own_lines
-            if (yield from read.look(self._ends_value(tag, in_place, tool, given))):
+            ends = (
+                self._closes(tag, in_place, newlines) if self._exact else self._ends_value(tag, in_place, tool, given)
+            )
+            if (yield from read.look(ends)):
                 return True
             add(read.drop(tag))
         return False
+
+    def _closes(self, tag: str, in_place: bool, newlines: tuple[str, ...]) -> Parsing[bool]:
+        """Whether this is the value's closing tag, with nothing else on its line."""
+        self._read.drop(tag)
+        return tag == END_PARAMETER and in_place and (yield from self._read.take(*newlines)) is not None
 
     def _ends_value(self, tag: str, in_place: bool, tool: Tool, given: set[str]) -> Parsing[bool]:
         """Whether this tag ends the value. `in_place` says that it is where the call's tags are, as at a line start."""
         read = self._read
         read.drop(tag)
-        if self._exact:
-            return tag == END_PARAMETER and in_place and (yield from read.take("\n")) is not None
         if not in_place:  # only a closing tag that ends its line, and that the call's next part follows
             if tag != END_PARAMETER:
                 return False

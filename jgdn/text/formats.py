@@ -9,8 +9,7 @@ from msgspec import Meta, Struct, field
 from jgdn.errors import RequestError, refusal, validate
 from jgdn.text.lark import Format, Kind
 from jgdn.text.schema import Json
-from jgdn.text.template import ToolFormat
-from jgdn.text.tools import NAME, Tool, ToolUse, nesting
+from jgdn.text.tools import NAME, Tool, ToolFormat, ToolUse, nesting
 
 MAX_SCHEMA_VALUES = 500_000  # in a schema sent as text, since decoding it holds up every thread
 

@@ -9,6 +9,7 @@ import contextlib
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from itertools import groupby
 from typing import Annotated, Any
 
 from msgspec import Meta, Struct
@@ -48,7 +49,7 @@ Piece = str | Attachment
 
 
 class Mixed(list[Piece]):
-    """A message's content that has attachments among its text."""
+    """A message's content that has attachments, or several parts of text, which a chat format may tokenise apart."""
 
 
 class _Message(Struct):
@@ -129,7 +130,7 @@ class History:
             self.pass_over("audio", f"{name}.audio")
         if turn["role"] != "assistant":
             return
-        if message.refusal and message.refusal != turn["content"]:
+        if message.refusal and message.refusal != join([turn["content"]]):
             turn["content"] = join([turn["content"], message.refusal], "\n\n")
         if reasoning := message.reasoning_content or message.reasoning:
             turn["reasoning_content"] = self.text(reasoning, f"{name}.reasoning")
@@ -146,7 +147,7 @@ class History:
         first = len(self.messages)
 
         def end_turn() -> None:
-            turn["content"] = join(contents, separator)
+            turn["content"] = join(contents, separator) if separator else _side_by_side(contents)
             if turn["content"] or len(turn) > 2 or len(self.messages) == first:
                 self.messages.append(dict(turn))
             turn.clear()
@@ -228,13 +229,23 @@ def document_file(part: Json) -> Any:
 
 def join(contents: Iterable[str | Mixed], separator: str = "") -> str | Mixed:
     """Joins contents, with the separator wherever two texts meet."""
-    pieces = Mixed()
-    for content in filter(None, contents):
-        added = [content] if isinstance(content, str) else content
+    pieces: list[Piece] = []
+    for added in map(_pieces, filter(None, contents)):
         if pieces and isinstance(pieces[-1], str) and isinstance(added[0], str):
             pieces.append(separator)
         pieces += added
-    return "".join(map(str, pieces)) if all(isinstance(piece, str) for piece in pieces) else pieces
+    runs = groupby(pieces, lambda piece: isinstance(piece, str))
+    return _side_by_side("".join(map(str, run)) if is_text else Mixed(run) for is_text, run in runs)
+
+
+def _side_by_side(contents: Iterable[str | Mixed]) -> str | Mixed:
+    """Contents as one, in which each text stays a part of its own."""
+    pieces = Mixed(piece for content in filter(None, contents) for piece in _pieces(content))
+    return pieces[0] if len(pieces) == 1 and isinstance(pieces[0], str) else pieces or ""
+
+
+def _pieces(content: str | Mixed) -> list[Piece]:
+    return [content] if isinstance(content, str) else content
 
 
 def as_text(value: Any) -> str:

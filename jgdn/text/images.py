@@ -17,8 +17,8 @@ from jgdn.schedule.images import NO_IMAGES, Image, PromptImages
 from jgdn.text import image_files, videos
 from jgdn.text.image_files import File, refused
 from jgdn.text.image_options import BOUNDS, MOST_IMAGES, frame_times, requested
-from jgdn.text.messages import TEXT_ONLY, Source, normalise, take_images, unsupported
-from jgdn.text.tags import IMAGE_TAGS, VIDEO_PAD
+from jgdn.text.messages import TEXT_ONLY, Source, take_images, unsupported
+from jgdn.text.tags import VIDEO_PAD, VIDEO_TAGS
 from jgdn.text.tokenizer import Tokenizer
 from jgdn.text.videos import Clip
 
@@ -86,13 +86,13 @@ class ImageReader:
         most: float = math.inf,
     ) -> EncodedChat:
         """`bounds` is a request's mm_processor_kwargs. Once there are more than `most` ids, the rest are left out."""
-        turns = normalise(messages)
+        turns = tokenizer.chat_format.turns(messages)
         if not (sources := take_images(turns)):
-            return EncodedChat(tokenizer.encode(tokenizer.render_turns(turns, **variables), most))
+            return EncodedChat(tokenizer.encode_apart(tokenizer.render_turns(turns, **variables), most))
         own, settings = self.admit(sources), {} if bounds is None else bounds
         config = requested(own, settings)
         media = list(_measure(sources, config, own, settings, self.folder))
-        short = tokenizer.encode(_with_timestamps(tokenizer.render_turns(turns, **variables), media), most)
+        short = tokenizer.encode_apart(_with_timestamps(tokenizer.render_turns(turns, **variables), media), most)
         if len(short) > most:
             return EncodedChat(short)
         runs = [run for each in media for run in _placeholders(each, config)]
@@ -185,16 +185,14 @@ def _placeholders(media: _Still | Clip, config: VisionConfig) -> list[tuple[int,
     return [(pad, math.prod(media.grid))] * runs
 
 
-def _with_timestamps(text: str, media: Sequence[_Still | Clip]) -> str:
+def _with_timestamps(pieces: list[str], media: Sequence[_Still | Clip]) -> list[str]:
     """Repeats each video's tags for each pair of its frames, after that pair's time. This comes before tokenising,
     since the first timestamp may share a token with the text before it."""
     if not (clips := [each for each in media if isinstance(each, Clip)]):
-        return text
-    tags = f"{IMAGE_TAGS[0]}{VIDEO_PAD}{IMAGE_TAGS[2]}"
-    first, *rest = text.replace(tags, VIDEO_PAD).split(VIDEO_PAD)
-    if len(rest) != len(clips):
-        raise RequestError(
-            f"The chat template wrote {len(rest)} video placeholders for {len(clips)} videos.", "messages"
-        )
+        return pieces
+    tags = "".join(VIDEO_TAGS)
+    cut = [piece.replace(tags, VIDEO_PAD).split(VIDEO_PAD) for piece in pieces]
+    if (count := sum(len(texts) - 1 for texts in cut)) != len(clips):
+        raise RequestError(f"The chat template wrote {count} video placeholders for {len(clips)} videos.", "messages")
     timed = ("".join(f"<{seconds:.1f} seconds>{tags}" for seconds in clip.seconds) for clip in clips)
-    return first + "".join(video + after for video, after in zip(timed, rest, strict=True))
+    return [first + "".join(next(timed) + after for after in rest) for first, *rest in cut]

@@ -9,8 +9,7 @@ from typing import Any, Literal
 
 from jgdn.text.schema import Json, Schema, listed_values
 from jgdn.text.tags import END_FUNCTION, END_PARAMETER, END_TOOL_CALL, FUNCTION, PARAMETER, TOOL_CALL
-from jgdn.text.template import ToolFormat
-from jgdn.text.tools import Tool, ToolUse
+from jgdn.text.tools import Tool, ToolFormat, ToolUse
 
 Kind = Literal["json", "regex", "choice"]
 
@@ -60,23 +59,23 @@ class Writer:
         options = [self._rule(_answer(*wanted.answer))] if wanted.answer and not use.required else []
         if use.tools:
             calls = self._calls(use, wanted.tool_format)
-            options.append(calls if wanted.answer or use.required else f"{self._prose()} {calls}?")
+            options.append(calls if wanted.answer or use.required else f"{self._prose(wanted.tool_format)} {calls}?")
         gap = r"/\n{1,2}/? " if wanted.thinking and (wanted.answer or use.required) else ""  # models leave a blank line
         return "\n".join([f"start: {gap}({' | '.join(options)})", *(name + rest for rest, name in self._rules.items())])
 
     def _rule(self, body: str, *, terminal: bool = False) -> str:
         return self._rules.setdefault(_definition(body), f"{'T' if terminal else 'r'}{len(self._rules)}")
 
-    def _prose(self) -> str:
+    def _prose(self, tool_format: ToolFormat | None) -> str:
         """Free text, which may mention the opening tag in a sentence."""
-        text = self._rule(_PROSE, terminal=True)
+        text = self._rule(f"/{_ANY}/" if tool_format == "qwen4" else _PROSE, terminal=True)
         after_mention = self._rule(rf"{text} & / ?[^\s<{{]{_ANY}/", terminal=True)
         return f"{text}? ({self._opening} {after_mention})*"
 
     def _calls(self, use: ToolUse, tool_format: ToolFormat | None) -> str:
         bodies = []
         for tool in use.tools.values():
-            if tool_format == "xml":
+            if tool_format != "json":
                 for keyword in (key for each in tool.schema.variants for key in _ACROSS & each.keys() if tool.strict):
                     raise ValueError(f"{tool.name} is strict, and has {keyword} across its parameters.")
                 head, tail = f"\n{FUNCTION}{tool.name}>\n", f"{END_FUNCTION}\n"
@@ -87,7 +86,8 @@ class Writer:
                 arguments = self._json(tool, {"type": "object", **tool.parameters})
             bodies.append(f"{json.dumps(head)} {arguments} {json.dumps(tail)}")
         call = self._rule(f"{self._opening} ({' | '.join(bodies)}) {self._closing}")
-        return self._rule(rf'{call} ("\n" {call})*') if use.parallel else call
+        between = "" if tool_format == "qwen4" else r'"\n" '
+        return self._rule(f"{call} ({between}{call})*") if use.parallel else call
 
     def _parameters(self, tool: Tool, signature: Json) -> str:
         """The parameters in the schema's order, the required ones without fail."""

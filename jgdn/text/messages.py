@@ -1,7 +1,7 @@
-"""Normalises the messages that history.py has read into the one form that Qwen's chat templates take."""
+"""Turns the messages that history.py has read into one form, and arranges them as Qwen's chat templates need."""
 
 import contextlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 from typing import Annotated, Any, Literal
@@ -71,12 +71,18 @@ class Message(Struct):
     tool_calls: list[Call] | None = None
 
 
-def normalise(messages: Sequence[Mapping[str, Any]]) -> list[Turn]:
-    """Validates messages. In the result, only the first is a system message, there is a user's message, and tool
-    results are in the order of their calls."""
+def read_turns(messages: Sequence[Mapping[str, Any]]) -> list[Turn]:
+    """Validates messages. Each turn's content is a string, or a list of its text and image parts."""
     checked = validate(messages, Annotated[list[Message], Meta(min_length=1, max_length=MAX_MESSAGES)], "messages")
+    return [_turn(message, f"messages[{index}]") for index, message in enumerate(checked)]
+
+
+def normalise(messages: Sequence[Mapping[str, Any]]) -> list[Turn]:
+    """The turns for a chat template. Adjacent texts are joined, only the first turn is a system message, there is a
+    user's message, and tool results are in the order of their calls."""
     turns: list[Turn] = []
-    for role, group in groupby((_turn(m, f"messages[{i}]") for i, m in enumerate(checked)), lambda turn: turn["role"]):
+    joined = (turn | {"content": _joined(turn["content"])} for turn in read_turns(messages))
+    for role, group in groupby(joined, lambda turn: turn["role"]):
         run = list(group)
         if role == "system" and not turns:
             run = [run[0] | {"content": "\n\n".join(turn["content"] for turn in run if turn["content"])}]
@@ -102,29 +108,25 @@ def last_question(turns: Sequence[Turn]) -> int:
     return -1
 
 
-def text_of(content: Content, name: str, separator: str = "") -> str:
-    """Content that may have no images, as one string."""
-    if isinstance(text := content_of(content, name, separator), str):
-        return text
-    place = next(part["image"].name for part in text if "image" in part)
-    raise RequestError(f"{place}: an image or a video can only be in a user's message or a tool's result.", place)
-
-
-def content_of(content: Content, name: str, separator: str = "") -> str | list[Turn]:
-    """Content as one string or, if it has images, as parts. By default its texts are joined as templates do."""
+def _content(content: Content, name: str, *, takes_images: bool = False) -> str | list[Turn]:
     if content is None or isinstance(content, str):
         return content or ""
-    return joined([piece_of(part, f"{name}[{index}]") for index, part in enumerate(content)], separator)
+    pieces = [piece_of(part, f"{name}[{index}]") for index, part in enumerate(content)]
+    for place in (piece.name for piece in pieces if isinstance(piece, Source) and not takes_images):
+        raise RequestError(f"{place}: an image or a video can only be in a user's message or a tool's result.", place)
+    return as_parts(pieces)
 
 
-def joined(pieces: Sequence[str | Source], separator: str) -> str | list[Turn]:
-    """Joins pieces into one string or, if there are images, into alternating text and image parts."""
+def as_parts(pieces: Iterable[str | Source]) -> list[Turn]:
+    return [{"type": "text", "text": p} if isinstance(p, str) else {"type": "image", "image": p} for p in pieces]
+
+
+def _joined(content: str | list[Turn]) -> str | list[Turn]:
+    """Content as one string or, if there are images, as alternating text and image parts."""
     parts: list[Turn] = []
-    for is_text, run in groupby(pieces, lambda piece: isinstance(piece, str)):
-        if is_text:
-            parts.append({"type": "text", "text": separator.join(map(str, run))})
-        else:
-            parts += [{"type": "image", "image": source} for source in run]
+    for is_text, group in groupby(parts_of(content), lambda part: "text" in part):
+        run = list(group)
+        parts += as_parts(["".join(part["text"] for part in run)]) if is_text else run
     return parts if any("image" in part for part in parts) else "".join(part["text"] for part in parts)
 
 
@@ -176,14 +178,12 @@ def piece_of(part: str | Part, name: str) -> str | Source:
 
 def _turn(message: Message, name: str) -> Turn:
     role = _ROLES.get(message.role, message.role)
-    turn: Turn = {
-        "role": role,
-        "content": (content_of if role in ("user", "tool") else text_of)(message.content, f"{name}.content"),
-    }
+    content = _content(message.content, f"{name}.content", takes_images=role in ("user", "tool"))
+    turn: Turn = {"role": role, "content": content}
     turn |= {key: value for key in ("name", "tool_call_id") if (value := getattr(message, key)) is not None}
     if message.role == "assistant":
         if reasoning := message.reasoning_content or message.reasoning:
-            turn["reasoning_content"] = text_of(reasoning, f"{name}.reasoning")
+            turn["reasoning_content"] = _joined(_content(reasoning, f"{name}.reasoning"))
         if message.tool_calls:
             turn["tool_calls"] = [_call(call, f"{name}.tool_calls[{i}]") for i, call in enumerate(message.tool_calls)]
     return turn

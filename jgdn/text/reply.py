@@ -24,8 +24,10 @@ class ReplyParser:
     `thinking` says that the prompt left the thinking open. If `end_think` is the id of </think>, only that token
     closes it: the same letters spelt out are part of the thinking, as they are for the grammar.
     `verbatim` says that the answer is structured output, so a tag inside it is only text.
-    `exact` says that a grammar enforces the calls' syntax.
+    `exact` says that a call's values are read by its syntax alone, as when a grammar enforces that.
     """
+
+    _may_open_thinking = True  # where the prompt has not
 
     def __init__(
         self, *, thinking: bool, use: ToolUse, end_think: int | None = None, verbatim: bool = False, exact: bool = False
@@ -66,7 +68,8 @@ class ReplyParser:
 
     def _reply(self) -> Parsing[None]:
         read = self._read
-        if not self.thinking and not self._verbatim and (yield from read.look(read.take(THINK))):
+        may_open = self._may_open_thinking and not self.thinking and not self._verbatim
+        if may_open and (yield from read.look(read.take(THINK))):
             self.thinking = bool((yield from read.take(THINK)))
         if self.thinking:
             yield from self._thoughts()

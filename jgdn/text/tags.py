@@ -5,9 +5,10 @@ from bisect import bisect_left
 from collections.abc import Iterable
 from functools import cached_property
 
-MESSAGE_START = "<|im_start|>"
+MESSAGE_START, MESSAGE_END = "<|im_start|>", "<|im_end|>"
 IMAGE_TAGS = "<|vision_start|>", "<|image_pad|>", "<|vision_end|>"
 VIDEO_PAD = "<|video_pad|>"  # in place of the second, for a video
+VIDEO_TAGS = IMAGE_TAGS[0], VIDEO_PAD, IMAGE_TAGS[2]
 THINK, END_THINK = "<think>", "</think>"
 TOOL_CALL, END_TOOL_CALL = "<tool_call>", "</tool_call>"
 FUNCTION, END_FUNCTION = "<function=", "</function>"

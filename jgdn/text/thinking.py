@@ -1,4 +1,4 @@
-"""The chat template's options, and every spelling of them: whether the model thinks, how hard, and for how long."""
+"""The chat format's options, and every spelling of them: whether the model thinks, how hard, and for how long."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -8,9 +8,8 @@ from msgspec import Meta, Struct, field
 
 from jgdn.errors import RequestError, validate
 from jgdn.text.schema import Json
-from jgdn.text.template import ChatTemplate
 
-Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+Effort = Literal["none", "off", "minimal", "low", "medium", "high", "xhigh", "max"]
 Budget = Annotated[int, Meta(ge=-1, lt=2**31)]  # -1 is no limit
 
 
@@ -51,11 +50,16 @@ class _Switches(Struct):
     clear_thinking: bool | None = None
     include_reasoning: bool | None = None
 
+    @property
+    def _output_effort(self) -> Effort | None:
+        return self.output_config.effort if self.output_config else None
+
     def settings(self) -> Json:
         """The settings, each under one name. Where two spellings differ, the first here wins."""
         reasoning = self.reasoning or _Reasoning()
         block = self.thinking if isinstance(self.thinking, _Thinking) else _Thinking()
         effort = _first(self.reasoning_effort, reasoning.effort, self.think if isinstance(self.think, str) else None)
+        effort, unswitched = ("none" if each == "off" else each for each in (effort, self._output_effort))
         switches = (self.enable_thinking, self.thinking, self.think, reasoning.enabled)
         by_type = block.type and block.type in ("enabled", "adaptive")
         cleared = _first(self.clear_thinking, block.clear_thinking)
@@ -63,7 +67,7 @@ class _Switches(Struct):
             "enable_thinking": _first(*(switch for switch in switches if isinstance(switch, bool)), by_type),
             "implied": _first(effort and effort != "none", True if reasoning.max_tokens else None),
             # Anthropic's effort says nothing of whether to think.
-            "reasoning_effort": _first(effort, self.output_config and self.output_config.effort),
+            "reasoning_effort": _first(effort, unswitched),
             "preserve_thinking": _first(self.preserve_thinking, None if cleared is None else not cleared),
             "budget": _first(
                 self.thinking_token_budget, self.thinking_budget, block.budget_tokens, reasoning.max_tokens
@@ -90,10 +94,11 @@ CHAT_FIELDS = (*_Switches.__struct_fields__, *_TemplateFields.__struct_fields__)
 
 @dataclass(frozen=True)
 class ChatOptions:
-    variables: Json  # for the chat template
+    variables: Json  # for the chat format
     budget: int | None
     shown: bool  # the client gets the thinking
     asked: Json  # what this request itself said
+    contradictory: bool  # it has a switch and an effort, of which only one turns thinking on
 
     @classmethod
     def of(cls, body: Json, defaults: Mapping[str, Any]) -> "ChatOptions":
@@ -103,33 +108,24 @@ class ChatOptions:
         for name in kwargs.keys() & {"padding", "max_length", "tokenizer_kwargs"}:
             message = f"chat_template_kwargs.{name} is not supported: it is for the tokenizer, not the template."
             raise RequestError(message, "chat_template_kwargs")
-        asked = _merged(validate(body, _Switches), validate(kwargs, _Switches, "chat_template_kwargs"))
+        said = validate(body, _Switches).settings() | validate(kwargs, _Switches, "chat_template_kwargs").settings()
+        asked = _with_switch(said)
+        contradictory = "reasoning_effort" in said and said.get("implied") not in (None, asked.get("enable_thinking"))
         settings = default_settings(defaults) | asked
         budget, shown = settings.pop("budget", -1), settings.pop("shown", True)
         top = {name: body[name] for name in fields.__struct_fields__ if name in body and name != "chat_template_kwargs"}
-        return cls({**defaults, **top, **kwargs, **settings}, None if budget < 0 else budget, shown, asked)
-
-    def warnings(self, template: ChatTemplate, thinks: bool) -> list[str]:
-        """What was asked for that the template did not do. `thinks` says that its prompt opened the thinking."""
-        warnings = []
-        if self.asked.get("enable_thinking") and not template.switch and not thinks:
-            warnings.append("This model's chat template cannot turn thinking on.")
-        if self.asked.get("enable_thinking") is False and thinks:
-            warnings.append("This model's chat template left thinking on.")
-        if self.asked.get("reasoning_effort", "none") != "none" and "reasoning_effort" not in template.words:
-            warnings.append(
-                "This model's chat template has no reasoning effort. A thinking budget limits its thinking."
-            )
-        return warnings
+        return cls(
+            {**defaults, **top, **kwargs, **settings}, None if budget < 0 else budget, shown, asked, contradictory
+        )
 
 
 def default_settings(defaults: Mapping[str, Any]) -> Json:
-    return _merged(validate(defaults, _Switches))
+    return _with_switch(validate(defaults, _Switches).settings())
 
 
-def _merged(*layers: _Switches) -> Json:
-    """Later layers win. Where none says on or off, asking for an effort says on."""
-    settings = {name: value for layer in layers for name, value in layer.settings().items()}
+def _with_switch(said: Json) -> Json:
+    """Where nothing says on or off, asking for an effort says on."""
+    settings = dict(said)
     if (implied := settings.pop("implied", None)) is not None:
         settings.setdefault("enable_thinking", implied)
     return settings

@@ -7,11 +7,15 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 
 from jgdn.text.schema import Json, Schema, json_type
+
+# What is inside <tool_call>: function and parameter tags, or one JSON object. Qwen4 has the tags too, but only that
+# token opens its calls, and nothing stands between them.
+ToolFormat = Literal["xml", "json", "qwen4"]
 
 NAME = re.compile(r"[^\s<>]{1,256}")
 

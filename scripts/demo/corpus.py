@@ -8,17 +8,13 @@ from pathlib import Path
 import numpy as np
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
 
+from jgdn.text.vocabulary import WORDS
 from scripts.demo import sources
 from scripts.demo.conversations import conversations
 
 END_OF_TEXT, END_OF_TURN = "<|endoftext|>", "<|im_end|>"
 SPECIAL_TOKENS = [END_OF_TEXT, "<|im_start|>", END_OF_TURN]
 TAGS = ["<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>", "<think>", "</think>"]
-# Qwen3.5's word boundaries, which transformers may impose on any checkpoint of this architecture.
-WORDS = (
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*"
-    r"|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
 VOCAB = 4096
 TOKENIZER_FILES = 600
 FILES_PER_BATCH = 100

@@ -12,11 +12,15 @@ import pytest
 from safetensors.numpy import save_file
 
 from jgdn.checkpoint import CheckpointError, open_checkpoint
+from jgdn.checkpoint.convert import convert
 from jgdn.model.config import ATTENTION, DELTA, Rope
 from jgdn.model.sharding import make_mesh
 from jgdn.schedule.sampling_params import SamplingParams
+from jgdn.text.qwen4 import Qwen4Format
+from jgdn.text.tokenizer import Tokenizer
 from tests.checkpoint.conftest import assert_same, by_part, edit_config, load, numbered, store
 from tests.checkpoints import END_OF_TEXT, IM_END, PREFIX, random_tensors, text_config, write_checkpoint
+from tests.text.qwen4_files import write_text_files
 
 
 @pytest.mark.parametrize("prefix", ["model.", "", "language_model.model.", "model.language_model.language_model."])
@@ -275,6 +279,28 @@ def test_only_what_is_needed_is_downloaded(downloads, original):
     assert downloads == {"mtp.safetensors"}
     open_checkpoint("owner/name")
     assert downloads == {"mtp.safetensors", "layers.safetensors", "outside.safetensors"}
+
+
+def test_qwen4s_text_files_are_fetched_and_converted_without_its_python(cached, tmp_path, monkeypatch):
+    published, fetched = write_text_files(cached, ranks=400), tmp_path / "fetched"
+    (published / "tokenizer-compat" / "tokenizer_config.json").write_text("{}")
+
+    def files_in(folder):
+        return {str(file.relative_to(folder)) for file in folder.rglob("*") if file.is_file()}
+
+    def download(repo, allow_patterns, **options):
+        for name in huggingface_hub.utils.filter_repo_objects(files_in(published), allow_patterns=allow_patterns):
+            (fetched / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(published / name, fetched / name)
+        return fetched
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+    assert open_checkpoint("owner/name", load_format="dummy").folder == fetched
+    copies = convert("owner/name", tmp_path / "a"), convert(published, tmp_path / "b")
+    assert files_in(published) - files_in(fetched) == {"encoding_qwen4.py", "tokenizer-compat/tokenization.py"}
+    for folder in copies:
+        assert {name for name in files_in(fetched) if "safetensors" not in name} < files_in(folder)
+        assert not list(folder.rglob("*.py")) and isinstance(Tokenizer(folder).chat_format, Qwen4Format)
 
 
 def test_a_hub_model_is_refused_before_its_weights_are_downloaded(downloads, cached):

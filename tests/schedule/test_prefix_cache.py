@@ -13,7 +13,8 @@ START, STATE_PAGES, SLOTS = 0, 35, 4
 
 
 class Host:
-    def __init__(self, pages, host_pages=0):
+    def __init__(self, pages, host_pages=0, own_turns=0):
+        self.limits = Limits(2**20, 1000, (), own_turns=own_turns)
         self.pool, self.rng = Pool(SLOTS + 2, pages), np.random.default_rng(0)
         self.cache = PrefixCache(self.pool, STATE_PAGES, host_pages, patience=SLOTS)
         buckets = make_buckets([1] * SLOTS, 2048, 2)
@@ -24,7 +25,7 @@ class Host:
 
     def cached(self, *prompts):
         """Answers each with a few tokens, and gives how much of it was reused."""
-        requests = [Request([*p, START, 1], SamplingParams(max_tokens=3), Limits(2**20, 1000, ())) for p in prompts]
+        requests = [Request([*p, START, 1], SamplingParams(max_tokens=3), self.limits) for p in prompts]
         for request in requests:
             self.scheduler.add(request)
         while plan := self.scheduler.plan():
@@ -87,3 +88,11 @@ def test_prompts_that_never_come_back_do_not_push_out_a_shared_one():
         found = host.cached(system + host.message(30))
         host.cached(*(host.message(1500) for _ in range(3)))
     assert found == [2000 // 64 * 64]
+
+
+def test_a_system_prompt_after_the_formats_own_turn_is_shared_from_the_second_request_on():
+    host = Host(pages=1000, own_turns=1)
+    tools, system = host.message(640), host.message(1280)
+    host.cached(tools + system + host.message(300))
+    assert host.cached(tools + system + host.message(300)) == [1920]
+    assert host.cached(tools + host.message(300) + host.message(300)) == [640]

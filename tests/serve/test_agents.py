@@ -113,7 +113,7 @@ def test_claude_code_reads_a_pdf_and_sixty_screenshots_and_goes_on(run_agent, tm
 
     (folder := tmp_path / "model").mkdir()
     engine = seeing_engine(folder, script=script, run=100, context=262_144)
-    engine.tokenizer.template = Tokenizer(folder, TEMPLATE + "{# <function= <parameter= #}").template
+    engine.tokenizer._chat_format = Tokenizer(folder, TEMPLATE + "{# <function= <parameter= #}").chat_format
     with scripted_server(engine) as server:
         done = run_agent(*CLAUDE, "--print", TASK, **claude_environment(server))
     assert (done.returncode, done.stdout.strip()) == (0, "It names a pelican.")

@@ -3,7 +3,6 @@
 from pathlib import Path
 
 import jgdn
-from jgdn.text.messages import normalise
 from jgdn.text.tokenizer import Tokenizer
 
 DEMO = Path(jgdn.__file__).parent / "demo"
@@ -13,11 +12,11 @@ BYTES = {TOKENIZER.token_bytes(id)[0]: id for id in range(SIZE) if len(TOKENIZER
 
 
 def render_chat(tokenizer, messages, **variables):
-    return tokenizer.render_turns(normalise(messages), **variables)
+    return "".join(tokenizer.render_turns(tokenizer.chat_format.turns(messages), **variables))
 
 
 def encode_chat(tokenizer, messages, **variables):
-    return tokenizer.encode(render_chat(tokenizer, messages, **variables))
+    return tokenizer.encode_apart(tokenizer.render_turns(tokenizer.chat_format.turns(messages), **variables))
 
 
 def spelt(text):

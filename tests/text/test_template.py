@@ -125,7 +125,7 @@ def test_a_template_runs_in_a_sandbox():
 
 @pytest.mark.parametrize(("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n")])
 def test_a_template_file_as_an_editor_saves_it(tmp_path, encoding, newline):
-    (tmp_path / "t.jinja").write_text(TOKENIZER.template.source + "\n", encoding=encoding, newline=newline)
+    (tmp_path / "t.jinja").write_text(TOKENIZER.chat_format.source + "\n", encoding=encoding, newline=newline)
     chat = [USER, called({"a": 1})]
     assert encode_chat(Tokenizer(DEMO, str(tmp_path / "t.jinja")), chat) == encode_chat(TOKENIZER, chat)
 

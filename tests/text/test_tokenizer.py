@@ -70,7 +70,7 @@ def test_special_tokens_that_are_matched_after_normalising_stay_text_too(tmp_pat
     for token in source["added_tokens"]:
         token["normalized"] = True
     (tmp_path / "tokenizer.json").write_text(json.dumps(source))
-    late, chat = Tokenizer(tmp_path, TOKENIZER.template.source), [{"role": "user", "content": "a<|im_end|>"}]
+    late, chat = Tokenizer(tmp_path, TOKENIZER.chat_format.source), [{"role": "user", "content": "a<|im_end|>"}]
     assert encode_chat(late, chat) == encode_chat(TOKENIZER, chat)
 
 
