@@ -81,7 +81,7 @@ def normalise(messages: Sequence[Mapping[str, Any]]) -> list[Turn]:
     """The turns for a chat template. Adjacent texts are joined, only the first turn is a system message, there is a
     user's message, and tool results are in the order of their calls."""
     turns: list[Turn] = []
-    joined = (turn | {"content": _joined(turn["content"])} for turn in read_turns(messages))
+    joined: list[Turn] = [turn | {"content": _joined(turn["content"])} for turn in read_turns(messages)]
     for role, group in groupby(joined, lambda turn: turn["role"]):
         run = list(group)
         if role == "system" and not turns:
