@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -58,6 +58,15 @@ class Bucket(NamedTuple):
     rows: int
     prefill: bool
     width: int  # tokens in a decode row: one, and its drafts
+    tree_passes: int = 0  # if the drafts are a tree: the drafter's passes, one for each level
+
+    @property
+    def is_tree(self) -> bool:
+        return self.tree_passes > 0
+
+    @property
+    def passes(self) -> int:
+        return self.tree_passes or self.width - 1
 
     @property
     def words(self) -> int:
@@ -75,22 +84,44 @@ class Bucket(NamedTuple):
         return self.tokens + self.tokens // BLOCK
 
 
+class StepResult(NamedTuple):
+    """What the device tells the host of a row: these fields one after another, as int32s."""
+
+    accepted: Any  # how many of `tokens` are output, or NOT_FINITE
+    offered: Any  # the drafts that were verified
+    path: Any  # [W]  the node after which each of `tokens` was drawn
+    tokens: Any  # [W]
+    drafts: Any  # [W - 1]  for the next step, and then -1s
+    parents: Any  # [W - 1]  the node that each follows: 0 is the last token output, and i is the i-th draft
+
+    @staticmethod
+    def words(width: int) -> int:
+        return 4 * width
+
+    @classmethod
+    def of(cls, words: Any) -> "StepResult":
+        """From a list, or from an array's first axis."""
+        width = len(words) // 4
+        path, tokens, drafts, parents = 2, 2 + width, 2 + 2 * width, 1 + 3 * width
+        return cls(words[0], words[1], words[path:tokens], words[tokens:drafts], words[drafts:parents], words[parents:])
+
+
 def geometric_sizes(first: int, last: int, growth: int) -> list[int]:
     return [first * growth**i for i in range(last.bit_length()) if first * growth**i < last] + [last]
 
 
-def make_buckets(widths: Sequence[int], max_tokens: int, growth: int) -> list[Bucket]:
+def make_buckets(shapes: Sequence[tuple[int, ...]], max_tokens: int, growth: int) -> list[Bucket]:
     """Decode buckets, then buckets with prompt chunks, each `growth` times the last. The last holds any step.
 
-    `widths[n - 1]` is the width of a decode row among n, so its length is the most rows in a step.
+    `shapes[n - 1]` is the width of a decode row among n, with a tree's passes. Its length is the most rows in a step.
     """
-    changes = [count for count in range(1, len(widths)) if widths[count - 1] != widths[count]]
-    rows = sorted({*geometric_sizes(1, len(widths), growth), *changes})
-    decode = [Bucket(round_up(count * widths[count - 1], 8), count, False, widths[count - 1]) for count in rows]
-    width = widths[-1]
-    largest = max(round_up(max_tokens, BLOCK), round_up(len(widths) * width, BLOCK) + BLOCK)
+    changes = [count for count in range(1, len(shapes)) if shapes[count - 1] != shapes[count]]
+    rows = sorted({*geometric_sizes(1, len(shapes), growth), *changes})
+    decode = [Bucket(round_up(count * shapes[count - 1][0], 8), count, False, *shapes[count - 1]) for count in rows]
+    width = shapes[-1][0]
+    largest = max(round_up(max_tokens, BLOCK), round_up(len(shapes) * width, BLOCK) + BLOCK)
     mixed = [
-        Bucket(n, max(r for r in rows if r * width <= n), True, width)
+        Bucket(n, max(r for r in rows if r * width <= n), True, *shapes[-1])
         for n in geometric_sizes(2 * BLOCK, largest, growth)
     ]
     if mixed[0].rows > 2 * FEW_ROWS:  # a short prompt that comes alone would pay for all those rows

@@ -22,6 +22,15 @@ class Progress(struct.PyTreeNode):
     pending: Any  # i32[S]  those of them that are not folded into the recurrent state yet
     count: Any  # i32[S]  tokens for the next step to verify; 0 once the request has ended
     tokens: Any  # i32[S, W]  the last token drawn, then the drafts
+    ancestors: Any  # i32[S, W]  of each of those, as in `pallas/tree.py`
+
+    def with_rows(self, slot: jax.Array, rows: "Progress") -> "Progress":
+        """Sets these slots. The rows may be narrower than W, since nothing past a count is read."""
+
+        def put(old: jax.Array, new: jax.Array) -> jax.Array:
+            return old.at[(slot, *map(slice, new.shape[1:]))].set(new, mode="drop")
+
+        return jax.tree.map(put, self, rows)
 
 
 class Penalties(struct.PyTreeNode):
@@ -34,6 +43,7 @@ class Cache(struct.PyTreeNode):
     progress: Progress
     penalties: Penalties
     image_rows: Any = None  # [N, D]  the embeddings of the next step's image tokens, if there is a tower
+    history: Any = None  # i32[S, N]  each request's tokens, for `lookup.py`, if any bucket has a tree
 
     @property
     def pages(self) -> Pages:
@@ -53,6 +63,7 @@ class CacheLayout:
     draft_layers: int = 0  # the drafter's attention layers, whose pages follow the model's
     numerics: Numerics = FAST
     image_rows: int = 0
+    history: int = 0  # tokens for each slot
 
     @property
     def kinds(self) -> dict[str, type[Mixer]]:
@@ -61,7 +72,8 @@ class CacheLayout:
     @property
     def specs(self) -> Cache:
         layers = {name: kind.CACHE_SPECS for name, kind in self.kinds.items()}
-        return Cache(layers, Progress(P(), P(), P(), P()), Penalties(P(), P()), P() if self.image_rows else None)
+        optional = (P() if size else None for size in (self.image_rows, self.history))
+        return Cache(layers, Progress(P(), P(), P(), P(), P()), Penalties(P(), P()), *optional)
 
     def empty(self) -> Cache:
         """One device's shard."""
@@ -77,10 +89,15 @@ class CacheLayout:
                 name: kind.empty_cache(config.shard(self.devices), layers[name], sizes)
                 for name, kind in self.kinds.items()
             },
-            Progress(by_slot(), by_slot(), by_slot(), by_slot(sizes.width)),
+            Progress(by_slot(), by_slot(), by_slot(), by_slot(sizes.width), by_slot(sizes.width)),
             Penalties(by_slot(config.vocab_size), by_slot(config.vocab_size, dtype=jnp.float32)),
             jnp.zeros((self.image_rows, config.hidden_size), sizes.dtype) if self.image_rows else None,
+            by_slot(self.history) if self.history else None,
         )
+
+
+def load_history(cache: Cache, slot: jax.Array, history: jax.Array) -> Cache:
+    return cache.replace(history=cache.history.at[slot].set(history))
 
 
 def load_penalties(cache: Cache, slot: jax.Array, seen: jax.Array, bias: jax.Array) -> Cache:

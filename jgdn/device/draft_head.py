@@ -31,6 +31,8 @@ TRAILING_ROWS = 2_048  # the special tokens
 OUTLIERS = 8  # the channels that the final norm amplifies most, where hidden states have their outliers
 COMPONENTS = 8  # the leading principal components of the head's other channels
 SAMPLED_ROWS = 4_096  # from which the head's statistics are estimated
+ERROR = 0.6  # the scale of the drafter's errors, in logits: a lead of this much makes a draft e times as likely
+FILTERED = 1.0  # how far behind the first choice a token that the filters drop is put, at least
 
 
 class DraftHead(struct.PyTreeNode):
@@ -107,8 +109,9 @@ def finalists(logits: jax.Array, ids: jax.Array, rows: Rows, position: jax.Array
     return ids.reshape(STRIPES, -1)[jnp.arange(STRIPES), best]
 
 
-def draw(logits: jax.Array, ids: jax.Array, rows: Rows, position: jax.Array) -> jax.Array:
-    """i32[R]: the finalist that the row's min-p, top-k, top-p and noise pick, from their exact logits f32[R, STRIPES].
+def draw(logits: jax.Array, ids: jax.Array, rows: Rows, position: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:
+    """The finalist that the row's min-p, top-k, top-p and noise pick, from their exact logits f32[R, STRIPES], and then
+    the runners-up: i32[R, count]. With them, the chance that the model draws each.
 
     A finalist that was picked with noise is a sample from its stripe, so the filters count it for the whole stripe. The
     mean of the noisy scores estimates a stripe's log mass, since each is Gumbel-distributed around that.
@@ -126,4 +129,10 @@ def draw(logits: jax.Array, ids: jax.Array, rows: Rows, position: jax.Array) -> 
     top_k, top_p, tokens = rows.top_k[:, None], rows.top_p[:, None], (mass + 1e-30) / (odds + 1e-30)
     kept = (odds >= rows.min_p[:, None]) & ((top_k == 0) | (above(tokens) < top_k - 0.5))
     kept &= (top_p >= 1) | (above(mass) < top_p * jnp.where(kept, mass, 0).sum(axis=1, keepdims=True))
-    return jnp.take_along_axis(ids, jnp.where(kept, scores, -jnp.inf).argmax(axis=1, keepdims=True), axis=1)[:, 0]
+    allowed = jnp.where(kept, scores, -jnp.inf)
+    if count == 1:
+        return jnp.take_along_axis(ids, allowed.argmax(axis=1, keepdims=True), axis=1), jnp.ones_like(peak)
+    best = allowed.max(axis=1, keepdims=True)
+    odds = jnp.exp((jnp.where(kept, scores, jnp.minimum(scores, best) - FILTERED) - best) / ERROR)
+    chosen, index = sampling.top_k_by_rank(odds, count)
+    return jnp.take_along_axis(ids, index, axis=1), chosen / odds.sum(axis=1, keepdims=True)

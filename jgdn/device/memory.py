@@ -90,6 +90,7 @@ def divide(
     vocab, config = config.vocab_size, config.shard(devices)
     page_size, state_pages = bytes_on_device(one.pages), pages_for_state(layouts[0])
     slot_size = bytes_on_device(two) - bytes_on_device(one)
+    history = 4 * pages_for(max_model_len or config.max_position_embeddings) * BLOCK * any(b.is_tree for b in buckets)
     slots = rows + min(STAGING_SLOTS, rows + 1) * prefix_caching
 
     expert = config.moe_intermediate_size + config.hidden_size
@@ -103,6 +104,7 @@ def divide(
     workspace += 4 * sum(bucket.tokens for bucket in buckets) * config.hidden_size
     workspace += sum(kind.workspace(config, rows, dtype) for kind in layouts[0].kinds.values())
     workspace += bytes_on_device(one) - slot_size - page_size  # what the cache holds beside its slots and pages
+    workspace += slots * history
     # Values and ids, for two steps at a time. The default's few are within the scratch.
     workspace += 16 * max(0, max_logprobs - DEFAULT_MAX_LOGPROBS) * (buckets[-1].tokens + max(scored))
     workspace += total // 64  # the allocator's gaps, and the libraries' scratch

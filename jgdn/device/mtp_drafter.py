@@ -1,22 +1,50 @@
-"""The default drafter: a chain from the checkpoint's own multi-token prediction (MTP) head."""
+"""The default drafter: the checkpoint's own multi-token prediction (MTP) head, and for a tree also prompt lookup.
+
+The head makes one pass for each level of drafts. For a tree that is a beam search, as in EAGLE-2: a pass runs on the
+likeliest nodes of the last level, and each of them offers a few children. A chain is a beam of one with one child.
+"""
 
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from types import SimpleNamespace
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.sharding import PartitionSpec as P
 
-from jgdn.device import draft_head, sampling
+from jgdn.common.sizes import MAX_ACCEPTED
+from jgdn.common.table import Bucket
+from jgdn.device import draft_head, lookup, sampling
 from jgdn.device.cache import Cache, Penalties
+from jgdn.device.candidates import Candidates, best_tree, name_part, with_branch
 from jgdn.device.draft_head import DraftHead
-from jgdn.device.drafter import Drafter, Outcome
+from jgdn.device.drafter import Drafter, Drafts, Outcome
 from jgdn.device.packing import Rows, in_eights, last_accepted
 from jgdn.device.sharded import Params, ShardedModel, on_shards
 from jgdn.model.attention import GatedAttention
 from jgdn.model.sharding import AXIS
+from jgdn.pallas.tree import TreeRows
+
+BEAM, CHILDREN = 4, 4  # of a tree, at most
+
+
+class Beam(NamedTuple):
+    """The nodes that a pass runs on. Each array starts [R, B]."""
+
+    hidden: jax.Array  # the head's output for its parent, and after the pass for itself
+    path: jax.Array  # i32[R, B, passes]  the drafts that lead to it, its own the last, and then -1s
+    name: jax.Array
+    chance: jax.Array
+    visible: jax.Array  # a bit for itself and each ancestor, among the nodes that the head has cached
+
+
+def beam_shape(bucket: Bucket) -> tuple[int, int]:
+    """The nodes in a pass, and the children of each. The head caches them all, where the next step's row will be."""
+    if not bucket.is_tree:
+        return 1, 1
+    return min(BEAM, (bucket.width - 2) // max(bucket.passes - 1, 1)), CHILDREN
 
 
 @dataclass(frozen=True)
@@ -25,6 +53,7 @@ class MTPDrafter(Drafter):
 
     USES_MTP = True
     ATTENTION_LAYERS = 1
+    MAKES_TREES = True
 
     def derive_weights(self, params: Params, devices: int) -> DraftHead:
         head = params["head" if "head" in params else "embed"]
@@ -34,31 +63,60 @@ class MTPDrafter(Drafter):
     def weight_specs(self, weights: DraftHead) -> DraftHead:
         return draft_head.SPECS
 
-    def propose(self, model: ShardedModel, weights: Any, outcome: Outcome, cache: Cache) -> tuple[jax.Array, Cache]:
+    def propose(self, model: ShardedModel, weights: Any, outcome: Outcome, cache: Cache) -> tuple[Drafts, Cache]:
         """The first pass runs on all of the step's tokens with the model's own hidden states, which overwrites what the
-        last step's drafts cached. Each later pass runs on one draft."""
+        last step's drafts cached."""
         step, hidden, drawn, accepted, after = outcome
-        pages, drafts = GatedAttention.CACHE_SPECS, jnp.full_like(drawn[:, 1:], -1)
-        mtp = model.method("draft", (P(), P(), pages, P(), P()), (P(), pages))
+        bucket, specs = step.bucket, GatedAttention.CACHE_SPECS
+        mtp = model.method("draft", (P(), P(), specs, P(), P()), (P(), specs))
         last = in_eights(last_accepted(step.places, accepted))
         hidden, pages = mtp(step.next_tokens(drawn), hidden, cache.pages, step.batch, last)
-        if not drafts.size:
-            return drafts, cache.with_pages(pages)
+        if not bucket.passes:
+            return Drafts(drawn[:, :0]), cache.with_pages(pages)
 
-        def add_draft(hidden: jax.Array, drafts: jax.Array, index: Any) -> tuple[jax.Array, jax.Array]:
-            token = self.sample(model, weights, hidden, step.rows, after.position + 1 + index, drafts, cache.penalties)
-            return token, jnp.where(jnp.arange(drafts.shape[1]) == index, token[:, None], drafts)
+        size, children = beam_shape(bucket)
+        lane, shape = jnp.arange(size), (bucket.rows, size)
+        rows = SimpleNamespace(**{name: jnp.repeat(x, size, axis=0) for name, x in vars(step.rows).items()})
 
-        def one_more(carry: tuple[Any, ...], index: jax.Array) -> tuple[tuple[Any, ...], None]:
-            token, drafts, hidden, pages = carry
-            batch = step.one_each(after.position + index - 1, wanted=index + 1 < after.count)
-            hidden, pages = mtp(in_eights(token), hidden, pages, batch, None)
-            return (*add_draft(hidden, drafts, index), hidden, pages), None
+        def grow(beam: Beam, depth: Any) -> tuple[Beam, Candidates]:
+            """The children of the beam's nodes, and the likeliest of those as the next beam."""
+            position, earlier = jnp.repeat(after.position + depth, size), _flat(beam.path)
+            offered = self.sample(
+                model, weights, _flat(beam.hidden), rows, position, earlier, cache.penalties, children
+            )
+            token, chance = (x.reshape(bucket.rows, -1) for x in offered)
+            parent, reached = (jnp.repeat(x, children, axis=1) for x in (beam.name, beam.chance))
+            level = Candidates(token, parent + name_part(token, depth), parent, reached * chance)
+            best = sampling.top_k_by_rank(level.chance, size)[1]
+            beam, own = _pick(beam, best // children), _pick(level, best)
+            path = jnp.where(jnp.arange(1, bucket.passes + 1) == depth, own.token[..., None], beam.path)
+            return beam._replace(path=path, name=own.name, chance=own.chance), level
 
+        def one_more(carry: tuple[Beam, Any], depth: jax.Array) -> tuple[tuple[Beam, Any], Candidates]:
+            (beam, pages), first = carry, 1 + (depth - 1) * size  # the first node of this pass
+            tree = TreeRows(after.position - 1, beam.visible) if size > 1 else None
+            batch = step.drafting(after.position - 1 + first, size, first + size < after.count, tree)
+            inputs = (in_eights(_flat(x)) for x in (beam.path[..., depth - 1], beam.hidden))
+            hidden, pages = mtp(*inputs, pages, batch, None)
+            hidden = hidden[: bucket.rows * size].reshape(beam.hidden.shape)
+            beam, level = grow(beam._replace(hidden=hidden, visible=beam.visible | (1 << (first + lane))), depth + 1)
+            return (beam, pages), level
+
+        root = Beam(
+            hidden=jnp.repeat(hidden[: bucket.rows, None], size, axis=1),
+            path=jnp.full((*shape, bucket.passes), -1),
+            name=jnp.zeros(shape, jnp.uint32),
+            chance=jnp.broadcast_to(lane == 0, shape).astype(jnp.float32),
+            visible=jnp.ones(shape, jnp.int32),
+        )
+        beam, top = grow(root, 1)
         unroll = model.module.kernels.card is not None  # a loop would break the CUDA graph in pieces
-        first = *add_draft(hidden, drafts, 0), hidden, pages
-        (_, drafts, _, pages), _ = lax.scan(one_more, first, jnp.arange(1, drafts.shape[1]), unroll=unroll)
-        return drafts, cache.with_pages(pages)
+        (beam, pages), levels = lax.scan(one_more, (beam, pages), jnp.arange(1, bucket.passes), unroll=unroll)
+        if not bucket.is_tree:
+            return Drafts(beam.path[:, 0]), cache.with_pages(pages)
+        found = jax.tree.map(lambda first, rest: jnp.concatenate([first, *rest], axis=1), top, levels)
+        found = with_branch(found, *self.look_up(cache.history[step.rows.slot], after.position))
+        return best_tree(found, bucket.width - 1), cache.with_pages(pages)
 
     def sample(
         self,
@@ -69,14 +127,27 @@ class MTPDrafter(Drafter):
         position: jax.Array,
         earlier: jax.Array,
         penalties: Penalties,
-    ) -> jax.Array:
-        """i32[R]: the draft after the `earlier` ones, drawn with the noise, penalties and filters that the model's own
-        draw at `position` will have."""
-        count = len(position)
-        score = partial(draft_head.approximate_logits, model.module.kernels, rows=count)
-        rough = on_shards(model.mesh, score, (P(), draft_head.SPECS), P(None, AXIS))(hidden, head)
+        count: int,
+    ) -> tuple[jax.Array, jax.Array]:
+        """The `count` likeliest drafts i32[N, count] after the `earlier` ones, and their chances. They are drawn with
+        the noise, penalties and filters that the model's own draw at `position` will have."""
+        score = partial(draft_head.approximate_logits, model.module.kernels, rows=len(hidden))
+        rough = on_shards(model.mesh, score, (P(), draft_head.SPECS), P(None, AXIS))(in_eights(hidden), head)
         ids = draft_head.finalists(rough, head.ids, rows, position)
-        logits = model.method("logits_of", (P(), P()), P())(hidden[:count], ids)
+        logits = model.method("logits_of", (P(), P()), P())(hidden, ids)
         seen, bias = (table[rows.slot[:, None], ids] for table in (penalties.seen, penalties.bias))
         seen += 2 * (ids[..., None] == earlier[:, None]).sum(axis=-1)
-        return draft_head.draw(sampling.apply_penalties(logits, seen, bias, rows), ids, rows, position)
+        return draft_head.draw(sampling.apply_penalties(logits, seen, bias, rows), ids, rows, position, count)
+
+    def look_up(self, history: jax.Array, position: jax.Array) -> tuple[jax.Array, jax.Array]:
+        return lookup.continuation(history, position, MAX_ACCEPTED - 1)
+
+
+def _flat(x: jax.Array) -> jax.Array:
+    return x.reshape(-1, *x.shape[2:])
+
+
+def _pick(arrays: Any, index: jax.Array) -> Any:
+    """Entries i32[R, B] of each array's second axis. A chain has no choice to make, and pays for none."""
+    row = jnp.arange(len(index))[:, None]
+    return jax.tree.map(lambda x: x if x.shape[1] == 1 else x[row, index], arrays)

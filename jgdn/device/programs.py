@@ -11,13 +11,14 @@ import jax.numpy as jnp
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from jgdn.common.table import DEFAULT_MAX_LOGPROBS, MAX_NAMED_TOKENS, ROW, Bucket
+from jgdn.common.sizes import BLOCK
+from jgdn.common.table import DEFAULT_MAX_LOGPROBS, MAX_NAMED_TOKENS, ROW, Bucket, StepResult
 from jgdn.common.transfers import PAGES_PER_COPY
 from jgdn.device import paging, sampling, tower
-from jgdn.device.cache import Cache, CacheLayout, Penalties, Progress, load_penalties
+from jgdn.device.cache import Cache, CacheLayout, Penalties, Progress, load_history, load_penalties
 from jgdn.device.compiler import Program
 from jgdn.device.drafter import Drafter
-from jgdn.device.packing import Verified, draw_positions, progress_of, read_rows
+from jgdn.device.packing import Verified, drafts_before, draw_positions, progress_of, read_rows
 from jgdn.device.sharded import Params, ShardedModel, on_shards
 from jgdn.device.step import Step
 from jgdn.model.architectures import model_class
@@ -80,7 +81,9 @@ class Shapes:
     def cache_layout(self) -> CacheLayout:
         sizes = CacheSizes(self.slots, self.pages, self.width, self.dtype, self.fp8_pages)
         image_rows = self.buckets[-1].image_rows if self.tower else 0
-        return CacheLayout(self.config, sizes, self.mesh.size, self.drafter.ATTENTION_LAYERS, self.numerics, image_rows)
+        history = self.max_pages * BLOCK * any(bucket.is_tree for bucket in self.buckets)
+        layers = self.drafter.ATTENTION_LAYERS
+        return CacheLayout(self.config, sizes, self.mesh.size, layers, self.numerics, image_rows, history)
 
     def segments(self, bucket: Bucket) -> list[range]:
         """The layers of each segment, and then those of `forward`. The host launches a layer somewhat sooner than the
@@ -120,7 +123,7 @@ def programs(shapes: Shapes) -> dict[tuple[Any, ...], Program]:
         )
     for bucket in reversed(shapes.buckets):
         found += _steps(shapes, bucket, cache)
-    for bucket in {(bucket.rows, bucket.width): bucket for bucket in shapes.buckets}.values():
+    for bucket in {(b.rows, b.width): b for b in sorted(shapes.buckets, key=lambda b: b.is_tree)}.values():
         found += _samplers(shapes, bucket, cache)
     found += _transfers(shapes, cache)
     if shapes.tower:
@@ -176,8 +179,8 @@ def _steps(shapes: Shapes, bucket: Bucket, cache: Cache) -> Iterator[Program]:
 def _samplers(shapes: Shapes, bucket: Bucket, cache: Cache) -> Iterator[Program]:
     def penalise(logits: Any, words: Any, progress: Progress, penalties: Penalties, masks: Any) -> jax.Array:
         rows = read_rows(words)
-        before = progress_of(rows, progress, bucket.width)
-        return sampling.penalise(logits, rows, draw_positions(before), before.tokens[:, 1:], penalties, masks)
+        before = progress_of(rows, progress, bucket)
+        return sampling.penalise(logits, rows, draw_positions(before), drafts_before(before), penalties, masks)
 
     def short_floor(logits: Any, words: Any) -> sampling.Filters:
         return sampling.short_floor(logits, read_rows(words))
@@ -186,7 +189,9 @@ def _samplers(shapes: Shapes, bucket: Bucket, cache: Cache) -> Iterator[Program]
         return sampling.wide_floor(logits, read_rows(words), floor, by_mass, shapes.numerics)
 
     def logprobs(logits: Any, result: Any) -> tuple[jax.Array, jax.Array]:
-        return sampling.logprobs(logits, result[:, 1 : 1 + bucket.width], shapes.max_logprobs)
+        path, tokens = (x.T for x in StepResult.of(result.T)[2:4])
+        drawn_from = jnp.take_along_axis(logits, path[..., None], axis=1) if bucket.is_tree else logits
+        return sampling.logprobs(drawn_from, tokens, shapes.max_logprobs)
 
     size, whole = (bucket.rows, bucket.width), NamedSharding(shapes.mesh, P())
     _, logits, _, words = shapes.verified(bucket)
@@ -195,7 +200,7 @@ def _samplers(shapes: Shapes, bucket: Bucket, cache: Cache) -> Iterator[Program]
         (penalise, (words, cache.progress, cache.penalties, masks), logits.sharding),
         (short_floor, (words,), whole),
         (wide_floor, (words, shapes.array(jnp.float32, *size), shapes.array(jnp.bool_)), whole),
-        (logprobs, (shapes.array(jnp.int32, bucket.rows, 2 * bucket.width),), whole),
+        (logprobs, (shapes.array(jnp.int32, bucket.rows, StepResult.words(bucket.width)),), whole),
         (sampling.named_logprobs, (shapes.array(jnp.int32, bucket.rows, MAX_NAMED_TOKENS),), whole),
     ]:
         yield Program((function.__name__, *size), _without_kernels(function), (logits, *inputs), outputs)  # type: ignore[arg-type, misc]
@@ -235,6 +240,8 @@ def _transfers(shapes: Shapes, cache: Cache) -> Iterator[Program]:
 
     integers, vocab, layout = partial(shapes.array, jnp.int32), shapes.config.vocab_size, shapes.cache_layout
     yield in_place("load_penalties", load_penalties, integers(), integers(vocab), shapes.array(jnp.float32, vocab))
+    if layout.history:
+        yield in_place("load_history", load_history, integers(), integers(layout.history))
     if shapes.prefix_caching:
         transfer = integers(2 + paging.pages_for_state(layout))
         yield in_place("copy_page", paging.copy_page, integers(2))

@@ -234,6 +234,9 @@ class Runner:
     def load_penalties(self, slot: int, seen: np.ndarray, bias: np.ndarray) -> None:
         self._update("load_penalties", np.int32(slot), seen, bias)
 
+    def load_history(self, slot: int, history: np.ndarray) -> None:
+        self._update("load_history", np.int32(slot), history)
+
     def all_allowed(self, bucket: Bucket) -> np.ndarray:
         return np.full((bucket.rows, bucket.width, -(-self.vocab_size // 32)), -1, np.int32)
 

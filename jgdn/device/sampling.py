@@ -197,12 +197,12 @@ def apply_penalties(logits: jax.Array, seen: jax.Array, bias: jax.Array, rows: R
 def penalise(
     logits: jax.Array, rows: Rows, positions: jax.Array, drafts: jax.Array, penalties: Penalties, masks: jax.Array
 ) -> jax.Array:
-    """All that a request does to its logits, at each position as if its drafts i32[R, W - 1] were accepted."""
-    count, width, vocab = logits.shape
+    """All that a request does to its logits, at each node as if the drafts i32[R, W, depth] before it were accepted."""
+    count, _, vocab = logits.shape
     ids = jnp.arange(vocab)
     seen = penalties.seen[rows.slot][:, None]
-    for index in range(width - 1):
-        seen = seen + 2 * ((ids == drafts[:, index, None, None]) & (jnp.arange(width) > index)[:, None])
+    for index in range(drafts.shape[2]):
+        seen = seen + 2 * (ids == drafts[..., index, None])
     logits = apply_penalties(logits, seen, penalties.bias[rows.slot][:, None], rows)
     logits = _close_thinking(logits, rows, positions, drafts, penalties)
 
@@ -218,7 +218,7 @@ def _close_thinking(
     logits: jax.Array, rows: Rows, positions: jax.Array, drafts: jax.Array, penalties: Penalties
 ) -> jax.Array:
     """Past a row's budget, thinking that is open can only be closed. It is open if more tags opened than closed it."""
-    drafted = jnp.cumsum(jnp.pad(drafts[..., None] == rows.think_tags[:, None], ((0, 0), (1, 0), (0, 0))), axis=1)
+    drafted = (drafts[..., None] == rows.think_tags[:, None, None]).sum(axis=2)
     tags = penalties.seen[rows.slot[:, None], rows.think_tags][:, None] // 2 + drafted  # [R, W, 2]
     is_open = rows.starts_thinking[:, None] + tags[..., 0] > tags[..., 1]
     forced = is_open & (rows.think_limit[:, None] > 0) & (positions >= rows.think_limit[:, None])

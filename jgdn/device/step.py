@@ -15,7 +15,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.sharding import PartitionSpec as P
 
-from jgdn.common.table import Bucket
+from jgdn.common.table import Bucket, StepResult
 from jgdn.device import sampling
 from jgdn.device.cache import Cache, CacheLayout
 from jgdn.device.drafter import Drafter
@@ -65,7 +65,7 @@ class Step:
     def multi_step(
         self, cache: Cache, table: jax.Array, tables: jax.Array, steps: jax.Array
     ) -> tuple[Cache, jax.Array]:
-        """So many whole steps of a decode bucket, with `finish`'s result for each: i32[MAX_MULTI_STEP, R, 2W]."""
+        """So many whole steps of a decode bucket, with `finish`'s result for each: i32[MAX_MULTI_STEP, R, words]."""
 
         def one(index: jax.Array, carry: tuple[Cache, jax.Array]) -> tuple[Cache, jax.Array]:
             cache, verified = self.forward(carry[0], table, tables)
@@ -73,7 +73,7 @@ class Step:
             cache, result = self.finish(cache, table, tables, verified, filters)
             return cache, carry[1].at[index].set(result)
 
-        results = jnp.zeros((MAX_MULTI_STEP, self.bucket.rows, 2 * self.bucket.width), jnp.int32)
+        results = jnp.zeros((MAX_MULTI_STEP, self.bucket.rows, StepResult.words(self.bucket.width)), jnp.int32)
         return lax.fori_loop(0, steps, one, (cache, results))
 
     def score(self, hidden: jax.Array, following: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:

@@ -83,7 +83,7 @@ class Client:
         self, request: GenerationRequest, sink: Sink, constraint: Constraint | None, origin: Origin | None = None
     ) -> Request:
         """Puts one request in the engine's queue."""
-        queued = Request(request.prompt, request.params, self._limits, request.images, origin)
+        queued = Request(request.prompt, request.params, self._limits, request.images, origin, request.prediction)
         if request.restriction:
             constraint = RestrictedConstraint(request.restriction, constraint)
         self._loop.submit(Output(queued, self._tokenizer, sink, constraint))

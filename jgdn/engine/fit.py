@@ -15,16 +15,17 @@ from jgdn.device.drafter import Drafter
 from jgdn.device.mtp_drafter import MTPDrafter
 from jgdn.device.platform import MOST_OF_A_CARD
 from jgdn.device.programs import abstract_draft_weights
+from jgdn.engine.drafts import StepCost, asked_drafts, row_shapes
 from jgdn.engine.options import MOST_REQUESTS, Options
-from jgdn.errors import EngineError
 from jgdn.model.config import ModelConfig
 from jgdn.model.deterministic import DETERMINISTIC
+from jgdn.model.layer import layer_kinds
 from jgdn.model.numerics import FAST, Numerics
 from jgdn.model.sharding import make_mesh
 
-MAX_DRAFTS = 15
-# Requests that run together and tokens in a step, from the defaults down.
-SIZES = ((MOST_REQUESTS, 2048), (16, 2048), (8, 2048), (8, 1024), (4, 1024), (4, 512), (2, 512), (1, 512), (1, 256))
+MANY_REQUESTS = (MOST_REQUESTS, 64)  # that run together on a GPU with memory to spare
+# Otherwise: requests that run together and tokens in a step, from the most down.
+SIZES = ((32, 2048), (16, 2048), (8, 2048), (8, 1024), (4, 1024), (4, 512), (2, 512), (1, 512), (1, 256))
 EXPERT_STEP = 4096  # tokens. A step reads nearly every expert, so a long prompt is quicker in fewer of them
 # Those are given up for the first of these contexts that can be had. It holds a prompt of 32,768 and a short reply.
 CONTEXTS = (32_768 + 256, 16_384, 8_192, 4_096, 1)
@@ -34,25 +35,19 @@ def numerics_for(options: Options) -> Numerics:
     return DETERMINISTIC if options.deterministic else FAST
 
 
-def row_widths(config: ModelConfig, options: Options, drafter: Drafter, rows: int) -> list[int]:
-    """The tokens in a decode row, among 1, 2, ... `rows` requests."""
-    table, asked = options.num_speculative_tokens_per_batch_size or (), options.num_speculative_tokens
-    most = max([asked or 0, *(drafts for *_, drafts in table)])
-    can_draft = config.mtp or not drafter.USES_MTP
-    if most and not can_draft:
-        raise EngineError(f"num_speculative_tokens is {most}, but the checkpoint has no MTP head: see mtp_model.")
-    if most > MAX_DRAFTS:
-        raise EngineError(f"num_speculative_tokens must be at most {MAX_DRAFTS}, not {most}.")
-    drafts = [(8 if can_draft else 0) if asked is None else asked] * rows
-    for least, last, count in table:
-        for index in range(least - 1, min(last, len(drafts))):
-            drafts[index] = count if asked is None else min(count, asked)
-    return [1 + count for count in drafts]
+def can_draft(config: ModelConfig, drafter: Drafter) -> bool:
+    return config.mtp or not drafter.USES_MTP
 
 
 def is_long_enough(sizes: memory.Memory, config: ModelConfig, options: Options) -> bool:
     asked = options.max_model_len or options.num_gpu_blocks_override or options.kv_cache_memory_bytes
     return bool(asked) or sizes.max_model_len >= min(CONTEXTS[0], config.max_position_embeddings)
+
+
+def is_roomy(sizes: memory.Memory, config: ModelConfig, options: Options) -> bool:
+    """Whether the longest context fits, and the recurrent states take no more memory than the KV pages."""
+    whole = sizes.max_model_len == (options.max_model_len or config.max_position_embeddings)
+    return whole and sizes.slots * sizes.slot_size <= sizes.pages * sizes.page_size
 
 
 class Layout(NamedTuple):
@@ -76,6 +71,8 @@ class MemoryPlanner:
     cpu: bool = False
     drafter: Drafter = field(default_factory=MTPDrafter)  # unless the options ask for no drafts
     could_use_more: bool = True  # whether a higher gpu_memory_utilization would raise `total`
+    device_kind: str = "cpu"
+    on_kernels: bool = False
 
     def fit(self) -> Layout:
         try:
@@ -87,26 +84,28 @@ class MemoryPlanner:
 
     def _largest(self) -> Layout:
         config, options = self.checkpoint.config, self.options
-        widths = row_widths(config, options, self.drafter, options.max_num_seqs or MOST_REQUESTS)
-        drafter = self.drafter if max(widths) > 1 else Drafter()
+        asked = asked_drafts(options, can_draft(config, self.drafter), options.max_num_seqs or MOST_REQUESTS)
+        drafter = self.drafter if set(asked) != {0} else Drafter()
         params = self.checkpoint.abstract(self.dtype, options.quantization, self.mesh, mtp=drafter.USES_MTP)
         draft_weights = abstract_draft_weights(drafter, self.mesh, params)
         weights, found = memory.bytes_on_device((params, draft_weights)), []
+        cost = StepCost(config.shard(self.mesh.size), params, draft_weights, self.device_kind, self.on_kernels)
+        kinds, growth = layer_kinds(config, numerics_for(options)).values(), 4 if self.cpu else 2
+        trees = drafter.MAKES_TREES and all(kind.VERIFIES_TREES for kind in kinds)
 
-        def layout(buckets: list[Bucket]) -> Layout:
+        def layout(requests: int, tokens: int) -> Layout:
+            shapes = row_shapes(asked[: options.max_num_seqs or requests], cost, growth, trees)
+            buckets = make_buckets(shapes, options.max_num_batched_tokens or tokens, growth)
             return Layout(params, drafter, draft_weights, buckets, self._divide(buckets, weights, drafter))
 
-        if config.num_experts and not self.cpu and not options.max_num_batched_tokens:
+        for requests in () if self.cpu else (*MANY_REQUESTS, SIZES[0][0]):
             with contextlib.suppress(memory.DoesNotFit):
-                large = layout(make_buckets(widths, EXPERT_STEP, 2))
-                if large.sizes.max_model_len == (options.max_model_len or config.max_position_embeddings):
+                large = layout(requests, EXPERT_STEP if config.num_experts else SIZES[0][1])
+                if is_roomy(large.sizes, config, options):
                     return large
         for requests, tokens in SIZES:
-            tokens = options.max_num_batched_tokens or min(tokens, 512 if self.cpu else tokens)
             try:
-                found.append(
-                    layout(make_buckets(widths[: options.max_num_seqs or requests], tokens, 4 if self.cpu else 2))
-                )
+                found.append(layout(requests, min(tokens, 512) if self.cpu else tokens))
             except memory.DoesNotFit:
                 if (requests, tokens) == SIZES[-1] and not found:
                     raise

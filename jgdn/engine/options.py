@@ -18,7 +18,7 @@ from jgdn.errors import refusal, validate
 from jgdn.model.vision_config import VisionConfig
 from jgdn.text.image_options import bounded, media_folder, most_media
 
-MOST_REQUESTS = 32  # unless max_num_seqs says otherwise
+MOST_REQUESTS = 128  # unless max_num_seqs says otherwise
 Positive = Annotated[int, Meta(ge=1)]
 Drafts = Annotated[int, Meta(ge=0)]
 _COMMON = "quantization", "max_model_len", "max_num_seqs", "gpu_memory_utilization", "tensor_parallel_size"
@@ -81,9 +81,11 @@ class Options:
         None, int, f"requests that run together; by default up to {MOST_REQUESTS}, as fit"
     )
     max_num_batched_tokens: Positive | None = _option(None, count, "tokens in a step; by default up to 2048, MoE 4096")
-    num_speculative_tokens: Drafts | None = _option(None, int, "drafts a step; by default 8 with an MTP head")
+    num_speculative_tokens: Drafts | None = _option(
+        None, int, "a chain of so many drafts in every step; by default a tree or a chain, to suit the load"
+    )
     num_speculative_tokens_per_batch_size: tuple[tuple[Positive, Positive, Drafts], ...] | None = _option(
-        None, json.loads, "fewer drafts under load, as JSON: [[least requests, most requests, drafts], ...]"
+        None, json.loads, "chains of drafts by load, as JSON: [[least requests, most requests, drafts], ...]"
     )
     scheduling_policy: Literal["fcfs", "priority"] = _option(
         "fcfs", str, "priority lets a request give one, and lower runs sooner; equals take fair turns either way"

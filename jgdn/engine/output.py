@@ -18,7 +18,8 @@ DEAD_END = "No token is allowed here by the format, allowed_token_ids and bad_wo
 class Output:
     def __init__(self, request: Request, tokenizer: Tokenizer, sink: Sink, constraint: Constraint | None) -> None:
         self.request, self.sink, self.constraint = request, sink, constraint
-        self.drafts: list[int] = []  # what its next step verifies
+        self.drafts: list[int] = []  # what its next step verifies, and their parents, as in `StepResult`
+        self.parents: list[int] = []
         self.prompt_logprobs: list[Logprobs | None] | None = [None] if request.scores_prompt else None
         self.stopped_by_host = False  # for a reason that the device does not see
         self._stop_reason: str | int | None = None
@@ -39,9 +40,17 @@ class Output:
             queue_seconds=self.request.queue_seconds or 0.0,
         )
 
-    def take(self, drawn: list[int], offered: int, logprobs: Sequence[Logprobs] | None) -> Update:
+    def drafted_paths(self) -> list[tuple[int, ...]]:
+        """Each draft, after those that it follows."""
+        paths: list[tuple[int, ...]] = [()]
+        for token, parent in zip(self.drafts, self.parents, strict=True):
+            if token >= 0:
+                paths.append((*paths[parent], token))
+        return paths[1:]
+
+    def take(self, drawn: list[int], offered: int, logprobs: Sequence[Logprobs] | None, last_node: int) -> Update:
         """Append one step's tokens, all but the last of them accepted drafts, as far as the first reason to stop."""
-        if self.request.masks and not self.request.masks.result()[len(drawn) - 1].any():  # after an accepted draft
+        if self.request.masks and not self.request.masks.result()[last_node].any():  # after an accepted draft
             raise RequestError(DEAD_END)
         tokens: list[Token] = []
         reason = "length" if self.request.length == self.request.limit else None

@@ -14,8 +14,9 @@ from jgdn.device.drafter import Drafter
 from jgdn.device.platform import start_jax
 from jgdn.device.programs import Shapes
 from jgdn.device.step import MAX_MULTI_STEP
-from jgdn.engine.fit import MemoryPlanner, numerics_for, row_widths
-from jgdn.engine.options import MOST_REQUESTS, Options
+from jgdn.engine.drafts import asked_drafts
+from jgdn.engine.fit import SIZES, MemoryPlanner, can_draft, numerics_for
+from jgdn.engine.options import Options
 from jgdn.errors import EngineError
 from jgdn.model.config import ModelConfig
 from jgdn.model.sharding import make_mesh
@@ -63,7 +64,7 @@ class StartupPlan(NamedTuple):
 def plan(checkpoint: Checkpoint, options: Options, drafter: Drafter, for_images: int = 0) -> StartupPlan:
     """`for_images` is the bytes on each device that are kept for the vision tower."""
     config, devices, caching = checkpoint.config, options.tensor_parallel_size, options.enable_prefix_caching
-    row_widths(config, options, drafter, 1)  # these two refuse what is wrong whatever the device
+    asked_drafts(options, can_draft(config, drafter), 1)  # these two refuse what is wrong whatever the device
     checkpoint.dtypes("float32", options.quantization, devices, mtp=True)
     platform = start_jax(options.gpu_memory_utilization, devices, options.kv_offloading_size)
     mesh = make_mesh(devices)
@@ -73,7 +74,8 @@ def plan(checkpoint: Checkpoint, options: Options, drafter: Drafter, for_images:
     card = kernel_card(options.kernels, device, dtype)
 
     total, could_use_more = platform.available(list(mesh.devices.flat), options.gpu_memory_utilization)
-    planner = MemoryPlanner(checkpoint, options, mesh, dtype, total, for_images, cpu, drafter, could_use_more)
+    where = device.device_kind, card is not None
+    planner = MemoryPlanner(checkpoint, options, mesh, dtype, total, for_images, cpu, drafter, could_use_more, *where)
     params, drafter, draft_weights, buckets, sizes = planner.fit()
     host_pages = math.floor(options.kv_offloading_size * GIB / (sizes.page_size * devices)) * caching
     most_steps = _most_steps(options, config, params, card is not None)
@@ -97,7 +99,7 @@ def announce(planned: StartupPlan, checkpoint: Checkpoint, options: Options) -> 
     if device.platform == "gpu" and card is None and options.kernels == "auto":
         log.warning("Running on XLA, which is much slower than the Pallas kernels: %s.", obstacle(device, dtype))
     log.info("Memory on each device: %s", sizes)
-    if not options.max_num_seqs and sizes.rows < MOST_REQUESTS:
+    if not options.max_num_seqs and sizes.rows < SIZES[0][0]:
         log.info(
             "To leave room for context, %d requests run together, in steps of %d tokens.",
             sizes.rows,

@@ -20,6 +20,7 @@ from jgdn.device.programs import Shapes
 from jgdn.device.runner import Runner
 from jgdn.device.store import open_store
 from jgdn.device.tower import block_steps
+from jgdn.engine.drafts import describe_drafts
 from jgdn.engine.loop import Loop
 from jgdn.engine.multi_step import StepCounter
 from jgdn.engine.options import Options
@@ -93,12 +94,12 @@ def start(
         compiler.close()
         raise
     log.info(
-        "%d × %s, %s, kernels: %s, drafts a step: %d",
+        "%d × %s, %s, kernels: %s, drafts a step: %s",
         mesh.size,
         device.device_kind,
         dtype,
         runner.backend,
-        shapes.width - 1,
+        describe_drafts(buckets),
     )
 
     block_cost = partial(block_steps, shapes.config, shapes.image_sizes, buckets[-1].tokens // mesh.size)

@@ -1,6 +1,5 @@
 """One turn of the engine: plan a step, launch it, then read the step before it while the device works."""
 
-import itertools
 import logging
 import time
 from collections import deque
@@ -11,7 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jgdn.common.table import DECODE, NOT_FINITE, Bucket
+from jgdn.common.table import DECODE, NOT_FINITE, Bucket, StepResult
 from jgdn.common.transfers import EncodeImage
 from jgdn.device.runner import Flight, Runner
 from jgdn.engine.multi_step import StepCounter
@@ -117,12 +116,14 @@ class Stepper:
         for request in plan.admitted:
             if request.row["penalised"]:
                 self.runner.load_penalties(request.slot, *request.penalty_tables(self.runner.vocab_size))
+            if (history := self.runner.cache.history) is not None:
+                self.runner.load_history(request.slot, request.history(history.shape[1]))
 
     def _ask_grammar(self, output: Output, taken: Sequence[int]) -> None:
         if output.constraint is None:
             return
         try:
-            output.request.masks = output.constraint.masks(taken, output.drafts)
+            output.request.masks = output.constraint.masks(taken, output.drafted_paths())
             output.request.masks.add_done_callback(lambda _: self._wake())
         except Exception as error:
             self._fail(output, error)
@@ -146,7 +147,7 @@ class Stepper:
         return masks
 
     def _read(self, plan: ScheduledStep, flight: Flight) -> None:
-        steps, width = flight.results(), plan.table.bucket.width
+        steps = flight.results()
         self._counter.read(plan.table.bucket, flight.steps, now := time.monotonic())
         if plan.table.bucket.prefill:
             self._prefill_seconds[plan.table.bucket] = now - self._began
@@ -159,19 +160,19 @@ class Stepper:
                 self._score_prompt(self._outputs[request], plan.table.rows[row], prompt)
         for results in steps:
             for row, request in plan.live():
-                (accepted, *tokens), output, count = results[row], self._outputs[request], request.params.logprobs
+                result, output, count = StepResult.of(results[row]), self._outputs[request], request.params.logprobs
+                accepted = result.accepted
                 if accepted == NOT_FINITE:
                     self._fail(output, EngineError(NOT_FINITE_LOGITS))
                 elif accepted:
                     scores = None if count is None else _logprobs(values[row, :accepted], ids[row, :accepted], count)
                     if scores and (named := request.params.logprob_token_ids):
-                        chosen = np.asarray(flight.named_logprobs)[row, :accepted, : len(named)].tolist()
+                        chosen = np.asarray(flight.named_logprobs)[row, result.path[:accepted], : len(named)].tolist()
                         scores = [
                             Logprobs(score.logprob, tuple(zip(named, others, strict=True)))
                             for score, others in zip(scores, chosen, strict=True)
                         ]
-                    offered = min(len(output.drafts), width - 1) if kinds[row] == DECODE else 0
-                    self._take(output, tokens[:accepted], offered, tokens[width:], scores)
+                    self._take(output, result, scores)
 
     def _score_prompt(self, output: Output, row: Any, scores: tuple[np.ndarray, np.ndarray]) -> None:
         count = output.request.params.prompt_logprobs
@@ -182,17 +183,14 @@ class Stepper:
         else:
             self._fail(output, EngineError(NOT_FINITE_LOGITS))
 
-    def _take(
-        self, output: Output, accepted: list[int], offered: int, drafts: list[int], scores: list[Logprobs] | None
-    ) -> None:
-        request, stats = output.request, self.stats
+    def _take(self, output: Output, result: StepResult, scores: list[Logprobs] | None) -> None:
+        request, stats, accepted, offered = output.request, self.stats, result.tokens[: result.accepted], result.offered
         try:
-            update = output.take(accepted, offered, scores)
+            update = output.take(accepted, offered, scores, last_node=result.path[result.accepted - 1])
         except Exception as error:
             self._fail(output, error)
             return
-        drafts = list(itertools.takewhile(lambda token: token >= 0, drafts))
-        output.drafts = drafts[: max(request.limit - request.length - 1, 0)]
+        output.drafts, output.parents = result.drafts, result.parents
 
         stats.generation_tokens += len(update.tokens)
         stats.drafts += offered > 0

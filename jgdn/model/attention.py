@@ -1,5 +1,6 @@
 """The gated attention layer kind. Its cache is the KV pages."""
 
+from collections.abc import Callable
 from typing import Any
 
 import flax.linen as nn
@@ -18,6 +19,7 @@ from jgdn.pallas.activation import Activation
 from jgdn.pallas.attention import attention_decode, attention_prefill
 from jgdn.pallas.kv_write import kv_write, rotated_heads
 from jgdn.pallas.linear import linear, output_projection
+from jgdn.pallas.move_lines import move_lines
 from jgdn.pallas.norm import gated_output
 from jgdn.pallas.pages import Pages
 from jgdn.pallas.sequences import attention_sequences
@@ -28,6 +30,7 @@ Passes = tuple[tuple[jax.Array, jax.Array], ...]  # keys and values [B, length, 
 class GatedAttention(Mixer):
     NAME, PREFIX, INPUT = "attention", "self_attn.", "qkv"
     CACHE_SPECS = Pages(P(None, None, None, AXIS))  # by KV head
+    VERIFIES_TREES = True
 
     @nn.nowrap
     def describe(self) -> Members:
@@ -44,6 +47,15 @@ class GatedAttention(Mixer):
     def empty_cache(config: ModelConfig, layers: int, sizes: CacheSizes) -> Pages:
         shape = layers, sizes.pages, 2, config.num_key_value_heads, BLOCK, config.head_dim
         return Pages(jnp.zeros(shape, jnp.uint8 if sizes.fp8_pages else sizes.dtype))
+
+    @staticmethod
+    def keep_path(run: Callable[..., Any], cache: Any, batch: ForwardBatch, path: jax.Array) -> Any:
+        row, depth = jnp.indices(path.shape)
+        source, target = (batch.destination[row * batch.decode.width + node] for node in (path, depth))
+        data = cache.data.reshape(*cache.data.shape[:2], -1, *cache.data.shape[4:])
+        return cache.replace(
+            data=run(move_lines, data, source, jnp.where(path < 0, -1, target)).reshape(cache.data.shape)
+        )
 
     def __call__(self, x: Activation, cache: Any, batch: ForwardBatch | Sequences) -> tuple[jax.Array, Any]:
         qkv = self.run(linear, x, self.qkv)

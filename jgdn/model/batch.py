@@ -8,6 +8,7 @@ from jgdn.common.sizes import BLOCK
 from jgdn.model.config import ModelConfig
 from jgdn.model.image_positions import rotary_parts
 from jgdn.pallas.rows import DecodeRows, PrefillRows
+from jgdn.pallas.tree import depths
 
 
 def _rotation(config: ModelConfig, position: jax.Array, shift: jax.Array | None) -> tuple[jax.Array, jax.Array]:
@@ -69,16 +70,18 @@ class ForwardBatch(struct.PyTreeNode):
         row = jnp.minimum(index // decode.width, len(tables) - 1)
         offset = index - row * decode.width
         live = (decode.slot[row] >= 0) & (offset < decode.count[row])
-        position = decode.position[row] + offset
+        place = position = decode.position[row] + offset  # where it is cached
+        if decode.tree:
+            position = decode.tree.root[row] + depths(decode.tree.ancestors)[row, offset]
         shift = None if row_shift is None else row_shift[row, None]
         if prefill is not None:
             owner = prefill.owner[index // BLOCK]
             offset = index - prefill.start[owner]
             row = jnp.where(owner >= 0, owner, row)
             live = jnp.where(owner >= 0, offset < prefill.length[owner], live)
-            position = jnp.where(owner >= 0, prefill.position[owner] + offset, position)
+            place, position = (jnp.where(owner >= 0, prefill.position[owner] + offset, x) for x in (place, position))
             if shift is not None and prompt_shift is not None:
                 shift = jnp.where(owner[:, None] >= 0, prompt_shift, shift)
-        position = jnp.where(live, position, 0)
-        destination = jnp.where(live, tables[row, position // BLOCK] * BLOCK + position % BLOCK, -1)
+        place, position = jnp.where(live, place, 0), jnp.where(live, position, 0)
+        destination = jnp.where(live, tables[row, place // BLOCK] * BLOCK + place % BLOCK, -1)
         return cls(decode, prefill, tables, live, row, position, destination, *_rotation(config, position, shift))

@@ -1,6 +1,7 @@
 """The Gated DeltaNet layer kind. Its cache is a recurrent state for each slot, and the tokens pending beside it."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import flax.linen as nn
@@ -10,6 +11,7 @@ from jax import lax
 from jax.nn.initializers import normal, ones
 from jax.sharding import PartitionSpec as P
 
+from jgdn.common.sizes import MAX_ACCEPTED
 from jgdn.model.batch import ForwardBatch, Sequences
 from jgdn.model.config import ModelConfig
 from jgdn.model.mixer import CacheSizes, Mixer
@@ -21,7 +23,9 @@ from jgdn.pallas.conv_prefill import conv_prefill
 from jgdn.pallas.delta_chunk import delta_chunk
 from jgdn.pallas.delta_decode import delta_decode
 from jgdn.pallas.delta_state import HISTORY, DeltaState, DeltaWeights, pending_capacity
+from jgdn.pallas.kernels import REFERENCES
 from jgdn.pallas.linear import delta_projection, output_projection
+from jgdn.pallas.move_lines import move_lines
 from jgdn.pallas.norm import gate_heads, gated_norm
 from jgdn.pallas.rows import DecodeRows
 from jgdn.pallas.sequences import conv_sequences, delta_sequences
@@ -39,6 +43,7 @@ class GatedDeltaNet(Mixer):
     NAME, PREFIX, INPUT = "delta", "linear_attn.", "qkvz"
     CACHE_SPECS = DeltaState(BY_CHANNEL, BY_HEAD, BY_HEAD, BY_HEAD)
     READS_BFLOAT16 = True  # for the gates
+    VERIFIES_TREES = True
 
     @nn.nowrap
     def describe(self) -> Members:
@@ -105,8 +110,24 @@ class GatedDeltaNet(Mixer):
     @staticmethod
     def fold(cache: Any, rows: DecodeRows) -> tuple[jax.Array, jax.Array]:
         """When the pending list is full. A request that has ended folds too, so that its state can be cached."""
-        folds = (rows.pending + rows.width > cache.decay.shape[-1]) | (rows.count == 0)
+        folds = (rows.pending + rows.width > MAX_ACCEPTED) | (rows.count == 0)
         return folds, jnp.where(folds, 0, rows.pending)
+
+    @staticmethod
+    def keep_path(run: Callable[..., Any], cache: Any, batch: ForwardBatch, path: jax.Array) -> Any:
+        rows, depth = batch.decode, jnp.arange(path.shape[1])
+
+        def moved(run: Callable[..., Any], data: jax.Array, first: jax.Array) -> jax.Array:
+            lines = data.shape[3]
+            source, target = (rows.slot[:, None] * lines + (first[:, None] + node) % lines for node in (path, depth))
+            return run(move_lines, data, source, jnp.where(path < 0, -1, target))
+
+        listed = jnp.where(rows.fold > 0, 0, rows.pending)
+        return cache.replace(
+            window=moved(run, cache.window[:, :, None], rows.position)[:, :, 0],
+            update=moved(run, cache.update, listed),
+            decay=moved(REFERENCES, cache.decay[..., None], listed)[..., 0],  # too small for a kernel
+        )
 
     @staticmethod
     def snapshot(cache: Any, slot: jax.Array, position: jax.Array) -> tuple[jax.Array, ...]:

@@ -31,6 +31,7 @@ from jgdn.pallas.rows import OPEN_SPAN, DecodeRows, OpenRows, PrefillRows
 
 class ReplayedDeltaNet(GatedDeltaNet):
     CACHE_SPECS = OpenBlockState(BY_CHANNEL, BY_HEAD, BY_CHANNEL)  # type: ignore[assignment]
+    VERIFIES_TREES = False
 
     def _step(self, qkvz: jax.Array, ba: jax.Array, state: Any, batch: ForwardBatch) -> tuple[Activation, Any]:
         o, state = delta_rule(self.run, qkvz, ba, self.small, state, batch)

@@ -1,5 +1,6 @@
 """`Mixer`: the base of every layer kind. A kind owns its parameters and its cache."""
 
+from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple
 
 import jax
@@ -32,6 +33,7 @@ class Mixer(Part):
     INPUT: ClassVar[str]  # the key of its input projection
     CACHE_SPECS: ClassVar[Any]  # the cache's PartitionSpecs
     READS_BFLOAT16: ClassVar[bool] = False  # whether it needs its input unquantised, even if that projection is FP8
+    VERIFIES_TREES: ClassVar[bool] = False  # whether it takes `DecodeRows.tree`, and has `keep_path`
 
     def __call__(self, x: Activation, cache: Any, batch: ForwardBatch | Sequences) -> tuple[jax.Array, Any]:
         """Its output as split-K partials [splits, T, D], and the updated cache."""
@@ -51,6 +53,14 @@ class Mixer(Part):
         """For a kind that rolls back by keeping recent tokens pending: whether each row folds them into its recurrent
         state in this step, and how many stay pending. A prefill row has the slot -1, and its last token's position."""
         return None
+
+    @staticmethod
+    def keep_path(run: Callable[..., Any], cache: Any, batch: ForwardBatch, path: jax.Array) -> Any:
+        """Moves what the accepted nodes of each row's tree left in the cache to where a chain would have left it.
+
+        `path` i32[R, P] has the node at each depth that must move, and otherwise -1. `run` runs an op.
+        """
+        raise NotImplementedError
 
     @staticmethod
     def snapshot(cache: Any, slot: jax.Array, position: jax.Array) -> tuple[jax.Array, ...]:

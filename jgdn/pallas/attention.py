@@ -1,4 +1,7 @@
-"""Causal attention over pages. Query i of a row sees the positions up to `position + i`, whose keys are all cached."""
+"""Causal attention over pages. Query i of a row sees the positions up to `position + i`, whose keys are all cached.
+
+In a tree of drafts it sees only its ancestors and itself among those from the root on.
+"""
 
 from functools import partial
 from typing import Any
@@ -19,6 +22,7 @@ from jgdn.pallas.op import Candidate, Example, Op
 from jgdn.pallas.pages import Pages
 from jgdn.pallas.portable import attention as any_card
 from jgdn.pallas.rows import DecodeRows, PrefillRows, example_prefill
+from jgdn.pallas.tree import TreeRows
 
 _EXACT = jax.lax.Precision.HIGHEST
 
@@ -27,7 +31,8 @@ def attention_decode_reference(q: jax.Array, pages: Pages, tables: jax.Array, ro
     """q [T, Hq*d], tables i32[R, max_pages] -> o [T, Hq*d]."""
     owned = tables.shape[0] * rows.width
     count = jnp.where(rows.slot >= 0, rows.count, 0)
-    o = _attend(q[:owned].reshape(-1, rows.width, q.shape[1]), pages, tables, rows.position, count)
+    tree = rows.tree and (rows.tree.root, rows.tree.visible(rows.position))
+    o = _attend(q[:owned].reshape(-1, rows.width, q.shape[1]), pages, tables, rows.position, count, tree=tree)
     return jnp.pad(o.reshape(owned, -1), ((0, q.shape[0] - owned), (0, 0)))
 
 
@@ -44,20 +49,26 @@ def attention_prefill_reference(
 
 
 def _attend(
-    q: jax.Array, pages: Pages, tables: jax.Array, position: jax.Array, count: jax.Array, one_by_one: bool = False
+    q: jax.Array,
+    pages: Pages,
+    tables: jax.Array,
+    position: jax.Array,
+    count: jax.Array,
+    one_by_one: bool = False,
+    tree: Any = None,  # each run's root, and the nodes that each query sees
 ) -> jax.Array:
     """Run n of `q` [N, Q, Hq*d] holds `count[n]` live queries from `position[n]` on, over `tables[n]`.
 
     A CPU always takes the runs one by one, so that each costs its own length.
     """
-    runs = (q, tables, position, count)
+    runs = (q, tables, position, count, tree)
     if one_by_one or jax.default_backend() == "cpu":
         return jax.lax.map(lambda run: _attend_run(pages, 256, *run), runs)
     return jax.vmap(partial(_attend_run, pages, 1024))(*runs)
 
 
 def _attend_run(
-    pages: Pages, keys_per_pass: int, q: jax.Array, tables: jax.Array, position: jax.Array, count: jax.Array
+    pages: Pages, keys_per_pass: int, q: jax.Array, tables: jax.Array, position: jax.Array, count: jax.Array, tree: Any
 ) -> jax.Array:
     """Online softmax over as many groups of pages as the run's length needs."""
     kv_heads, page_size, d = pages.data.shape[3:]
@@ -77,7 +88,8 @@ def _attend_run(
         kv = pages.data[pages.layer[0], ids].transpose(1, 2, 0, 3, 4).reshape(2, kv_heads, keys, d)
         k, v = jnp.where((at < length)[:, None], pages.values(kv), 0)
         scores = jnp.einsum("hgqd,hkd->hgqk", heads, k, precision=_EXACT)
-        scores = jnp.where(at <= last_seen[:, None], scores, -jnp.inf)
+        seen = at <= last_seen[:, None] if tree is None else flash.is_visible(at - tree[0], tree[1][:, None])
+        scores = jnp.where(seen, scores, -jnp.inf)
         new_peak = jnp.maximum(peak, scores.max(-1, keepdims=True))  # finite: every query sees position 0
         weights, fade = jnp.exp(scores - new_peak), jnp.exp(peak - new_peak)
         weighted = fade * weighted + jnp.einsum("hgqk,hkd->hgqd", weights, v, precision=_EXACT)
@@ -96,7 +108,8 @@ def _decode_example(noise: Noise, q: Any, pages: Pages, tables: Any, rows: Decod
     position, live = np.resize([3 * BLOCK - 1, 4, 70, 100], len(index)), index % 3 < 2
     pages, tables = pages.example(noise, tuple(np.where(live, position + width, 0)))
     slot, none = jnp.where(live, index, -1), jnp.zeros(len(index), jnp.int32)
-    rows = DecodeRows(slot, jnp.asarray(position), none + width, none, none, width)
+    tree = rows.tree and TreeRows.example(jnp.asarray(position), width)
+    rows = DecodeRows(slot, jnp.asarray(position), none + width, none, none, width, tree)
     return Example((noise.like(q, 2), pages, tables, rows), lambda o: o[np.flatnonzero(live.repeat(width))])
 
 
@@ -115,7 +128,7 @@ attention_decode = Op(
         Candidate(any_card.attention_decode, portable.CARDS, flash.attention_needs),
     ),
     example=_decode_example,
-    variant=lambda q, pages, tables, rows: (q.shape[1], rows.width, tiling(q, pages, rows, PROCESSORS)),
+    variant=lambda q, pages, tables, rows: (q.shape[1], rows.width, not rows.tree, tiling(q, pages, rows, PROCESSORS)),
 )
 attention_prefill = Op(
     "attention_prefill",

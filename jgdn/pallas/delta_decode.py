@@ -9,7 +9,7 @@ next step folds the accepted ones into a copy of M, and stores that copy only if
 full: so most steps read M and do not write it.
 
 The new tokens never need M itself, only M q and M k. Those are one matmul, and the recurrence then runs on them:
-M x ← α M x + w (k · x).
+M x ← α M x + w (k · x). In a tree of drafts a token changes those of its descendants alone, so one M serves all paths.
 """
 
 from typing import Any
@@ -18,6 +18,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jgdn.common.sizes import MAX_ACCEPTED
 from jgdn.pallas import portable
 from jgdn.pallas.activation import Activation
 from jgdn.pallas.common.delta_decode import delta_decode_needs
@@ -31,6 +32,7 @@ from jgdn.pallas.norm import gate_heads
 from jgdn.pallas.op import ROUNDED, Candidate, Example, Op
 from jgdn.pallas.portable.delta_decode import delta_decode as portable_kernel
 from jgdn.pallas.rows import DecodeRows
+from jgdn.pallas.tree import TreeRows, chain, predecessors
 
 
 def _einsum(subscripts: str, *operands: jax.Array) -> jax.Array:
@@ -46,7 +48,9 @@ def _fold(recurrent: jax.Array, update: jax.Array, decay: jax.Array, count: jax.
     return since[:, :1] * recurrent + _einsum("hwv,hwk->hvk", since[:, 1:] * w, k)
 
 
-def _verify(recurrent: jax.Array, qkv: jax.Array, decay: jax.Array, beta: jax.Array) -> tuple[jax.Array, jax.Array]:
+def _verify(
+    recurrent: jax.Array, qkv: jax.Array, decay: jax.Array, beta: jax.Array, ancestors: jax.Array
+) -> tuple[jax.Array, jax.Array]:
     """One row's outputs [W, Hv * V] and its updates [Hv, W, K + V]. `decay` and `beta` are [W, Hv]."""
     (heads, value_dim, key_dim), width = recurrent.shape, len(qkv)
     qk, v = jnp.split(qkv.astype(jnp.float32), [qkv.shape[1] - heads * value_dim], axis=1)
@@ -57,10 +61,10 @@ def _verify(recurrent: jax.Array, qkv: jax.Array, decay: jax.Array, beta: jax.Ar
 
     def token(recalled: jax.Array, inputs: Any) -> tuple[jax.Array, Any]:
         i, v, decay, beta, (q_norm, k_norm), dots = inputs
-        recalled = decay * recalled  # [W, 2, Hv, V]  M q and M k of every token
-        w = (k_norm * beta * (v - k_norm * recalled[i, 1])).astype(qkv.dtype)
-        recalled += dots * w
-        return recalled, (q_norm * key_dim**-0.5 * recalled[i, 0], w)
+        decayed = decay * recalled  # [W, 2, Hv, V]  M q and M k of every token
+        w = (k_norm * beta * (v - k_norm * decayed[i, 1])).astype(qkv.dtype)
+        after, follows = decayed + dots * w, (ancestors >> i) & 1
+        return jnp.where(follows[:, None, None, None], after, recalled), (q_norm * key_dim**-0.5 * after[i, 0], w)
 
     inputs = (jnp.arange(width), v.reshape(width, heads, value_dim), decay[..., None], beta[..., None], norms, gram)
     _, (out, w) = lax.scan(token, _einsum("hvk,wchk->wchv", recurrent, qk), inputs)
@@ -85,7 +89,10 @@ def delta_decode_reference(
     x, own_ba = (x[: len(live) * rows.width].reshape(len(live), rows.width, -1) for x in (qkvz[:, :channels], ba))
     window, decay = state.window[layer, rows.slot], state.decay[layer, rows.slot]
     places = (rows.position[:, None] + jnp.arange(-HISTORY, rows.width)) % ring
-    qkv = convolve(jnp.concatenate([window[each, places[:, :HISTORY]], x], axis=1), weights.conv)
+    ancestors = rows.tree.ancestors if rows.tree else jnp.tile(chain(rows.width), (len(live), 1))
+    inputs = jnp.concatenate([window[each, places[:, :HISTORY]], x], axis=1)
+    taps = [*(inputs[each, HISTORY + node] for node in predecessors(ancestors, HISTORY)), x]
+    qkv = convolve(jnp.stack(taps, axis=2), weights.conv)[:, :, 0]
     g, beta = gates(own_ba, weights)
     at, (live_rows,) = jnp.where(rows.fold > 0, 0, rows.pending), jnp.nonzero(live, size=len(live))
 
@@ -93,7 +100,7 @@ def delta_decode_reference(
         (out, recurrent, update, window, decay), r = carry, live_rows[i]
         own = layer, rows.slot[r]
         folded = _fold(recurrent[own], update[own], decay[r], rows.pending[r])
-        o, new = _verify(folded, qkv[r], jnp.exp(g[r]), beta[r])
+        o, new = _verify(folded, qkv[r], jnp.exp(g[r]), beta[r], ancestors[r])
         # Without this, the writes do not depend on the last reads, and XLA copies the whole pool to be safe.
         o, kept, new = lax.optimization_barrier((o, jnp.where(rows.fold[r] > 0, folded, recurrent[own]), new))
         window = window.at[r, places[r, HISTORY:]].set(x[r])
@@ -121,9 +128,10 @@ def delta_decode_reference(
 
 def _example(noise: Noise, qkvz: Any, ba: Any, weights: DeltaWeights, state: DeltaState, rows: DecodeRows) -> Example:
     """A row that folds a full list, one that adds to its list, and one that has none."""
-    width, capacity = rows.width, state.decay.shape[3]
-    slot, position, pending, fold = jnp.array([[2, 0, 1], [70, 2, 11], [capacity, 3, 0], [1, 0, 0]])
-    rows = DecodeRows(slot, position, jnp.full(3, width, jnp.int32), pending, fold, width)
+    width, room = rows.width, state.decay.shape[3] - rows.width
+    slot, position, pending, fold = jnp.array([[2, 0, 1], [70, 2, 11], [MAX_ACCEPTED, min(3, room), 0], [1, 0, 0]])
+    tree = rows.tree and TreeRows.example(position, width)
+    rows = DecodeRows(slot, position, jnp.full(3, width, jnp.int32), pending, fold, width, tree)
     tokens = (noise((8 * width, x.shape[1]), x.dtype) for x in (qkvz, ba))
     arguments = *tokens, weights.random(noise), state.example(noise, 3), rows
     return Example(arguments, lambda outputs: (outputs[0][: 3 * width], outputs[1]))
@@ -138,5 +146,5 @@ delta_decode = Op(
     ),
     ROUNDED,
     _example,
-    variant=lambda qkvz, *rest: (qkvz.shape[1], rest[-1].width),
+    variant=lambda qkvz, *rest: (qkvz.shape[1], rest[-1].width, rest[-1].tree is None),
 )

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from flax import struct
 
-from jgdn.common.sizes import BLOCK, round_up
+from jgdn.common.sizes import BLOCK, MAX_ACCEPTED
 from jgdn.pallas.noise import Noise
 
 HISTORY = 3  # the inputs before a token that its convolution reads
@@ -25,8 +25,8 @@ class DeltaWeights(NamedTuple):
 
 
 def pending_capacity(width: int) -> int:
-    """N: room for a row's tokens and at least seven before them, in whole tiles of the tensor cores."""
-    return round_up(width + 7, 16)
+    """N: the lines of the pending list. Those past MAX_ACCEPTED only hold a tree's nodes until a path is accepted."""
+    return max(width, MAX_ACCEPTED)
 
 
 class DeltaState(struct.PyTreeNode):

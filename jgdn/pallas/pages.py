@@ -24,6 +24,16 @@ def movable(x: jax.Array) -> jax.Array:
     return lax.bitcast_convert_type(x, jnp.uint16) if is_widened else x
 
 
+def with_rows(data: jax.Array, index: jax.Array, rows: jax.Array) -> jax.Array:
+    """Sets rows of `data`, seen as a matrix of their width: the one scatter that XLA does in place everywhere."""
+    if jax.__version_info__ < (0, 11, 2):  # it would widen the rows that stay, too
+        rows = movable(rows)
+    updated = data.view(rows.dtype).reshape(-1, rows.shape[1]).at[index].set(rows, mode="drop").reshape(data.shape)
+    if jax.default_backend() == "cpu":  # XLA would move an axis of size one, and copy all of it to move that back
+        updated = with_layout_constraint(updated, Layout(tuple(range(data.ndim))))
+    return updated.view(data.dtype)
+
+
 class Pages(struct.PyTreeNode):
     """A row's page table lists its pages in order. Its later entries are valid ids, and those pages, like the tail of
     its last one, may hold anything."""
@@ -58,14 +68,7 @@ class Pages(struct.PyTreeNode):
         return (lax.bitcast_convert_type(stored, FP8) if self.is_fp8 else stored).astype(jnp.float32)
 
     def with_rows(self, index: jax.Array, rows: jax.Array) -> "Pages":
-        """Sets rows of the data, seen as a matrix of their width: the one scatter that XLA does in place everywhere."""
-        if jax.__version_info__ < (0, 11, 2):  # it would widen the rows that stay, too
-            rows = movable(rows)
-        matrix = self.data.view(rows.dtype).reshape(-1, rows.shape[1]).at[index].set(rows, mode="drop")
-        data = matrix.reshape(self.data.shape)
-        if jax.default_backend() == "cpu":  # XLA would move an axis of size one, and copy all pages to move it back
-            data = with_layout_constraint(data, Layout(tuple(range(data.ndim))))
-        return self.replace(data=data.view(self.data.dtype))
+        return self.replace(data=with_rows(self.data, index, rows))
 
     def example(self, noise: Noise, lengths: tuple[int, ...]) -> tuple["Pages", jax.Array]:
         """A small pool of this kind and the page tables of rows so long, with NaN past each row's end."""

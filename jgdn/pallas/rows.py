@@ -14,6 +14,7 @@ import numpy as np
 from flax import struct
 
 from jgdn.common.sizes import BLOCK
+from jgdn.pallas.tree import TreeRows
 
 OPEN_SPAN = 2 * BLOCK  # a row's drafts may cross into the block after its open one
 
@@ -27,6 +28,7 @@ class DecodeRows(struct.PyTreeNode):
     pending: jax.Array  # i32[R]  accepted tokens that are not in its recurrent state yet; 0 after a prefill
     fold: jax.Array  # i32[R]  whether this step stores them there
     width: int = struct.field(pytree_node=False)
+    tree: TreeRows | None = None  # without one, each row is a chain
 
 
 class PrefillRows(struct.PyTreeNode):

@@ -54,9 +54,10 @@ class Request:
         limits: Limits,
         images: PromptImages = NO_IMAGES,
         origin: Origin | None = None,
+        prediction: Sequence[int] = (),
     ) -> None:
         self.origin, self.priority = origin or Origin.new(), params.priority
-        self.params, self.limits, self.images = params, limits, images
+        self.params, self.limits, self.images, self._prediction = params, limits, images, prediction
         self.prompt_length = self.length = len(prompt)
         self.limit = limits.max_model_len if params.max_tokens is None else self.length + params.max_tokens
         self.stop_tokens = {*params.stop_token_ids, *(() if params.ignore_eos else limits.end_tokens)}
@@ -135,6 +136,12 @@ class Request:
         bias = np.zeros(vocab_size, np.float32)
         bias[list(self.params.logit_bias)] = list(self.params.logit_bias.values())
         return seen, bias
+
+    def history(self, size: int) -> np.ndarray:
+        """Its row of the device's history: its tokens, -1s, and what fits of its predicted output."""
+        history, prediction = np.full(size, -1, np.int32), self._prediction[: max(size - self.length - 1, 0)]
+        history[: self.length], history[size - len(prediction) :] = self.tokens, prediction
+        return history
 
     def _row(self, limits: Limits) -> np.ndarray:
         params, row = self.params, np.zeros((), ROW)

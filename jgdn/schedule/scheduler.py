@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jgdn.common.sizes import BLOCK, pages_for, round_up
+from jgdn.common.sizes import BLOCK, MAX_ACCEPTED, pages_for, round_up
 from jgdn.common.table import DECODE, PREFILL, Bucket, Table
 from jgdn.common.transfers import CopyPage, LoadState, Transfer
 from jgdn.schedule.images import ImageFeed, TowerCost
@@ -67,14 +67,16 @@ class Scheduler:
         self.pool, self.cache, self.buckets = pool, cache, buckets
         self.width, self.max_prompt_tokens = max(bucket.width for bucket in buckets), max_prompt_tokens
         self.message_start = message_start
-        self.stats = Stats(accepted_by_position=[0] * (self.width - 1))
+        self._most_accepted = min(self.width, MAX_ACCEPTED)
+        self.stats = Stats(accepted_by_position=[0] * (self._most_accepted - 1))
         self.waiting = Policy()
         self.running: list[Request] = []  # oldest first
         self._admitted: list[Request] = []
         self._latest: Request | None = None
         self._images = ImageFeed(self.stats, tower or TowerCost())
-        # Each step of the call in flight and of the next, and that one's last drafts, may move a request a whole row.
-        self._look_ahead = (2 * most_steps + 1) * self.width
+        # Each step of the call in flight and of the next may accept its most, and then come the last one's drafts.
+        self._look_ahead = 2 * most_steps * self._most_accepted + self.width
+        self._past_limit = max(bucket.width * bucket.is_tree for bucket in buckets)  # a tree is wider than it is deep
 
     def add(self, request: Request) -> None:
         """A request with the same prompt as the one before it waits for that one's prefill, and resumes from it."""
@@ -116,7 +118,7 @@ class Scheduler:
 
         A step planned now would then only cache their replies, which is worth it if one is likely to come back.
         """
-        reach = steps_in_flight * self.width
+        reach = steps_in_flight * min(self.buckets[-1].width, MAX_ACCEPTED)
         ending = (r.in_flight and r.limit - r.length <= reach and not r.keeps_replies for r in self.running)
         return bool(self.waiting) and len(self.running) == self.buckets[-1].rows and all(ending)
 
@@ -152,7 +154,8 @@ class Scheduler:
         return plan
 
     def _pages_needed(self, request: Request) -> int:
-        return pages_for(min(request.length + self._look_ahead, request.limit))
+        end = min(request.limit + self._past_limit, request.limits.max_model_len)
+        return pages_for(min(request.length + self._look_ahead, end))
 
     def _take_pages(self, count: int) -> np.ndarray | None:
         found = self.cache.make_room(count) if self.cache else count <= len(self.pool.free_pages)

@@ -24,6 +24,7 @@ from jgdn.text.history import History, warnings_of
 from jgdn.text.image_options import BOUNDS, MEDIA_IO, processor_settings
 from jgdn.text.images import EncodedChat, ImageReader
 from jgdn.text.lark import Format
+from jgdn.text.prediction import PREDICTION, predicted_ids
 from jgdn.text.reply import ReplyParser
 from jgdn.text.restriction import Restriction
 from jgdn.text.schema import Json
@@ -34,7 +35,7 @@ from jgdn.text.tools import ToolUse
 
 MAX_PROMPT_TOKENS = 2**20  # no text is tokenised beyond this, unless the context is longer
 SAMPLING_FIELDS = SamplingParams.__dataclass_fields__.keys()
-FIELDS = {*SAMPLING_FIELDS, *CHAT_FIELDS, *FORMAT_FIELDS, *ToolFields.__struct_fields__, BOUNDS, MEDIA_IO}
+FIELDS = {*SAMPLING_FIELDS, *CHAT_FIELDS, *FORMAT_FIELDS, *ToolFields.__struct_fields__, BOUNDS, MEDIA_IO, PREDICTION}
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,6 +51,7 @@ class GenerationRequest:
     warnings: Sequence[str] = ()  # options that the chat template cannot honour, and what the prompt leaves out
     restriction: Restriction | None = None
     caller: str | None = None
+    prediction: Sequence[int] = ()  # what the caller expects the reply to hold, for drafts to be looked up in
 
     def copies(self, n: int) -> list["GenerationRequest"]:
         """`n` samples of this prompt, with consecutive seeds."""
@@ -119,13 +121,12 @@ class RequestBuilder:
         params = self._params(fields | {"thinking_token_budget": ChatOptions.of(fields, {}).budget})
         format = grammar_format(fields, answer_format(fields), ToolUse())
         restriction = self._restriction(params, format)
+        shared: Json = {"restriction": restriction, "prediction": predicted_ids(fields, self.tokenizer, self.limits)}
         for prompt in prompts:
             ids = self.tokenizer.encode(prompt, self._max_encoded(params)) if isinstance(prompt, str) else prompt
             ids = self._truncated(ids, params)
             fitted = self._fit(ids, params)
-            yield GenerationRequest(
-                np.array(ids, np.int32), fitted, format, restriction=restriction, caller=self.caller
-            )
+            yield GenerationRequest(np.array(ids, np.int32), fitted, format, caller=self.caller, **shared)
 
     def chat(self, conversation: Conversation, fields: Json, *, clip_max_tokens: bool = False) -> GenerationRequest:
         """The request for a reply to messages. `clip_max_tokens` cuts a limit that the context has no room for."""
@@ -152,8 +153,9 @@ class RequestBuilder:
         if images and len(ids) < len(whole):
             raise RequestError("truncate_prompt_tokens cannot shorten a prompt with images.", "truncate_prompt_tokens")
         warnings = [*chat_format.warnings(options, thinking), *warnings_of(conversation.left_out)]
-        reply = new_parser, options.shown, warnings, restriction
-        return GenerationRequest(np.array(ids, np.int32), params, format, images, *reply, caller=self.caller)
+        reply = new_parser, options.shown, warnings, restriction, self.caller
+        prediction = predicted_ids(fields, self.tokenizer, self.limits)
+        return GenerationRequest(np.array(ids, np.int32), params, format, images, *reply, prediction)
 
     def encode_messages(self, chat: Conversation, fields: Json, most: int) -> tuple[ChatOptions, EncodedChat]:
         """Its options, and its token ids, which are cut short once there are more than `most`."""

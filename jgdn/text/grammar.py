@@ -17,6 +17,7 @@ import numpy as np
 
 from jgdn.errors import EngineError, RequestError
 from jgdn.text.lark import Format
+from jgdn.text.restriction import Paths
 from jgdn.text.tags import END_THINK
 from jgdn.text.tokenizer import Tokenizer
 
@@ -151,25 +152,25 @@ class GrammarConstraint:
         self._grammar, self._number = grammar, number
         self._end_think = grammar.end_think  # None once the thinking is over
 
-    def masks(self, taken: Sequence[int], drafts: Sequence[int]) -> Future[np.ndarray]:
-        taken, drafts = [*map(int, taken)], [*map(int, drafts)]
+    def masks(self, taken: Sequence[int], drafts: Paths) -> Future[np.ndarray]:
+        taken, paths = [*map(int, taken)], dict(enumerate([(), *drafts]))  # of the rows that the grammar decides
         if self._end_think in taken:
             taken, self._end_think = taken[taken.index(self._end_think) + 1 :], None
-        masks = np.tile(self._grammar.while_thinking, (len(drafts) + 1, 1))
-        first = 0  # the first row that the grammar decides
-        if self._end_think is not None:
-            if self._end_think not in drafts:
-                done: Future[np.ndarray] = Future()
-                done.set_result(masks)
-                return done
-            taken, first = [], drafts.index(self._end_think) + 1
+        masks = np.tile(self._grammar.while_thinking, (len(paths), 1))
+        if (end := self._end_think) is not None:
+            taken, paths = [], {row: path[path.index(end) + 1 :] for row, path in paths.items() if end in path}
+        if not paths:
+            done: Future[np.ndarray] = Future()
+            done.set_result(masks)
+            return done
 
-        def fill(rows: list[bytes]) -> np.ndarray:
-            for mask, row in zip(masks[first:], rows, strict=False):
-                mask[:] = np.frombuffer(row, np.int32, len(mask))  # it may have a spare word
+        def fill(found: dict[tuple[int, ...], bytes]) -> np.ndarray:
+            for row, path in paths.items():
+                if path in found:
+                    masks[row] = np.frombuffer(found[path], np.int32, masks.shape[1])  # it may have a spare word
             return masks
 
-        return self._grammar.ask("masks", self._number, taken, drafts[first:], then=fill)
+        return self._grammar.ask("masks", self._number, taken, set(paths.values()), then=fill)
 
     def release(self) -> None:
         """Frees the state of a reply that has ended."""

@@ -58,22 +58,25 @@ class Matchers:
         self._end_tokens = vocabulary.eos_tokens
         self._started: dict[int, LLMatcher] = {}
 
-    def masks(self, reply: int, taken: Sequence[int], drafts: Sequence[int]) -> list[bytes]:
-        """A mask for each draft and one more, as far as the first draft that is not allowed."""
+    def masks(self, reply: int, taken: Sequence[int], paths: set[tuple[int, ...]]) -> dict[tuple[int, ...], bytes]:
+        """The mask after each of these continuations that is allowed. Every prefix of one is among them."""
         if taken and reply not in self._started:
             self._started[reply] = self._fresh.deep_copy()
         matcher = self._started.get(reply, self._fresh)
         for token in taken:
             if token not in self._end_tokens:
                 matcher.consume_token(token)
-        masks = [matcher.compute_bitmask()]
-        for draft in drafts:
-            if draft in self._end_tokens or not masks[-1][draft // 8] >> draft % 8 & 1:
-                break
-            matcher.consume_token(draft)
-            masks.append(matcher.compute_bitmask())
-        if len(masks) > 1:
-            matcher.rollback(len(masks) - 1)
+        masks: dict[tuple[int, ...], bytes] = {}
+
+        def walk(path: tuple[int, ...]) -> None:
+            masks[path] = mask = matcher.compute_bitmask()
+            for draft in (longer[-1] for longer in paths if longer and longer[:-1] == path):
+                if draft not in self._end_tokens and mask[draft // 8] >> draft % 8 & 1:
+                    matcher.consume_token(draft)
+                    walk((*path, draft))
+                    matcher.rollback(1)
+
+        walk(())
         _check(matcher)
         return masks
 

@@ -13,12 +13,14 @@ from jgdn.schedule.sampling_params import SamplingParams
 from jgdn.text.tags import END_THINK
 from jgdn.text.tokenizer import Tokenizer
 
+Paths = Sequence[tuple[int, ...]]  # each draft of a chain or a tree, after those that it follows
+
 
 class Constraint(Protocol):
     """What a reply may write next, such as a grammar. The engine's thread calls it, so long work is done elsewhere."""
 
-    def masks(self, taken: Sequence[int], drafts: Sequence[int]) -> Future[np.ndarray]:
-        """Take the tokens generated since the last call, then say what may come after each of drafts[:i].
+    def masks(self, taken: Sequence[int], drafts: Paths) -> Future[np.ndarray]:
+        """Take the tokens generated since the last call, then say what may come next, and after each of the drafts.
 
         The result is i32[len(drafts) + 1, ceil(vocab / 32)], with token t at bit t % 32 of word t // 32. Rows after a
         draft that is not allowed are never used. Until it is there this request alone waits, and an exception ends it
@@ -57,7 +59,7 @@ class RestrictedConstraint:
         self._restriction, self._grammar = restriction, grammar
         self._recent: tuple[int, ...] = ()  # as much of the reply's end as a bad word can begin with
 
-    def masks(self, taken: Sequence[int], drafts: Sequence[int]) -> Future[np.ndarray]:
+    def masks(self, taken: Sequence[int], drafts: Paths) -> Future[np.ndarray]:
         own, both = self._own_masks(taken, drafts), Future[np.ndarray]()
         if self._grammar is None:
             both.set_result(own)
@@ -72,14 +74,14 @@ class RestrictedConstraint:
         self._grammar.masks(taken, drafts).add_done_callback(combine)
         return both
 
-    def _own_masks(self, taken: Sequence[int], drafts: Sequence[int]) -> np.ndarray:
+    def _own_masks(self, taken: Sequence[int], drafts: Paths) -> np.ndarray:
         restriction = self._restriction
         if not taken and not drafts:
             return restriction.first  # shared, since thousands of requests may wait with theirs
         self._recent = (*self._recent, *taken)[-max(restriction.prefix_lengths, default=1) :]
         masks = np.tile(restriction.first, (len(drafts) + 1, 1))
-        for count, mask in enumerate(masks.view(np.uint32)):
-            before = (*self._recent, *drafts[:count])
+        for path, mask in zip([(), *drafts], masks.view(np.uint32), strict=True):
+            before = (*self._recent, *path)
             for length in restriction.prefix_lengths:
                 for token in restriction.banned_after.get(before[-length:], ()):
                     mask[token // 32] &= ~np.uint32(1 << token % 32)

@@ -83,7 +83,7 @@ def test_a_drafter_that_equals_the_model_draws_the_models_token_under_its_filter
     @jax.jit
     def draft(exact, rough):
         finalists = draft_head.finalists(rough, ids, rows, position)
-        drafted = draft_head.draw(jnp.take_along_axis(exact, finalists, axis=1), finalists, rows, position)
+        drafted = draft_head.draw(jnp.take_along_axis(exact, finalists, axis=1), finalists, rows, position, 1)[0][:, 0]
         return drafted, exact + sampling.noise(rows, position[:, None], jnp.arange(exact.shape[1]))[:, 0]
 
     drafted, scores = map(np.asarray, draft(exact, rough))

@@ -15,7 +15,9 @@ from tests.device.shapes import abstract_programs
 
 
 def divide(total, **options):
-    return memory.divide(SHAPES["27B"], make_buckets([9] * 32, 2048, 2), jnp.bfloat16, 29 << 30, total << 30, **options)
+    return memory.divide(
+        SHAPES["27B"], make_buckets([(9,)] * 32, 2048, 2), jnp.bfloat16, 29 << 30, total << 30, **options
+    )
 
 
 def test_a_request_holds_one_state_and_sixteen_pending_tokens_and_a_cached_prefix_only_the_state():
@@ -37,19 +39,19 @@ def test_memory_is_divided_within_its_budget_and_gives_the_longest_context_that_
 @pytest.mark.parametrize("width", [1, 2, 9, 16])
 @pytest.mark.parametrize(("rows", "tokens"), [(1, 1), (3, 100), (32, 2048), (256, 512)])
 def test_the_last_bucket_holds_every_row_and_a_chunk(width, rows, tokens):
-    buckets = make_buckets([width] * rows, tokens, 2)
+    buckets = make_buckets([(width,)] * rows, tokens, 2)
     assert all(b.rows * width <= b.tokens and b.tokens % (BLOCK if b.prefill else 8) == 0 for b in buckets)
     assert buckets[-1].rows == rows and buckets[-1].tokens >= max(tokens, rows * width + BLOCK)
 
 
 def test_a_short_prompt_alone_does_not_pay_for_many_rows():
     for width in (1, 2, 9):
-        assert next(bucket for bucket in make_buckets([width] * 128, 2048, 2) if bucket.prefill)[:2] == (128, 8)
+        assert next(bucket for bucket in make_buckets([(width,)] * 128, 2048, 2) if bucket.prefill)[:2] == (128, 8)
 
 
 def test_the_first_bucket_for_any_number_of_rows_has_their_width():
     widths = [9] * 3 + [4] * 9 + [1] * 20
-    buckets = [bucket for bucket in make_buckets(widths, 2048, 2) if not bucket.prefill]
+    buckets = [bucket for bucket in make_buckets([(width,) for width in widths], 2048, 2) if not bucket.prefill]
     assert [next(b.width for b in buckets if b.rows >= rows) for rows in range(1, 33)] == widths
 
 

@@ -123,7 +123,9 @@ def test_penalties_count_the_drafts_before_each_position():
     masks = np.full((1, 4, 3), -1, np.int32)
     masks[0, 3, 1] = 2**31 - 1
     tables = Penalties(jnp.asarray(seen)[None], jnp.asarray(bias)[None])
-    got = sampling.penalise(logits, rows, jnp.arange(10, 14)[None], jnp.array([drafts]), tables, masks)
+    got = sampling.penalise(
+        logits, rows, jnp.arange(10, 14)[None], jnp.where(np.tri(4, 3, -1), np.array(drafts), -1)[None], tables, masks
+    )
     for index in range(4):
         want, counts = logits[0, index] + bias, np.bincount(output + drafts[:index], minlength=vocab)
         for token in {*prompt, *np.flatnonzero(counts)}:

@@ -54,7 +54,8 @@ def _poison(cache, slots, pages):
     state = cache.layers[DELTA]
     states = jnp.pad(slots, (0, state.recurrent.shape[1] - len(slots)), constant_values=True)  # a spare one is free
     layers = {DELTA: each(state, states, 1), ATTENTION: each(cache.pages, pages, 1)}
-    return Cache(layers, *each((cache.progress, cache.penalties), slots, 0))
+    progress, penalties, history = each((cache.progress, cache.penalties, cache.history), slots, 0)
+    return Cache(layers, progress, penalties, history=history)
 
 
 def poisoner(engine):

@@ -39,14 +39,15 @@ class Recording(Drafter):
 
 class RecordingMTP(Recording, MTPDrafter):
     def sample(self, model, head, hidden, rows, position, *rest):
-        token = super().sample(model, head, hidden, rows, position, *rest)
-        jax.debug.callback(record_choice, model.logits(hidden)[0], token[0], position[0], ordered=True)
-        return token
+        token, chance = super().sample(model, head, hidden, rows, position, *rest)
+        jax.debug.callback(record_choice, model.logits(hidden)[0], token[0, 0], position[0], ordered=True)
+        return token, chance
 
 
 class Probe(Engine):
     def __init__(self, model, **options):
         options = {"max_num_seqs": 1, "enable_prefix_caching": False, "warmup": False, **options}
+        options.setdefault("num_speculative_tokens", 8)  # a chain
         with mock.patch.object(fit, "Drafter", Recording):  # what an engine takes when it makes no drafts
             super().__init__(model, drafter=RecordingMTP(), **options)
 

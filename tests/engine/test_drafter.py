@@ -3,10 +3,8 @@
 from dataclasses import dataclass
 
 import jax.numpy as jnp
-import pytest
 
-from jgdn import EngineError
-from jgdn.device.drafter import Drafter
+from jgdn.device.drafter import Drafter, Drafts
 from tests.engine.conftest import start
 
 
@@ -20,12 +18,7 @@ class Repeats(Drafter):
 
     def propose(self, model, weights, outcome, cache):
         drafts = jnp.arange(outcome.step.bucket.width - 1)
-        return jnp.where(drafts < 2, weights[outcome.progress.tokens], -1), cache
-
-
-class Tree(Repeats):
-    def parents(self, drafts):
-        return [0] * drafts
+        return Drafts(jnp.where(drafts < 2, weights[outcome.progress.tokens], -1)), cache
 
 
 def test_another_drafter_changes_the_steps_and_no_token(tiny, solo):
@@ -38,8 +31,3 @@ def test_another_drafter_changes_the_steps_and_no_token(tiny, solo):
         reply = engine.generate([1], **sampling)
         assert reply.token_ids == solo.generate([1], **sampling).token_ids
         assert reply.usage.accepted_drafts and reply.usage.rejected_drafts
-
-
-def test_a_tree_of_drafts_is_refused_and_not_verified_as_a_chain(tiny):
-    with start(tiny, drafter=Tree(), max_num_seqs=1) as engine, pytest.raises(EngineError, match="only a chain"):
-        engine.generate([1])

@@ -117,7 +117,8 @@ class EvenAfterOdd:
     def masks(self, taken, drafts):
         self.last = [self.last, *taken][-1]
         done = Future()
-        done.set_result(np.int32([[0x55555555 if token % 2 else ~0x55555555] * 16 for token in [self.last, *drafts]]))
+        last = [self.last, *(path[-1] for path in drafts)]
+        done.set_result(np.int32([[0x55555555 if token % 2 else ~0x55555555] * 16 for token in last]))
         return done
 
 

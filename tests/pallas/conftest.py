@@ -181,5 +181,17 @@ def delta_shapes(key_heads, heads, width, tokens, dtype=jnp.bfloat16, head=128):
     return array((tokens, channels + heads * head), dtype), array((tokens, 2 * heads), dtype), weights, state
 
 
+# The parent of each draft: a long path, branches at several depths, and a late child of the root.
+TREE = [0, 1, 0, 2, 4, 1, 3, 5, 8, 7, 2, 9, 12, 10, 0, 13, 6, 16, 18, 15, 19, 21, 17, 22, 24, 20, 11, 26, 27]
+
+
+def paths_of(parents):
+    """The nodes from the root to each node."""
+    paths = [[0]]
+    for node, parent in enumerate(parents, 1):
+        paths.append([*paths[parent], node])
+    return paths
+
+
 def as_second(x):
     return np.stack([np.full_like(x, np.nan), x])

@@ -12,8 +12,9 @@ from jgdn.common.sizes import BLOCK
 from jgdn.pallas.common.mosaic import pl, plgpu
 from jgdn.pallas.pages import Pages
 from jgdn.pallas.rows import DecodeRows, PrefillRows
+from jgdn.pallas.tree import TreeRows
 from jgdn.pallas.weights import FP8
-from tests.pallas.conftest import SECOND, as_second, run_kernel
+from tests.pallas.conftest import SECOND, as_second, paths_of, run_kernel
 
 SMALL = {"heads": 4, "kv_heads": 2, "d": 16, "page_size": 8, "dtype": jnp.float32}  # for the references
 
@@ -50,12 +51,21 @@ class Case:
         return float(np.max(np.linalg.norm(got - want, axis=1) / np.linalg.norm(want, axis=1)))
 
 
-def decode_case(spans: Sequence[tuple[int, int] | None], width: int, **shape) -> Case:
-    """A span is a row's (position, count); None is a dead row, whose other fields hold stale numbers."""
+def decode_case(spans: Sequence[tuple[int, int] | None], width: int, parents=None, **shape) -> Case:
+    """A span is a row's (position, count); None is a dead row, whose other fields hold stale numbers.
+
+    With `parents`, the rows are the last nodes of that tree.
+    """
     position, count = np.array([span or (70, width) for span in spans], np.int32).T
     slot = np.array([-1 if span is None else r for r, span in enumerate(spans)], np.int32)
     rows = DecodeRows(*map(jnp.asarray, (slot, position, count, 0 * slot, 0 * slot)), width=width)
     tokens = -(-len(spans) * width // 8) * 8
+    if parents:
+        shape["paths"] = paths = paths_of(parents)
+        ancestors = [sum(1 << node for node in path[:-1]) for path in paths[-width:]]
+        rows = rows.replace(
+            tree=TreeRows(jnp.array(position + width - len(paths)), jnp.array([ancestors] * len(spans)))
+        )
     return _case(rows, tokens, np.arange(len(spans)) * width, position, np.where(slot >= 0, count, 0), **shape)
 
 
@@ -71,7 +81,18 @@ def prefill_case(spans: Sequence[tuple[int, int]], first_block: int = 0, spare_b
 
 
 def _case(
-    rows, tokens, start, position, count, heads=6, kv_heads=1, d=256, page_size=64, dtype=jnp.bfloat16, fp8=False
+    rows,
+    tokens,
+    start,
+    position,
+    count,
+    heads=6,
+    kv_heads=1,
+    d=256,
+    page_size=64,
+    dtype=jnp.bfloat16,
+    fp8=False,
+    paths=None,
 ) -> Case:
     rng = np.random.default_rng(0)
 
@@ -92,9 +113,13 @@ def _case(
         cache[pages[r, at // page_size], :, :, at % page_size] = kv
         mine = slice(start[r], start[r] + count[r])
         q[mine] = 2 * normal(count[r], heads, d)  # peaked enough that a wrong key shows
+        seen = at <= at[position[r] :, None]
+        if paths:
+            root = position[r] + rows.width - len(paths)
+            seen &= [(at < root) | np.isin(at - root, path) for path in paths[-rows.width :][: count[r]]]
         for h in range(heads):
             k, v = kv[:, :, h * kv_heads // heads].swapaxes(0, 1)
-            scores = np.where(at <= at[position[r] :, None], q[mine, h] @ k.T / np.sqrt(d), -np.inf)
+            scores = np.where(seen, q[mine, h] @ k.T / np.sqrt(d), -np.inf)
             weights = np.exp(scores - scores.max(1, keepdims=True))
             want[mine, h] = weights / weights.sum(1, keepdims=True) @ v
     q, want = q.reshape(tokens, -1), want.reshape(tokens, -1)

@@ -8,7 +8,7 @@ from jgdn.pallas.attention import attention_decode, attention_decode_reference
 from jgdn.pallas.hopper.attention_decode import attention_decode as attention_decode_kernel
 from jgdn.pallas.portable import attention as any_card
 from jgdn.pallas.rows import DecodeRows
-from tests.pallas.conftest import lower_for_cuda, needs_mosaic, portable, start_up_error, unmet
+from tests.pallas.conftest import TREE, lower_for_cuda, needs_mosaic, portable, start_up_error, unmet
 from tests.pallas.paged_cases import SMALL, abstract_pages, decode_case, run_attention
 
 slow = partial(pytest.param, marks=pytest.mark.slow)
@@ -39,6 +39,28 @@ def test_kernel_matches_dense_attention(spans, width, heads, kv_heads, blocks):
     case = decode_case(spans, width, heads=heads, kv_heads=kv_heads)
     got = run_attention(partial(attention_decode_kernel, blocks=blocks), case.q, case.pages, case.tables, case.rows)
     assert case.error(got) < 1e-2
+
+
+TREES = [
+    pytest.param([(50, 30), None, (0, 11)], 30, id="across-a-page"),
+    pytest.param([(26, 4), (66, 4)], 4, id="last-nodes-of-a-tree-that-is-mostly-cached"),
+]
+
+
+@pytest.mark.parametrize(("spans", "width"), TREES)
+def test_reference_follows_a_tree(spans, width):
+    case = decode_case(spans, width, TREE, **SMALL)
+    assert case.error(jax.jit(attention_decode_reference)(case.q, case.pages, case.tables, case.rows)) < 1e-5
+
+
+@needs_mosaic
+@pytest.mark.parametrize(("spans", "width"), TREES)
+@pytest.mark.parametrize(
+    "kernel", [partial(attention_decode_kernel, blocks=4), portable(any_card.attention_decode)], ids=["hopper", "any"]
+)
+def test_kernels_follow_a_tree(spans, width, kernel):
+    case = decode_case(spans, width, TREE, heads=3)
+    assert case.error(run_attention(kernel, case.q, case.pages, case.tables, case.rows)) < 1e-2
 
 
 @needs_mosaic

@@ -1,24 +1,30 @@
 """Several steps with rollback, against the layer's definition run in float64 on the accepted tokens alone."""
 
 from functools import cache, partial
+from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from jgdn.common.sizes import MAX_ACCEPTED
 from jgdn.model.delta import GatedDeltaNet
 from jgdn.pallas.delta_decode import delta_decode, delta_decode_reference
 from jgdn.pallas.delta_state import DeltaWeights
 from jgdn.pallas.hopper.delta_decode import delta_decode as delta_decode_kernel
+from jgdn.pallas.kernels import REFERENCES
 from jgdn.pallas.portable.delta_decode import delta_decode as portable_kernel
 from jgdn.pallas.rows import DecodeRows
+from jgdn.pallas.tree import TreeRows
 from tests.pallas.conftest import (
     SECOND,
+    TREE,
     delta_shapes,
     kernel_runner,
     lower_for_cuda,
     needs_mosaic,
+    paths_of,
     portable,
     relative_error,
     start_up_error,
@@ -52,10 +58,11 @@ def definition(weights, history, recurrent, qkvz, ba):
     return np.array(outputs), states
 
 
-def play(op, heads, dtype, width, script, tolerance, *, head=128, log_rate=-2.0, equal_keys=False):
+def play(op, heads, dtype, width, script, tolerance, *, head=128, log_rate=-2.0, equal_keys=False, tree=False):
     """Each step of the script gives each row (slot, count, accepted), or None. All that is not live holds NaN.
 
     The engine's own rule says when a row folds. Returns whether each did: only then was its recurrent state written.
+    With `tree`, rows are the first nodes of TREE, and what they accept is the path to the last step's n-th node.
     """
     random, tokens = np.random.default_rng(0), -(-len(script[0]) * width // 8) * 8
     *shapes, weights, state = delta_shapes(*heads, width, tokens, dtype, head)
@@ -73,7 +80,9 @@ def play(op, heads, dtype, width, script, tolerance, *, head=128, log_rate=-2.0,
         state.recurrent[1, slot] = random.normal(0, 0.1, state.recurrent.shape[2:])
         after[slot] = [(np.float64(history.astype(dtype)), np.float64(state.recurrent[1, slot]))]
 
-    folds = []
+    paths = paths_of(TREE[: width - 1] if tree else range(width - 1))
+    ancestors = np.int32([[sum(1 << node for node in path[:-1]) for path in paths]] * len(script[0]))
+    folds, last_rows = [], {}
     for step in script:
         qkvz, ba = (np.full(x.shape, np.nan, dtype) for x in shapes)
         live, table = [], np.array([(-1, 70, width, capacity, 1)] * len(step), np.int32)
@@ -82,13 +91,18 @@ def play(op, heads, dtype, width, script, tolerance, *, head=128, log_rate=-2.0,
             qkvz[span], ba[span] = random.normal(size=qkvz[span].shape), random.normal(size=ba[span].shape)
             if equal_keys:
                 qkvz[span, :keys], ba[span, : heads[1]] = repeated, 8
-            position[slot], waiting = position[slot] + accepted, pending[slot] + accepted
+            path = paths[accepted - 1] if accepted else []
+            if tree and path:
+                kept = GatedDeltaNet.keep_path(REFERENCES, jax.device_put(state), last_rows[slot], jnp.array([path]))
+                state = jax.tree.map(np.asarray, kept)
+            position[slot], waiting = position[slot] + len(path), pending[slot] + len(path)
             fold, left = GatedDeltaNet.fold(state, DecodeRows(slot, position[slot], count, waiting, None, width))
             folds.append(bool(fold))
             table[r], pending[slot] = (slot, position[slot], count, waiting, folds[-1]), int(left)
+            last_rows[slot] = SimpleNamespace(decode=DecodeRows(*table[r, :, None].copy(), width))
             live.append((span, slot, after[slot][accepted], folds[-1]))
-        before = state
-        out, state = jax.tree.map(np.asarray, op(qkvz, ba, weights, state, DecodeRows(*table.T, width)))
+        before, rows = state, DecodeRows(*table.T, width, TreeRows(table[:, 1], ancestors) if tree else None)
+        out, state = jax.tree.map(np.asarray, op(qkvz, ba, weights, state, rows))
 
         idle = np.setdiff1d(np.arange(9), table[:, 0])
         for old, new in zip(*(jax.tree.leaves(x.replace(layer=None)) for x in (before, state)), strict=True):
@@ -98,10 +112,12 @@ def play(op, heads, dtype, width, script, tolerance, *, head=128, log_rate=-2.0,
                 assert relative_error(state.recurrent[1, slot], recurrent) < tolerance
             else:
                 assert state.recurrent[1, slot].tobytes() == before.recurrent[1, slot].tobytes()
-            want, after[slot] = definition(weights, history, recurrent, qkvz[span], ba[span])
+            own = paths[: span.stop - span.start]
+            ends = [definition(weights, history, recurrent, qkvz[span][path], ba[span][path]) for path in own]
+            want, after[slot] = [out[-1] for out, _ in ends], [(history, recurrent), *(each[-1] for _, each in ends)]
             if len(want):
                 assert relative_error(out.rounded()[span], want) < (tolerance if out.fp8 is None else 3.2e-2)
-    assert any(folds) and not all(folds)
+    assert any(folds) and (width > MAX_ACCEPTED or not all(folds))
     return folds
 
 
@@ -124,6 +140,20 @@ reference = jax.jit(partial(delta_decode_reference, eps=EPS, fp8=False))
 @pytest.mark.parametrize("width", [1, 9, 16])
 def test_reference_follows_the_definition(width):
     play(reference, (2, 6), np.float32, width, every_accepted_length(width), 1e-5, head=16)
+
+
+def through_a_tree(width):
+    """To a node off the first path, to the last node with a shorter row beside it, and to none."""
+    return [
+        [(0, width, 0), None, (2, width, 0)],
+        [(2, 5, width), (0, width, 8), None],
+        [(0, width, width - 1), None, (2, 0, 4)],
+    ]
+
+
+@pytest.mark.parametrize("width", [10, 30])
+def test_reference_follows_the_definition_along_each_path_of_a_tree(width):
+    play(reference, (2, 6), np.float32, width, through_a_tree(width), 1e-5, head=16, tree=True)
 
 
 def test_without_drafts_the_recurrent_state_is_written_once_in_sixteen_steps():
@@ -158,6 +188,13 @@ def test_kernel_at_extreme_gates(extreme):
 @pytest.mark.parametrize(("width", "script"), [(9, A_FULL_LIST), (1, [[(0, 1, int(step > 0))] for step in range(17)])])
 def test_portable_kernel_follows_the_definition(width, script):
     play(kernel_runner(portable(portable_kernel, eps=EPS, fp8=False)), (1, 2), jnp.bfloat16, width, script, 1e-2)
+
+
+@needs_mosaic
+@pytest.mark.parametrize(("width", "is_portable"), [(30, False), (10, False), (20, True)])
+def test_kernels_follow_the_definition_along_each_path_of_a_tree(width, is_portable):
+    run = kernel_runner(portable(portable_kernel, eps=EPS, fp8=False)) if is_portable else kernel(True)
+    play(run, (1, 2 if width < 30 else 1), jnp.bfloat16, width, through_a_tree(width), 1e-2, tree=True)
 
 
 def arguments(heads, width, **shape):

@@ -24,7 +24,7 @@ BUDGET = 2048
 class Host:
     def __init__(self, rows=32, pages=8000, budget=BUDGET, seed=0, **options):
         pool, self.rng = Pool(rows + 4, pages), np.random.default_rng(seed)
-        buckets = make_buckets([1] * rows, budget, 2)
+        buckets = make_buckets([(1,)] * rows, budget, 2)
         self.scheduler = Scheduler(pool, PrefixCache(pool, 2), buckets, max_prompt_tokens=budget, **options)
         self.encoded = []  # each step's runs of the tower
         self.steps, self.ended = [], []  # each step's prompt tokens, and the requests in the order that they ended

@@ -17,7 +17,7 @@ class Host:
         self.limits = Limits(2**20, 1000, (), own_turns=own_turns)
         self.pool, self.rng = Pool(SLOTS + 2, pages), np.random.default_rng(0)
         self.cache = PrefixCache(self.pool, STATE_PAGES, host_pages, patience=SLOTS)
-        buckets = make_buckets([1] * SLOTS, 2048, 2)
+        buckets = make_buckets([(1,)] * SLOTS, 2048, 2)
         self.scheduler = Scheduler(self.pool, self.cache, buckets, max_prompt_tokens=2048, message_start=START)
 
     def message(self, length):

@@ -43,7 +43,7 @@ def test_each_case_of_the_table_is_a_valid_command(monkeypatch, flags, count):
 
 
 def test_timed_work_keeps_the_steps_that_a_whole_engine_would_take():
-    kept = decode.timed_buckets(make_buckets([9] * 32, 2048, 2), [5], [512, 2048 + 129])
+    kept = decode.timed_buckets(make_buckets([(9,)] * 32, 2048, 2), [5], [512, 2048 + 129])
     assert [bucket.rows for bucket in kept if not bucket.prefill] == [1, 8, 32]
     assert [bucket.tokens for bucket in kept if bucket.prefill] == [128, 256, 512, 2048]
 

@@ -87,13 +87,13 @@ class ScriptedEngine(Engine):
             room = output.request.limit - output.request.length
             taken, run = run, list(itertools.islice(tokens, min(self.run, room)))
             if output.constraint:
-                masks = output.constraint.masks(taken, run[:-1])
+                masks = output.constraint.masks(taken, [tuple(run[:end]) for end in range(1, len(run))])
                 while not masks.done():
                     yield None
                 for mask, token in zip(masks.result(), run, strict=True):
                     if not int(mask[token // 32]) >> token % 32 & 1:
                         raise RequestError(f"The grammar does not allow {self.tokenizer.decode([token])!r}.")
-            yield output.take(run, len(run) - 1, None if params.logprobs is None else [score] * len(run))
+            yield output.take(run, len(run) - 1, None if params.logprobs is None else [score] * len(run), len(run) - 1)
 
     def _step_for_ever(self):
         while not self.closed:

@@ -62,8 +62,8 @@ def required(parameters, tool_format="xml", **fields):
 
 
 def allowed(constraint, taken=(), drafts=()):
-    """bool[len(drafts) + 1, VOCAB]"""
-    masks = constraint.masks(taken, drafts).result()
+    """bool[len(drafts) + 1, VOCAB], for a chain of drafts."""
+    masks = constraint.masks(taken, [tuple(drafts[: end + 1]) for end in range(len(drafts))]).result()
     return np.unpackbits(masks.view(np.uint8), axis=1, bitorder="little")[:, :VOCAB].astype(bool)
 
 

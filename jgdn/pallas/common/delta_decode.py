@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jgdn.common.sizes import FP8_MAX, round_up
+from jgdn.common.sizes import FP8_MAX, MAX_ACCEPTED, MAX_WIDTH, round_up
 from jgdn.pallas.activation import Activation
 from jgdn.pallas.cards import H100
 from jgdn.pallas.common import launching
@@ -24,10 +24,10 @@ from jgdn.pallas.common.mosaic import pl, plgpu
 from jgdn.pallas.common.registers import column_layout, f32, iota, lane_layout, load, spread, swizzled, take
 from jgdn.pallas.delta_state import HISTORY, L2_EPSILON, DeltaState, DeltaWeights
 from jgdn.pallas.rows import DecodeRows
+from jgdn.pallas.tree import predecessors
 
 HEAD = 128  # K and V; also the threads of a block
 HALF = 64  # the rows of M that are on the chip at a time: with so few, three blocks share an SM
-PENDING_AT = 32  # in `operands`, the line after those for k and q
 AHEAD = H100.processors // 2  # a block asks the L2 cache for the state of the block this much later
 
 
@@ -36,13 +36,18 @@ def delta_decode_needs(
 ) -> dict[str, bool]:
     return activation_needs(qkvz) | {
         f"heads of {HEAD} × {HEAD}": state.recurrent.shape[3:] == (HEAD, HEAD),
-        f"at most {HALF // 2} tokens a row": 2 * rows.width <= HALF,
+        f"at most {MAX_WIDTH} tokens a row": rows.width <= MAX_WIDTH,
     }
 
 
 def _pending_layout() -> Any:
     """For [8 n, HEAD]: a thread has eight neighbouring channels of every eighth token."""
     return plgpu.Layout.TILED(plgpu.Tiling(((8, HEAD), (8, 32), (8,))), (-4,), (-2, -3), -1)
+
+
+def read_by_heads(pool: DeltaState) -> tuple[Any, Any]:
+    """The arrays [L, S, H, ...] that are worth prefetching."""
+    return pool.update.at[:, :, :, :MAX_ACCEPTED], pool.recurrent
 
 
 def _runs(width: int) -> list[Any]:
@@ -66,6 +71,7 @@ class Head:
     pending: jax.Array
     folds: jax.Array
     gate: str  # the output gate's function
+    tree: Any  # i32[(2 + HISTORY) * W] or None: each node's ancestors, twice, and the inputs that its convolution reads
 
     @property
     def width(self) -> int:
@@ -74,8 +80,8 @@ class Head:
     @property
     def operands(self) -> tuple[Any, Any, Any]:
         """In shared memory: the new tokens' k and q, the pending ones' k, and their w."""
-        lines, capacity = self.smem.operands, self.state.decay.shape[1]
-        old_k, old_w = (lines.at[pl.ds(PENDING_AT + i * capacity, capacity)] for i in range(2))
+        lines = self.smem.operands
+        old_k, old_w = (lines.at[pl.ds(lines.shape[0] - i * MAX_ACCEPTED, MAX_ACCEPTED)] for i in (2, 1))
         return lines.at[: self.smem.pair_dots.shape[1]], old_k, old_w
 
     @property
@@ -96,10 +102,20 @@ class Head:
         new = [load(self.qkvz.at[:, span], layout) for span in spans]
         old = [[load(self.state.window.at[place, span], layout) for place in places[:HISTORY]] for span in spans]
         weights = [load(self.weights.conv.at[:, span], layout) for span in spans]
+        if self.tree is not None:
+            earlier = [[self.tree[(2 + tap) * width + i] for i in range(width)] for tap in range(HISTORY)]
+
+        def inputs(x: jax.Array) -> list[jax.Array]:
+            """Of each tap. A tree's are gathered through shared memory, where a thread reads only what it wrote."""
+            if self.tree is None:
+                return [take(x, i, width) for i in range(HISTORY + 1)]
+            self.smem.outputs[...] = x
+            lines = [[load(self.smem.outputs.at[pl.ds(line, 1)], layout) for line in tap] for tap in earlier]
+            return [*(lax.concatenate(tap, 0) for tap in lines), take(x, HISTORY, width)]
 
         def convolve(history: list[jax.Array], new: jax.Array, weight: jax.Array) -> jax.Array:
-            x, taps = f32(lax.concatenate([*history, new], 0)), 0.5 * weight
-            first, *rest = (lax.concatenate([take(taps, i)] * width, 0) * take(x, i, width) for i in range(len(taps)))
+            taps, each = 0.5 * weight, inputs(f32(lax.concatenate([*history, new], 0)))
+            first, *rest = (lax.concatenate([take(taps, i)] * width, 0) * x for i, x in enumerate(each))
             half = sum(rest, first)
             return (half + half * lax.tanh(half)).astype(new.dtype)  # silu, as in `conv_prefill`
 
@@ -130,16 +146,19 @@ class Head:
         smem, width, head, layout = self.smem, self.width, self.head, column_layout()
         recalled = load(smem.recalled.at[:, : 2 * width].T, layout)  # [2 W, V]  M k, then M q
         outputs, updates = [], []
+        if self.tree is not None:
+            ancestors = spread(load(self.tree.at[: 2 * width], layout.reduce(1)), recalled.shape, 0, layout)
         for i in range(width):
             alpha, beta = (smem.gates[kind, self.start - self.first_gate + i] for kind in range(2))
             k_norm, q_norm = (lax.rsqrt(smem.pair_dots[j, j] + L2_EPSILON) for j in (i, width + i))
-            recalled *= alpha
-            updates.append((k_norm * beta * (f32(take(v, i)) - k_norm * take(recalled, i))).astype(v.dtype))
+            after = recalled * alpha
+            updates.append((k_norm * beta * (f32(take(v, i)) - k_norm * take(after, i))).astype(v.dtype))
             dots = spread(load(smem.pair_dots.at[i, : 2 * width], layout.reduce(1)), recalled.shape, 0, layout)
-            recalled += dots * lax.concatenate([f32(updates[-1])] * (2 * width), 0)
-            outputs.append(q_norm * HEAD**-0.5 * take(recalled, width + i))
+            after += dots * lax.concatenate([f32(updates[-1])] * (2 * width), 0)
+            outputs.append(q_norm * HEAD**-0.5 * take(after, width + i))
+            recalled = after if self.tree is None else lax.select(ancestors & (1 << i) != 0, after, recalled)
             self.state.decay[head, at + i] = alpha
-        smem.outputs[...] = lax.concatenate(outputs, 0)
+        smem.outputs[:width] = lax.concatenate(outputs, 0)
         self.state.update[head, pl.ds(at, width), HEAD:] = lax.concatenate(updates, 0)
 
     def gates(self) -> tuple[jax.Array, jax.Array]:
@@ -174,11 +193,11 @@ class Head:
     def run(self, out: Activation, eps: float, prefetch: Callable[[], None]) -> None:
         """Little is kept in registers during `recall`: with more than 168, only two blocks fit an SM."""
         smem, state, head, width = self.smem, self.state, self.head, self.width
-        capacity, kq, at = state.decay.shape[1], self.operands[0], lax.select(self.folds, 0, self.pending)
+        kq, at, listed = self.operands[0], lax.select(self.folds, 0, self.pending), state.update.at[head, :MAX_ACCEPTED]
         self.begin()
         # Every load is asked for before the first store, which the compiler would not let it pass.
-        old_k, old_w = (load(state.update.at[head, :, pl.ds(i, HEAD)], _pending_layout()) for i in (0, HEAD))
-        old_decay, gates = [state.decay[head, i] for i in range(capacity)], self.gates()
+        old_k, old_w = (load(listed.at[:, pl.ds(i, HEAD)], _pending_layout()) for i in (0, HEAD))
+        old_decay, gates = [state.decay[head, i] for i in range(MAX_ACCEPTED)], self.gates()
         q, k, v = self.convolved()
 
         smem.gates[0], smem.gates[1] = gates
@@ -226,9 +245,14 @@ def delta_decode(
     fp8: bool,
     gate: str = "silu",
 ) -> tuple[Activation, DeltaState]:
-    (heads, capacity), width, row_count = state.decay.shape[2:], rows.width, len(rows.slot)
+    heads, width, row_count, trees = state.decay.shape[2], rows.width, len(rows.slot), None
+    if rows.tree:
+        lines = [HISTORY + node for node in predecessors(rows.tree.ancestors, HISTORY)]
+        trees = jnp.concatenate([rows.tree.ancestors] * 2 + lines, axis=1)
 
-    def body(qkvz: Any, ba: Any, weights: Any, rows: Any, layer: Any, pool: Any, out: Activation, **smem: Any) -> None:
+    def body(
+        qkvz: Any, ba: Any, weights: Any, rows: Any, trees: Any, layer: Any, pool: Any, out: Activation, **smem: Any
+    ) -> None:
         row, head = lax.axis_index("row"), lax.axis_index("head")
         kind.start_early(pool, layer, rows.slot, row, head)
         layer = layer[0]
@@ -238,14 +262,15 @@ def delta_decode(
 
         def prefetch() -> None:
             real = (later < row_count * heads) & (later_slot >= 0)
-            for array in (pool.update, pool.recurrent):
+            for array in read_by_heads(pool):
                 plgpu.async_prefetch(array.at[layer, later_slot, lax.rem(later, heads)], predicate=real)
 
         @pl.when(slot >= 0)
         def _() -> None:
             tokens = qkvz.at[pl.ds(row * width, width)], ba, row * width
             own = DeltaState(*(x.at[layer, slot] for x in (pool.window, pool.recurrent, pool.update, pool.decay)))
-            block = kind(*tokens, weights, own, SimpleNamespace(**smem), head, later >= 2 * AHEAD, *scalars, gate)
+            tree = None if trees is None else trees.at[row]
+            block = kind(*tokens, weights, own, SimpleNamespace(**smem), head, later >= 2 * AHEAD, *scalars, gate, tree)
             block.run(out, eps, prefetch)
 
     padded, pool = round_up(2 * width, 8), jax.tree.map(jax.new_ref, state.replace(layer=None))
@@ -255,15 +280,15 @@ def delta_decode(
         out_type=activation_type(len(qkvz), heads * HEAD, values=not fp8, fp8=fp8),
         scratch_types={
             **kind.scratch(),
-            "operands": swizzled((PENDING_AT + 2 * capacity, HEAD), qkvz.dtype, 32),
+            "operands": swizzled((round_up(2 * width, 32) + 2 * MAX_ACCEPTED, HEAD), qkvz.dtype, 32),
             "gates": plgpu.SMEM((2, round_up(width, 8)), jnp.float32),
             "pair_dots": plgpu.SMEM((HALF, padded), jnp.float32),
             "recalled": plgpu.SMEM((HEAD, padded + 2), jnp.float32),
-            "outputs": plgpu.SMEM((width, HEAD), jnp.float32),
+            "outputs": plgpu.SMEM((width + HISTORY * (trees is not None), HEAD), jnp.float32),
         },
         grid=(row_count, heads),
         grid_names=("row", "head"),
         kernel_name="delta_decode",
         compiler_params=explicit_params(),
-    )(qkvz, ba, weights, rows, state.layer, pool)
+    )(qkvz, ba, weights, rows.replace(tree=None), trees, state.layer, pool)
     return out, jax.tree.map(jax.freeze, pool).replace(layer=state.layer)

@@ -19,6 +19,8 @@ PAGE = BLOCK
 TILE = 64  # queries
 HEAD = 256
 NO_SCORE = -1e30  # below any score, yet finite: a query that has seen no key so far subtracts it from itself
+# The queries of a tile. For a chain, how many lines each token has. For a tree, i32[TILE]: the nodes that each sees.
+Lines = int | jax.Array
 
 
 def group_size(q: jax.Array, pages: Pages) -> int:
@@ -32,6 +34,11 @@ def attention_needs(q: jax.Array, pages: Pages, *_: Any) -> dict[str, bool]:
         f"pages of {PAGE} and heads of {HEAD}": (pages.page_size, pages.head_dim) == (PAGE, HEAD),
         f"at most {TILE} query heads on a KV head": group_size(q, pages) <= TILE,
     }
+
+
+def is_visible(node: jax.Array, visible: jax.Array) -> jax.Array:
+    """Whether a query sees the key that lies `node` past its tree's root. Bit 0 is always set, and bit 31 never."""
+    return (visible >> jnp.minimum(jnp.maximum(node, 0), 31)) & 1 == 1
 
 
 class Softmax(NamedTuple):
@@ -48,16 +55,18 @@ class Softmax(NamedTuple):
             plgpu.layout_cast(jnp.zeros((TILE, HEAD), jnp.float32), plgpu.Layout.WGMMA),
         )
 
-    def tally(self, scores: jax.Array, query_offset: jax.Array, group: int) -> tuple[jax.Array, ...]:
+    def tally(self, scores: jax.Array, query_offset: jax.Array, lines: Lines) -> tuple[jax.Array, ...]:
         """The peak and the total with these scores, the factor by which `weighted` fades, and the scores' weights.
 
-        Line i sees the keys up to `query_offset + i // group`.
+        Every line sees the keys up to `query_offset`, and `lines` says which later ones.
         """
         keys = scores.shape[1]
 
         def hide_future(scores: jax.Array) -> jax.Array:
             line, key = (plgpu.broadcasted_iota(jnp.int32, scores.shape, i, layout=plgpu.Layout.WGMMA) for i in (0, 1))
-            return jnp.where((key - query_offset) * group <= line, scores, -jnp.inf)
+            if isinstance(lines, int):
+                return jnp.where((key - query_offset) * lines <= line, scores, -jnp.inf)
+            return jnp.where(is_visible(key - query_offset, per_row(lines, keys)), scores, -jnp.inf)
 
         scores = lax.cond(query_offset < keys - 1, hide_future, lambda scores: scores, scores)
         scale = HEAD**-0.5 * math.log2(math.e)
@@ -66,9 +75,9 @@ class Softmax(NamedTuple):
         weights = jnp.exp2(scores * scale - per_row(peak, keys))
         return peak, self.total * fade + weights.sum(axis=1), fade, weights
 
-    def weigh(self, scores: jax.Array, query_offset: jax.Array, group: int) -> tuple["Softmax", jax.Array]:
+    def weigh(self, scores: jax.Array, query_offset: jax.Array, lines: Lines) -> tuple["Softmax", jax.Array]:
         """The state with these scores counted but their values not yet added, and the weights to add those by."""
-        peak, total, fade, weights = self.tally(scores, query_offset, group)
+        peak, total, fade, weights = self.tally(scores, query_offset, lines)
         return Softmax(peak, total, self.weighted * per_row(fade, HEAD)), weights.astype(jnp.bfloat16)
 
     def output(self) -> jax.Array:

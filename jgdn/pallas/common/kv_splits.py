@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from jgdn.pallas.common import flash, launching
@@ -37,6 +38,25 @@ def tiling(q: jax.Array, pages: Pages, rows: DecodeRows, blocks: int, whole_rows
     splits = max(1, blocks // (pages.heads * tiles))
     parts = splits + row_count - 1  # few rows have many parts each, and many rows have few
     return Tiling(group, tiles, splits, min(-(-parts // row_count) + 1, parts, 33))
+
+
+class TreeMask(NamedTuple):
+    """A tree's mask of ancestors, laid out for the tiles of queries."""
+
+    root: Any  # i32[R]
+    visible: Any  # i32[R, tiles, TILE]
+
+    @classmethod
+    def of(cls, rows: DecodeRows, how: Tiling) -> "TreeMask | None":
+        if rows.tree is None:
+            return None
+        tokens = pl.cdiv(rows.width, how.tiles)
+        token = np.minimum(np.arange(how.tiles)[:, None] * tokens + np.arange(TILE) // how.group, rows.width - 1)
+        return cls(rows.tree.root, rows.tree.visible(rows.position)[:, token])
+
+    def for_tile(self, row: Any, tile: Any) -> tuple[jax.Array, flash.Lines]:
+        """Within a kernel: the last position that all of a tile's queries see, and the nodes that each sees."""
+        return self.root[row], load(self.visible.at[row, tile], plgpu.Layout.WGMMA.reduce(1))
 
 
 class Schedule(NamedTuple):

@@ -14,7 +14,7 @@ from jax import lax
 
 from jgdn.pallas.common import flash, launching
 from jgdn.pallas.common.flash import HEAD, PAGE, TILE
-from jgdn.pallas.common.kv_splits import Schedule, Tiling, merge, split_pages, tiling
+from jgdn.pallas.common.kv_splits import Schedule, Tiling, TreeMask, merge, split_pages, tiling
 from jgdn.pallas.common.launching import compiler_params
 from jgdn.pallas.common.mosaic import pl, plgpu
 from jgdn.pallas.common.registers import swizzled
@@ -36,12 +36,12 @@ def attention_decode(
     """`blocks` is the most that may split the work."""
     how = tiling(q, pages, rows, blocks, whole_rows)
     schedule = split_pages(rows, how.splits, whole_rows)
-    parts, mass = _attend_splits(q, pages, tables, schedule, rows.width, how)
+    parts, mass = _attend_splits(q, pages, tables, schedule, TreeMask.of(rows, how), rows.width, how)
     return merge(parts, mass, schedule, len(q), len(tables), rows.width, how).reshape(q.shape)
 
 
 def _attend_splits(
-    q: jax.Array, pages: Pages, tables: jax.Array, schedule: jax.Array, width: int, how: Tiling
+    q: jax.Array, pages: Pages, tables: jax.Array, schedule: jax.Array, tree: TreeMask | None, width: int, how: Tiling
 ) -> tuple[jax.Array, jax.Array]:
     """Each part's output bf16[parts, Hkv * tiles, lines, d], and the log2 of its softmax's denominator."""
     row_count, kv_heads, (group, tiles, splits, _) = len(tables), pages.heads, how
@@ -50,7 +50,7 @@ def _attend_splits(
     last_token = q.shape[0] - 1
 
     def body(*refs: Any) -> None:
-        q, pages, tables, table, parts, mass, ring, staged, tile, loaded = refs
+        q, pages, tables, table, tree, parts, mass, ring, staged, tile, loaded = refs
         schedule, layer, ring = Schedule.of(table), pages.data.at[pages.layer[0]], ring.with_all_registers()
         split, column = lax.axis_index("split"), lax.axis_index("column")
         kv_head, first_token = lax.div(column, tiles), lax.rem(column, tiles) * tokens
@@ -74,7 +74,7 @@ def _attend_splits(
 
             @pl.loop(first, end)
             def _(i: jax.Array) -> None:
-                ring.load(step + i, layer, tables[r, i], kv_head, length - i * PAGE, once=True)
+                ring.load(step + i, layer, tables[r, i], kv_head, length - i * PAGE, once=tiles == 1)
 
         def attend_row(r: jax.Array, first: jax.Array, end: jax.Array, step: jax.Array) -> None:
             # TMA fills a swizzled tile only in eights of lines, so the groups are packed on the way.
@@ -84,7 +84,8 @@ def _attend_splits(
                 heads = q.at[pl.ds((token * kv_heads + kv_head) * group, group)]
                 plgpu.copy_gmem_to_smem(heads, staged.at[pl.ds(i * group, group)], loaded)
 
-            query_offset = schedule.position[r] + first_token
+            in_chain = schedule.position[r] + first_token, group
+            query_offset, seen = tree.for_tile(r, lax.rem(column, tiles)) if tree else in_chain
             plgpu.barrier_wait(loaded)
             plgpu.wait_smem_to_gmem(0, wait_read_only=True)  # the last row's part leaves from the same tile
             layout = plgpu.Layout.SMEM_GMEM_COPY((lines, HEAD), jnp.bfloat16, swizzle=128)
@@ -92,7 +93,7 @@ def _attend_splits(
             plgpu.commit_smem()
 
             def add_keys(i: jax.Array, state: flash.Softmax) -> flash.Softmax:
-                return ring.attend(step + i, tile, state, query_offset - i * PAGE, group)
+                return ring.attend(step + i, tile, state, query_offset - i * PAGE, seen)
 
             state = lax.fori_loop(first, end, add_keys, flash.Softmax.empty())
             tile[...] = state.output()
@@ -125,4 +126,4 @@ def _attend_splits(
         thread_name="warpgroup",
         kernel_name="attention_decode",
         compiler_params=compiler_params(),
-    )(q.reshape(-1, HEAD), pages, tables, schedule)
+    )(q.reshape(-1, HEAD), pages, tables, schedule, tree)

@@ -32,7 +32,7 @@ class _Head(common.Head):
         @pl.when(row * pool.recurrent.shape[2] + head < AHEAD)
         def _() -> None:
             likely = layer[0], lax.max(slots[row], 0), head
-            for array in (pool.update, pool.recurrent):
+            for array in common.read_by_heads(pool):
                 plgpu.async_prefetch(array.at[likely])
 
         launching.await_inputs()

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jgdn.pallas.common.dequantise import LINES, widen_lines
-from jgdn.pallas.common.flash import HEAD, PAGE, Softmax, clear_tail
+from jgdn.pallas.common.flash import HEAD, PAGE, Lines, Softmax, clear_tail
 from jgdn.pallas.common.mosaic import pl, plgpu
 from jgdn.pallas.common.registers import swizzled
 from jgdn.pallas.hopper.cache_hint import read_once
@@ -125,7 +125,7 @@ class Ring(NamedTuple):
         plgpu.barrier_arrive(self.v_free.at[stage])
         return state._replace(weighted=weighted)
 
-    def attend(self, step: jax.Array, q: Any, state: Softmax, query_offset: jax.Array, group: int = 1) -> Softmax:
-        """Adds a page to `state`. Line i of `q` [TILE, HEAD] sees its keys up to `query_offset + i // group`."""
+    def attend(self, step: jax.Array, q: Any, state: Softmax, query_offset: jax.Array, lines: Lines = 1) -> Softmax:
+        """Adds a page to `state`, for the queries `q` [TILE, HEAD]. The mask is as for `Softmax.tally`."""
         stage = lax.rem(step, self.k.shape[0])
-        return self.add_values(stage, *state.weigh(self.score(stage, q), query_offset, group))
+        return self.add_values(stage, *state.weigh(self.score(stage, q), query_offset, lines))

@@ -15,8 +15,8 @@ from jgdn.common.sizes import BLOCK
 from jgdn.pallas.cards import processors
 from jgdn.pallas.common import flash, launching, mma
 from jgdn.pallas.common.dequantise import widen_lines
-from jgdn.pallas.common.flash import HEAD, PAGE, TILE, Softmax
-from jgdn.pallas.common.kv_splits import Schedule, merge, split_pages, tiling
+from jgdn.pallas.common.flash import HEAD, PAGE, TILE, Lines, Softmax
+from jgdn.pallas.common.kv_splits import Schedule, TreeMask, merge, split_pages, tiling
 from jgdn.pallas.common.launching import compiler_params
 from jgdn.pallas.common.mosaic import pl
 from jgdn.pallas.common.registers import copy_tiles
@@ -41,9 +41,9 @@ class _Shared(NamedTuple):
         return cls(copy_tiles(TILE, HEAD), copy_tiles(2, 2, KEYS, HEAD, dtype=pages.data.dtype), wide)
 
     def attend(
-        self, q: Any, pool: Any, line_of: LineOf, keys: tuple[Any, Any], query_offset: Any, group: int = 1
+        self, q: Any, pool: Any, line_of: LineOf, keys: tuple[Any, Any], query_offset: Any, lines: Lines = 1
     ) -> Softmax:
-        """Attends to the positions in `keys`, of which line i of `q` sees those up to `query_offset + i // group`."""
+        """Attends to the positions in `keys`. The mask is as for `Softmax.tally`."""
         first, end = keys
 
         def copies(step: Any, stage: Any) -> list[Copy]:
@@ -58,7 +58,7 @@ class _Shared(NamedTuple):
                 for part in range(2):
                     widen_lines(held.at[part], self.wide.at[part])
                 held = self.wide
-            state, weights = state.weigh(mma.times(self.q, held.at[0], transposed=True), query_offset - at, group)
+            state, weights = state.weigh(mma.times(self.q, held.at[0], transposed=True), query_offset - at, lines)
             return state._replace(weighted=mma.plus_matmul(state.weighted, mma.as_left(weights), held.at[1]))
 
         start([(q, self.q)])
@@ -112,7 +112,8 @@ def attention_decode(
     tiled = jnp.pad(tiled, [(0, 0), (0, 0), (0, how.tiles * tokens - rows.width), (0, 0), (0, 0)])
     tiled = jnp.pad(tiled.reshape(-1, tokens * how.group, HEAD), [(0, 0), (0, TILE - tokens * how.group), (0, 0)])
 
-    def body(q: Any, pool: Any, layer: Any, tables: Any, table: Any, parts: Any, mass: Any, shared: _Shared) -> None:
+    def body(*refs: Any) -> None:
+        q, pool, layer, tables, table, tree, parts, mass, shared = refs
         split, column, schedule = lax.axis_index("split"), lax.axis_index("column"), Schedule.of(table)
 
         @pl.loop(schedule.first_row[split], schedule.end_row[split])
@@ -123,10 +124,9 @@ def attention_decode(
             @pl.when(first < end)
             def _() -> None:
                 line_of = _lines(pages, layer, tables.at[r], lax.div(column, how.tiles))
-                query_offset, own = schedule.position[r] + lax.rem(column, how.tiles) * tokens, r * columns + column
-                state = shared.attend(
-                    q.at[pl.ds(own * TILE, TILE)], pool, line_of, (first, end), query_offset, how.group
-                )
+                tile, own = lax.rem(column, how.tiles), q.at[pl.ds((r * columns + column) * TILE, TILE)]
+                mask = tree.for_tile(r, tile) if tree else (schedule.position[r] + tile * tokens, how.group)
+                state = shared.attend(own, pool, line_of, (first, end), *mask)
                 parts[split + r, column] = state.output()
                 mass[split + r, column] = state.peak + jnp.log2(state.total)
 
@@ -139,5 +139,5 @@ def attention_decode(
         grid_names=("split", "column"),
         kernel_name="portable_attention_decode",
         compiler_params=compiler_params(),
-    )(tiled.reshape(-1, HEAD), pages.data.reshape(-1, HEAD), pages.layer, tables, schedule)
+    )(tiled.reshape(-1, HEAD), pages.data.reshape(-1, HEAD), pages.layer, tables, schedule, TreeMask.of(rows, how))
     return merge(parts, mass, schedule, len(q), row_count, rows.width, how).reshape(q.shape)
