@@ -12,15 +12,17 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from jgdn.common.sizes import BLOCK
-from jgdn.common.table import DEFAULT_MAX_LOGPROBS, MAX_NAMED_TOKENS, ROW, Bucket, StepResult
+from jgdn.common.table import DEFAULT_MAX_LOGPROBS, MAX_NAMED_TOKENS, ROW, Bucket
 from jgdn.common.transfers import PAGES_PER_COPY
-from jgdn.device import paging, sampling, tower
+from jgdn.device import paging, tower
 from jgdn.device.cache import Cache, CacheLayout, Penalties, Progress, load_history, load_penalties
 from jgdn.device.compiler import Program
 from jgdn.device.drafter import Drafter
-from jgdn.device.packing import Verified, drafts_before, draw_positions, progress_of, read_rows
+from jgdn.device.packing import Verified, progress_of, read_rows
+from jgdn.device.sampler import Drawn, Needs, Sampler, Scores, score
+from jgdn.device.sampling import SHORTLIST
 from jgdn.device.sharded import Params, ShardedModel, on_shards
-from jgdn.device.step import Step
+from jgdn.device.step import MAX_MULTI_STEP, Step
 from jgdn.model.architectures import model_class
 from jgdn.model.config import ModelConfig
 from jgdn.model.mixer import CacheSizes
@@ -108,6 +110,18 @@ class Shapes:
             self.array(jnp.int32, bucket.rows, ROW.itemsize // 4),
         )
 
+    def drawn(self, bucket: Bucket) -> Drawn:
+        return Drawn(self.array(jnp.int32, bucket.rows, bucket.width), self.array(jnp.bool_, bucket.rows))
+
+    def named(self, bucket: Bucket) -> jax.ShapeDtypeStruct:
+        """The tokens whose log-probabilities each row asks for by their ids."""
+        return self.array(jnp.int32, bucket.rows, MAX_NAMED_TOKENS)
+
+    def scores(self, bucket: Bucket) -> jax.ShapeDtypeStruct:
+        """Holds the log-probabilities of a multi-step call."""
+        words = Scores.words(min(self.max_logprobs, SHORTLIST))
+        return self.array(jnp.int32, MAX_MULTI_STEP, bucket.rows, bucket.width, words)
+
 
 def programs(shapes: Shapes) -> dict[tuple[Any, ...], Program]:
     """By name, and then the bucket or the rows and their width. They are compiled in this order."""
@@ -164,46 +178,38 @@ def _steps(shapes: Shapes, bucket: Bucket, cache: Cache) -> Iterator[Program]:
         body(Step.forward, rest.start),
     )
     yield Program(("forward", bucket), forward, inputs, shardings((cache, verified)), (2, 5), keep_unused=True)
-    none = sampling.Filters.none(bucket.rows, bucket.width, shapes.config.vocab_size)
-    filters = jax.tree.map(lambda x: shapes.array(x.dtype, *x.shape), none)
-    inputs = outside, shapes.draft_weights, cache, table, tables, verified, filters
+    inputs = outside, shapes.draft_weights, cache, table, tables, verified, shapes.drawn(bucket)
     yield Program(("finish", bucket), body(Step.finish), inputs, outputs, (2,))
     if bucket.prefill:
         inputs = outside, None, verified.hidden, shapes.array(jnp.int32, bucket.tokens)
         yield Program(("score", bucket), body(Step.score, shapes.max_logprobs), inputs, whole)
     elif shapes.multi_step:
-        inputs = shapes.params, shapes.draft_weights, cache, table, tables, shapes.array(jnp.int32)
-        yield Program(("multi_step", bucket), body(Step.multi_step), inputs, outputs, (2,), is_loop=True)
+        sampled = shapes.array(jnp.int32), shapes.named(bucket), shapes.scores(bucket)
+        inputs = shapes.params, shapes.draft_weights, cache, table, tables, *sampled
+        yield Program(("multi_step", bucket), body(Step.multi_step), inputs, (*outputs, whole), (2, 7), is_loop=True)
 
 
 def _samplers(shapes: Shapes, bucket: Bucket, cache: Cache) -> Iterator[Program]:
-    def penalise(logits: Any, words: Any, progress: Progress, penalties: Penalties, masks: Any) -> jax.Array:
+    def sampler(logits: Any, words: Any, progress: Progress) -> Sampler:
         rows = read_rows(words)
-        before = progress_of(rows, progress, bucket)
-        return sampling.penalise(logits, rows, draw_positions(before), drafts_before(before), penalties, masks)
+        return Sampler(logits, rows, progress_of(rows, progress, bucket), shapes.numerics)
 
-    def short_floor(logits: Any, words: Any) -> sampling.Filters:
-        return sampling.short_floor(logits, read_rows(words))
+    def draw(_: Kernels, *inputs: Any) -> Drawn:
+        return sampler(*inputs).draw()
 
-    def wide_floor(logits: Any, words: Any, floor: Any, by_mass: Any) -> jax.Array:
-        return sampling.wide_floor(logits, read_rows(words), floor, by_mass, shapes.numerics)
-
-    def logprobs(logits: Any, result: Any) -> tuple[jax.Array, jax.Array]:
-        path, tokens = (x.T for x in StepResult.of(result.T)[2:4])
-        drawn_from = jnp.take_along_axis(logits, path[..., None], axis=1) if bucket.is_tree else logits
-        return sampling.logprobs(drawn_from, tokens, shapes.max_logprobs)
+    def draw_with_options(_: Kernels, penalties: Penalties, masks: Any, *inputs: Any) -> Drawn:
+        own = sampler(*inputs)
+        return own.draw_with_options(Needs.of(own.rows), penalties, masks)[0]
 
     size, whole = (bucket.rows, bucket.width), NamedSharding(shapes.mesh, P())
     _, logits, _, words = shapes.verified(bucket)
     masks = shapes.array(jnp.int32, *size, -(-shapes.config.vocab_size // 32))
-    for function, inputs, outputs in [
-        (penalise, (words, cache.progress, cache.penalties, masks), logits.sharding),
-        (short_floor, (words,), whole),
-        (wide_floor, (words, shapes.array(jnp.float32, *size), shapes.array(jnp.bool_)), whole),
-        (logprobs, (shapes.array(jnp.int32, bucket.rows, StepResult.words(bucket.width)),), whole),
-        (sampling.named_logprobs, (shapes.array(jnp.int32, bucket.rows, MAX_NAMED_TOKENS),), whole),
-    ]:
-        yield Program((function.__name__, *size), _without_kernels(function), (logits, *inputs), outputs)  # type: ignore[arg-type, misc]
+    inputs: tuple[Any, ...] = logits, words, cache.progress
+    yield Program(("draw", *size), draw, inputs, whole)
+    inputs = cache.penalties, masks, *inputs
+    yield Program(("draw_with_options", *size), draw_with_options, inputs, whole, is_loop=True)
+    inputs = logits, shapes.drawn(bucket).tokens, shapes.named(bucket)
+    yield Program(("logprobs", *size), _without_kernels(partial(score, count=shapes.max_logprobs)), inputs, whole)
 
 
 def _images(shapes: Shapes, cache: Cache) -> Iterator[Program]:

@@ -34,9 +34,12 @@ from jgdn.device.cache import Cache
 from jgdn.device.compiler import Compiler
 from jgdn.device.packing import Verified
 from jgdn.device.programs import Shapes, only_layers, programs
-from jgdn.device.sampling import Filters, is_short
+from jgdn.device.sampler import Needs, Scores
+from jgdn.device.sampling import SHORTLIST
 from jgdn.device.sharded import Params
 from jgdn.jax_internals import put_replicated
+
+Named = Mapping[int, Sequence[int]]  # by row, the tokens whose log-probabilities it asks for by their ids
 
 
 @dataclass
@@ -47,14 +50,18 @@ class Flight:
     steps: int = 1
     verified: Any = None  # until the next `forward` takes its memory
     result: Any = None  # as `speculate` or `Step.multi_step` gives it
-    logprobs: Any = None  # as `sampling.logprobs` gives them, for the tokens drawn
-    prompt_logprobs: Any = None  # and for the buffer's prompt tokens
-    named_logprobs: Any = None
+    logprobs: Any = None  # the words of `Scores`, if any row wants them
+    prompt_logprobs: Any = None  # as `sampling.logprobs` gives them, for the buffer's prompt tokens
 
     def results(self) -> list[list[list[int]]]:
         """By step and row. It waits for the device."""
         result = np.asarray(self.result)
         return result.reshape(-1, *result.shape[-2:])[: self.steps, : len(self.table.pages)].tolist()
+
+    def scores(self) -> Scores:
+        """By step, row and node."""
+        words = np.asarray(self.logprobs)
+        return Scores.of(words.reshape(-1, *words.shape[-3:]))
 
 
 class Runner:
@@ -75,6 +82,8 @@ class Runner:
         self._table: Any = None, None  # on the host and on the device
         self._tables: Any = None, None, None  # what identifies the rows' pages, those arrays, and them on the device
         self._spent: dict[Bucket, Verified] = {}
+        self._scores: dict[Bucket, jax.Array] = {}  # lent to each multi-step call
+        self._named: Any = None, None  # what the rows last named, and that on the device
         self._fences: list[jax.Array] = []
         self._on_host: dict[int, list[jax.Array]] = {}
         self._leaving: deque[jax.Array] = deque()  # copies to the host that may not have arrived
@@ -114,7 +123,8 @@ class Runner:
             jax.block_until_ready((self.cache, self.encoded, self._tower_stream))  # or the process may abort at exit
         self.params = self.draft_weights = self.cache = self.tower = self.encoded = None  # type: ignore[assignment]
         self._table, self._tables, self._fences, self._tower_stream = (None, None), (None, None, None), [], None
-        for held in (self._spent, self._constants, self._on_host, self._leaving):
+        self._named = None, None
+        for held in (self._spent, self._scores, self._constants, self._on_host, self._leaving):
             held.clear()
 
     def fill_tower(self, load: Callable[[NamedSharding], Params]) -> None:
@@ -137,18 +147,16 @@ class Runner:
             self.transfer(PlaceImage(0, 0, 0))
         for bucket in self.shapes.buckets * 2:
             table = Table.empty(bucket)
-            self.finish(flight := self.forward(table), None, everything=True)
-            self.score_named(flight, {})
-            jax.block_until_ready((flight.result, flight.logprobs, flight.prompt_logprobs, flight.named_logprobs))
-            if self.can_multi_step(table):
-                self.multi_step(table, 1).results()
+            self.finish(flight := self.forward(table), None, {}, everything=True)
+            jax.block_until_ready((flight.result, flight.logprobs, flight.prompt_logprobs))
+            if self.can_multi_step(bucket):
+                self.multi_step(table, 1, {}).results()
         self.load_penalties(0, np.zeros(self.vocab_size, np.int32), np.zeros(self.vocab_size, np.float32))
 
     def forward(self, table: Table) -> Flight:
         bucket = table.bucket
         if bucket not in self._spent:
-            shapes = self.shapes.verified(bucket)
-            self._spent[bucket] = jax.tree.map(lambda x: jax.device_put(np.zeros(x.shape, x.dtype), x.sharding), shapes)
+            self._spent[bucket] = jax.tree.map(_zeros, self.shapes.verified(bucket))
         (*segments, rest), uploaded, spent = self.shapes.segments(bucket), self._upload(table), self._spent.pop(bucket)
         for layers in segments:
             self.cache, stream = self.program("segment", bucket, layers)(
@@ -160,56 +168,46 @@ class Runner:
         )
         return Flight(table, verified=self._spent[bucket])
 
-    def finish(self, flight: Flight, masks: np.ndarray | None, *, everything: bool = False) -> None:
-        """Of the optional programs, only those that some row needs are run."""
+    def finish(self, flight: Flight, masks: np.ndarray | None, named: Named, *, everything: bool = False) -> None:
+        """Of the sampler's programs, only those that some row needs are run."""
         table, (hidden, logits, _, words), params = flight.table, flight.verified, only_layers(self.params)
-        bucket, rows = table.bucket, table.rows[table.rows["samples"] > 0]
-        size, uploaded = (bucket.rows, bucket.width), self._upload(table)
+        bucket, needs = table.bucket, Needs.of(table.rows.view(np.recarray))
+        size, inputs = (bucket.rows, bucket.width), (logits, words, self.cache.progress)
 
-        if everything or masks is not None or _changes_logits(rows):
+        has_options = masks is not None or needs.penalties or needs.wide_filter
+        if everything or has_options:
             allowed = self._constant(("masks", size), lambda: self.all_allowed(bucket)) if masks is None else masks
-            logits = self.program("penalise", *size)(logits, words, self.cache.progress, self.cache.penalties, allowed)
-        filters = self._constant(("filters", size), lambda: Filters.none(*size, self.vocab_size))
-        if everything or is_short(rows["top_k"]).any() or rows["min_p"].any():
-            filters = self.program("short_floor", *size)(logits, words)
-        for by_mass, wanted in enumerate(_wide_filters(rows)):
-            if everything or wanted:
-                floor = self.program("wide_floor", *size)(logits, words, filters.floor, np.bool_(by_mass))
-                filters = filters._replace(floor=floor)
-
+            drawn = self.program("draw_with_options", *size)(self.cache.penalties, allowed, *inputs)
+        if not has_options:
+            drawn = self.program("draw", *size)(*inputs)
         self.cache, flight.result = self.program("finish", bucket)(
-            params, self.draft_weights, self.cache, *uploaded, flight.verified._replace(logits=logits), filters
+            params, self.draft_weights, self.cache, *self._upload(table), flight.verified, drawn
         )
-        if everything or rows["logprobs"].any():
-            flight.logprobs = self.program("logprobs", *size)(flight.verified.logits, flight.result)
+        if everything or needs.logprobs:
+            flight.logprobs = self.program("logprobs", *size)(logits, drawn.tokens, self._upload_named(bucket, named))
         if bucket.prefill and (everything or table.rows["prompt_logprobs"].any()):
             following = np.where(table.following < 0, table.placeholders, table.following)
             flight.prompt_logprobs = self.program("score", bucket)(params, None, hidden, following)
         for array in jax.tree.leaves((flight.result, flight.logprobs, flight.prompt_logprobs)):
             array.copy_to_host_async()
 
-    def score_named(self, flight: Flight, named: Mapping[int, Sequence[int]]) -> None:
-        """Adds the log-probabilities of the tokens that some rows name to a step that has just been finished."""
-        bucket = flight.table.bucket
-        ids = np.zeros((bucket.rows, MAX_NAMED_TOKENS), np.int32)
-        for row, tokens in named.items():
-            ids[row, : len(tokens)] = tokens
-        flight.named_logprobs = self.program("named_logprobs", bucket.rows, bucket.width)(flight.verified.logits, ids)
-        flight.named_logprobs.copy_to_host_async()
+    def can_multi_step(self, bucket: Bucket, alternatives: int = 0) -> bool:
+        """`alternatives` is the most log-probabilities that a row wants beside each token's."""
+        return ("multi_step", bucket) in self._programs and alternatives <= SHORTLIST
 
-    def can_multi_step(self, table: Table) -> bool:
-        """Whether a step needs none of the optional programs but `short_floor`."""
-        rows = table.rows[: len(table.pages)]
-        optional = _changes_logits(rows), *_wide_filters(rows), rows["logprobs"].any()
-        return ("multi_step", table.bucket) in self._programs and not any(optional)
-
-    def multi_step(self, table: Table, steps: int) -> Flight:
-        count = self._constant(("steps", steps), lambda: np.int32(steps))
-        self.cache, result = self.program("multi_step", table.bucket)(
-            self.params, self.draft_weights, self.cache, *self._upload(table), count
+    def multi_step(self, table: Table, steps: int, named: Named) -> Flight:
+        bucket, count = table.bucket, self._constant(("steps", steps), lambda: np.int32(steps))
+        scores = self._scores.pop(bucket) if bucket in self._scores else _zeros(self.shapes.scores(bucket))
+        inputs = *self._upload(table), count, self._upload_named(bucket, named), scores
+        self.cache, result, self._scores[bucket] = self.program("multi_step", bucket)(
+            self.params, self.draft_weights, self.cache, *inputs
         )
         result.copy_to_host_async()
-        return Flight(table, steps, result=result)
+        flight = Flight(table, steps, result=result)
+        if table.rows["logprobs"].any():
+            flight.logprobs = jax.device_put(self._scores[bucket], may_alias=False)  # the next call takes the original
+            flight.logprobs.copy_to_host_async()
+        return flight
 
     def transfer(self, transfer: Transfer) -> None:
         match transfer:
@@ -296,17 +294,20 @@ class Runner:
             self._tables = identity, table.pages, self._put(padded)
         return self._table[1], self._tables[2]
 
+    def _upload_named(self, bucket: Bucket, named: Named) -> jax.Array:
+        if (bucket.rows, named) != self._named[0]:
+            ids = np.zeros((bucket.rows, MAX_NAMED_TOKENS), np.int32)
+            for row, tokens in named.items():
+                ids[row, : len(tokens)] = tokens
+            self._named = (bucket.rows, named), self._put(ids)
+        return self._named[1]
+
 
 _COPIES_IN_FLIGHT = 8
 
 
-def _changes_logits(rows: np.ndarray) -> bool:
-    return bool(rows["min_length"].any() or rows["penalised"].any())
-
-
-def _wide_filters(rows: np.ndarray) -> list[bool]:
-    """Whether any row has a top-k, and whether any has a top-p, that `short_floor` leaves undone."""
-    return [bool((wanted & ~is_short(rows["top_k"])).any()) for wanted in (rows["top_k"] > 0, rows["top_p"] < 1)]
+def _zeros(like: jax.ShapeDtypeStruct) -> jax.Array:
+    return jax.device_put(np.zeros(like.shape, like.dtype), like.sharding)
 
 
 def _in_groups(ids: np.ndarray) -> np.ndarray:

@@ -2,7 +2,7 @@
 
 A token is the argmax of its scaled logit plus Gumbel noise keyed by (seed, position, token id). The draw is thus the
 same in any batch and however the position was reached, which is what lets speculation keep the answer. Each filter
-comes down to a floor under the logits, found without sorting the vocabulary.
+comes down to a floor under the logits, and none sorts the vocabulary.
 """
 
 import math
@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 
 from jgdn.common.table import DEFAULT_MAX_LOGPROBS
@@ -25,6 +24,7 @@ MAX_VOCAB = 2**22  # above any token id
 SHORTLIST = 64  # a top-k up to this is exact from the largest logits alone
 FEW_DRAWS = 16  # for fewer, noise for the whole vocabulary is too little work to branch around
 FAN = 16  # logits in a group
+DIGIT = 4  # bits of a wide top-k's floor that one pass over the logits finds
 UNLESS_ALONE = -1e30  # the logit of a token that is drawn only if a grammar allows nothing else
 
 
@@ -34,11 +34,6 @@ class Filters(NamedTuple):
     floor: Any  # f32[R, W]  the least logit that may be drawn
     largest: Any  # f32[R, W, N]  the shortlist, in falling order
     ids: Any  # i32[R, W, N]
-
-    @classmethod
-    def none(cls, rows: int, width: int, vocab: int) -> "Filters":
-        shape = rows, width, min(SHORTLIST, vocab)
-        return cls(np.full(shape[:2], -np.inf, np.float32), np.zeros(shape, np.float32), np.zeros(shape, np.int32))
 
 
 @partial(jax.jit, static_argnames="rough")
@@ -75,25 +70,21 @@ def draw(logits: jax.Array, rows: Rows, positions: jax.Array, ids: jax.Array) ->
     return jnp.argmax(logits + noise(rows, positions, ids), axis=-1).astype(jnp.int32)
 
 
-def draw_filtered(logits: jax.Array, filters: Filters, rows: Rows, positions: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """The tokens drawn i32[R, W], and whether a row had none to draw at its first position.
-
-    If the shortlists hold all that may be drawn, they give the same tokens with far less noise to make.
-    """
+def draw_filtered(logits: jax.Array, filters: Filters, rows: Rows, positions: jax.Array) -> jax.Array:
+    """The tokens drawn i32[R, W]. If the shortlists hold all that may be drawn, they give the same tokens with far less
+    noise to make."""
 
     def allowed(logits: jax.Array) -> jax.Array:
         return jnp.where(logits >= filters.floor[..., None], logits, -jnp.inf)
 
-    def from_all() -> tuple[jax.Array, jax.Array]:
-        drawn = draw(allowed(logits), rows, positions, jnp.arange(logits.shape[-1]))
-        return drawn, jnp.isneginf(jnp.take_along_axis(logits[:, 0], drawn[:, :1], axis=1)[:, 0])
+    def from_all() -> jax.Array:
+        return draw(allowed(logits), rows, positions, jnp.arange(logits.shape[-1]))
 
-    def from_shortlists() -> tuple[jax.Array, jax.Array]:
+    def from_shortlists() -> jax.Array:
         # Computed once: a second copy might round otherwise, and then no score would equal the best.
         scores = lax.optimization_barrier(allowed(filters.largest) + noise(rows, positions, filters.ids))
         beaten = scores < scores.max(axis=-1, keepdims=True)
-        drawn = jnp.where(beaten, MAX_VOCAB, filters.ids).min(axis=-1)  # as for `argmax`, the first of equals wins
-        return drawn, jnp.isneginf(filters.largest[:, 0, 0])
+        return jnp.where(beaten, MAX_VOCAB, filters.ids).min(axis=-1)  # as for `argmax`, the first of equals wins
 
     if positions.size < FEW_DRAWS:
         return from_all()
@@ -122,10 +113,14 @@ def _top_k(values: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:
     return lax.platform_dependent(values, cuda=partial(top_k_by_rank, count=count), default=by_sort)
 
 
+@partial(jax.jit, static_argnames="count")
 def largest(logits: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:
-    """The largest values and their ids. They lie in the `count` groups with the largest maxima, so no sort is long."""
+    """The largest values and their ids. They lie in the `count` groups with the largest maxima, so no sort is long.
+
+    A smaller count gives the first of what a larger one gives, even among equal values.
+    """
     *batch, size = logits.shape
-    if size <= count * FAN:
+    if size <= SHORTLIST * FAN:
         return _top_k(logits, min(count, size))
     padded = jnp.pad(logits, [(0, 0)] * len(batch) + [(0, -size % FAN)], constant_values=-jnp.inf)
     groups = padded.reshape(*batch, -1, FAN)
@@ -143,6 +138,14 @@ def is_short(top_k: Any) -> Any:
     return (top_k > 0) & (top_k <= SHORTLIST)
 
 
+def has_wide_top_k(rows: Rows) -> Any:
+    return (rows.samples > 0) & (rows.top_k > SHORTLIST)
+
+
+def has_wide_top_p(rows: Rows) -> Any:
+    return (rows.samples > 0) & (rows.top_p < 1) & ~is_short(rows.top_k)
+
+
 def short_floor(logits: jax.Array, rows: Rows) -> Filters:
     """Min-p for every row, then top-k and top-p for rows whose top-k fits the shortlist."""
     values, ids = largest(logits, SHORTLIST)
@@ -156,30 +159,67 @@ def short_floor(logits: jax.Array, rows: Rows) -> Filters:
     return Filters(jnp.where(is_short(rows.top_k)[:, None], short, floor), values, ids)
 
 
-def wide_floor(
-    logits: jax.Array, rows: Rows, floor: jax.Array, by_mass: jax.Array, numerics: Numerics = FAST
+def _key(value: jax.Array) -> jax.Array:
+    """A uint32 that is ordered as the floats are."""
+    return flip_negative(lax.bitcast_convert_type(value, jnp.int32)).astype(jnp.uint32) ^ jnp.uint32(1 << 31)
+
+
+def _from_key(key: jax.Array) -> jax.Array:
+    value = lax.bitcast_convert_type(flip_negative((key ^ jnp.uint32(1 << 31)).astype(jnp.int32)), jnp.float32)
+    return jnp.where(key < 1 << 23, -jnp.inf, value)
+
+
+def top_k_floor(logits: jax.Array, rows: Rows) -> jax.Array:
+    """f32[R, W]: a floor that leaves a wide top-k, and any logits equal to its last. It is found digit by digit, until
+    it has exactly k logits above it."""
+    digits = jnp.arange(1, 2**DIGIT, dtype=jnp.uint32)
+
+    def refine(search: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+        key, unit, is_open = search
+        trials = jnp.unstack(_from_key(key[..., None] + digits * unit), axis=-1)
+        above = [(logits >= least[..., None]).astype(jnp.int32) for least in trials]
+        counts = lax.reduce(above, [0] * len(above), lambda a, b: list(map(lax.add, a, b)), [2])  # in one pass
+        spare = jnp.stack(counts, axis=-1) - rows.top_k[:, None, None]
+        key += unit * (is_open[..., None] & (spare >= 0)).sum(axis=-1, dtype=jnp.uint32)
+        return key, unit >> DIGIT, is_open & (spare != 0).all(axis=-1) & (unit > 1)
+
+    is_open = jnp.broadcast_to(has_wide_top_k(rows)[:, None], logits.shape[:2])
+    first = jnp.zeros(is_open.shape, jnp.uint32), jnp.uint32(1 << 32 - DIGIT), is_open
+    return _from_key(lax.while_loop(lambda search: search[2].any(), refine, first)[0])
+
+
+def draw_wide(
+    logits: jax.Array, filters: Filters, rows: Rows, positions: jax.Array, numerics: Numerics = FAST
 ) -> jax.Array:
-    """Raise the other rows' floor to their top-k, or with `by_mass` their top-p, finding its bits two at a time."""
-    peak = logits.max(axis=-1, keepdims=True)
+    """`draw_filtered`, with the top-k and top-p that `short_floor` leaves undone.
 
-    def weight_from(least: jax.Array) -> jax.Array:
-        weights = jnp.where(by_mass, _odds(logits, peak, rows), 1.0)
-        return numerics.sum_probabilities(jnp.where(logits >= jnp.maximum(least, floor)[..., None], weights, 0))
+    Top-p keeps a token if the likelier ones have less than that much of the mass. So its floor need not be known: draw,
+    and if that token fails, draw again among the likelier ones. That takes about 1 - log(top_p) rounds. Each round also
+    halves the range in which the floor may lie, so that no logits need more than 33.
+    """
+    peak, applies = filters.largest[..., 0], has_wide_top_p(rows)[:, None]
+    floor = jnp.maximum(filters.floor, jnp.fmin(top_k_floor(logits, rows), peak))
 
-    def as_float(key: jax.Array) -> jax.Array:  # keys are ordered as the floats are
-        value = lax.bitcast_convert_type(jnp.where(key >> 31 == 1, key ^ jnp.uint32(1 << 31), ~key), jnp.float32)
-        return jnp.where(key < 1 << 23, -jnp.inf, value)
+    def again(search: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+        _, dropped, kept, _ = search  # the highest logit that is known to fail, and the lowest known to pass
+        is_left = logits >= floor[..., None]
+        left = jnp.where(is_left & (logits > dropped[..., None]), logits, -jnp.inf)
+        drawn = draw(left, rows, positions, jnp.arange(logits.shape[-1]))
+        own = jnp.take_along_axis(logits, drawn[..., None], axis=-1, mode="promise_in_bounds")[..., 0]
+        middle = _from_key(_key(dropped) + (_key(kept) - _key(dropped)) // 2)
+        odds = jnp.where(is_left, _odds(logits, peak[..., None], rows), 0)
+        enough = rows.top_p[:, None] * numerics.sum_probabilities(odds)
 
-    target = jnp.where(by_mass, rows.top_p[:, None] * weight_from(floor), rows.top_k[:, None])
+        def fails(logit: jax.Array) -> jax.Array:
+            likelier = numerics.sum_probabilities(jnp.where(logits > logit[..., None], odds, 0))
+            return applies & (likelier >= enough) & (logit < peak)
 
-    def refine(step: jax.Array, key: jax.Array) -> jax.Array:
-        unit = jnp.uint32(1 << 30) >> (2 * step).astype(jnp.uint32)
-        enough = [weight_from(as_float(key + digit * unit)) >= target for digit in (1, 2, 3)]
-        return key + unit * sum(flag.astype(jnp.uint32) for flag in enough)
+        own_fails, middle_fails = fails(own), fails(middle)
+        dropped = jnp.maximum(jnp.where(own_fails, own, dropped), jnp.where(middle_fails, middle, dropped))
+        return drawn, dropped, jnp.where(middle_fails, kept, middle), own_fails.any()
 
-    found = jnp.fmin(as_float(lax.fori_loop(0, 16, refine, jnp.zeros(floor.shape, jnp.uint32))), peak[..., 0])
-    applies = ~is_short(rows.top_k) & jnp.where(by_mass, rows.top_p < 1, rows.top_k > 0)
-    return jnp.where(applies[:, None], jnp.maximum(found, floor), floor)
+    first = jnp.zeros(peak.shape, jnp.int32), jnp.full_like(peak, -jnp.inf), peak, jnp.bool_(True)
+    return lax.while_loop(lambda search: search[3], again, first)[0]
 
 
 def apply_penalties(logits: jax.Array, seen: jax.Array, bias: jax.Array, rows: Rows) -> jax.Array:
@@ -195,48 +235,58 @@ def apply_penalties(logits: jax.Array, seen: jax.Array, bias: jax.Array, rows: R
 
 
 def penalise(
-    logits: jax.Array, rows: Rows, positions: jax.Array, drafts: jax.Array, penalties: Penalties, masks: jax.Array
+    logits: jax.Array,
+    rows: Rows,
+    positions: jax.Array,
+    drafts: jax.Array,
+    penalties: Penalties,
+    masks: jax.Array | None,
 ) -> jax.Array:
-    """All that a request does to its logits, at each node as if the drafts i32[R, W, depth] before it were accepted."""
-    count, _, vocab = logits.shape
-    ids = jnp.arange(vocab)
-    seen = penalties.seen[rows.slot][:, None]
-    for index in range(drafts.shape[2]):
-        seen = seen + 2 * (ids == drafts[..., index, None])
-    logits = apply_penalties(logits, seen, penalties.bias[rows.slot][:, None], rows)
-    logits = _close_thinking(logits, rows, positions, drafts, penalties)
+    """All that a request does to its logits, at each node as if the drafts i32[R, W, depth] before it were accepted.
 
-    places = jnp.zeros((count, vocab), bool).at[jnp.arange(count)[:, None], rows.stop]
-    stops = places.set(True, mode="drop", wrap_negative_indices=False)
-    early = positions < rows.min_length[:, None]
-    logits = jnp.where(early[..., None] & stops[:, None], UNLESS_ALONE, logits)
+    One pass changes every logit as if there were no drafts or stop tokens. Those few are then written over.
+    """
+    (count, width, vocab), slot = logits.shape, rows.slot[:, None, None]
+    must_close = _must_close_thinking(rows, positions, drafts, penalties)[..., None]
+
+    def changed(logits: jax.Array, ids: jax.Array, seen: jax.Array, bias: jax.Array) -> jax.Array:
+        is_barred = must_close & (ids != rows.think_tags[:, 1, None, None])
+        return jnp.where(is_barred, UNLESS_ALONE, apply_penalties(logits, seen, bias, rows))
+
+    stops = jnp.where((positions < rows.min_length[:, None])[..., None], rows.stop[:, None], -1)
+    few, (row, node, _) = jnp.concatenate([drafts, stops], axis=-1), jnp.indices((count, width, 1), sparse=True)
+    seen = penalties.seen[slot, few] + 2 * (few[..., None] == drafts[:, :, None]).sum(axis=-1)
+    theirs = changed(logits[row, node, few], few, seen, penalties.bias[slot, few])
+    theirs = jnp.where((few[..., None] == stops[:, :, None]).any(axis=-1), UNLESS_ALONE, theirs)
+
+    ids = jnp.arange(vocab)
+    logits = changed(logits, ids, penalties.seen[rows.slot][:, None], penalties.bias[rows.slot][:, None])
+    logits = logits.at[row, node, few].set(theirs, mode="drop", wrap_negative_indices=False)
+    if masks is None:
+        return logits
     allowed = (jnp.repeat(masks, 32, axis=-1)[..., :vocab] >> (ids % 32)) & 1
     return jnp.where(allowed == 1, logits, -jnp.inf)
 
 
-def _close_thinking(
-    logits: jax.Array, rows: Rows, positions: jax.Array, drafts: jax.Array, penalties: Penalties
-) -> jax.Array:
+def _must_close_thinking(rows: Rows, positions: jax.Array, drafts: jax.Array, penalties: Penalties) -> jax.Array:
     """Past a row's budget, thinking that is open can only be closed. It is open if more tags opened than closed it."""
     drafted = (drafts[..., None] == rows.think_tags[:, None, None]).sum(axis=2)
     tags = penalties.seen[rows.slot[:, None], rows.think_tags][:, None] // 2 + drafted  # [R, W, 2]
     is_open = rows.starts_thinking[:, None] + tags[..., 0] > tags[..., 1]
-    forced = is_open & (rows.think_limit[:, None] > 0) & (positions >= rows.think_limit[:, None])
-    closing = jnp.arange(logits.shape[-1]) == rows.think_tags[:, 1, None, None]
-    return jnp.where(forced[..., None] & ~closing, UNLESS_ALONE, logits)
+    return is_open & (rows.think_limit[:, None] > 0) & (positions >= rows.think_limit[:, None])
 
 
-def logprobs(logits: jax.Array, chosen: jax.Array, count: int = DEFAULT_MAX_LOGPROBS) -> tuple[jax.Array, jax.Array]:
-    """Log-probabilities of the chosen token and then of the `count` likeliest, and the ids of those."""
-    own = jnp.where(jnp.arange(logits.shape[-1]) == chosen[..., None], logits, 0).sum(axis=-1, keepdims=True)
-    values, ids = largest(logits, count) if count <= SHORTLIST else lax.top_k(logits, count)
-    return _normalised(jnp.concatenate([own, values], axis=-1), logits, values[..., :1]), ids
-
-
-def named_logprobs(logits: jax.Array, ids: jax.Array) -> jax.Array:
-    """Log-probabilities f32[R, W, N] of the tokens i32[R, N] that each row names."""
-    return _normalised(jnp.take_along_axis(logits, ids[:, None], axis=-1), logits, logits.max(axis=-1, keepdims=True))
-
-
-def _normalised(some: jax.Array, logits: jax.Array, peak: jax.Array) -> jax.Array:
-    return some - peak - jnp.log(order_free_sum(jnp.exp(logits - peak))[..., None])
+def logprobs(
+    logits: jax.Array,
+    chosen: jax.Array,
+    count: int = DEFAULT_MAX_LOGPROBS,
+    named: jax.Array | None = None,
+    top: tuple[jax.Array, jax.Array] | None = None,
+) -> tuple[jax.Array, jax.Array]:
+    """Log-probabilities of the chosen token, of the `count` likeliest and of any that are `named`; and the ids of the
+    likeliest. `top` is what `largest` gives for at least that count, if it is known."""
+    values, ids = top or (largest(logits, count) if count <= SHORTLIST else lax.top_k(logits, count))
+    own = jnp.take_along_axis(logits, chosen[..., None], axis=-1, mode="clip")
+    others = [] if named is None else [jnp.take_along_axis(logits, named, axis=-1, mode="clip")]
+    some, peak = jnp.concatenate([own, values[..., :count], *others], axis=-1), values[..., :1]
+    return some - peak - jnp.log(order_free_sum(jnp.exp(logits - peak))[..., None]), ids[..., :count]

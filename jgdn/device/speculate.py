@@ -1,4 +1,4 @@
-"""Speculation, from a step's logits to the next step's tokens: draw, accept, roll back, draft.
+"""Speculation, from a step's draws to the next step's tokens: accept, roll back, draft.
 
 The step has run each row's last token and its drafts, a chain or a tree, and has logits after every one. A token is
 drawn after each, with noise that depends only on the seed and the position. So the first draw is what plain decoding
@@ -12,10 +12,10 @@ import jax.numpy as jnp
 
 from jgdn.common.sizes import BLOCK, MAX_ACCEPTED
 from jgdn.common.table import DEAD, DECODE, NOT_FINITE, StepResult
-from jgdn.device import sampling
 from jgdn.device.cache import Cache, Progress
 from jgdn.device.drafter import Drafter, Outcome
-from jgdn.device.packing import Packed, Verified, draw_positions, last_accepted, leading
+from jgdn.device.packing import Packed, Verified, last_accepted, leading
+from jgdn.device.sampler import Drawn
 from jgdn.device.sharded import ShardedModel
 from jgdn.pallas import tree
 from jgdn.pallas.tree import of_nodes
@@ -28,13 +28,13 @@ def speculate(
     step: Packed,
     cache: Cache,
     verified: Verified,
-    filters: sampling.Filters,
+    draws: Drawn,
 ) -> tuple[Cache, jax.Array]:
     """Gives the host a `StepResult` for each row."""
-    rows, before, positions, width = step.rows, step.before, draw_positions(step.before), step.bucket.width
+    rows, before, width = step.rows, step.before, step.bucket.width
 
-    # Draw. A row that is allowed no token is waiting for its grammar, and takes the same step again later.
-    drawn, waits = sampling.draw_filtered(verified.logits, filters, rows, positions)
+    # A row that is allowed no token is waiting for its grammar, and takes the same step again later.
+    drawn, waits = draws
     failed = (before.count > 0) & ~verified.finite[:, 0]
     waits &= ~failed
 

@@ -1,7 +1,7 @@
 """A step on the device: `forward` verifies, and `finish` speculates. The host reads nothing between them.
 
-They are two programs so that the optional ones (penalties, grammars, filters) fit in between, and so that a grammar's
-masks can be computed while `forward` runs. Where no row needs those, `multi_step` takes several whole steps in one.
+The sampler's programs run between the two, so that a grammar's masks can be computed while `forward` runs. Where no row
+has a grammar, `multi_step` takes several whole steps in one program.
 
 The host takes several milliseconds to launch all the layers, and a prefill may find the device idle. So its first
 layers are programs of their own, the segments, which the device runs while the host launches the rest.
@@ -19,7 +19,8 @@ from jgdn.common.table import Bucket, StepResult
 from jgdn.device import sampling
 from jgdn.device.cache import Cache, CacheLayout
 from jgdn.device.drafter import Drafter
-from jgdn.device.packing import Packed, Verified, read_rows
+from jgdn.device.packing import Packed, Verified
+from jgdn.device.sampler import Drawn, Needs, Sampler
 from jgdn.device.sharded import ShardedModel
 from jgdn.device.speculate import speculate
 
@@ -57,24 +58,29 @@ class Step:
         return cache, Verified(hidden, logits, jnp.isfinite(logits).all(axis=-1), step.words)
 
     def finish(
-        self, cache: Cache, table: jax.Array, tables: jax.Array, verified: Verified, filters: sampling.Filters
+        self, cache: Cache, table: jax.Array, tables: jax.Array, verified: Verified, drawn: Drawn
     ) -> tuple[Cache, jax.Array]:
         step = Packed.of(self.layout, self.bucket, cache, table, tables)
-        return speculate(self.model, self.drafter, self.draft_weights, step, cache, verified, filters)
+        return speculate(self.model, self.drafter, self.draft_weights, step, cache, verified, drawn)
 
     def multi_step(
-        self, cache: Cache, table: jax.Array, tables: jax.Array, steps: jax.Array
-    ) -> tuple[Cache, jax.Array]:
-        """So many whole steps of a decode bucket, with `finish`'s result for each: i32[MAX_MULTI_STEP, R, words]."""
+        self, cache: Cache, table: jax.Array, tables: jax.Array, steps: jax.Array, named: jax.Array, scores: jax.Array
+    ) -> tuple[Cache, jax.Array, jax.Array]:
+        """So many whole steps of a decode bucket, with `finish`'s result for each: i32[MAX_MULTI_STEP, R, words].
+        If a row wants log-probabilities, each step's are written into `scores`."""
+        needs = Needs.of(Packed.of(self.layout, self.bucket, cache, table, tables).rows)
 
-        def one(index: jax.Array, carry: tuple[Cache, jax.Array]) -> tuple[Cache, jax.Array]:
-            cache, verified = self.forward(carry[0], table, tables)
-            filters = sampling.short_floor(verified.logits, read_rows(verified.words))
-            cache, result = self.finish(cache, table, tables, verified, filters)
-            return cache, carry[1].at[index].set(result)
+        def one(index: jax.Array, carry: tuple[Cache, jax.Array, jax.Array]) -> tuple[Cache, jax.Array, jax.Array]:
+            cache, results, scores = carry
+            cache, verified = self.forward(cache, table, tables)
+            step = Packed.of(self.layout, self.bucket, cache, table, tables)
+            sampler = Sampler(verified.logits, step.rows, step.before, self.layout.numerics)
+            drawn, scores = sampler.draw_and_score(needs, cache.penalties, named, scores, index)
+            cache, result = self.finish(cache, table, tables, verified, drawn)
+            return cache, results.at[index].set(result), scores
 
         results = jnp.zeros((MAX_MULTI_STEP, self.bucket.rows, StepResult.words(self.bucket.width)), jnp.int32)
-        return lax.fori_loop(0, steps, one, (cache, results))
+        return lax.fori_loop(0, steps, one, (cache, results, scores))
 
     def score(self, hidden: jax.Array, following: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:
         """`sampling.logprobs` of the token after each prompt token, in pieces: all logits at once are gigabytes."""

@@ -12,7 +12,8 @@ import numpy as np
 
 from jgdn.common.table import DECODE, NOT_FINITE, Bucket, StepResult
 from jgdn.common.transfers import EncodeImage
-from jgdn.device.runner import Flight, Runner
+from jgdn.device.runner import Flight, Named, Runner
+from jgdn.device.sampler import Scores
 from jgdn.engine.multi_step import StepCounter
 from jgdn.engine.output import DEAD_END, Output
 from jgdn.engine.results import Logprobs, Update
@@ -77,18 +78,18 @@ class Stepper:
         if plan:
             self._prepare(plan)
             constrained = any(request.masks for request in plan.requests)
-            if not constrained and self.runner.can_multi_step(plan.table):
+            alternatives = max((request.params.logprobs or 0 for request in plan.requests), default=0)
+            if not constrained and self.runner.can_multi_step(plan.table.bucket, alternatives):
                 left = max(request.limit - request.length for request in plan.requests)
-                flight = self.runner.multi_step(plan.table, max(1, min(self._counter.steps(plan.table.bucket), left)))
+                steps = max(1, min(self._counter.steps(plan.table.bucket), left))
+                flight = self.runner.multi_step(plan.table, steps, _named_tokens(plan))
             else:
                 flight = self.runner.forward(plan.table)
                 # A grammar needs the last step's tokens and drafts. The device is busy with `forward` meanwhile.
                 if constrained and last:
                     self._read(*last)
                     last = None
-                self.runner.finish(flight, self._gather_masks(plan) if constrained else None)
-                if flight.logprobs and (named := _named_tokens(plan)):
-                    self.runner.score_named(flight, named)
+                self.runner.finish(flight, self._gather_masks(plan) if constrained else None, _named_tokens(plan))
             self._launched = plan, flight
             self._began = self._began if last else time.monotonic()
             self.stats.steps += flight.steps
@@ -152,27 +153,20 @@ class Stepper:
         if plan.table.bucket.prefill:
             self._prefill_seconds[plan.table.bucket] = now - self._began
         self._began = now
-        (values, ids), prompt = jax.device_get((flight.logprobs or (None, None), flight.prompt_logprobs))
+        scores, prompt = None if flight.logprobs is None else flight.scores(), jax.device_get(flight.prompt_logprobs)
         kinds, yields = plan.table.rows["kind"].tolist(), plan.table.rows["samples"].tolist()
         for row, request in plan.live():
             request.in_flight -= yields[row]
             if kinds[row] != DECODE and request.scores_prompt:
                 self._score_prompt(self._outputs[request], plan.table.rows[row], prompt)
-        for results in steps:
+        for step, results in enumerate(steps):
             for row, request in plan.live():
-                result, output, count = StepResult.of(results[row]), self._outputs[request], request.params.logprobs
-                accepted = result.accepted
-                if accepted == NOT_FINITE:
+                result, output = StepResult.of(results[row]), self._outputs[request]
+                if result.accepted == NOT_FINITE:
                     self._fail(output, EngineError(NOT_FINITE_LOGITS))
-                elif accepted:
-                    scores = None if count is None else _logprobs(values[row, :accepted], ids[row, :accepted], count)
-                    if scores and (named := request.params.logprob_token_ids):
-                        chosen = np.asarray(flight.named_logprobs)[row, result.path[:accepted], : len(named)].tolist()
-                        scores = [
-                            Logprobs(score.logprob, tuple(zip(named, others, strict=True)))
-                            for score, others in zip(scores, chosen, strict=True)
-                        ]
-                    self._take(output, result, scores)
+                elif result.accepted:
+                    nodes = step, row, result.path[: result.accepted]
+                    self._take(output, result, _asked_logprobs(request, scores, nodes) if scores else None)
 
     def _score_prompt(self, output: Output, row: Any, scores: tuple[np.ndarray, np.ndarray]) -> None:
         count = output.request.params.prompt_logprobs
@@ -221,8 +215,18 @@ class Stepper:
         self.stats.kv_cache_usage = pool.pages_in_use / pool.pages
 
 
-def _named_tokens(plan: ScheduledStep) -> dict[int, Sequence[int]]:
+def _named_tokens(plan: ScheduledStep) -> Named:
     return {row: request.params.logprob_token_ids for row, request in plan.live() if request.params.logprob_token_ids}
+
+
+def _asked_logprobs(request: Request, scores: Scores, nodes: tuple[int, int, list[int]]) -> list[Logprobs] | None:
+    count, named = request.params.logprobs, request.params.logprob_token_ids
+    if count is None:
+        return None
+    values, ids = scores.values[nodes], scores.ids[nodes]
+    if named:
+        values, ids = np.c_[values[:, :1], scores.named[nodes]], np.tile(named, (len(ids), 1))
+    return _logprobs(values, ids, len(named) or count)
 
 
 def _logprobs(values: np.ndarray, ids: np.ndarray, count: int) -> list[Logprobs]:

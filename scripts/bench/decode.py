@@ -53,7 +53,7 @@ def compile_timed_steps(engine: Engine, batches: Iterable[int], prompts: Iterabl
     sizes = {(bucket.rows, bucket.width) for bucket in buckets}
 
     def is_wanted(name: str, *rest: Any) -> bool:
-        return rest in sizes if name == "short_floor" else name != "score" and any(b in rest for b in buckets)
+        return rest in sizes if name == "draw" else name != "score" and any(b in rest for b in buckets)
 
     for program in [runner.compile(*key) for key in runner._programs if is_wanted(*key)]:
         program.result()

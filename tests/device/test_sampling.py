@@ -1,5 +1,6 @@
 """The sampler against plain numpy that sorts."""
 
+from dataclasses import replace
 from types import SimpleNamespace
 
 import jax
@@ -10,6 +11,8 @@ from scipy import special, stats
 
 from jgdn.device import sampling
 from jgdn.device.cache import Penalties
+from jgdn.model.deterministic import DETERMINISTIC
+from jgdn.model.numerics import FAST
 from jgdn.pallas.noise import mix
 
 
@@ -20,28 +23,52 @@ def rows_of(**fields):
 def kept_by_sorting(logits, temperature, top_k, top_p, min_p):
     order = np.argsort(-logits)
     odds = special.softmax(logits[order].astype(np.float64) / temperature)
+    if top_k > sampling.SHORTLIST:  # the mass of a wide one includes all that equal its last
+        top_k = (logits >= logits[order[top_k - 1]]).sum()
     odds = odds[odds >= min_p * odds[0]][: top_k or None]
-    return set(order[: len(odds)][(odds.cumsum() - odds < top_p * odds.sum()) | (top_p == 1)])
+    return logits >= logits[order[: len(odds)][(odds.cumsum() - odds < top_p * odds.sum()) | (top_p == 1)]].min()
 
 
-def test_filters_keep_what_sorting_keeps():
+def draw_all(logits, rows, positions, numerics=FAST):
+    return jax.jit(lambda x: sampling.draw_wide(x, sampling.short_floor(x, rows), rows, positions, numerics))(logits)
+
+
+@pytest.mark.parametrize(("numerics", "decimals"), [(FAST, 6), (DETERMINISTIC, 0)], ids=["fast", "deterministic ties"])
+def test_filters_draw_among_what_sorting_keeps(numerics, decimals):
     cases = [
         (t, k, p, m)
-        for t in (0.5, 2.0)
+        for t in (0.5, 2.0, 50.0)
         for k in (0, 1, 20, 64, 65, 3000)
-        for p in (1.0, 0.9, 1e-6)
+        for p in (1.0, 0.9, 0.3, 1e-6)
         for m in (0.0, 0.01)
     ]
-    logits = np.random.default_rng(0).normal(-3, 2, (len(cases), 2, 8192)).astype(np.float32)
+    logits = np.random.default_rng(0).normal(-3, 2, (len(cases), 6, 4096)).round(decimals).astype(np.float32)
     logits[:, 1, 100:] = -np.inf  # as a grammar leaves them
-    rows = rows_of(**dict(zip(("temperature", "top_k", "top_p", "min_p"), zip(*cases, strict=True), strict=True)))
-    floor = jax.jit(lambda x: sampling.short_floor(x, rows))(logits).floor
-    wide = jax.jit(lambda x, floor, by_mass: sampling.wide_floor(x, rows, floor, by_mass))
-    floor = np.asarray(wide(logits, wide(logits, floor, False), True))
-    for row, case in enumerate(cases):
-        for x, least in zip(logits[row], floor[row], strict=True):
-            finite = set(np.flatnonzero(x > -np.inf))
-            assert set(np.flatnonzero(x >= least)) & finite == kept_by_sorting(x, *case) & finite, case
+    fields = dict(zip(("temperature", "top_k", "top_p", "min_p"), zip(*cases, strict=True), strict=True))
+    seed, positions = np.arange(2 * len(cases), dtype=np.uint32).reshape(-1, 2), jnp.indices(logits.shape[:2])[1]
+    rows = rows_of(seed=seed, samples=[1] * len(cases), **fields)
+    kept = np.array([[kept_by_sorting(x, *case) for x in row] for row, case in zip(logits, cases, strict=True)])
+    want = sampling.draw(np.where(kept, logits, -np.inf), rows, positions, jnp.arange(4096))
+    np.testing.assert_array_equal(draw_all(logits, rows, positions, numerics), want)
+
+    wide = np.array(fields["top_k"]) > sampling.SHORTLIST
+    floor = np.asarray(jax.jit(lambda x: sampling.top_k_floor(x, rows))(logits))
+    last = np.take_along_axis(-np.sort(-logits), np.array(fields["top_k"])[:, None, None] - 1, axis=2)
+    np.testing.assert_array_equal((logits >= floor[..., None])[wide], (logits >= last)[wide])
+
+
+def test_top_p_takes_few_rounds_even_if_each_draw_is_the_least_likely_token_left():
+    rows = rows_of(seed=np.uint32([[1, 2]]), samples=[1], temperature=[1e4], top_k=[0], top_p=[1e-9], min_p=[0.0])
+    positions, sums = jnp.array([[7]]), []
+    logits = -sampling.gumbel(rows.seed, positions, jnp.arange(4096))
+
+    def counted(odds):
+        jax.debug.callback(lambda: sums.append(None))
+        return odds.sum(axis=-1)
+
+    assert draw_all(logits, rows, positions, replace(FAST, sum_probabilities=counted)) == logits.argmax()
+    jax.effects_barrier()
+    assert 3 * 5 < len(sums) <= 3 * 33
 
 
 @pytest.mark.parametrize(
@@ -58,10 +85,10 @@ def test_a_draw_from_the_shortlists_is_the_draw_from_the_whole_vocabulary(top_k,
     rows = rows_of(temperature=[1.0, 3, 1, 1, 0], seed=seed, samples=[1] * 5, **limits)
     filters = sampling.short_floor(logits, rows)
     draw = jax.jit(lambda x: sampling.draw_filtered(x, filters, rows, positions))
-    (drawn, waits), allowed = draw(logits), np.where(logits >= filters.floor[..., None], logits, -np.inf)
+    drawn, allowed = draw(logits), np.where(logits >= filters.floor[..., None], logits, -np.inf)
     np.testing.assert_array_equal(drawn, sampling.draw(allowed, rows, positions, jnp.arange(3001)))
-    assert waits.tolist() == [False, False, False, True, False] and (drawn[4] == 77).all()
-    assert (draw(logits[..., ::-1])[0] != drawn).any() == reads_all
+    assert (drawn[4] == 77).all()
+    assert (draw(logits[..., ::-1]) != drawn).any() == reads_all
 
 
 def test_draws_follow_the_softmax_across_seeds_and_across_positions():
@@ -142,6 +169,11 @@ def test_the_largest_are_those_of_a_sort(vocab, allowed):
     values, ids = jax.jit(sampling.largest, static_argnums=1)(logits, 64)
     np.testing.assert_array_equal(values, -np.sort(-logits)[:, :64])
     np.testing.assert_array_equal(np.take_along_axis(logits, np.asarray(ids[:, :allowed]), 1), values[:, :allowed])
+
+
+def test_fewer_of_the_largest_are_the_first_of_more_ties_included():
+    logits = np.random.default_rng(0).normal(size=(3, 248_320)).round(1).astype(np.float32)
+    np.testing.assert_array_equal(sampling.largest(logits, 20)[1], sampling.largest(logits, 64)[1][:, :20])
 
 
 @pytest.mark.parametrize("shape", [(970,), (1, 9, 1024), (2, 64)])

@@ -40,7 +40,7 @@ def test_a_call_takes_several_steps_and_a_stream_gets_each(stepping, solo):
 def test_requests_join_and_leave_as_the_width_changes(stepping, solo):
     lengths = [200, 7, 30, 90, 2, 55]
     requests = [(prompt_of(9 + 20 * i), HOT | {"seed": i, "max_tokens": n}) for i, n in enumerate(lengths)]
-    requests[2][1]["presence_penalty"] = 1  # no multi-step calls while this one runs
+    requests[2][1]["presence_penalty"] = 1
     requests[3][1]["stop_token_ids"] = list(range(100, 120))
     replies = on_its_thread(stepping, lambda: [submit(stepping, prompt, **sampling) for prompt, sampling in requests])
     for (prompt, sampling), reply in zip(requests, replies, strict=True):
@@ -52,6 +52,28 @@ def test_requests_join_and_leave_as_the_width_changes(stepping, solo):
     assert again.usage.cached_tokens == len(history) - 3
     assert again.token_ids == solo.generate(history, **requests[5][1]).token_ids
     assert_all_memory_is_back(stepping)
+
+
+OPTIONS = [
+    {"presence_penalty": 1.5, "frequency_penalty": 0.3, "repetition_penalty": 1.2, "logit_bias": {7: 20}},
+    {"min_tokens": 20, "stop_token_ids": [7], "ignore_eos": False, "logit_bias": {7: 100}, "logprobs": 2},
+    {"top_p": 0.5},
+    {"top_k": 100, "top_p": 0.9, "logprobs": 20},
+    {"top_k": 20, "logprob_token_ids": [3, 200]},
+]
+
+
+@pytest.mark.parametrize("options", OPTIONS, ids=lambda options: next(iter(options)))
+def test_no_option_ends_multi_step_decoding_or_changes_with_it(stepping, solo, options):
+    sampling, runner = HOT | {"seed": 5, "max_tokens": 40} | options, stepping._loop.runner
+    with mock.patch.object(runner, "forward", wraps=runner.forward) as single_steps:
+        got = stepping.generate(prompt_of(20), **sampling)
+    assert single_steps.call_count == 1  # for its prompt
+    want = solo.generate(prompt_of(20), **sampling)
+    assert got.token_ids == want.token_ids and len(got.token_ids) == (21 if "min_tokens" in options else 40)
+    for ours, theirs in zip(got.logprobs or (), want.logprobs or (), strict=True):
+        assert ours.logprob == pytest.approx(theirs.logprob, abs=1e-4)
+        assert dict(ours.top) == pytest.approx(dict(theirs.top), abs=1e-4)
 
 
 def test_a_cancellation_ends_a_stream_in_the_middle_of_its_calls(stepping):

@@ -56,7 +56,7 @@ def test_shares(alone, devices):
         assert all(len(leaf.addressable_shards) == devices for leaf in jax.tree.leaves(runner.params))
 
         names = {key[0] for key in runner._compiled}
-        assert names >= {"forward", "finish", "penalise", "short_floor", "wide_floor", "logprobs", "named_logprobs"}
+        assert names >= {"forward", "finish", "draw", "draw_with_options", "logprobs"}
         for key, future in runner._compiled.items():
             program, rows = future.result(), getattr(key[1], "rows", key[1]) if key[1:] else 1
             reduced, gathered = collectives(program, "all-reduce"), collectives(program, "all-gather")

@@ -118,13 +118,13 @@ def test_named_tokens_have_their_place_in_the_whole_distribution(tiny, crowded, 
             assert dict(scores.top) == pytest.approx(expected, abs=1e-4)
 
 
-def test_only_a_request_that_names_tokens_runs_their_program(demo, monkeypatch):
+def test_only_a_request_that_has_options_runs_their_programs(demo, monkeypatch):
     runner, ran = demo._loop.runner, set()
     monkeypatch.setattr(runner, "program", lambda *key, run=runner.program: ran.add(key[0]) or run(*key))
-    demo.generate(CODE, logprobs=1, repetition_detection={"max_pattern_size": 2, "min_count": 9}, **GREEDY)
-    assert "logprobs" in ran and not ran & {"named_logprobs", "penalise"}
+    demo.generate(CODE, repetition_detection={"max_pattern_size": 2, "min_count": 9}, **GREEDY)
+    assert "draw" in ran and not ran & {"logprobs", "draw_with_options"}
     demo.generate(CODE, logprob_token_ids=[1], **GREEDY)
-    assert "named_logprobs" in ran
+    assert "logprobs" in ran and "draw_with_options" not in ran
 
 
 @pytest.mark.parametrize(
