@@ -31,13 +31,14 @@ class Needs(NamedTuple):
     penalties: Any  # or anything else that changes its logits, a grammar aside
     wide_filter: Any
     logprobs: Any
+    any_option: Any
 
     @classmethod
     def of(cls, rows: Rows) -> "Needs":
         """The rows may be the host's or the device's."""
         wide = sampling.has_wide_top_k(rows) | sampling.has_wide_top_p(rows)
         asked = (rows.penalised > 0) | (rows.min_length > 0), wide, rows.logprobs > 0
-        return cls(*((wanted & (rows.samples > 0)).any() for wanted in asked))
+        return cls(*((wanted & (rows.samples > 0)).any() for wanted in (*asked, asked[0] | asked[1] | asked[2])))
 
 
 class Scores(NamedTuple):
@@ -110,7 +111,7 @@ class Sampler:
 
             return drawn, lax.cond(needs.logprobs, scored, lambda: scores)
 
-        return lax.cond(jnp.array(needs).any(), with_options, lambda: (self.draw(), scores))
+        return lax.cond(needs.any_option, with_options, lambda: (self.draw(), scores))
 
 
 def _drawn(tokens: jax.Array, filters: Filters) -> Drawn:

@@ -198,28 +198,31 @@ def draw_wide(
     halves the range in which the floor may lie, so that no logits need more than 33.
     """
     peak, applies = filters.largest[..., 0], has_wide_top_p(rows)[:, None]
-    floor = jnp.maximum(filters.floor, jnp.fmin(top_k_floor(logits, rows), peak))
+    floor = lax.cond(
+        has_wide_top_k(rows).any(),
+        lambda: jnp.maximum(filters.floor, jnp.fmin(top_k_floor(logits, rows), peak)),
+        lambda: filters.floor,
+    )
 
-    def again(search: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
-        _, dropped, kept, _ = search  # the highest logit that is known to fail, and the lowest known to pass
-        is_left = logits >= floor[..., None]
-        left = jnp.where(is_left & (logits > dropped[..., None]), logits, -jnp.inf)
-        drawn = draw(left, rows, positions, jnp.arange(logits.shape[-1]))
-        own = jnp.take_along_axis(logits, drawn[..., None], axis=-1, mode="promise_in_bounds")[..., 0]
-        middle = _from_key(_key(dropped) + (_key(kept) - _key(dropped)) // 2)
-        odds = jnp.where(is_left, _odds(logits, peak[..., None], rows), 0)
-        enough = rows.top_p[:, None] * numerics.sum_probabilities(odds)
+    def again(search: jax.Array) -> jax.Array:
+        """One array, which is one kernel to update: the token, whether it failed, and the keys of the highest logit
+        that is known to fail and of the lowest that is known to pass."""
+        *_, dropped, kept = search
+        left = jnp.where(logits >= floor[..., None], logits, -jnp.inf)
+        likelier = jnp.where(left > _from_key(dropped)[..., None], left, -jnp.inf)
+        drawn = draw(likelier, rows, positions, jnp.arange(logits.shape[-1]))
+        own = _key(jnp.take_along_axis(logits, drawn[..., None], axis=-1, mode="promise_in_bounds")[..., 0])
+        middle = dropped + (kept - dropped) // 2
+        trials = _from_key(jnp.stack([0 * own, own, middle], axis=-1))
+        odds = _odds(logits, peak[..., None], rows)[:, :, None]
+        mass = numerics.sum_probabilities(jnp.where(left[:, :, None] > trials[..., None], odds, 0))
+        fails = applies[..., None] & (mass >= rows.top_p[:, None, None] * mass[..., :1]) & (trials < peak[..., None])
+        dropped = jnp.maximum(jnp.where(fails[..., 1], own, dropped), jnp.where(fails[..., 2], middle, dropped))
+        return jnp.stack([drawn, fails[..., 1], dropped, jnp.where(fails[..., 2], kept, middle)], dtype=jnp.uint32)
 
-        def fails(logit: jax.Array) -> jax.Array:
-            likelier = numerics.sum_probabilities(jnp.where(logits > logit[..., None], odds, 0))
-            return applies & (likelier >= enough) & (logit < peak)
-
-        own_fails, middle_fails = fails(own), fails(middle)
-        dropped = jnp.maximum(jnp.where(own_fails, own, dropped), jnp.where(middle_fails, middle, dropped))
-        return drawn, dropped, jnp.where(middle_fails, kept, middle), own_fails.any()
-
-    first = jnp.zeros(peak.shape, jnp.int32), jnp.full_like(peak, -jnp.inf), peak, jnp.bool_(True)
-    return lax.while_loop(lambda search: search[3], again, first)[0]
+    zeros = jnp.zeros(peak.shape, jnp.uint32)
+    first = jnp.stack([zeros, zeros + 1, zeros, _key(peak)])
+    return lax.while_loop(lambda search: search[1].any(), again, first)[0].astype(jnp.int32)
 
 
 def apply_penalties(logits: jax.Array, seen: jax.Array, bias: jax.Array, rows: Rows) -> jax.Array:

@@ -31,6 +31,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--batch", nargs="+", type=int, default=[1], help="numbers of requests that decode together")
     parser.add_argument("--context", type=int, default=2048, help="prompt tokens in each of them")
     parser.add_argument("--prefill", nargs="*", type=int, default=[], help="prompt lengths to time")
+    parser.add_argument(
+        "--sampling",
+        nargs="+",
+        metavar="JSON",
+        type=json.loads,
+        default=[],
+        help="also time steps with these fields",
+    )
     parser.add_argument("--profile", action="store_true", help="also split each step's time by kernel")
     parser.add_argument("--vllm", metavar="PYTHON", help="a Python that has vLLM, which is timed on the same work")
     parser.add_argument("--vllm-options", metavar="JSON", type=json.loads, default={}, help="arguments of vllm.LLM")
@@ -95,6 +103,9 @@ def run(args: argparse.Namespace) -> Iterator[Row]:
         seconds = [measure.step_seconds(engine, batch, args.context) for batch in args.batch]
         least = [floors.decode_work(engine, batch, args.context) for batch in args.batch]
         yield _row(f"{model}, γ={drafts}: {str(args.batch)[1:-1]} requests", seconds, least, theirs.get("decode"))
+        for fields in args.sampling:
+            seconds = [measure.step_seconds(engine, batch, args.context, **fields) for batch in args.batch]
+            yield _row(f"The same, with {json.dumps(fields)}", seconds, least, None)
         if args.prefill:
             seconds = [measure.prefill_seconds(engine, length) for length in args.prefill]
             least = [floors.prefill_work(engine, length) for length in args.prefill]

@@ -65,10 +65,11 @@ def _wait_until_idle(engine: Engine) -> None:
 
 
 @contextlib.contextmanager
-def submitted(engine: Engine, context: int, max_tokens: Sequence[int | None]) -> Iterator[Updates]:
+def submitted(engine: Engine, context: int, max_tokens: Sequence[int | None], **sampling: Any) -> Iterator[Updates]:
     """Runs a request for each of `max_tokens` during the block, which gets the last one's updates."""
     updates = Updates()
-    requests = [build(engine.builder, random_prompt(engine, context), SAMPLING | {"max_tokens": n}) for n in max_tokens]
+    fields = [SAMPLING | sampling | {"max_tokens": n} for n in max_tokens]
+    requests = [build(engine.builder, random_prompt(engine, context), own) for own in fields]
     numbered = enumerate(requests, 1 - len(requests))  # the last is 0
     submission = engine.client.submit(numbered, lambda i, new: None if i else updates.put((time.perf_counter(), new)))
     try:
@@ -89,8 +90,8 @@ def update_interval(updates: Updates, steps: int = 30) -> float:
     return statistics.linear_regression(range(WARMUP_STEPS, len(times)), times[WARMUP_STEPS:]).slope
 
 
-def step_seconds(engine: Engine, rows: int, context: int) -> float:
-    with submitted(engine, context, [None] * rows) as updates:
+def step_seconds(engine: Engine, rows: int, context: int, **sampling: Any) -> float:
+    with submitted(engine, context, [None] * rows, **sampling) as updates:
         seconds = update_interval(updates)
         assert engine.stats().running == rows, f"fewer than {rows} requests fit"
     return seconds

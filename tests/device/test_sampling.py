@@ -68,7 +68,7 @@ def test_top_p_takes_few_rounds_even_if_each_draw_is_the_least_likely_token_left
 
     assert draw_all(logits, rows, positions, replace(FAST, sum_probabilities=counted)) == logits.argmax()
     jax.effects_barrier()
-    assert 3 * 5 < len(sums) <= 3 * 33
+    assert 5 < len(sums) <= 33
 
 
 @pytest.mark.parametrize(
@@ -160,6 +160,25 @@ def test_penalties_count_the_drafts_before_each_position():
         want -= 0.25 * counts + 0.5 * (counts > 0)
         want[60], want[63] = -1e30 if index < 2 else want[60], -np.inf if index == 3 else want[63]
         np.testing.assert_allclose(got[0, index], want, rtol=1e-5, atol=1e-6)
+
+
+def test_a_draft_is_penalised_to_the_bit_as_it_is_once_accepted():
+    rng, vocab = np.random.default_rng(4), 64
+    logits, bias = rng.normal(0, 2, (2, 1, 30, vocab)).astype(np.float32)
+    seen, drafts = rng.integers(0, 40, (1, vocab)), rng.integers(-1, vocab, (1, 30, 15))
+    rows = rows_of(
+        slot=[0], penalised=[1], presence_penalty=[0.7], frequency_penalty=[0.3], repetition_penalty=[1.1],
+        stop=[[-1]], min_length=[0], think_limit=[0], think_tags=[[0, 0]], starts_thinking=[0],
+    )  # fmt: skip
+
+    @jax.jit
+    def penalise(logits, drafts, seen):
+        tables = Penalties(seen, jnp.asarray(bias[0, :1]))
+        return sampling.penalise(logits, rows, jnp.zeros(logits.shape[:2]), drafts, tables, None)
+
+    for node, got in enumerate(penalise(logits, drafts, seen)[0]):
+        later = seen + 2 * np.bincount(drafts[0, node] + 1, minlength=vocab + 1)[1:]
+        np.testing.assert_array_equal(got, penalise(logits[:, node, None], drafts[:, :1, :0], later)[0, 0])
 
 
 @pytest.mark.parametrize(("vocab", "allowed"), [(50, 50), (1025, 3), (17_000, 17_000), (17_000, 3), (248_320, 248_320)])

@@ -9,7 +9,8 @@ from tests.engine.driver import before_each_plan, on_its_thread, prompt_of, subm
 
 # So hot that the noise, which the drafter shares, decides most draws: random weights then accept runs of any length.
 HOT = {"temperature": 5.0, "ignore_eos": True}
-OPTIONS = [{}, {}, {"temperature": 0}, {"top_k": 20, "top_p": 0.95}, {"top_p": 0.9}, {"presence_penalty": 1.5}]
+PENALTIES = {"presence_penalty": 1.5, "frequency_penalty": -0.3, "repetition_penalty": 1.1}
+OPTIONS = [{}, {}, {"temperature": 0}, {"top_k": 20, "top_p": 0.95}, {"top_p": 0.9}, PENALTIES]
 ALONE = {"num_speculative_tokens": 0, "max_num_seqs": 1, "enable_prefix_caching": False, "max_num_batched_tokens": 64}
 
 
@@ -30,7 +31,7 @@ def cases_alone(engine, count, seed=0):
             shared = rng.choice([len(earlier), rng.randint(1, len(earlier))])
             prompt = [*earlier[: min(shared, 330)], IM_START, *prompt[:20]]
         sampling = HOT | rng.choice(OPTIONS) | {"seed": rng.randrange(2**64), "max_tokens": rng.choice([5, 30, 90])}
-        sampling["logprobs"] = rng.choice([2, 2, 2, None])  # without them, calls may take several steps
+        sampling["logprobs"] = rng.choice([2, 2, 2, None])
         out = engine.generate(prompt, **sampling)
         cases.append(Case(prompt, sampling, out.token_ids, out.logprobs or []))
     return cases

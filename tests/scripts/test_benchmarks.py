@@ -27,9 +27,10 @@ def shape(tmp_path_factory):
 
 def test_decode_times_steps_and_prefill_above_their_floors(shape, capsys):
     flags = "--kernels xla --num-speculative-tokens 2 --batch 2 --context 64 --prefill 64"
-    rows = bench(["decode", "--shape", shape, *flags.split()])
+    rows = bench(["decode", "--shape", shape, *flags.split(), "--sampling", '{"logprobs": 1}'])
     assert all(row["jgdn, ms"][0] > row["Floor"][0] > 0 for row in rows)
-    header, _, steps, prefill = capsys.readouterr().out.strip().splitlines()
+    header, _, steps, sampled, prefill = capsys.readouterr().out.strip().splitlines()
+    assert 'with {"logprobs": 1}' in sampled
     assert header == "| Work | jgdn, ms | Floor |" and "γ=2: 2 requests" in steps and "prefill: 64 tokens" in prefill
 
 
