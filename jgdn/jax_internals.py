@@ -2,13 +2,14 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 from jax._src import config, xla_bridge
 from jax._src.interpreters import pxla
+from jax.experimental import compute_on
 
 
 def backends_are_initialized() -> bool:
@@ -20,6 +21,13 @@ def put_replicated(array: np.ndarray, sharding: jax.sharding.Sharding, devices: 
     """The call that `jax.device_put` ends in. The way there takes twice as long, and a first token waits for it."""
     kind = jax.core.ShapedArray(array.shape, array.dtype)
     return pxla.batched_device_put(kind, sharding, [array] * len(devices), devices)
+
+
+def computed_on_host(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Inside a program: runs on arrays in the host's memory, and gives its results to the device. The experimental
+    way to say so has changed its name."""
+    decorate = getattr(compute_on, "compute_on2", compute_on.compute_on)
+    return decorate(function, compute_type="device_host", out_memory_spaces=jax.memory.Space.Device)
 
 
 def export_for_this_installation(function: Any, arguments: Sequence[Any], platform: str) -> jax.export.Exported:

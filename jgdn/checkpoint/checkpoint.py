@@ -1,6 +1,6 @@
 """`Checkpoint`: an opened checkpoint, and the types in which its weights load."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import jax
@@ -9,7 +9,7 @@ from flax.traverse_util import unflatten_dict
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
-from jgdn.checkpoint import dummy, stream
+from jgdn.checkpoint import dummy, stream, tables
 from jgdn.checkpoint.errors import CheckpointError
 from jgdn.checkpoint.formats.config import QuantConfig
 from jgdn.checkpoint.stored import Matrix
@@ -31,6 +31,7 @@ class Checkpoint:
     quant: QuantConfig = field(default_factory=QuantConfig)
     matrices: dict[KeyPath, Matrix] | None = field(default=None, repr=False)  # None for random weights
     schemes: dict[KeyPath, Scheme] = field(default_factory=dict, repr=False)  # of weights that stay in groups
+    tables_on_host: bool = False  # whether the n-gram tables are to be loaded into the host's memory
 
     def abstract(self, dtype: DTypeLike, quantization: str | None, mesh: Mesh, mtp: bool = True) -> Params:
         """The shapes, types and shardings of what `load` returns."""
@@ -65,6 +66,8 @@ class Checkpoint:
             if parameter.kind is Kind.SMALL:
                 return FLOAT32
             matrix, scheme = self.matrices[parameter.path] if self.matrices else None, self.schemes.get(parameter.path)
+            if parameter.kind is Kind.TABLE and (quantization or (tables.is_fp8(matrix) if matrix else self.quantized)):
+                return FP8
             # A borrowed MTP head follows the model, since it cannot change the output.
             follows = matrix is None or parameter.in_mtp or matrix.is_fp8
             wanted = (quantization or (self.quantized if follows else None)) if parameter.kind is Kind.LINEAR else None
@@ -81,4 +84,9 @@ class Checkpoint:
                 return ROUNDED_INT8  # an error here is in every logit of its token
             return matrix.exact_dtype if dtype is None and matrix else np.dtype(dtype)
 
-        return {p: choose(p) for p in parameters(self.config) if mtp or not p.in_mtp}
+        def placed(parameter: Parameter) -> Parameter:
+            return (
+                replace(parameter, on_host=True) if self.tables_on_host and parameter.kind is Kind.TABLE else parameter
+            )
+
+        return {placed(p): choose(p) for p in parameters(self.config) if mtp or not p.in_mtp}

@@ -47,7 +47,9 @@ def convert(source: Name, destination: Name, *, quantization: str | None = None,
     vision = tower.read() if isinstance(tower, Tower) else {}
     schemes = {p: scheme for p, scheme in dtypes.items() if isinstance(scheme, Scheme)}
     grouped = {".".join(p.path): " ".join([s.code.name, *_fields(s.abstract(p.shape))]) for p, s in schemes.items()}
-    manifest = Manifest(2 if grouped else 1, config.mtp, config.tie_word_embeddings, grouped, config.kv_scales)
+    hashes = list(config.ngrams.hashes) if config.ngrams else []
+    version: Any = 3 if hashes else 2 if grouped else 1
+    manifest = Manifest(version, config.mtp, config.tie_word_embeddings, grouped, config.kv_scales, hashes)
 
     require_space(target, stream.size_in_bytes(dtypes) + sum(tensor.nbytes for tensor in vision.values()))
     with staging_folder(target) as (staging, signals):

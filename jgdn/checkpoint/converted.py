@@ -22,12 +22,13 @@ from jgdn.checkpoint.errors import CheckpointError, reading
 from jgdn.checkpoint.packed import Packed
 from jgdn.checkpoint.settings import Json, Positive, read_json
 from jgdn.checkpoint.stored import Matrix
+from jgdn.checkpoint.tables import with_scale
 from jgdn.checkpoint.tensor import FLOAT32, FP8, Tensor
-from jgdn.model.config import FP8_BLOCK
+from jgdn.model.config import FP8_BLOCK, NGramHash
 from jgdn.model.parameter import KeyPath, Kind, Parameter, scale_shape
 from jgdn.pallas.grouped import CODES, E4M3, Code, Scheme
 
-FORMAT_VERSION = 2  # the newest. A checkpoint with no weight in groups is written as 1
+FORMAT_VERSION = 3  # the newest. A checkpoint is written as the oldest that can hold it
 _GROUPS = (16, 32, 64, 128)
 MANIFEST = "jgdn.json"
 PARAMS = "params"
@@ -38,11 +39,12 @@ _Arrays = Annotated[str, msgspec.Meta(pattern=f"^({'|'.join(CODES)}) q scales( z
 class Manifest(msgspec.Struct, omit_defaults=True):
     """The content of jgdn.json."""
 
-    format_version: Literal[1, 2]
+    format_version: Literal[1, 2, 3]  # 2 adds weights in groups, and 3 the n-gram tables
     mtp: bool  # whether the MTP head is there
     tied: bool  # whether the output head is the embedding
     grouped: dict[str, _Arrays] = {}  # for each weight that is stored in groups: its code, then its arrays
     kv_scales: tuple[tuple[Positive, Positive], ...] = ()  # as in `ModelConfig`
+    ngram_hashes: list[NGramHash] = []
 
 
 def read_manifest(folder: Path) -> Manifest | None:
@@ -68,7 +70,7 @@ def read_manifest(folder: Path) -> Manifest | None:
 def stored_paths(parameter: Parameter, fields: Iterable[str] = ()) -> list[KeyPath]:
     """Where the stored tree has its arrays: a `Grouped` weight's `fields`, or else its values and any FP8 scales."""
     path = parameter.path
-    plain = [(*path, "w") if parameter.kind is Kind.LINEAR else path, (*path, "scale")]
+    plain = [(*path, "w") if parameter.kind in (Kind.LINEAR, Kind.TABLE) else path, (*path, "scale")]
     return [(*path, field) for field in fields] or plain
 
 
@@ -83,7 +85,9 @@ def find_matrices(
         arrays = [folder / PARAMS / ".".join(path) for path in stored_paths(parameter, fields)]
         if fields:
             parts: list[Any] = [_grouped(dict(zip(fields, arrays, strict=True)), parameter.shape, CODES[code])]
-        elif (parts := _chunks(arrays[0], parameter.shape))[0].dtype == FP8:
+        elif (parts := _chunks(arrays[0], parameter.shape))[0].dtype == FP8 and parameter.kind is Kind.TABLE:
+            parts = _attach_row_scales(parts, _chunks(arrays[1], (parameter.shape[0], 1)))
+        elif parts[0].dtype == FP8:
             parts = _attach_scales(parts, _chunks(arrays[1], scale_shape(parameter.shape)))
         matrices[parameter.path] = Matrix.of(*parts)
         unread -= set(arrays)
@@ -133,6 +137,14 @@ def _attach_scales(chunks: list[Tensor], scales: list[Tensor]) -> list[Tensor]:
         attached.append(replace(chunk, scale=scale))
         offset += math.prod(scale.shape) * scale.dtype.itemsize
     return attached
+
+
+def _attach_row_scales(chunks: list[Tensor], scales: list[Tensor]) -> list[Tensor]:
+    """The same for an n-gram table, which has a scale for each row."""
+    if len(scales) != 1:
+        raise CheckpointError(f"{chunks[0].file.parent} was not written by jgdn's converter. Convert the source again.")
+    stride = chunks[0].rows * scales[0].dtype.itemsize
+    return [with_scale(x, replace(scales[0], offset=i * stride, shape=(x.rows, 1))) for i, x in enumerate(chunks)]
 
 
 def _header(array: Path) -> Json:

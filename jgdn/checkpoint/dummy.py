@@ -8,6 +8,7 @@ import functools
 import math
 import zlib
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -23,13 +24,21 @@ from jgdn.model.config import FP8_BLOCK, ModelConfig
 from jgdn.model.parameter import COLUMNS, ROWS, Kind, Parameter, Params, scale_shape
 from jgdn.pallas.grouped import Scheme
 from jgdn.pallas.noise import mix, signed_unit
-from jgdn.pallas.weights import BlockFP8
+from jgdn.pallas.weights import BlockFP8, RowFP8
 
 
 def generate(config: ModelConfig, dtypes: Dtypes, mesh: Mesh) -> Params:
+    def make(parameter: Parameter) -> Any:
+        return _make(config, replace(parameter, on_host=False), dtypes[parameter], mesh)
+
+    made = {}
+    for parameter in (p for p in dtypes if p.on_host):  # one at a time, while the devices have room to spare
+        placed = jax.tree.map(lambda leaf: leaf.sharding, parameter.abstract(dtypes[parameter], mesh))
+        made[parameter] = jax.block_until_ready(jax.device_put(make(parameter), placed))
     with ThreadPoolExecutor(THREADS) as pool:  # there is a program for each shape, and they compile side by side
-        made = list(pool.map(lambda parameter: _make(config, parameter, dtypes[parameter], mesh), dtypes))
-    return jax.block_until_ready(unflatten_dict({p.path: weight for p, weight in zip(dtypes, made, strict=True)}))
+        others = [parameter for parameter in dtypes if not parameter.on_host]
+        made |= zip(others, pool.map(make, others), strict=True)
+    return jax.block_until_ready(unflatten_dict({parameter.path: weight for parameter, weight in made.items()}))
 
 
 def _make(config: ModelConfig, parameter: Parameter, dtype: np.dtype | Scheme, mesh: Mesh) -> Any:
@@ -57,13 +66,15 @@ def _make(config: ModelConfig, parameter: Parameter, dtype: np.dtype | Scheme, m
         return weight.replace(q=uniform(None), scales=scales, zeros=zeros)
     if dtype != FP8:
         return uniform(np.float32(bound))
+    if parameter.kind is Kind.TABLE:
+        return RowFP8(uniform(np.float32(FP8_MAX)), put(np.full(weight.scale.shape, bound / FP8_MAX), weight.scale))
     blocks = rng.uniform(0.75, 1.25, scale_shape(shape))[..., index[::FP8_BLOCK] // FP8_BLOCK, :]
     return BlockFP8(uniform(np.float32(FP8_MAX)), put(blocks * bound / FP8_MAX, weight.scale))
 
 
 def _deviation(config: ModelConfig, parameter: Parameter) -> float:
     """A matrix's standard deviation. Layers add little to the embedding, so that tokens stay distinct at any depth."""
-    if parameter.path == ("embed",) and not config.tie_word_embeddings:
+    if parameter.kind is Kind.TABLE or (parameter.path == ("embed",) and not config.tie_word_embeddings):
         return 1.0
     gain = config.num_hidden_layers**-0.5 if parameter.split == COLUMNS else 1.0
     return gain / math.sqrt(parameter.shape[-1])

@@ -3,15 +3,16 @@
 import logging
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from itertools import groupby
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from flax.traverse_util import flatten_dict
 
-from jgdn.checkpoint import formats
+from jgdn.checkpoint import formats, tables
 from jgdn.checkpoint.errors import CheckpointError, first_few
 from jgdn.checkpoint.formats.config import QuantConfig
 from jgdn.checkpoint.packed import Packed
@@ -39,6 +40,7 @@ class Inventory:
         layers = [tensor.name for short, tensor in self.left.items() if short.startswith("layers.")]
         self._prefix = layers[0].partition("layers.")[0] if layers else "model."
         self._faults: dict[str, list[str]] = {"missing": [], "misshapen": []}
+        self._tables: dict[str, list[Tensor]] = {}
 
     def has_weight(self, module: str) -> bool:
         return any(f"{module}.{part}" in self.left for part in ("weight", "weight_packed", "qweight"))
@@ -51,6 +53,14 @@ class Inventory:
         if quantised and "bias" in own and not own.peek("bias").whole().any():
             del self.left[f"{module}.bias"]
         return replace(quantised, name=f"{own.name}.weight") if quantised else self.take(f"{module}.weight", *shape)
+
+    def table_rows(self, module: str, first: int, rows: int, width: int) -> Matrix:
+        """One head's rows of an n-gram table."""
+        if module not in self._tables:
+            self._tables[module] = tables.take_table(self.left, module, width)
+        if not self._tables[module]:
+            return Matrix.of(self.take(f"{module}.shard_0.weight", rows, width))
+        return tables.head_rows(self._tables[module], first, rows)
 
     def take(self, name: str, *shape: int) -> Tensor:
         """A plain or block FP8 tensor. A fault is only noted, so that `close` can report them all."""
@@ -86,6 +96,12 @@ def find_matrices(
     return matrices
 
 
+def without_hashes(tensors: Mapping[str, Any], config: ModelConfig) -> dict[str, Any]:
+    """All but the constants of the n-gram hashes, which belong to the config."""
+    constants = tables.hash_tensors(config)
+    return {name: tensor for name, tensor in tensors.items() if short_name(name) not in constants}
+
+
 def read_kv_scales(tensors: dict[str, Tensor], config: ModelConfig) -> tuple[tuple[float, float], ...]:
     """`ModelConfig.kv_scales`. Of a scale for each head, the largest is taken. One that is not positive is unset."""
     found: dict[tuple[str, str], float] = {}
@@ -100,9 +116,16 @@ def read_kv_scales(tensors: dict[str, Tensor], config: ModelConfig) -> tuple[tup
 
 def named_tensors(config: ModelConfig, params: Params) -> dict[str, np.ndarray]:
     """A tree of plain arrays as the tensors of a text-only checkpoint, with nothing fused or stacked."""
-    tensors, leaves = {}, flatten_dict(params)
+    leaves = flatten_dict(params)
+    tensors = {_full_name(name, "model."): values for name, values in tables.hash_tensors(config).items()}
     for parameter in parameters(config):
         values, shapes = np.asarray(leaves[parameter.path]), _unfused(parameter)
+        if parameter.kind is Kind.TABLE:  # each head's rows go into the one tensor of all
+            name, end = _full_name(next(iter(shapes)), "model."), parameter.first_row + len(values)
+            table = tensors.get(name, values[:0])
+            tensors[name] = np.pad(table, ((0, max(0, end - len(table))), (0, 0)))
+            tensors[name][parameter.first_row : end] = values
+            continue
         ends = np.cumsum([math.prod(shape) for shape in shapes.values()])
         parts = np.split((values.T if _is_convolution(parameter) else values).ravel(), ends[:-1])
         for (name, shape), part in zip(shapes.items(), parts, strict=True):
@@ -141,6 +164,8 @@ def _find(inventory: Inventory, parameter: Parameter) -> Matrix:
     if parameter.kind is Kind.SMALL:
         ((name, stored_shape),) = _unfused(parameter).items()
         return Matrix.of(inventory.take(name, *stored_shape), transposed=_is_convolution(parameter))
+    if parameter.kind is Kind.TABLE:
+        return inventory.table_rows(prefix + parameter.sections[0].name, parameter.first_row, *shape)
     modules = _module_rows(parameter)
     fused = prefix + (parameter.fused_name or parameter.sections[0].name)
     if len(shape) == 3 and fused in inventory.left:  # transformers' stacked experts are bare tensors, not modules

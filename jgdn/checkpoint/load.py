@@ -83,6 +83,8 @@ def _on_mesh(checkpoint: Checkpoint, dtypes: stream.Dtypes, mesh: Mesh) -> Param
 
 def _by_rows(parameter: Parameter, dtype: Any, devices: int) -> Parameter:
     """The same parameter, split into equal runs of rows if it is large and they divide evenly."""
+    if parameter.kind is Kind.TABLE and not is_fp8(dtype) and parameter.shape[-1] % devices == 0:
+        return parameter  # its rows are a prime number, so it stays split by columns
     shares_order = isinstance(dtype, Scheme) and dtype.order  # GPTQ's activation order, which has no rows
     unit = FP8_BLOCK if is_fp8(dtype) else 1
     if parameter.kind in (Kind.SMALL, Kind.MATRIX) or shares_order or parameter.shape[ROWS] % (devices * unit):

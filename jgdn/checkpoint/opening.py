@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from jgdn.checkpoint import converted, huggingface, safetensors, settings
+from jgdn.checkpoint import converted, huggingface, safetensors, settings, tables
 from jgdn.checkpoint.checkpoint import Checkpoint
 from jgdn.checkpoint.errors import CheckpointError, first_few
 from jgdn.checkpoint.formats.config import QuantConfig, read_quant_config
@@ -69,6 +69,7 @@ def open_checkpoint(
     if repo:
         download_weights(folder, repo, revision)
     if manifest:
+        config = tables.with_hashes(folder, config, manifest.ngram_hashes)
         stored = replace(config, mtp=manifest.mtp, tie_word_embeddings=manifest.tied)
         matrices = converted.find_matrices(folder, parameters(stored), manifest, exactly=True) | head
         if quant.symmetric is not False:
@@ -77,6 +78,7 @@ def open_checkpoint(
         tensors = {
             name: x for name, x in safetensors.read_folder(folder).items() if not (head and safetensors.is_mtp(name))
         }
+        config, tensors = tables.read_hashes(folder, tensors, config), huggingface.without_hashes(tensors, config)
         matrices = huggingface.find_matrices(folder, tensors, stored_parameters(config, tensors), quant) | head
     if kv_scales:
         scales = manifest.kv_scales if manifest else huggingface.read_kv_scales(tensors, config)
@@ -86,7 +88,7 @@ def open_checkpoint(
             del matrices["head",]
         else:
             logger.warning("%s ties its head, but lm_head.weight differs from the embedding, so it is used", folder)
-    has_mtp = ("mtp", "fc") in matrices
+    has_mtp = any(path[0] == "mtp" for path in matrices)
     if config.mtp and not has_mtp:
         logger.warning(
             "%s has no MTP tensors although its config promises them, so it runs without speculation. "

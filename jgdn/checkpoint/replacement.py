@@ -11,7 +11,7 @@ import numpy as np
 from flax.traverse_util import flatten_dict
 from jax.sharding import Mesh
 
-from jgdn.checkpoint import huggingface, safetensors, stream
+from jgdn.checkpoint import huggingface, safetensors, stream, tables
 from jgdn.checkpoint.errors import CheckpointError, first_few
 from jgdn.checkpoint.formats.config import QuantConfig
 from jgdn.checkpoint.in_memory import InMemory
@@ -22,7 +22,7 @@ from jgdn.checkpoint.tensor import Tensor
 from jgdn.checkpoint.vision import Tower, open_tower
 from jgdn.model.architectures import parameters
 from jgdn.model.config import ModelConfig
-from jgdn.model.parameter import KeyPath, Parameter, is_fp8
+from jgdn.model.parameter import KeyPath, Kind, Parameter, is_fp8
 from jgdn.pallas.grouped import ROUNDED_INT4, ROUNDED_INT8, Scheme
 
 _SOURCE = Path("The source")
@@ -39,7 +39,7 @@ class Replacement:
     def made(self, parameter: Parameter, mesh: Mesh) -> Any:
         """A parameter's new weight. It is a copy, so that the source may be donated afterwards."""
         dtype, values = self.dtypes[parameter], self.on_device.get(parameter.path)
-        if values is None or mesh.size > 1:
+        if values is None or mesh.size > 1 or parameter.kind is Kind.TABLE:
             return flatten_dict(stream.load({parameter: dtype}, self.matrices, mesh))[parameter.path]
         placed = jax.tree.map(lambda leaf: leaf.sharding, parameter.abstract(dtype, mesh))
         if isinstance(dtype, Scheme) or is_fp8(dtype):
@@ -103,6 +103,11 @@ def _from_tree(leaves: Mapping[KeyPath, Any], wanted: Mapping[KeyPath, Any]) -> 
 
 
 def _from_names(arrays: Mapping[str, Any], config: ModelConfig, with_tower: bool) -> _Found:
+    constants = tables.hash_tensors(config)
+    for name, values in arrays.items():
+        if (own := constants.get(safetensors.short_name(name))) is not None and values.tolist() != own.tolist():
+            raise CheckpointError(f"{name} differs from the engine's model's, and an n-gram hash cannot be replaced")
+    arrays = huggingface.without_hashes(arrays, config)
     tensors: dict[str, Tensor] = {name: InMemory.of(name, values) for name, values in arrays.items()}
     text = {name: tensor for name, tensor in tensors.items() if safetensors.is_wanted(name, tower=False)}
     matrices = huggingface.find_matrices(_SOURCE, text, stored_parameters(config, text), QuantConfig())

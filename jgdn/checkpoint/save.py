@@ -7,6 +7,7 @@ is written as it was: fused or not, with its experts stacked or apart, under the
 import functools
 import json
 import math
+import re
 import shutil
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -138,7 +139,7 @@ def _outputs(base: Checkpoint, leaves: Mapping[KeyPath, Any], dtype: np.dtype | 
             output.parts += [rows] * (path in leaves)
 
     # What no parameter holds is copied, but for quantised weights' scales and a tied head's copy of the embedding.
-    modules = {name.rpartition(".")[0] for name in outputs}
+    modules = {re.sub(r"\.shard_\d+$", "", name.rpartition(".")[0]) for name in outputs}  # a table's parts are one
     for tensor in (safetensors.read_folder(base.folder) | safetensors.read_tower(base.folder)).values():
         module, _, part = tensor.name.rpartition(".")
         is_scale = part in formats.UNUSED or (module in modules and any(word in part for word in _QUANTISED_PARTS))

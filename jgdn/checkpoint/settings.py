@@ -4,22 +4,31 @@ import json
 import math
 import sys
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import msgspec
 
 from jgdn.checkpoint.errors import CheckpointError, reading
-from jgdn.model.config import ModelConfig, Rope, Yarn, interleave_layers
-from jgdn.model.layer import MIXERS
+from jgdn.common.sizes import BLOCK
+from jgdn.model.config import ATTENTION, DELTA, Indexer, ModelConfig, NGrams, Rope, Yarn, interleave_layers
 
 Json = dict[str, Any]
 Size = Annotated[int, msgspec.Meta(gt=0)]
 Positive = Annotated[float, msgspec.Meta(gt=0, le=sys.float_info.max)]
 Flag = bool | Literal[0, 1]
+_Several = Annotated[int, msgspec.Meta(gt=1)]
+_Token = Annotated[int, msgspec.Meta(ge=0)]
 
 # Each `model_type`, with its `ModelConfig.architecture`.
 _MODEL_TYPES = dict.fromkeys(("qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text", "qwen3_next"), "qwen3_5")
+_MODEL_TYPES |= {f"qwen4{kind}{form}": "qwen4" for kind in ("", "_moe", "_exp") for form in ("", "_text")}
+# For each architecture: the names that a config may give its kinds of layer, and the output gates that it may have.
+_LAYER_TYPES = {"qwen3_5": {DELTA: DELTA, ATTENTION: ATTENTION}}
+_LAYER_TYPES["qwen4"] = _LAYER_TYPES["qwen3_5"] | {"indexed_attention": ATTENTION}
+_GATES = {"qwen3_5": ("silu", "swish"), "qwen4": ("silu", "swish", "sigmoid")}
+_MTP_FIELDS = "mtp_num_hidden_layers", "num_nextn_predict_layers", "num_mtp_layers"
 _SIZES = (
     "vocab_size",
     "hidden_size",
@@ -37,7 +46,6 @@ SAMPLING = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "pre
 # Fields that would change the arithmetic, with the values that the model implements.
 _FIXED: dict[str, tuple[Any, ...]] = {
     "hidden_act": ("silu", "swish"),
-    "output_gate_type": ("silu", "swish"),
     "attention_bias": (False,),
     "attn_output_gate": (True,),
     "use_sliding_window": (False,),
@@ -125,7 +133,8 @@ def read_config(folder: Path, overrides: Mapping[str, Any] | None = None) -> Mod
     model_type = text.get("model_type", str)
     if model_type not in _MODEL_TYPES:
         raise text.refuse("model_type", f"jgdn runs only these architectures: {', '.join(_MODEL_TYPES)}")
-    text.require(_FIXED)
+    architecture = _MODEL_TYPES[model_type]
+    text.require(_FIXED | {"output_gate_type": _GATES[architecture]})
 
     has_experts = "moe" in model_type or bool(text.values.get("num_experts"))
     sizes: Json = {
@@ -146,13 +155,14 @@ def read_config(folder: Path, overrides: Mapping[str, Any] | None = None) -> Mod
         context = max(context, int(rope.yarn.factor * rope.yarn.original_max_position_embeddings))
     config = ModelConfig(
         **sizes,
-        architecture=_MODEL_TYPES[model_type],
-        layer_types=_read_layer_types(text),
+        architecture=architecture,
+        layer_types=_read_layer_types(text, _LAYER_TYPES[architecture]),
         head_dim=text.get("head_dim", Size, 256),
+        output_gate_type="sigmoid" if text.values.get("output_gate_type") == "sigmoid" else "silu",
         rms_norm_eps=text.get("rms_norm_eps", Positive, 1e-6),
         max_position_embeddings=context,
         tie_word_embeddings=any(scope.get("tie_word_embeddings", Flag, False) for scope in (top, text)),
-        mtp=any(s.values.get(n) for s in (top, text) for n in ("mtp_num_hidden_layers", "num_nextn_predict_layers")),
+        mtp=any(s.values.get(n) for s in (top, text) for n in _MTP_FIELDS),
         rope=rope,
     )
     if config.rotary_dim % 2 or not 0 < config.rotary_dim <= config.head_dim:
@@ -160,16 +170,55 @@ def read_config(folder: Path, overrides: Mapping[str, Any] | None = None) -> Mod
             f"{text.file}: partial_rotary_factor {rope.partial_rotary_factor} must select an even part "
             f"of a head of {config.head_dim}"
         )
-    return config
+    return _with_qwen4_fields(config, text) if architecture == "qwen4" else config
 
 
-def _read_layer_types(text: Fields) -> tuple[str, ...]:
+def _with_qwen4_fields(config: ModelConfig, text: Fields) -> ModelConfig:
+    text.require({"indexer_kv_heads": (1,), "indexer_compress_ratio": (2, 4, 8, 16, 32, 64)})
+    indexer = Indexer(
+        text.get("indexer_n_heads", Size),
+        text.get("indexer_head_dim", Size),
+        text.get("indexer_budget", Size, Indexer.budget),
+        text.get("indexer_compress_ratio", Size, Indexer.group_size),
+    )
+    if indexer.budget % indexer.group_size:
+        raise text.refuse("indexer_budget", f"it must be a multiple of indexer_compress_ratio, {indexer.group_size}")
+    if indexer.head_dim < config.rotary_dim:
+        raise text.refuse("indexer_head_dim", f"it must hold the {config.rotary_dim} channels that are rotated")
+    streams = {"hc_count": text.get("hc_count", _Several, 4), "hc_lowrank": text.get("hc_lowrank", Size, 320)}
+    return replace(config, **streams, indexer=indexer, ngrams=_read_ngrams(config, text))
+
+
+def _read_ngrams(config: ModelConfig, text: Fields) -> NGrams | None:
+    """Its hashes have the right lengths, and suit random weights. `open_checkpoint` reads the real ones."""
+    layers = sorted(set(text.get("ple_layer_ids", list[Size], [])))
+    if not layers:
+        return None
+    if layers[-1] > config.num_hidden_layers:
+        raise text.refuse("ple_layer_ids", f"the layers count from 1 to {config.num_hidden_layers}")
+    size, embed_dim = text.get("ngram_size", _Several, 3), text.get("ple_embed_dim", Size, config.hidden_size)
+    if embed_dim % (heads := (size - 1) * text.get("heads_per_ngram", Size, 8)):
+        raise text.refuse("ple_embed_dim", f"it must be a multiple of the {heads} n-gram heads")
+    ends = text.get("eos_token_id", _Token | Annotated[list[_Token], msgspec.Meta(min_length=1)])
+    ngrams = NGrams.of(
+        [layer - 1 for layer in layers],
+        text.get("ngram_vocab_size_base", Annotated[int, msgspec.Meta(gt=0, le=2**30)], 20_000_000),
+        *(heads, embed_dim, size),
+        end_token=ends[0] if isinstance(ends, list) else ends,
+        conv_kernel_size=text.get("ple_conv_kernel_size", _Several, 4),
+    )
+    if ngrams.conv_history > BLOCK:
+        raise text.refuse("ple_conv_kernel_size", f"its convolution may reach back at most {BLOCK} tokens")
+    return ngrams
+
+
+def _read_layer_types(text: Fields, kinds: dict[str, str]) -> tuple[str, ...]:
     count = text.get("num_hidden_layers", Size)
     interleaved = interleave_layers(count, text.get("full_attention_interval", Size, 4))
     types = text.get("layer_types", tuple[str, ...], interleaved)
-    if len(types) != count or not MIXERS.keys() >= set(types):
-        raise text.refuse("layer_types", f"it must list num_hidden_layers ({count}) of {', '.join(MIXERS)}")
-    return types
+    if len(types) != count or not kinds.keys() >= set(types):
+        raise text.refuse("layer_types", f"it must list num_hidden_layers ({count}) of {', '.join(kinds)}")
+    return tuple(kinds[name] for name in types)
 
 
 def _read_rope(top: Fields, text: Fields, context: int) -> Rope:

@@ -67,12 +67,12 @@ class Matrix:
         return Scheme(parts[0].code, group, FLOAT32 if len(scale_types) > 1 else parts[0].scale_type, **has)
 
     def order_at(self, row: int) -> np.ndarray:
-        _, tensor, start = next(self._contiguous(np.array([row])))
+        _, tensor, start = next(self.contiguous(np.array([row])))
         return tensor.order_at(start)
 
     def read_as(self, scheme: Scheme, rows: np.ndarray) -> list[np.ndarray]:
         """The given rows of each array of a `Grouped`, as `Packed.read_as` lists them."""
-        parts = (tensor.read_as(scheme, start, at.stop - at.start) for at, tensor, start in self._contiguous(rows))
+        parts = (tensor.read_as(scheme, start, at.stop - at.start) for at, tensor, start in self.contiguous(rows))
         return [np.concatenate(pieces) for pieces in zip(*parts, strict=True)]
 
     def scales(self) -> "Matrix":
@@ -85,14 +85,14 @@ class Matrix:
         if self.transposed:
             return Matrix(self.ranges).read(np.arange(self._starts[-1]), dtype).T[rows]
         out = np.empty((len(rows), self.ranges[0].tensor.shape[-1]), dtype)
-        for at, tensor, start in self._contiguous(rows):
+        for at, tensor, start in self.contiguous(rows):
             tensor.read_into(out[at], start)
         return out
 
     def whole(self) -> np.ndarray:
         return self.read(np.arange(self._starts[-1]), self.exact_dtype)
 
-    def _contiguous(self, rows: np.ndarray) -> Iterator[tuple[slice, Any, int]]:
+    def contiguous(self, rows: np.ndarray) -> Iterator[tuple[slice, Any, int]]:
         """For each range that is contiguous on disk: its place among `rows`, its tensor, and its first row there."""
         owners = np.searchsorted(self._starts, rows, side="right") - 1
         breaks = np.flatnonzero((np.diff(rows) != 1) | (np.diff(owners) != 0)) + 1

@@ -17,14 +17,15 @@ import jax
 import loky
 import numpy as np
 from flax.traverse_util import unflatten_dict
-from jax.sharding import Mesh
+from jax.sharding import Mesh, NamedSharding
 
+from jgdn.checkpoint import tables
 from jgdn.checkpoint.rounding import quantize
 from jgdn.checkpoint.stored import Matrix
 from jgdn.checkpoint.tensor import FLOAT32, FP8
 from jgdn.common.progress import progress_bar
 from jgdn.model.config import FP8_BLOCK
-from jgdn.model.parameter import COLUMNS, ROWS, KeyPath, Parameter, Params, is_fp8
+from jgdn.model.parameter import COLUMNS, ROWS, KeyPath, Kind, Parameter, Params, is_fp8
 from jgdn.pallas.grouped import Grouped, Scheme
 
 SLAB_VALUES = 16 << 20
@@ -80,6 +81,8 @@ def _select(values: np.ndarray, ranges: list[range], unit: int = 1) -> np.ndarra
 
 def _read(slab: Slab, matrix: Matrix, dtype: np.dtype | Scheme) -> list[np.ndarray]:
     """The slab's weights, then any scales and zero points that it keeps. Each is [..., rows, n]."""
+    if slab.parameter.kind is Kind.TABLE and is_fp8(dtype):
+        return tables.read_fp8(matrix, slab.rows)
     if isinstance(dtype, Scheme) and dtype == matrix.scheme(slab.parameter.shape[-2]):
         arrays = matrix.read_as(dtype, slab.rows)
     elif is_fp8(dtype) and matrix.is_fp8:
@@ -153,7 +156,10 @@ def load(dtypes: Dtypes, matrices: Mapping[KeyPath, Matrix], mesh: Mesh) -> Para
         for index, (path, leaf) in enumerate(shapes):
             pieces = ([parts[rank][index] for parts in slabs if rank in parts] for rank in range(mesh.size))
             shards = [join(own, path[0].name if path else None, jax.lax.concatenate) for own in pieces]
-            arrays.append(jax.make_array_from_single_device_arrays(leaf.shape, leaf.sharding, shards))
+            array = jax.make_array_from_single_device_arrays(
+                leaf.shape, NamedSharding(mesh, leaf.sharding.spec), shards
+            )
+            arrays.append(jax.device_put(array, leaf.sharding).block_until_ready() if parameter.on_host else array)
         leaves[parameter.path] = jax.tree.unflatten(structure, arrays)
     return jax.block_until_ready(unflatten_dict(leaves))
 

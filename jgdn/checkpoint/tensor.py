@@ -72,7 +72,7 @@ class Tensor:
         """Fills `out` with the rows from `start` on. FP8 is multiplied by its scales unless `out` is FP8 too."""
         if out.dtype != self.dtype:
             values = self.read(start, len(out))
-            out[:] = values if self.scale is None else values.astype(FLOAT32) * self._multipliers(start, len(out))
+            out[:] = values if self.scale is None else values.astype(FLOAT32) * self.multipliers(start, len(out))
             self.checked(out)
             return
         with reading(self.file) as file:
@@ -88,7 +88,7 @@ class Tensor:
             raise not_finite(f"{self.name} in {self.file}")
         return values
 
-    def _multipliers(self, start: int, count: int) -> np.ndarray:
+    def multipliers(self, start: int, count: int) -> np.ndarray:
         """f32[count, columns]. The last block of a row or column may be partial."""
         assert self.scale is not None
         expert, row = np.divmod(np.arange(start, start + count), self.shape[-2])

@@ -16,6 +16,7 @@ STOP_TOKENS = MAX_STOP_TOKENS + MAX_END_TOKENS
 DEAD, DECODE, PREFILL = 0, 1, 2
 NOT_FINITE = -1  # in a step's result, in place of the accepted length of a row whose logits were not finite
 FEW_ROWS = 8
+VIDEO_MARK = 2**30  # taken from the id that names a video's row, for a model that must tell it from an image's
 
 # One row of a step. Every field is four bytes wide, so that the table travels as one int32 array.
 ROW = np.dtype(

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from flax import struct
 from jax.sharding import PartitionSpec as P
 
+from jgdn.model.architectures import layer_kinds
 from jgdn.model.config import ATTENTION, ModelConfig
-from jgdn.model.layer import layer_kinds
 from jgdn.model.mixer import CacheSizes, Mixer
 from jgdn.model.numerics import FAST, Numerics
 from jgdn.pallas.pages import Pages

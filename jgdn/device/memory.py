@@ -14,6 +14,7 @@ from jgdn.errors import EngineError
 from jgdn.model.config import ModelConfig
 from jgdn.model.mixer import CacheSizes
 from jgdn.model.numerics import FAST, Numerics
+from jgdn.model.parameter import is_on_host
 
 STAGING_SLOTS = 4  # a state that a prompt leaves for the prefix cache waits in a free slot until its step ends
 
@@ -26,6 +27,7 @@ def bytes_on_device(tree: Any) -> int:
     return sum(
         math.prod(leaf.sharding.shard_shape(leaf.shape) if leaf.sharding else leaf.shape) * leaf.dtype.itemsize
         for leaf in jax.tree.leaves(tree)
+        if not is_on_host(leaf)
     )
 
 
@@ -88,20 +90,21 @@ def divide(
     ]
     one, two = (jax.eval_shape(layout.empty) for layout in layouts)
     vocab, config = config.vocab_size, config.shard(devices)
-    page_size, state_pages = bytes_on_device(one.pages), pages_for_state(layouts[0])
+    page_size, state_pages = bytes_on_device(one.pages.pools), pages_for_state(layouts[0])
     slot_size = bytes_on_device(two) - bytes_on_device(one)
     history = 4 * pages_for(max_model_len or config.max_position_embeddings) * BLOCK * any(b.is_tree for b in buckets)
     slots = rows + min(STAGING_SLOTS, rows + 1) * prefix_caching
 
     expert = config.moe_intermediate_size + config.hidden_size
     widest = max(2 * config.intermediate_size, 2 * config.conv_channels, 2 * config.num_experts_per_tok * expert)
+    widest = max(widest, 2 * config.hc_count * config.hidden_size)
     # Each bucket keeps its own logits and hidden states. Sampling makes a few more of the largest logits.
     scored = [bucket.rows * bucket.width for bucket in buckets]
     workspace = (
         4 * vocab * (sum(scored) + 4 * max(*scored, *(bucket.scored_at_once for bucket in buckets)))
         + 12 * buckets[-1].tokens * widest
     )
-    workspace += 4 * sum(bucket.tokens for bucket in buckets) * config.hidden_size
+    workspace += 4 * sum(bucket.tokens for bucket in buckets) * config.hidden_state_size
     workspace += sum(kind.workspace(config, rows, dtype) for kind in layouts[0].kinds.values())
     workspace += bytes_on_device(one) - slot_size - page_size  # what the cache holds beside its slots and pages
     workspace += slots * history

@@ -23,7 +23,6 @@ from jgdn.device.draft_head import DraftHead
 from jgdn.device.drafter import Drafter, Drafts, Outcome
 from jgdn.device.packing import Rows, in_eights, last_accepted
 from jgdn.device.sharded import Params, ShardedModel, on_shards
-from jgdn.model.attention import GatedAttention
 from jgdn.model.sharding import AXIS
 from jgdn.pallas.tree import TreeRows
 
@@ -58,7 +57,10 @@ class MTPDrafter(Drafter):
     def derive_weights(self, params: Params, devices: int) -> DraftHead:
         head = params["head" if "head" in params else "embed"]
         ids = draft_head.draftable(head.shape[0], self.vocab_size, devices)
-        return draft_head.build(head, 1 + params["mtp"]["norm"], ids)
+        gain = 1 + params["mtp"].get("mixer", params["mtp"])["norm"]
+        if len(gain) > head.shape[1]:  # a norm for each residual stream, whose results are averaged
+            gain = gain.reshape(-1, head.shape[1]).mean(axis=0)
+        return draft_head.build(head, gain, ids)
 
     def weight_specs(self, weights: DraftHead) -> DraftHead:
         return draft_head.SPECS
@@ -67,7 +69,7 @@ class MTPDrafter(Drafter):
         """The first pass runs on all of the step's tokens with the model's own hidden states, which overwrites what the
         last step's drafts cached."""
         step, hidden, drawn, accepted, after = outcome
-        bucket, specs = step.bucket, GatedAttention.CACHE_SPECS
+        bucket, specs = step.bucket, step.layout.specs.pages
         mtp = model.method("draft", (P(), P(), specs, P(), P()), (P(), specs))
         last = in_eights(last_accepted(step.places, accepted))
         hidden, pages = mtp(step.next_tokens(drawn), hidden, cache.pages, step.batch, last)
@@ -131,6 +133,7 @@ class MTPDrafter(Drafter):
     ) -> tuple[jax.Array, jax.Array]:
         """The `count` likeliest drafts i32[N, count] after the `earlier` ones, and their chances. They are drawn with
         the noise, penalties and filters that the model's own draw at `position` will have."""
+        hidden = hidden[:, : model.module.config.hidden_size]
         score = partial(draft_head.approximate_logits, model.module.kernels, rows=len(hidden))
         rough = on_shards(model.mesh, score, (P(), draft_head.SPECS), P(None, AXIS))(in_eights(hidden), head)
         ids = draft_head.finalists(rough, head.ids, rows, position)

@@ -12,19 +12,17 @@ import jax.numpy as jnp
 from jax import lax
 
 from jgdn.device.cache import Cache, CacheLayout
-from jgdn.pallas.pages import Pages, movable
+from jgdn.pallas.pages import Pages, movable, with_rows
 
 
-def read_pages(pages: Pages, ids: jax.Array) -> jax.Array:
-    """[L, len(ids), ...]"""
-    layers, count, *page = pages.data.shape
-    rows = movable(pages.data).reshape(layers * count, -1)[_rows(pages, ids)]
-    return rows.reshape(layers, len(ids), *page).view(pages.data.dtype)
+def read_pages(pages: Pages, ids: jax.Array) -> tuple[jax.Array, ...]:
+    """[L, len(ids), ...] of each of its pools."""
+    return tuple(_read(pool, ids) for pool in pages.pools)
 
 
-def write_pages(cache: Cache, ids: jax.Array, data: jax.Array) -> Cache:
-    rows = _rows(cache.pages, ids)
-    return cache.with_pages(cache.pages.with_rows(rows, movable(data).reshape(len(rows), -1)))
+def write_pages(cache: Cache, ids: jax.Array, parts: tuple[jax.Array, ...]) -> Cache:
+    pools = (_written(pool, ids, part) for pool, part in zip(cache.pages.pools, parts, strict=True))
+    return cache.with_pages(cache.pages.with_pools(*pools))
 
 
 def copy_page(cache: Cache, source_and_target: jax.Array) -> Cache:
@@ -45,12 +43,13 @@ def save_state(layout: CacheLayout, cache: Cache, transfer: jax.Array) -> Cache:
     if not parts:
         return cache
     flat = jnp.concatenate([movable(lax.bitcast_convert_type(part, dtype)).ravel() for part in parts])
-    return write_pages(cache, ids, jnp.pad(flat, (0, len(ids) * _page_size(cache.pages) - len(flat))))
+    flat = jnp.pad(flat, (0, len(ids) * _page_size(cache.pages) - len(flat)))
+    return cache.with_pages(cache.pages.replace(data=_written(cache.pages.data, ids, flat)))
 
 
 def load_state(layout: CacheLayout, cache: Cache, transfer: jax.Array) -> Cache:
     slot, position, ids = transfer[0], transfer[1], transfer[2:]
-    flat, start = movable(read_pages(cache.pages, ids)).ravel(), 0
+    flat, start = movable(_read(cache.pages.data, ids)).ravel(), 0
 
     def take(like: Any) -> jax.Array:
         nonlocal start
@@ -70,8 +69,19 @@ def _snapshot(layout: CacheLayout, cache: Cache, slot: Any, position: Any) -> di
     return {name: kind.snapshot(cache.layers[name], slot, position) for name, kind in layout.kinds.items()}
 
 
-def _rows(pages: Pages, ids: jax.Array) -> jax.Array:
-    layers, count = pages.data.shape[:2]
+def _read(pool: jax.Array, ids: jax.Array) -> jax.Array:
+    layers, count, *page = pool.shape
+    rows = movable(pool).reshape(layers * count, -1)[_rows(pool, ids)]
+    return rows.reshape(layers, len(ids), *page).view(pool.dtype)
+
+
+def _written(pool: jax.Array, ids: jax.Array, data: jax.Array) -> jax.Array:
+    rows = _rows(pool, ids)
+    return with_rows(pool, rows, movable(data).reshape(len(rows), -1))
+
+
+def _rows(pool: jax.Array, ids: jax.Array) -> jax.Array:
+    layers, count = pool.shape[:2]
     return (jnp.arange(layers)[:, None] * count + ids).ravel()
 
 

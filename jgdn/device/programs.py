@@ -27,6 +27,7 @@ from jgdn.model.architectures import model_class
 from jgdn.model.config import ModelConfig
 from jgdn.model.mixer import CacheSizes
 from jgdn.model.numerics import FAST, Numerics
+from jgdn.model.parameter import is_on_host
 from jgdn.model.sharding import AXIS
 from jgdn.model.vision import VisionTower
 from jgdn.pallas.kernels import Kernels
@@ -80,6 +81,10 @@ class Shapes:
         return max(bucket.width for bucket in self.buckets)
 
     @property
+    def tables_on_host(self) -> bool:
+        return any(map(is_on_host, jax.tree.leaves(self.params)))
+
+    @property
     def cache_layout(self) -> CacheLayout:
         sizes = CacheSizes(self.slots, self.pages, self.width, self.dtype, self.fp8_pages)
         image_rows = self.buckets[-1].image_rows if self.tower else 0
@@ -104,7 +109,7 @@ class Shapes:
 
     def verified(self, bucket: Bucket) -> Verified:
         return Verified(
-            self.array(self.dtype, bucket.tokens, self.config.hidden_size),
+            self.array(self.dtype, bucket.tokens, self.config.hidden_state_size),
             self.array(jnp.float32, bucket.rows, bucket.width, self.config.vocab_size, spec=P(None, None, AXIS)),
             self.array(jnp.bool_, bucket.rows, bucket.width),
             self.array(jnp.int32, bucket.rows, ROW.itemsize // 4),
@@ -254,8 +259,8 @@ def _transfers(shapes: Shapes, cache: Cache) -> Iterator[Program]:
         yield in_place("save_state", partial(paging.save_state, layout), transfer)
         yield in_place("load_state", partial(paging.load_state, layout), transfer)
     if shapes.offloading:
-        pool, specs, ids = cache.pages.data, layout.specs.pages, integers(PAGES_PER_COPY)
-        copied = pool.update(shape=(pool.shape[0], PAGES_PER_COPY, *pool.shape[2:]))
-        read = _without_kernels(on_shards(shapes.mesh, paging.read_pages, (specs, P()), specs.data))
-        yield Program(("read_pages",), read, (cache.pages, ids), copied.sharding)
+        specs, ids = layout.specs.pages, integers(PAGES_PER_COPY)
+        copied = tuple(x.update(shape=(x.shape[0], PAGES_PER_COPY, *x.shape[2:])) for x in cache.pages.pools)
+        read = _without_kernels(on_shards(shapes.mesh, paging.read_pages, (specs, P()), specs.pools))
+        yield Program(("read_pages",), read, (cache.pages, ids), shardings(copied))
         yield in_place("write_pages", paging.write_pages, ids, copied)

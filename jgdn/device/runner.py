@@ -85,7 +85,7 @@ class Runner:
         self._scores: dict[Bucket, jax.Array] = {}  # lent to each multi-step call
         self._named: Any = None, None  # what the rows last named, and that on the device
         self._fences: list[jax.Array] = []
-        self._on_host: dict[int, list[jax.Array]] = {}
+        self._on_host: dict[int, list[tuple[jax.Array, ...]]] = {}
         self._leaving: deque[jax.Array] = deque()  # copies to the host that may not have arrived
 
     @property
@@ -219,10 +219,11 @@ class Runner:
                 self._update("load_state", np.array([slot, position, *ids], np.int32))
             case ToHost(key, ids):
                 read, pages = self.program("read_pages"), self.cache.pages
-                self._on_host[key] = [self._to_host(read(pages, group)) for group in _in_groups(ids)]
+                self._on_host[key] = [tuple(map(self._to_host, read(pages, group))) for group in _in_groups(ids)]
             case FromHost(key, ids):
                 for group, data in zip(_in_groups(ids), self._on_host.pop(key), strict=False):
-                    self._update("write_pages", group, self._moved(data, self.cache.pages.data.sharding))
+                    placed = [pool.sharding for pool in self.cache.pages.pools]
+                    self._update("write_pages", group, tuple(map(self._moved, data, placed)))
             case EncodeImage():
                 self._encode(transfer)
             case PlaceImage():

@@ -43,7 +43,8 @@ class Step:
         """Runs some of the layers on the residual `stream`. From the first layer on, it takes the tokens instead."""
         step, specs = Packed.of(self.layout, self.bucket, cache, table, tables), self.layout.specs.layers
         run = self.model.method("step", (P(), specs, P()), (P(), specs), layers=layers)
-        stream, caches = run(stream if layers.start else step.tokens, cache.layers, step.batch)
+        batch = step.batch.replace(ids=step.tokens) if self.layout.config.ngrams else step.batch
+        stream, caches = run(stream if layers.start else step.tokens, cache.layers, batch)
         return cache.replace(layers=caches), stream
 
     def forward(

@@ -9,6 +9,8 @@ import jax
 from jax.sharding import Mesh
 
 from jgdn.checkpoint import Checkpoint
+from jgdn.common import machine
+from jgdn.common.sizes import GIB
 from jgdn.common.table import Bucket, make_buckets
 from jgdn.device import memory
 from jgdn.device.drafter import Drafter
@@ -17,9 +19,9 @@ from jgdn.device.platform import MOST_OF_A_CARD
 from jgdn.device.programs import abstract_draft_weights
 from jgdn.engine.drafts import StepCost, asked_drafts, row_shapes
 from jgdn.engine.options import MOST_REQUESTS, Options
+from jgdn.model.architectures import layer_kinds, without_tables
 from jgdn.model.config import ModelConfig
 from jgdn.model.deterministic import DETERMINISTIC
-from jgdn.model.layer import layer_kinds
 from jgdn.model.numerics import FAST, Numerics
 from jgdn.model.sharding import make_mesh
 
@@ -29,6 +31,7 @@ SIZES = ((32, 2048), (16, 2048), (8, 2048), (8, 1024), (4, 1024), (4, 512), (2, 
 EXPERT_STEP = 4096  # tokens. A step reads nearly every expert, so a long prompt is quicker in fewer of them
 # Those are given up for the first of these contexts that can be had. It holds a prompt of 32,768 and a short reply.
 CONTEXTS = (32_768 + 256, 16_384, 8_192, 4_096, 1)
+MOST_OF_THE_HOST = 0.8  # of its free memory, that n-gram tables may take
 
 
 def numerics_for(options: Options) -> Numerics:
@@ -83,13 +86,31 @@ class MemoryPlanner:
             raise memory.DoesNotFit(f"{error} {advice}") from None
 
     def _largest(self) -> Layout:
+        """N-gram tables go to the host's memory only if the device has no room for them beside a long context."""
+        if not self._host_can_hold_tables():
+            return self._largest_as_placed()
+        with contextlib.suppress(memory.DoesNotFit):
+            if is_long_enough((layout := self._largest_as_placed()).sizes, self.checkpoint.config, self.options):
+                return layout
+        return replace(self, checkpoint=replace(self.checkpoint, tables_on_host=True))._largest_as_placed()
+
+    def _host_can_hold_tables(self) -> bool:
+        if self.cpu or not self.checkpoint.config.ngrams:
+            return False
+        params = self.checkpoint.abstract(self.dtype, self.options.quantization, self.mesh)
+        each = memory.bytes_on_device(params) - memory.bytes_on_device(without_tables(self.checkpoint.config, params))
+        needed = each * self.mesh.size + self.options.kv_offloading_size * GIB
+        return needed < MOST_OF_THE_HOST * machine.available_host_memory()
+
+    def _largest_as_placed(self) -> Layout:
         config, options = self.checkpoint.config, self.options
         asked = asked_drafts(options, can_draft(config, self.drafter), options.max_num_seqs or MOST_REQUESTS)
         drafter = self.drafter if set(asked) != {0} else Drafter()
         params = self.checkpoint.abstract(self.dtype, options.quantization, self.mesh, mtp=drafter.USES_MTP)
         draft_weights = abstract_draft_weights(drafter, self.mesh, params)
         weights, found = memory.bytes_on_device((params, draft_weights)), []
-        cost = StepCost(config.shard(self.mesh.size), params, draft_weights, self.device_kind, self.on_kernels)
+        multiplied = without_tables(config, params)
+        cost = StepCost(config.shard(self.mesh.size), multiplied, draft_weights, self.device_kind, self.on_kernels)
         kinds, growth = layer_kinds(config, numerics_for(options)).values(), 4 if self.cpu else 2
         trees = drafter.MAKES_TREES and all(kind.VERIFIES_TREES for kind in kinds)
 

@@ -18,6 +18,7 @@ from jgdn.engine.drafts import asked_drafts
 from jgdn.engine.fit import SIZES, MemoryPlanner, can_draft, numerics_for
 from jgdn.engine.options import Options
 from jgdn.errors import EngineError
+from jgdn.model.architectures import without_tables
 from jgdn.model.config import ModelConfig
 from jgdn.model.sharding import make_mesh
 from jgdn.pallas.cards import Card
@@ -29,6 +30,12 @@ SLOW_STEP_BYTES = 20e9  # a step that reads more weights than this outlasts the 
 
 def activation_type(options: Options, cpu: bool) -> Any:
     return jnp.dtype(("float32" if cpu else "bfloat16") if options.dtype == "auto" else options.dtype)
+
+
+def host_gib(config: ModelConfig, options: Options) -> float:
+    """The most of the host's memory that may be pinned for offloaded pages and n-gram tables."""
+    values = sum(sum(each.sizes) for each in config.ngrams.hashes) * config.ngrams.head_dim if config.ngrams else 0
+    return options.kv_offloading_size + 4 * values / GIB
 
 
 def kernel_card(choice: str, device: Any, dtype: Any) -> Card | None:
@@ -66,7 +73,7 @@ def plan(checkpoint: Checkpoint, options: Options, drafter: Drafter, for_images:
     config, devices, caching = checkpoint.config, options.tensor_parallel_size, options.enable_prefix_caching
     asked_drafts(options, can_draft(config, drafter), 1)  # these two refuse what is wrong whatever the device
     checkpoint.dtypes("float32", options.quantization, devices, mtp=True)
-    platform = start_jax(options.gpu_memory_utilization, devices, options.kv_offloading_size)
+    platform = start_jax(options.gpu_memory_utilization, devices, host_gib(config, options))
     mesh = make_mesh(devices)
     device = mesh.devices.flat[0]
     cpu = device.platform == "cpu"
@@ -78,7 +85,7 @@ def plan(checkpoint: Checkpoint, options: Options, drafter: Drafter, for_images:
     planner = MemoryPlanner(checkpoint, options, mesh, dtype, total, for_images, cpu, drafter, could_use_more, *where)
     params, drafter, draft_weights, buckets, sizes = planner.fit()
     host_pages = math.floor(options.kv_offloading_size * GIB / (sizes.page_size * devices)) * caching
-    most_steps = _most_steps(options, config, params, card is not None)
+    most_steps = _most_steps(options, config, without_tables(config, params), card is not None)
     shapes = Shapes(
         *(config, mesh, dtype, params, drafter, draft_weights, buckets, sizes.slots, sizes.pages),
         max_pages=pages_for(sizes.max_model_len),
@@ -99,6 +106,8 @@ def announce(planned: StartupPlan, checkpoint: Checkpoint, options: Options) -> 
     if device.platform == "gpu" and card is None and options.kernels == "auto":
         log.warning("Running on XLA, which is much slower than the Pallas kernels: %s.", obstacle(device, dtype))
     log.info("Memory on each device: %s", sizes)
+    if shapes.tables_on_host:
+        log.warning("The n-gram table does not fit on the device, so each step fetches its rows from the host.")
     if not options.max_num_seqs and sizes.rows < SIZES[0][0]:
         log.info(
             "To leave room for context, %d requests run together, in steps of %d tokens.",

@@ -6,6 +6,7 @@ import inspect
 import logging
 import sys
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 
 import jax.numpy as jnp
@@ -39,7 +40,9 @@ SELDOM = 50_000  # new objects between two collections
 def _compiler(shapes: Shapes, card: Card | None, strict: bool) -> Compiler:
     # A drafter may be defined outside the package, whose source is all that the store knows.
     source = inspect.getsource(sys.modules[type(shapes.drafter).__module__])
-    identity = repr((shapes.config, shapes.numerics, shapes.max_logprobs, shapes.drafter, source))
+    identity = repr(
+        (shapes.config, shapes.numerics, shapes.max_logprobs, shapes.drafter, source, shapes.tables_on_host)
+    )
     exact = shapes.dtype == jnp.float32
     return Compiler(
         shapes.mesh,
@@ -73,7 +76,7 @@ def start(
     announce(planned, checkpoint, options)
     shapes, sizes, card, host_pages, most_steps = planned
     mesh, dtype, buckets = shapes.mesh, shapes.dtype, shapes.buckets
-    device = mesh.devices.flat[0]
+    device, checkpoint = mesh.devices.flat[0], replace(checkpoint, tables_on_host=shapes.tables_on_host)
     compiler = _compiler(shapes, card, strict=options.kernels != "auto")
     try:
         runner = Runner(shapes, compiler)
@@ -103,6 +106,7 @@ def start(
     )
 
     block_cost = partial(block_steps, shapes.config, shapes.image_sizes, buckets[-1].tokens // mesh.size)
+    marked = tower.vision.video_token_id if tower and shapes.config.ngrams else None
     pool = Pool(sizes.slots, sizes.pages)
     scheduler = Scheduler(
         pool,
@@ -112,7 +116,7 @@ def start(
         most_steps=most_steps,
         message_start=message_start,
         prefill_unit=shapes.numerics.prefill_unit,
-        tower=TowerCost(tower.vision.depth, block_cost) if tower else None,
+        tower=TowerCost(tower.vision.depth, block_cost, marked) if tower else None,
     )
     counter = StepCounter(most_steps, fixed=options.num_scheduler_steps is not None)
     return Loop(runner, scheduler, counter, options.step_timeout or (600 if device.platform == "cpu" else 60)), sizes

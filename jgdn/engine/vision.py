@@ -13,7 +13,7 @@ from jgdn.device.platform import start_jax
 from jgdn.device.tower import image_buckets, working_bytes
 from jgdn.engine.fit import EXPERT_STEP, SIZES, is_long_enough
 from jgdn.engine.options import Options
-from jgdn.engine.plan import StartupPlan, activation_type, plan
+from jgdn.engine.plan import StartupPlan, activation_type, host_gib, plan
 from jgdn.text.image_options import BOUNDS, bounded, most_media, unsupported_keys
 from jgdn.text.messages import TEXT_ONLY
 
@@ -62,7 +62,7 @@ def plan_with_tower(checkpoint: Checkpoint, tower: Tower, options: Options, draf
 
 
 def _plan(checkpoint: Checkpoint, tower: Tower, options: Options, drafter: Drafter) -> StartupPlan:
-    start_jax(options.gpu_memory_utilization, options.tensor_parallel_size, options.kv_offloading_size)
+    start_jax(options.gpu_memory_utilization, options.tensor_parallel_size, host_gib(tower.config, options))
     cpu = jax.local_devices()[0].platform == "cpu"
     dtype = activation_type(options, cpu)
     most = min(tower.vision.most_tokens, options.max_model_len or tower.config.max_position_embeddings)

@@ -1,6 +1,7 @@
 """Replacing an engine's weights, and lending its device to a trainer. All but `replacement` is for its own thread."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial, reduce
 from operator import getitem
 from typing import Any
@@ -23,7 +24,7 @@ class Weights:
     def __init__(self, checkpoint: Checkpoint, options: Options, runner: Runner, scheduler: Scheduler) -> None:
         self._runner, self._scheduler, self._overrides = runner, scheduler, options.hf_overrides
         self._shapes = shapes = runner.shapes
-        self._dtypes = checkpoint.dtypes(
+        self._dtypes = replace(checkpoint, tables_on_host=shapes.tables_on_host).dtypes(
             shapes.dtype, options.quantization, shapes.mesh.size, mtp=shapes.drafter.USES_MTP
         )
         self._on_host: Any = None  # the parameters and the tower's, while it is asleep

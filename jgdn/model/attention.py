@@ -59,11 +59,19 @@ class GatedAttention(Mixer):
 
     def __call__(self, x: Activation, cache: Any, batch: ForwardBatch | Sequences) -> tuple[jax.Array, Any]:
         qkv = self.run(linear, x, self.qkv)
-        o, cache = self._forward(qkv, cache, batch) if isinstance(batch, Sequences) else self._step(qkv, cache, batch)
-        gated = self.run(gated_output, o, qkv, head_dim=self.config.head_dim, fp8=self.out.takes_fp8)
-        return self.run(output_projection, gated, self.out), cache
+        if isinstance(batch, Sequences):
+            o, cache = self._forward(qkv, cache, batch)
+        else:
+            o, cache = self._step(qkv, cache, batch, self._attend)
+        return self._output(o, qkv), cache
 
-    def _step(self, qkv: jax.Array, pages: Pages, batch: ForwardBatch) -> tuple[jax.Array, Pages]:
+    def _output(self, o: jax.Array, qkv: jax.Array) -> jax.Array:
+        gated = self.run(gated_output, o, qkv, head_dim=self.config.head_dim, fp8=self.out.takes_fp8)
+        return self.run(output_projection, gated, self.out)
+
+    def _step(
+        self, qkv: jax.Array, pages: Pages, batch: ForwardBatch, attend: Callable[..., jax.Array]
+    ) -> tuple[jax.Array, Pages]:
         c, run, norms = self.config, self.run, (self.q_norm, self.k_norm)
         if scaled := pages.is_fp8 and c.kv_scales:
             # The kernels know no scales. Keys are divided through their norm's weight, and queries multiplied alike.
@@ -72,12 +80,18 @@ class GatedAttention(Mixer):
             is_value = jnp.arange(qkv.shape[1]) >= qkv.shape[1] - pages.heads * c.head_dim
             qkv = jnp.where(is_value, qkv / v_scale, qkv).astype(qkv.dtype)
         q, pages = run(kv_write, qkv, *norms, batch.cos, batch.sin, batch.destination, pages, eps=c.rms_norm_eps)
-        o = run(attention_decode, q, pages, batch.tables, batch.decode)
-        if batch.prefill is not None:
-            o = run(attention_prefill, q, pages, batch.tables, batch.prefill, o)
+        o = attend(q, pages, batch)
         return (o * v_scale).astype(o.dtype) if scaled else o, pages
 
-    def _forward(self, qkv: jax.Array, earlier: Passes, batch: Sequences) -> tuple[jax.Array, Passes]:
+    def _attend(self, q: jax.Array, pages: Pages, batch: ForwardBatch) -> jax.Array:
+        o = self.run(attention_decode, q, pages, batch.tables, batch.decode)
+        if batch.prefill is not None:
+            o = self.run(attention_prefill, q, pages, batch.tables, batch.prefill, o)
+        return o
+
+    def _forward(
+        self, qkv: jax.Array, earlier: Passes, batch: Sequences, chosen: jax.Array | None = None, **constants: Any
+    ) -> tuple[jax.Array, Passes]:
         """Attention over whole sequences. The MTP head makes a pass for each draft, which sees the `earlier` ones."""
         c = self.config
         heads = rotated_heads(
@@ -85,5 +99,7 @@ class GatedAttention(Mixer):
         )
         q, k, v = map(batch.unflatten, heads)
         passes = (*earlier, (k, v))
-        o = self.run(attention_sequences, q.reshape(*k.shape[:3], -1, c.head_dim), passes, batch.position)
+        o = self.run(
+            attention_sequences, q.reshape(*k.shape[:3], -1, c.head_dim), passes, batch.position, chosen, **constants
+        )
         return o.reshape(len(qkv), -1), passes

@@ -7,6 +7,7 @@ from flax import struct
 from jgdn.common.sizes import BLOCK
 from jgdn.model.config import ModelConfig
 from jgdn.model.image_positions import rotary_parts
+from jgdn.pallas.recent import Places
 from jgdn.pallas.rows import DecodeRows, PrefillRows
 from jgdn.pallas.tree import depths
 
@@ -28,6 +29,7 @@ class Sequences(struct.PyTreeNode):
     position: jax.Array  # i32[B, length]  of each token in its document. No token sees past a 0
     cos: jax.Array  # f32[T, rotated pairs]
     sin: jax.Array
+    ids: jax.Array | None = None  # i32[T]  for the layers that read the tokens themselves
 
     @classmethod
     def of(
@@ -54,6 +56,11 @@ class ForwardBatch(struct.PyTreeNode):
     cos: jax.Array  # f32[T, rotated pairs]
     sin: jax.Array
     image_rows: jax.Array | None = None  # [N, D]  the embedding of the token whose id is -1 - n
+    ids: jax.Array | None = None  # i32[T]  for the layers that read the tokens themselves
+
+    @property
+    def places(self) -> Places:
+        return Places.of(self.decode, self.prefill, self.row, self.position, self.live)
 
     @classmethod
     def of(

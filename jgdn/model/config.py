@@ -1,7 +1,9 @@
 """The model's shape. Fields are named as in the Hugging Face text config."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import accumulate, count, islice
 
 import numpy as np
 
@@ -32,6 +34,56 @@ class Rope:
     yarn: Yarn | None = None
 
 
+@dataclass(frozen=True)
+class Indexer:
+    """Sparse attention's index, by which a query chooses the groups of tokens that it attends to."""
+
+    heads: int = 4
+    head_dim: int = 128
+    budget: int = 2048  # the tokens in the chosen groups
+    group_size: int = 4
+
+    @property
+    def groups(self) -> int:
+        return self.budget // self.group_size
+
+
+@dataclass(frozen=True)
+class NGramHash:
+    """How one layer's n-gram embedding finds its rows. A checkpoint stores these numbers as tensors."""
+
+    layer: int  # that it comes before, from 0
+    multipliers: tuple[int, ...]  # of a token's id, and of each one before it
+    sizes: tuple[int, ...]  # the rows of each head's table
+    offsets: tuple[int, ...]  # where each of those starts in the checkpoint's one table
+
+
+@dataclass(frozen=True)
+class NGrams:
+    """The hashed n-gram embeddings, which a checkpoint calls `ple`."""
+
+    hashes: tuple[NGramHash, ...]
+    end_token: int  # no n-gram reaches back past it, and it stands for the tokens that are not there
+    embed_dim: int  # of all heads' rows side by side
+    head_dim: int
+    size: int = 3  # tokens in the longest n-gram, and also the convolution's dilation
+    conv_kernel_size: int = 4
+
+    @property
+    def conv_history(self) -> int:
+        return (self.conv_kernel_size - 1) * self.size
+
+    @classmethod
+    def of(cls, layers: Sequence[int], rows: int, heads: int, embed_dim: int, size: int = 3, **fields: int) -> "NGrams":
+        """With hashes for a model that has no checkpoint. As published, heads have the primes from `rows` on."""
+        primes = (n for n in count(max(rows, 2)) if all(n % factor for factor in range(2, math.isqrt(n) + 1)))
+        multipliers, hashes = tuple(pow(3, 40 + 7 * i, 2**43) for i in range(size)), []
+        for layer in layers:
+            sizes = tuple(islice(primes, heads))
+            hashes.append(NGramHash(layer, multipliers, sizes, (0, *accumulate(sizes[:-1]))))
+        return cls(tuple(hashes), embed_dim=embed_dim, head_dim=embed_dim // heads, size=size, **fields)
+
+
 @dataclass(frozen=True, kw_only=True)
 class ModelConfig:
     """The defaults are what the published models have in common."""
@@ -57,6 +109,10 @@ class ModelConfig:
     num_experts_per_tok: int = 0
     moe_intermediate_size: int = 0
     shared_expert_intermediate_size: int = 0
+    hc_count: int = 0  # residual streams, in a model that has several
+    hc_lowrank: int = 0  # the rank at which they are mixed
+    indexer: Indexer | None = None
+    ngrams: NGrams | None = None
     mtp: bool = True
     rope: Rope = Rope()
     # The FP8 cache holds keys and values divided by these: a pair for each attention layer, then the MTP head's
@@ -66,6 +122,11 @@ class ModelConfig:
     @property
     def num_hidden_layers(self) -> int:
         return len(self.layer_types)
+
+    @property
+    def hidden_state_size(self) -> int:
+        """The width of a token's hidden state: what the output head reads, and then any residual streams."""
+        return (1 + self.hc_count) * self.hidden_size
 
     @property
     def conv_channels(self) -> int:
@@ -109,11 +170,12 @@ class ModelConfig:
             linear_num_value_heads=self.linear_num_value_heads // n,
             moe_intermediate_size=self.moe_intermediate_size // n,
             shared_expert_intermediate_size=self.shared_expert_intermediate_size // n,
+            ngrams=self.ngrams and replace(self.ngrams, head_dim=self.ngrams.head_dim // n),
         )
 
 
-def interleave_layers(count: int, full_attention_interval: int = 4) -> tuple[str, ...]:
-    return tuple(DELTA if (i + 1) % full_attention_interval else ATTENTION for i in range(count))
+def interleave_layers(layers: int, full_attention_interval: int = 4) -> tuple[str, ...]:
+    return tuple(DELTA if (i + 1) % full_attention_interval else ATTENTION for i in range(layers))
 
 
 def _published(layers: int, width: int, mlp: int, queries: int, kv: int, values: int, tied: bool) -> ModelConfig:
@@ -142,3 +204,13 @@ SHAPES: dict[str, ModelConfig] = {
         shared_expert_intermediate_size=512,
     ),
 }
+SHAPES["Qwen4-35B-A3B"] = replace(
+    SHAPES["35B-A3B"],
+    architecture="qwen4",
+    max_position_embeddings=1_048_576,
+    output_gate_type="sigmoid",
+    hc_count=4,
+    hc_lowrank=256,
+    indexer=Indexer(),
+    ngrams=NGrams.of([1], rows=10_000_000, heads=16, embed_dim=2048, end_token=248_044),
+)

@@ -26,7 +26,7 @@ from jgdn.pallas.delta_chunk import delta_chunk, delta_open
 from jgdn.pallas.delta_state import HISTORY, DeltaWeights, OpenBlockState, open_capacity
 from jgdn.pallas.deterministic import TWINS
 from jgdn.pallas.norm import gated_heads
-from jgdn.pallas.rows import OPEN_SPAN, DecodeRows, OpenRows, PrefillRows
+from jgdn.pallas.rows import OPEN_SPAN, DecodeRows, OpenRows
 
 
 class ReplayedDeltaNet(GatedDeltaNet):
@@ -68,7 +68,7 @@ def delta_rule(
     """The prompts' whole blocks go into the state, and then every row's open block is replayed. `run` runs an op."""
     whole: Any = 0
     if batch.prefill is not None:
-        chunks = _whole_blocks(batch.prefill)
+        chunks = batch.prefill.shortened(batch.prefill.length // BLOCK * BLOCK)
         qkv, state = run(conv_prefill, qkvz, weights.conv, state, chunks)
         whole, state = run(delta_chunk, qkv, ba, weights, state, chunks)
 
@@ -77,12 +77,6 @@ def delta_rule(
     opened, state = run(delta_open, qkv, gates, weights, state, rows.chunks(spare=state.recurrent.shape[1] - 1))
     offset = batch.position - rows.position[batch.row]
     return jnp.where((batch.live & (offset >= 0))[:, None], opened[batch.row * OPEN_SPAN + offset], whole), state
-
-
-def _whole_blocks(rows: PrefillRows) -> PrefillRows:
-    length = rows.length // BLOCK * BLOCK
-    is_whole = jnp.arange(len(rows.owner)) * BLOCK < (rows.start + length)[rows.owner]
-    return rows.replace(length=length, owner=jnp.where(is_whole, rows.owner, -1))
 
 
 def _open_blocks(batch: ForwardBatch) -> OpenRows:

@@ -1,7 +1,7 @@
 """One decoder layer: `x += mixer(norm(x))`, then `x += mlp(norm(x))`."""
 
 from functools import partial
-from typing import Any
+from typing import Any, ClassVar
 
 import flax.linen as nn
 import jax
@@ -20,12 +20,6 @@ from jgdn.pallas.norm import add_norm
 from jgdn.pallas.weights import Weight
 
 MANY_TOKENS = 256  # from here on, a norm that writes only FP8 is worth a kernel of its own
-MIXERS: dict[str, type[Mixer]] = {DELTA: GatedDeltaNet, ATTENTION: GatedAttention}  # by the config's layer type
-
-
-def layer_kinds(config: ModelConfig, numerics: Numerics) -> dict[str, type[Mixer]]:
-    """The mixer of each layer type that has a cache. Attention always has one: its pages also hold snapshots."""
-    return {kind: numerics.mixers.get(kind, MIXERS[kind]) for kind in sorted({*config.layer_types, ATTENTION})}
 
 
 class Layer(Part):
@@ -33,16 +27,31 @@ class Layer(Part):
 
     kind: str = ATTENTION
 
+    MIXERS: ClassVar[dict[str, type[Mixer]]] = {DELTA: GatedDeltaNet, ATTENTION: GatedAttention}  # by layer type
+
+    @classmethod
+    def kinds(cls, config: ModelConfig, numerics: Numerics) -> dict[str, type[Mixer]]:
+        """The mixer of each layer type that has a cache. Attention always has one: its pages also hold snapshots."""
+        return {kind: numerics.mixers.get(kind, cls.MIXERS[kind]) for kind in sorted({*config.layer_types, ATTENTION})}
+
     @nn.nowrap
     def describe(self) -> Members:
-        c, mixer = self.config, layer_kinds(self.config, self.numerics)[self.kind]
-        key, mlp = ("moe", self.child(MoE)) if c.num_experts else ("mlp", self.child(MLP, inner=c.intermediate_size))
         return {
-            "input_norm": Parameter.norm("input_layernorm", c.hidden_size),
-            "post_norm": Parameter.norm("post_attention_layernorm", c.hidden_size),
-            mixer.NAME: (mixer.PREFIX, self.child(mixer)),
-            key: ("mlp.", mlp),
+            "input_norm": Parameter.norm("input_layernorm", self.config.hidden_size),
+            "post_norm": Parameter.norm("post_attention_layernorm", self.config.hidden_size),
+            **self.describe_blocks(),
         }
+
+    @nn.nowrap
+    def describe_blocks(self) -> Members:
+        c, mixer = self.config, self.kinds(self.config, self.numerics)[self.kind]
+        key, mlp = ("moe", self.child(MoE)) if c.num_experts else ("mlp", self.child(MLP, inner=c.intermediate_size))
+        return {mixer.NAME: (mixer.PREFIX, self.child(mixer)), key: ("mlp.", mlp)}
+
+    @property
+    def blocks(self) -> tuple[Any, Any]:
+        """Its mixer and its MLP."""
+        return getattr(self, self.MIXERS[self.kind].NAME), self.moe if self.config.num_experts else self.mlp
 
     def __call__(
         self,
@@ -53,8 +62,7 @@ class Layer(Part):
         keep: jax.Array | None = None,
     ) -> tuple[jax.Array, jax.Array, Any]:
         """With `keep`, only those tokens go on past the mixer."""
-        c = self.config
-        mixer, mlp = getattr(self, MIXERS[self.kind].NAME), self.moe if c.num_experts else self.mlp
+        c, (mixer, mlp) = self.config, self.blocks
 
         def norm(x: jax.Array, residual: jax.Array, weight: jax.Array, first: Weight, is_sole_reader: bool) -> Any:
             """Add and RMSNorm, for the matmul with `first`. The delta rule's gates and a router need bfloat16 too."""

@@ -15,16 +15,18 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jgdn.model.config import FP8_BLOCK
 from jgdn.model.sharding import AXIS
 from jgdn.pallas.grouped import Grouped, Scheme
-from jgdn.pallas.weights import FP8, BlockFP8
+from jgdn.pallas.weights import FP8, BlockFP8, RowFP8
 
 KeyPath = tuple[str, ...]  # the keys that lead to a parameter in the tree
 Params = dict[str, Any]
 ROWS, COLUMNS = -2, -1
+HOST_MEMORY = "pinned_host"
 
 
 class Kind(Enum):
     LINEAR = auto()  # a large matrix, which may be quantised
     VOCABULARY = auto()  # the embedding or the output head, which may be quantised in groups
+    TABLE = auto()  # one head's part of an n-gram table, which may be in FP8 with a scale for each row
     MATRIX = auto()  # never quantised
     SMALL = auto()  # always float32
 
@@ -47,6 +49,8 @@ class Parameter:
     init: Callable[..., jax.Array] = jax.nn.initializers.zeros  # of one that is SMALL
     fused_name: str = ""  # of the one module that holds all its sections, in checkpoints that have it
     fused_groups: int = 1  # that module holds a part of each section in turn, so many times
+    first_row: int = 0  # of a TABLE, among the rows of the module that holds every head's
+    on_host: bool = False  # whether it is held in the host's memory, as only a TABLE can be
     path: KeyPath = ()  # these two are filled in by `Part.parameters`
     prefix: str = ""  # of its names in a checkpoint
 
@@ -89,20 +93,27 @@ class Parameter:
         return jax.tree.map_with_path(spec, weight)
 
     def abstract(self, dtype: Any, mesh: Mesh) -> Any:
-        """The weight that holds it on a mesh: an array, a `BlockFP8` if `dtype` is FP8, or a `Scheme`'s `Grouped`."""
+        """The weight that holds it on a mesh: an array, FP8 values with their scales, or a `Scheme`'s `Grouped`."""
         shape = list(self.shape)
         if self.split is not None:
             shape[self.split] = sum(map(len, self.shard(0, mesh.size)))
         own: Any = dtype.abstract(tuple(shape)) if isinstance(dtype, Scheme) else jax.ShapeDtypeStruct(shape, dtype)
-        if is_fp8(dtype):
+        if is_fp8(dtype) and self.kind is Kind.TABLE:
+            own = RowFP8(own, jax.ShapeDtypeStruct((shape[0], 1), "float32"))
+        elif is_fp8(dtype):
             own = BlockFP8(own, jax.ShapeDtypeStruct(scale_shape(own.shape), "float32"))
 
         def on_mesh(leaf: Any, spec: PartitionSpec) -> jax.ShapeDtypeStruct:
             """All the shards side by side, even where they are copies, as KV heads may be."""
             shape = [size * mesh.size if split else size for size, split in zip_longest(leaf.shape, spec)]
-            return jax.ShapeDtypeStruct(shape, leaf.dtype, sharding=NamedSharding(mesh, spec))
+            sharding = NamedSharding(mesh, spec, memory_kind=HOST_MEMORY if self.on_host else None)
+            return jax.ShapeDtypeStruct(shape, leaf.dtype, sharding=sharding)
 
         return jax.tree.map(on_mesh, own, self.specs(own))
+
+
+def is_on_host(array: Any) -> bool:
+    return array.sharding is not None and array.sharding.memory_kind == HOST_MEMORY
 
 
 def is_fp8(dtype: Any) -> bool:

@@ -13,7 +13,7 @@ from jgdn.model.numerics import FAST, Numerics
 from jgdn.model.parameter import Kind, Parameter
 from jgdn.pallas.kernels import REFERENCES, Kernels
 from jgdn.pallas.op import Op
-from jgdn.pallas.weights import Dense, LowRank, Weight
+from jgdn.pallas.weights import Dense, LowRank, RowFP8, Weight
 
 Members = dict[str, "Parameter | tuple[str, Part]"]  # a submodule comes with the prefix of its names in a checkpoint
 
@@ -60,7 +60,7 @@ class Part(nn.Module):
         if parameter.kind is Kind.SMALL:
             return self.param(key, parameter.init, shape, jnp.float32)
         held: Any = self.get_variable("params", key)
-        if not isinstance(held, Weight | LowRank):
+        if not isinstance(held, Weight | LowRank | RowFP8):
             dtype = self.dtype if self.param_dtype is None else self.param_dtype
             matrix = self.param(key, nn.initializers.normal(parameter.gain * shape[-1] ** -0.5), shape, dtype)
             return matrix if parameter.kind is Kind.MATRIX else Dense(matrix)

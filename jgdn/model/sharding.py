@@ -39,6 +39,8 @@ def why_indivisible(config: ModelConfig, n: int, quantized: bool) -> str | None:
             return f"{field} is {getattr(config, field)}"
     if config.num_key_value_heads % n and n % config.num_key_value_heads:
         return f"num_key_value_heads is {config.num_key_value_heads}"
+    if config.ngrams and config.ngrams.head_dim % n:
+        return f"a row of the n-gram table has {config.ngrams.head_dim} values"
     if quantized:
         part = config.shard(n)
         widths = {

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import flax.linen as nn
 import jax
@@ -38,6 +38,9 @@ class Outputs(NamedTuple):
 
 
 class Transformer(Part):
+    LAYER: ClassVar[type[Layer]] = Layer
+    MTP_HEAD: ClassVar[type[Part]] = MTPHead
+
     @nn.nowrap
     def describe(self) -> Members:
         """The largest come first, so that they load while the devices have room to spare."""
@@ -47,9 +50,9 @@ class Transformer(Part):
             members["head"] = Parameter.of(Kind.VOCABULARY, "lm_head", *shape, split=ROWS)
         members["norm"] = Parameter.norm("norm", c.hidden_size)
         for index, kind in enumerate(c.layer_types):
-            members[f"layers_{index}"] = f"layers.{index}.", self.child(Layer, kind=kind)
+            members[f"layers_{index}"] = f"layers.{index}.", self.child(self.LAYER, kind=kind)
         if c.mtp:
-            members["mtp"] = "mtp.", self.child(MTPHead, numerics=FAST)  # no answer depends on a draft's numerics
+            members["mtp"] = "mtp.", self.child(self.MTP_HEAD, numerics=FAST)  # no answer depends on its numerics
         if c.vision:
             members["visual"] = "visual.", self.child(VisionTower)
         return members
@@ -120,7 +123,7 @@ class Transformer(Part):
         padded, position = (jnp.pad(x, ((0, 0), (0, -length % BLOCK))) for x in (ids, position))
         if shift is not None:
             shift = jnp.pad(shift, ((0, 0), (0, -length % BLOCK), (0, 0))).reshape(-1, 3)
-        sequences = Sequences.of(self.config, position, shift=shift)
+        sequences = Sequences.of(self.config, position, shift=shift).replace(ids=padded.ravel())
         embedded = self.embedded(padded.ravel(), rows)
         hidden = [self._through_layers(embedded, None, sequences, range(self.config.num_hidden_layers))[0]]
         drafted, embedded = jax.lax.stop_gradient((hidden[0], embedded)) if detach else (hidden[0], embedded)
@@ -130,7 +133,7 @@ class Transformer(Part):
             moved = Sequences.of(self.config, position, ahead, shift)
             drafted, passes = self.mtp(following, drafted, passes, moved, None)
             hidden.append(drafted)
-        return [sequences.unflatten(x)[:, :length] for x in hidden]
+        return [sequences.unflatten(x)[:, :length, : self.config.hidden_size] for x in hidden]
 
     def step(
         self, x: jax.Array, caches: dict[str, Any], batch: ForwardBatch, layers: range
@@ -145,7 +148,7 @@ class Transformer(Part):
         self, following: jax.Array, hidden: jax.Array, pages: Pages, batch: ForwardBatch, keep: jax.Array | None
     ) -> tuple[jax.Array, Pages]:
         """The MTP head's part of a step. Its pages come after those of the model's own layers."""
-        pages = _at_layer(pages, self.config.layer_types.count(ATTENTION))
+        pages = at_layer(pages, self.config.layer_types.count(ATTENTION))
         hidden, pages = self.mtp(self.embedded(following, batch.image_rows), hidden, pages, batch, keep)
         return hidden, pages.replace(layer=None)
 
@@ -233,12 +236,12 @@ class Transformer(Part):
                 x, residual, _ = layer.traced_once(x, residual, (), batch)
                 continue
             x, residual, cache = layer.traced_once(
-                x, residual, _at_layer(caches[kind], types[:index].count(kind)), batch
+                x, residual, at_layer(caches[kind], types[:index].count(kind)), batch
             )
             caches = caches | {kind: cache.replace(layer=None)}
         hidden, stream = self.run(add_norm, x, residual, self.norm, eps=self.config.rms_norm_eps, fp8=False)
         return hidden.values if layers.stop == len(types) else stream, caches
 
 
-def _at_layer(cache: Any, index: int) -> Any:
+def at_layer(cache: Any, index: int) -> Any:
     return cache.replace(layer=jnp.array([index], jnp.int32))

@@ -14,12 +14,13 @@ import jax.numpy as jnp
 from jax import lax
 
 from jgdn.common.sizes import BLOCK, round_up
-from jgdn.pallas import attention, experts, kv_write, linear, norm, portable
+from jgdn.pallas import attention, experts, kv_write, linear, ngrams, norm, portable, streams
 from jgdn.pallas.activation import Activation
 from jgdn.pallas.common import flash
 from jgdn.pallas.hopper import CARDS
 from jgdn.pallas.hopper import deterministic as hopper
 from jgdn.pallas.hopper.experts import experts_needs as hopper_experts_needs
+from jgdn.pallas.index import index_heads, index_write
 from jgdn.pallas.op import Candidate, Op
 from jgdn.pallas.pages import Pages
 from jgdn.pallas.portable import deterministic as any_card
@@ -96,6 +97,24 @@ def _kv_write(
     return kv_write.write_heads(in_tiles(tile, qkv, cos, sin), destination, pages)
 
 
+def _mix_streams(y: jax.Array, old: streams.Streams, weights: Any, **constants: Any) -> Any:
+    def tile(y: jax.Array, *own: jax.Array) -> Any:
+        return streams.mix_streams_reference(y, streams.Streams(*own), weights, **constants)
+
+    return in_tiles(tile, y, *old, axes=(1,))
+
+
+def _ngram_gate(y: jax.Array, old: streams.Streams, keys: Any, value: Any, norms: Any, *, eps: float) -> Any:
+    def tile(y: jax.Array, keys: jax.Array, value: jax.Array, *own: jax.Array) -> Any:
+        return ngrams.ngram_gate_reference(y, streams.Streams(*own), keys, value, norms, eps=eps)
+
+    return in_tiles(tile, y, keys, value, *old, axes=(1,))
+
+
+def _index_heads(qk: jax.Array, cos: Any, sin: Any, group: Any, norms: Any, eps: float) -> Any:
+    return in_tiles(partial(index_heads, norms=norms, eps=eps), qk, cos, sin, group)
+
+
 def _attention_decode(q: jax.Array, pages: Pages, tables: jax.Array, rows: DecodeRows) -> jax.Array:
     """Each row as a prefill chunk, with a block to itself."""
     count, width = len(tables), rows.width
@@ -148,6 +167,9 @@ TWINS = {
                 Candidate(any_card.experts, portable.CARDS, portable_experts_needs),
             ),
         ),
+        _twin(streams.mix_streams, reference=_mix_streams),
+        _twin(ngrams.ngram_gate, reference=_ngram_gate),
+        _twin(index_write, reference=partial(index_write.reference, heads=_index_heads)),
         # These ops' kernels already take each token on its own.
         _twin(norm.add_norm, reference=_add_norm),
         _twin(norm.gated_heads, reference=_gated_heads),

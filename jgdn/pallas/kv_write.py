@@ -12,19 +12,20 @@ from jgdn.pallas.op import Example, Op, on_every_card
 from jgdn.pallas.pages import Pages
 
 
+def norm_and_rotate(heads: jax.Array, weight: jax.Array, cos: jax.Array, sin: jax.Array, eps: float) -> jax.Array:
+    """RMSNorm and then RoPE, of heads [T, H, d]."""
+    x, half = normalize(heads, eps) * (1 + weight), cos.shape[1]
+    a, b, c, s = x[..., :half], x[..., half : 2 * half], cos[:, None], sin[:, None]
+    return jnp.concatenate([a * c - b * s, b * c + a * s, x[..., 2 * half :]], -1).astype(heads.dtype)
+
+
 def rotated_heads(
     qkv: jax.Array, q_norm: jax.Array, k_norm: jax.Array, cos: jax.Array, sin: jax.Array, kv_heads: int, eps: float
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     """q, k and v, each [T, H, d]."""
-    heads, half = qkv.reshape(len(qkv), -1, len(q_norm)), cos.shape[1]
+    heads = qkv.reshape(len(qkv), -1, len(q_norm))
     q, k, v = heads[:, : -2 * kv_heads : 2], heads[:, -2 * kv_heads : -kv_heads], heads[:, -kv_heads:]
-
-    def prepare(x: jax.Array, weight: jax.Array) -> jax.Array:
-        x = normalize(x, eps) * (1 + weight)
-        a, b, c, s = x[..., :half], x[..., half : 2 * half], cos[:, None], sin[:, None]
-        return jnp.concatenate([a * c - b * s, b * c + a * s, x[..., 2 * half :]], -1).astype(qkv.dtype)
-
-    return prepare(q, q_norm), prepare(k, k_norm), v
+    return norm_and_rotate(q, q_norm, cos, sin, eps), norm_and_rotate(k, k_norm, cos, sin, eps), v
 
 
 def kv_write_reference(

@@ -57,6 +57,14 @@ class Pages(struct.PyTreeNode):
     def is_fp8(self) -> bool:
         return self.data.dtype == jnp.uint8
 
+    @property
+    def pools(self) -> tuple[Any, ...]:
+        """Every array [L, P, ...] that holds a part of each page. They are copied and offloaded together."""
+        return (self.data,)
+
+    def with_pools(self, *pools: Any) -> "Pages":
+        return self.replace(data=pools[0])
+
     def stored(self, x: jax.Array) -> jax.Array:
         """Keys or values as the pages hold them. FP8 is e4m3 with no scale."""
         if not self.is_fp8:

@@ -42,6 +42,11 @@ class PrefillRows(struct.PyTreeNode):
     owner: jax.Array  # i32[T / BLOCK]  the row of each block, or -1
     snapshot: jax.Array  # i32[T / BLOCK]  one more slot that receives the state after this block, or -1
 
+    def shortened(self, length: jax.Array) -> "PrefillRows":
+        """With only so many of each row's first tokens."""
+        is_kept = jnp.arange(len(self.owner)) * BLOCK < (self.start + length)[self.owner]
+        return self.replace(length=length, owner=jnp.where(is_kept, self.owner, -1))
+
 
 class OpenRows(struct.PyTreeNode):
     """Under `deterministic`: each row's tokens since its recurrent state's position, a multiple of BLOCK."""

@@ -62,11 +62,13 @@ def delta_sequences_reference(qkv: Array, ba: Array, weights: DeltaWeights, posi
     return jax.vmap(one_sequence)(qkv, g, beta)
 
 
-def attention_sequences_reference(q: Array, passes: tuple[KeysAndValues, ...], position: Array) -> Array:
+def attention_sequences_reference(
+    q: Array, passes: tuple[KeysAndValues, ...], position: Array, chosen: Array | None = None, *, group_size: int = 1
+) -> Array:
     """Causal attention: q [B, length, Hkv, G, d], and keys and values [B, length, Hkv, d] -> the shape of q.
 
     The model has one pass, and the MTP head one for each draft. As when decoding, a token's draft sees the first pass
-    up to that token, and then its own chain of drafts.
+    up to that token, and then its own chain of drafts. Sparse attention gives the groups that it has `chosen`.
     """
     index, scale, dtype = jnp.arange(q.shape[1]), q.shape[-1] ** -0.5, q.dtype
     exact = "highest" if dtype == jnp.float32 else None
@@ -75,11 +77,14 @@ def attention_sequences_reference(q: Array, passes: tuple[KeysAndValues, ...], p
         narrow = (x.astype(dtype) for x in operands)
         return jnp.einsum(subscripts, *narrow, precision=exact, preferred_element_type=jnp.float32)
 
-    def one_sequence(q: Array, passes: tuple[KeysAndValues, ...], position: Array) -> Array:
+    def one_sequence(q: Array, passes: tuple[KeysAndValues, ...], position: Array, chosen: Any) -> Array:
         keys, values = (x.astype(jnp.float32) for x in passes[0])  # so that their gradients add up in float32
 
-        def attend(q: Array, chain: tuple[KeysAndValues, ...], first: Array, last: Array) -> Array:
+        def attend(q: Array, chain: tuple[KeysAndValues, ...], first: Array, last: Array, chosen: Any) -> Array:
             seen = (first[:, None] <= index) & (index <= last[:, None])
+            if chosen is not None:
+                starts = jnp.zeros_like(seen).at[jnp.arange(len(seen))[:, None], chosen].set(True, mode="drop")
+                seen &= starts[:, index - position % group_size]
             causal = jnp.where(seen, einsum("thgd,shd->hgts", q, keys), -jnp.inf)
             chained = [einsum("thgd,thd->hgt", q, key)[..., None] for key, _ in chain]
             weights = jax.nn.softmax(jnp.concatenate([causal, *chained], axis=-1) * scale)
@@ -88,9 +93,9 @@ def attention_sequences_reference(q: Array, passes: tuple[KeysAndValues, ...], p
                 o += einsum("hgt,thd->thgd", weights[..., len(index) + draft], value)
             return o.astype(dtype)
 
-        return in_chunks(attend, QUERY_CHUNK, q, passes[1:], index - position, index)
+        return in_chunks(attend, QUERY_CHUNK, q, passes[1:], index - position, index, chosen)
 
-    return jax.vmap(one_sequence)(q, passes, position)
+    return jax.vmap(one_sequence)(q, passes, position, chosen)
 
 
 def experts_sequences_reference(x: Array, moe: Experts, *, top_k: int) -> tuple[Array, Array]:

@@ -55,6 +55,20 @@ class BlockFP8(struct.PyTreeNode):
         return BlockFP8(noise.like(self.w, 64), jnp.exp(noise.like(self.scale, 0.3)) * (self.shape[-1] ** -0.5 / 64))
 
 
+class RowFP8(struct.PyTreeNode):
+    """A table whose rows are looked up and never multiplied."""
+
+    w: Any  # e4m3[rows, width]
+    scale: Any  # f32[rows, 1]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.w.shape
+
+    def dense(self, dtype: Any) -> jax.Array:
+        return (self.w.astype(jnp.float32) * self.scale).astype(dtype)
+
+
 class TwoBit(struct.PyTreeNode):
     """A weight is (q - 1.5) × its row's scale, with q from 0 to 3. Bits 2i and 2i + 1 of a row's bytes hold the i-th
     quarter of its columns, which are padded to a multiple of `COLUMNS`."""

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jgdn.common.sizes import BLOCK
-from jgdn.common.table import Table
+from jgdn.common.table import VIDEO_MARK, Table
 from jgdn.common.transfers import EncodeImage, PlaceImage, Transfer
 from jgdn.model.image_positions import shift_after, shifts_within
 from jgdn.schedule.stats import Stats
@@ -87,6 +87,7 @@ NO_IMAGES = PromptImages()
 class TowerCost(NamedTuple):
     depth: int = 1  # blocks
     block_steps: Callable[[int], float] = lambda tokens: 0  # a block's time for so many tokens, in full prefill steps
+    marked_token: int | None = None  # the video placeholder, if the model wants `VIDEO_MARK`
 
 
 class ImageFeed:
@@ -144,6 +145,7 @@ class ImageFeed:
                 self._begun = {}
             target = first_row + low - position
             transfers.append(PlaceImage(low - first, target, high - low))
-            ids[low - position : high - position] = -1 - np.arange(target, target + high - low)
+            mark = VIDEO_MARK if ids[low - position] == self.cost.marked_token else 0
+            ids[low - position : high - position] = -1 - mark - np.arange(target, target + high - low)
         table.tokens[start : start + length], table.following[start : start + length] = ids[:-1], ids[1:]
         return transfers

@@ -7,13 +7,26 @@ from jgdn.model.config import FP8_BLOCK, ModelConfig
 from jgdn.model.vision_config import VisionConfig
 
 
+def model_type(config: ModelConfig) -> str:
+    return config.architecture + "_moe" * bool(config.num_experts)
+
+
 def text_config(config: ModelConfig) -> dict[str, Any]:
     """The language model's part. It leaves out YaRN, which no script's shape has."""
-    own = {name: value for name, value in asdict(config).items() if value and name not in ("mtp", "rope", "vision")}
+    apart = "mtp", "rope", "vision", "indexer", "ngrams"
+    own = {name: value for name, value in asdict(config).items() if value and name not in apart}
+    if index := config.indexer:
+        own |= {"indexer_n_heads": index.heads, "indexer_kv_heads": 1, "indexer_head_dim": index.head_dim}
+        own |= {"indexer_budget": index.budget, "indexer_compress_ratio": index.group_size}
+    if ngrams := config.ngrams:
+        layers, sizes = [each.layer + 1 for each in ngrams.hashes], ngrams.hashes[0].sizes
+        own |= {"ple_layer_ids": layers, "ple_embed_dim": ngrams.embed_dim, "eos_token_id": ngrams.end_token}
+        own |= {"ngram_vocab_size_base": sizes[0], "heads_per_ngram": len(sizes) // (ngrams.size - 1)}
+        own |= {"ngram_size": ngrams.size, "ple_conv_kernel_size": ngrams.conv_kernel_size}
     rope = {"rope_theta": config.rope.theta, "partial_rotary_factor": config.rope.partial_rotary_factor}
     mrope = {"mrope_interleaved": True, "mrope_section": list(VisionConfig.mrope_section)}
     return own | {
-        "model_type": "qwen3_5_moe_text" if config.num_experts else "qwen3_5_text",
+        "model_type": f"{model_type(config)}_text",
         "dtype": "bfloat16",
         "num_hidden_layers": config.num_hidden_layers,
         "rope_parameters": {"rope_type": "default", **rope, **mrope},
@@ -23,7 +36,7 @@ def text_config(config: ModelConfig) -> dict[str, Any]:
 
 def published_config(config: ModelConfig, fp8: bool = False) -> dict[str, Any]:
     """The whole file, as Qwen would publish this shape. The vision tower is left to the reader's defaults."""
-    kind, name = ("qwen3_5_moe", "Qwen3_5Moe") if config.num_experts else ("qwen3_5", "Qwen3_5")
+    kind, name = model_type(config), config.architecture.title() + "Moe" * bool(config.num_experts)
     text = text_config(config) | {"mamba_ssm_dtype": "float32"}
     top = {"architectures": [f"{name}ForConditionalGeneration"], "model_type": kind, "text_config": text}
     layers = ["mtp.layers.0", *(f"model.language_model.layers.{index}" for index in range(config.num_hidden_layers))]

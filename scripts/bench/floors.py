@@ -8,6 +8,7 @@ import jax
 
 from jgdn.device.memory import bytes_on_device
 from jgdn.engine.engine import Engine
+from jgdn.model.architectures import without_tables
 from jgdn.model.config import ATTENTION, DELTA, ModelConfig
 from jgdn.pallas.weights import BlockFP8, Weight
 from scripts.bench.timing import ceilings
@@ -46,8 +47,8 @@ def _attend(config: ModelConfig, layers: int, queries: int, keys: float, kv_byte
     return Work(each * config.num_key_value_heads * kv_bytes / 2, each * config.num_attention_heads * queries)
 
 
-def _layers(params: Any) -> Any:
-    return [weights for name, weights in params.items() if name.startswith("layers_")]
+def _layers(config: ModelConfig, params: Any) -> Any:
+    return [weights for name, weights in without_tables(config, params).items() if name.startswith("layers_")]
 
 
 def state_bytes(config: ModelConfig) -> int:
@@ -65,7 +66,7 @@ def decode_work(engine: Engine, rows: int, context: int) -> Work:
         runner.cache.pages.data.dtype.itemsize,
         config.layer_types.count(ATTENTION),
     )
-    work = _matmuls(config, (_layers(params), params.get("head", params["embed"])), rows * (drafts + 1))
+    work = _matmuls(config, (_layers(config, params), params.get("head", params["embed"])), rows * (drafts + 1))
     each = Work(state_bytes(config)) + _attend(config, layers, drafts + 1, context, kv_bytes)
     for _ in range(drafts):
         work += _matmuls(config, (params["mtp"], runner.draft_weights), rows)
@@ -75,5 +76,5 @@ def decode_work(engine: Engine, rows: int, context: int) -> Work:
 
 def prefill_work(engine: Engine, tokens: int) -> Work:
     """A prefill: the layers' matmuls, and causal attention."""
-    config, layers = engine.config, _layers(engine._loop.runner.params)
+    config, layers = engine.config, _layers(engine.config, engine._loop.runner.params)
     return _matmuls(config, layers, tokens) + _attend(config, config.layer_types.count(ATTENTION), tokens, tokens / 2)

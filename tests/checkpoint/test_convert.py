@@ -120,7 +120,7 @@ def test_format_version_2_still_opens_whole():
 @pytest.mark.parametrize(
     ("file", "damage", "words"),
     [
-        ("jgdn.json", lambda file: file.write_text('{"format_version": 3}'), "format version 3.*Upgrade jgdn"),
+        ("jgdn.json", lambda file: file.write_text('{"format_version": 4}'), "format version 4.*Upgrade jgdn"),
         ("jgdn.json", lambda file: file.write_text("{}"), "jgdn.json is damaged"),
         ("jgdn.json", Path.unlink, "did not finish"),
         ("params/embed/0.0", lambda file: os.truncate(file, 1000), "embed/0.0 is cut off"),
@@ -138,8 +138,8 @@ def test_damage_is_refused(copy, file, damage, words):
 
 
 def test_a_newer_format_is_refused_whatever_else_has_changed(tmp_path):
-    (tmp_path / "jgdn.json").write_text('{"format_version": 3}')
-    with pytest.raises(CheckpointError, match="format version 3"):
+    (tmp_path / "jgdn.json").write_text('{"format_version": 4}')
+    with pytest.raises(CheckpointError, match="format version 4"):
         open_checkpoint(tmp_path)
 
 

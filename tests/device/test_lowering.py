@@ -17,6 +17,7 @@ from tests.pallas.conftest import lower_for_cuda, needs_mosaic
 pytestmark = needs_mosaic
 slow = pytest.mark.slow
 SHAPES = {name: replace(shape, layer_types=shape.layer_types[:4]) for name, shape in published.SHAPES.items()}
+QWEN4 = SHAPES.pop("Qwen4-35B-A3B")
 DECODE, MIXED = Bucket(72, 8, False, 9), Bucket(2048, 32, True, 9)
 
 
@@ -77,6 +78,19 @@ def test_each_kernel_that_a_step_runs_is_checked_at_its_own_widths(shape):
     for choice in by_op.values():
         assert jax.eval_shape(choice.error).shape == ()
         lower_for_cuda(choice.error)
+
+
+@slow
+def test_qwen4_leaves_only_its_own_ops_to_xla():
+    bucket, kernels = MIXED, Kernels(H100)
+    programs = abstract_programs(QWEN4, [bucket], quantization="fp8")
+    for name in ("forward", "finish"):
+        programs[name, bucket].trace(kernels).lower(lowering_platforms=("cuda",))
+    own = {"mix_streams", "ngram_lookup", "ngram_gate", "index_write", "choose_groups", "attend_groups"}
+    assert set(kernels.fallbacks) == own and not kernels.failed
+    assert {choice.constants.get("gate") for choice in kernels.choices.values()} == {None, "sigmoid"}
+    for choice in kernels.choices.values():
+        assert jax.eval_shape(choice.error).shape == ()
 
 
 @slow

@@ -1,5 +1,7 @@
 """Dividing memory, the buckets, and that no program copies a pool."""
 
+from dataclasses import replace
+
 import jax.numpy as jnp
 import pytest
 
@@ -7,10 +9,11 @@ from jgdn.checkpoint import open_checkpoint
 from jgdn.common.sizes import BLOCK
 from jgdn.common.table import Bucket, make_buckets
 from jgdn.device import memory
-from jgdn.model.config import DELTA, SHAPES
+from jgdn.model.config import DELTA, SHAPES, Indexer, NGrams
+from jgdn.model.ngrams import NGRAMS
 from jgdn.pallas.kernels import Kernels
 from scripts.bench.floors import state_bytes
-from tests.checkpoints import write_checkpoint
+from tests.checkpoints import TWO_LAYERS, write_checkpoint
 from tests.device.shapes import abstract_programs
 
 
@@ -71,3 +74,15 @@ def test_the_cache_is_updated_in_place_and_no_program_copies_a_pool(tmp_path, mo
             used = program.trace(Kernels()).lower().compile().memory_analysis()
             assert used.alias_size_in_bytes >= memory.bytes_on_device([program.arguments[i] for i in program.donated])
             assert used.temp_size_in_bytes < least / 4, program.key
+
+
+@pytest.mark.slow
+def test_qwen4s_index_and_rings_are_updated_in_place_too(tmp_path):
+    ngrams, bucket = NGrams.of([1], rows=100, heads=4, embed_dim=32, end_token=0), Bucket(128, 1, True, 4)
+    config = open_checkpoint(write_checkpoint(tmp_path, **TWO_LAYERS)).config
+    config = replace(config, architecture="qwen4", hc_count=4, hc_lowrank=8, indexer=Indexer(2, 16, 24), ngrams=ngrams)
+    programs = abstract_programs(config, [bucket], dtype=jnp.float32, slots=2**17, pages=2**16)
+    cache = programs["forward", bucket].arguments[2]
+    least = min(map(memory.bytes_on_device, (cache.pages.index, cache.pages.recent, cache.layers[NGRAMS].tokens)))
+    used = programs["forward", bucket].trace(Kernels()).lower().compile().memory_analysis()
+    assert used.temp_size_in_bytes < least / 2

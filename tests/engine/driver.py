@@ -53,7 +53,9 @@ def _poison(cache, slots, pages):
 
     state = cache.layers[DELTA]
     states = jnp.pad(slots, (0, state.recurrent.shape[1] - len(slots)), constant_values=True)  # a spare one is free
-    layers = {DELTA: each(state, states, 1), ATTENTION: each(cache.pages, pages, 1)}
+    by_slot = cache.layers | {ATTENTION: cache.pages.with_pools(*[None] * len(cache.pages.pools))}
+    layers = {name: each(own, states if name == DELTA else slots, 1) for name, own in by_slot.items()}
+    layers[ATTENTION] = layers[ATTENTION].with_pools(*each(cache.pages.pools, pages, 1))
     progress, penalties, history = each((cache.progress, cache.penalties, cache.history), slots, 0)
     return Cache(layers, progress, penalties, history=history)
 

@@ -10,6 +10,7 @@ import pytest
 from jgdn import EngineError
 from jgdn.checkpoint import Checkpoint
 from jgdn.checkpoint.vision import Tower
+from jgdn.common import machine
 from jgdn.device.mtp_drafter import MTPDrafter
 from jgdn.device.platform import Platform
 from jgdn.engine import plan
@@ -17,6 +18,7 @@ from jgdn.engine.fit import MemoryPlanner
 from jgdn.engine.options import Options
 from jgdn.engine.vision import plan_with_tower
 from jgdn.model.config import SHAPES
+from jgdn.model.parameter import is_on_host
 from jgdn.model.sharding import make_mesh
 from jgdn.model.vision_config import VisionConfig
 
@@ -109,3 +111,18 @@ def test_the_kv_cache_takes_the_bytes_that_are_asked_for():
         fit("27B", 80, quantization="fp8", kv_cache_memory_bytes=70 << 30)
     with pytest.raises(EngineError, match="kv_cache_memory_bytes is 20, but one KV page takes"):
         fit("27B", 80, quantization="fp8", kv_cache_memory_bytes=20)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("gib", "host_gib", "on_host"), [(79, 100, False), (31.4, 100, True), (31.4, 20, None)])
+def test_the_ngram_table_goes_to_the_host_only_if_it_must_and_can(monkeypatch, gib, host_gib, on_host):
+    monkeypatch.setattr(machine, "available_host_memory", lambda: host_gib * 2**30)
+    if on_host is None:
+        monkeypatch.setattr(MemoryPlanner, "_remedies", lambda _: [])  # which are slow to try
+        with pytest.raises(EngineError, match="does not fit"):
+            fit("Qwen4-35B-A3B", gib, quantization="int4")
+        return
+    layout = fit("Qwen4-35B-A3B", gib, quantization="int4")
+    assert is_on_host(layout.params["layers_1"]["ngrams"]["table_0"].w) == on_host
+    assert (layout.sizes.weights < 21e9) == on_host and layout.sizes.max_model_len > 32_768
+    assert not any(bucket.is_tree for bucket in layout.buckets)
