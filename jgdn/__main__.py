@@ -8,12 +8,18 @@ import jgdn
 from jgdn.engine import options
 from jgdn.engine.command import interruptible, leave, version
 
-_COMMANDS = {"serve": "serve.app", "run-batch": "serve.batch", "convert": "jgdn.checkpoint.convert"}
+_COMMANDS = {
+    "serve": "serve.app",
+    "run-batch": "serve.batch",
+    "convert": "jgdn.checkpoint.convert",
+    "train": "jgdn.train.command",
+}
 # People who know other engines type these as commands, and do not mean them as prompts.
 _NOT_PROMPTS = {*_COMMANDS, "bench", "chat", "complete", "generate", "help", "run", "server", "version"}
 _USAGE = """jgdn serve MODEL                                        start the server
        jgdn run-batch --model MODEL -i in.jsonl -o out.jsonl   answer a file of requests
        jgdn convert MODEL FOLDER                               convert a checkpoint
+       jgdn train MODEL DATA.jsonl FOLDER                      fine-tune on a file of chats
        jgdn --model MODEL [--chat] PROMPT                      print one reply"""
 _ABOUT = "Each command has its own --help. These are the flags for printing one reply."
 

@@ -19,6 +19,7 @@ CHECKS = {
     "generate": lambda output: output.count("tokens a step]") == 2 and "</think>" in output,
     "structured_output": is_structured,
     "openai_client": lambda output: output.startswith("```python\ndef "),
+    "lora": lambda output: output.split() == ["return", "'forty-two'", "return", "'octarine'"],
     "fine_tune": lambda output: ["forty-two" in line for line in output.splitlines()] == [False, True],
 }
 

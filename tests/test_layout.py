@@ -11,7 +11,7 @@ import pytest
 ROOT = Path(__file__).parents[1]
 TOP_DOWN = ["scripts", "serve"] + [
     f"jgdn.{name}"
-    for name in ("engine", "text", "schedule", "device", "checkpoint", "model", "pallas", "common", "errors")
+    for name in ("train", "engine", "text", "schedule", "device", "checkpoint", "model", "pallas", "common", "errors")
 ]
 TOP_DOWN.append("jgdn.jax_internals")
 

@@ -11,7 +11,7 @@ import pytest
 
 import jgdn
 from jgdn.checkpoint.huggingface import named_tensors
-from tests.checkpoints import write_checkpoint
+from tests.checkpoints import TWO_LAYERS, write_checkpoint
 
 IDS = np.random.default_rng(0).integers(0, 512, (2, 70))  # more than one block of the delta rule
 
@@ -82,8 +82,11 @@ def test_the_documented_loop_lowers_the_loss(tmp_path):
     page = (Path(__file__).parents[2] / "docs" / "training.md").read_text()
     (loop,) = [block for block in re.findall(r"```python\n(.*?)```", page, re.DOTALL) if "optax" in block]
     losses = []
-    exec(loop, {"folder": write_checkpoint(tmp_path), "batches": [IDS] * 20, "print": losses.append})
+    names = {"folder": write_checkpoint(tmp_path, **TWO_LAYERS), "destination": tmp_path / "new", "batches": [IDS] * 20}
+    exec(loop, names := names | {"print": losses.append})
     assert len(losses) == 20 and losses[-1] < losses[0] - 0.5
+    assert {x.dtype for x in jax.tree.leaves(names["params"])} == {np.dtype("float32")}
+    np.testing.assert_array_equal(jgdn.load(tmp_path / "new")[1]["embed"], names["params"]["embed"])
 
 
 def test_bad_input_is_named(tmp_path):

@@ -1,0 +1,1 @@
+"""`jgdn train`: fine-tuning on a file of chats."""
