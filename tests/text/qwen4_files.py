@@ -8,8 +8,9 @@ import tokenizers
 
 from tests.text.demo import DEMO, SIZE, TOKENIZER
 
-ADDED = ["<|endoftext|>", "<|im_start|>", "<|im_end|>", "<|vision_start|>", "<|vision_end|>", "<|image_pad|>"]
-ADDED += ["<|video_pad|>", "<tool_call>", "</tool_call>", "<think>", "</think>"]
+# After 256 ranks, these have the ids that the tiny checkpoints' configs name.
+ADDED = ["<|endoftext|>", "<|im_start|>", "<|im_end|>", "<think>", "</think>", "<tool_call>", "</tool_call>"]
+ADDED += ["<|vision_start|>", "<|image_pad|>", "<|vision_end|>", "<|video_pad|>"]
 ORDINARY = [id for id in range(SIZE) if id not in TOKENIZER.added.values()]  # the built-in model's ids, by rank
 
 # A chat of questions in Qwen4's format.

@@ -227,7 +227,7 @@ def test_grammars_allow_calls_as_this_model_writes_them(builder):
         tokens = [*ids_of(reply), builder.tokenizer.end_token]
         with contextlib.closing(compiler.compile(build(builder, [USER], **fields).format)) as grammar:
             grammar.compiled.result()
-            masks = grammar.constraint().masks([], tokens[:-1]).result()
+            masks = grammar.constraint().masks([], [tuple(tokens[:end]) for end in range(1, len(tokens))]).result()
         return all(int(mask[id // 32]) >> id % 32 & 1 for mask, id in zip(masks, tokens, strict=True))
 
     strict = [TOOL | {"function": TOOL["function"] | {"strict": True}}]
