@@ -55,7 +55,7 @@ class Factors(NamedTuple):
 class Target:
     """A module that can be adapted, or the stack of all experts' matrices."""
 
-    name: str  # as transformers has it, from "layers." on
+    name: str  # as transformers has it, without the prefix of its class
     parameter: Parameter
     shape: tuple[int, ...]
     runs: tuple[tuple[int | None, int], ...]  # of the parameter's rows: the start in this module or None, and length
@@ -96,7 +96,7 @@ class Adapter(struct.PyTreeNode):
     ) -> "Adapter":
         """An adapter for the checkpoint `base` that changes nothing yet.
 
-        `target_modules` are ends of names, such as "q_proj". "all-linear" is every matrix in the layers but the router
+        `target_modules` are ends of names, such as "q_proj". "all-linear" is every hidden matrix but the router
         and the routed experts, which are "experts.gate_up_proj" and "experts.down_proj".
         """
         given = Fields("Adapter.new", {"r": r, "lora_alpha": lora_alpha})
@@ -193,7 +193,7 @@ def _has_text_config(base: Checkpoint) -> bool:
 
 
 def _targets(base: Checkpoint) -> dict[str, Target]:
-    """All that can be adapted: the matrices of the model's own layers."""
+    """All that can be adapted: the matrices between the embedding and the output head."""
 
     def modules(parameter: Parameter) -> Iterator[Target]:
         assert base.matrices
@@ -207,7 +207,7 @@ def _targets(base: Checkpoint) -> dict[str, Target]:
             yield Target(safetensors.short_name(name).removesuffix(".weight"), parameter, shape, runs)
 
     matrices = [p for p in parameters(base.config) if p.kind in (Kind.LINEAR, Kind.MATRIX)]
-    return {target.name: target for p in matrices if p.prefix.startswith("layers.") for target in modules(p)}
+    return {target.name: target for p in matrices if not p.in_mtp for target in modules(p)}
 
 
 def _chosen(available: Mapping[str, Target], wanted: Iterable[str] | str) -> list[Target]:
@@ -217,7 +217,7 @@ def _chosen(available: Mapping[str, Target], wanted: Iterable[str] | str) -> lis
     for end in [wanted] if isinstance(wanted, str) else wanted:
         of_its_kind = (name for name, target in modules.items() if target.is_experts == ("experts." in end))
         if not (found := {name for name in of_its_kind if end == "all-linear" or f".{name}".endswith(f".{end}")}):
-            names = sorted({name.split(".", 3)[-1] for name in modules})
+            names = sorted(set(map(_in_any_layer, modules)))
             raise ValueError(f"target_modules has {end!r}, which this model lacks. It has {', '.join(names)}")
         chosen |= found
     if not chosen:
@@ -225,10 +225,14 @@ def _chosen(available: Mapping[str, Target], wanted: Iterable[str] | str) -> lis
     return [target for name, target in available.items() if name in chosen]
 
 
+def _in_any_layer(name: str) -> str:
+    return re.sub(r"^layers\.\d+\.", "", name)
+
+
 def _short_names(names: list[str], available: Iterable[str]) -> list[str]:
     """Ends of names that pick out exactly these: without the layer's number, where all layers have it."""
-    ends = {name.split(".", 2)[2] for name in names}
-    picked = {name for name in available if name.split(".", 2)[2] in ends}
+    ends = set(map(_in_any_layer, names))
+    picked = {name for name in available if _in_any_layer(name) in ends}
     return sorted(ends) if picked == set(names) else names
 
 
@@ -241,7 +245,8 @@ def _target_of(key: str, a: Tensor, b: Tensor, available: Mapping[str, Target]) 
 
 
 def _rank_and_scale(config: Fields, key: str, target: Target) -> tuple[int, float]:
-    name = key.removeprefix(_ROOT).partition("layers.")[0] + target.name + ".weight" * target.is_router
+    module = key.removeprefix(_ROOT)
+    name = module.removesuffix(safetensors.short_name(module)) + target.name + ".weight" * target.is_router
 
     def setting(field: str, patterns: str, kind: Any) -> Any:
         """The first pattern that matches a whole dotted end of the name overrides the field."""

@@ -46,7 +46,7 @@ class Checkpoint:
         return stream.load(dtypes, self.matrices, mesh)
 
     def unplaced(self, dtypes: stream.Dtypes) -> Params:
-        """The parameter tree in these types, on no device in particular."""
+        """The parameter tree in these types, on the first device and on no mesh."""
         assert self.matrices is not None
         params = stream.load(dtypes, self.matrices, sharding.make_mesh(1))
         return jax.tree.map(lambda x: x.addressable_data(0), params)

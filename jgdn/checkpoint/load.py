@@ -74,7 +74,7 @@ def _on_mesh(checkpoint: Checkpoint, dtypes: stream.Dtypes, mesh: Mesh) -> Param
     with jax.set_mesh(None):  # the caller's mesh is not that of these arrays
         params = stream.load({_by_rows(p, t, line.size): t for p, t in dtypes.items()}, checkpoint.matrices, line)
 
-    def placed(array: jax.Array) -> jax.Array:
+    def placed(array: Any) -> jax.Array:
         spec = P(*(axis and FSDP for axis in array.sharding.spec)) if line.size > 1 else P()
         return jax.device_put(array, NamedSharding(mesh, spec))
 

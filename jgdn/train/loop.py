@@ -30,11 +30,9 @@ def train(args: Namespace, rows: Rows, held_out: Rows, checkpoints: ocp.Checkpoi
     params.pop("visual", None)  # there are no images, and `save` copies the base's tower
 
     # What trains is in float32: the adapter or all weights, and the MTP head, which must follow the model to draft it.
-    head = {}
-    if "mtp" in params:
-        head["mtp"] = jax.jit(partial(jax.tree.map, _float32, is_leaf=_is_quantised))(params.pop("mtp"))
+    head = {"mtp": jax.tree.map(_float32, params.pop("mtp"), is_leaf=_is_quantised)} if "mtp" in params else {}
     frozen, trained = ({}, params) if args.full else (params, jax.device_put(adapter, jax.NamedSharding(mesh, jax.P())))
-    weights = {"model": trained, "head": head}
+    weights: Any = {"model": trained, "head": head}
 
     def assembled(weights: Any, frozen: Any) -> Any:
         return (weights["model"] if args.full else weights["model"].apply(frozen)) | weights["head"]
@@ -86,7 +84,7 @@ def train(args: Namespace, rows: Rows, held_out: Rows, checkpoints: ocp.Checkpoi
         like = [jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding) for x in leaves]
         for leaf in leaves:  # to make room
             leaf.delete()
-        weights, state = structure.unflatten(checkpoints.restore(done, args=ocp.args.StandardRestore(like)))
+        weights, state = jax.tree.unflatten(structure, checkpoints.restore(done, args=ocp.args.StandardRestore(like)))
         print(f"Resuming after step {done}.", flush=True)
     evaluate(weights)
 
@@ -120,4 +118,5 @@ def _is_quantised(weight: Any) -> bool:
 
 
 def _float32(weight: Any) -> jax.Array:
-    return weight.dense(jnp.float32) if _is_quantised(weight) else weight.astype(jnp.float32)
+    values = jax.device_get(weight).dense(jnp.float32) if _is_quantised(weight) else weight.astype(jnp.float32)
+    return jax.device_put(values, jax.tree.leaves(weight)[0].sharding)

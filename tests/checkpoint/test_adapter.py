@@ -40,16 +40,18 @@ def logits(model, params):
         ("qwen3_5_moe_text", ["all-linear", *EXPERTS], {"target_parameters": [*EXPERTS, "gate.weight"]}),
         ("qwen3_5_moe_text", ["layers.3.self_attn.k_proj", EXPERTS[0]], {"target_parameters": EXPERTS[1:]}),
         ("qwen3_next", "all-linear", {}),
+        ("qwen4_moe_text", "all-linear", {}),
     ],
-    ids=["multimodal", "experts", "one of the experts' matrices", "Qwen3-Next"],
+    ids=["multimodal", "experts", "one of the experts' matrices", "Qwen3-Next", "Qwen4"],
 )
 def test_peft_loads_ours_and_we_load_its_with_equal_logits(tmp_path, model_type, ours, theirs):
     peft, torch = pytest.importorskip("peft"), pytest.importorskip("torch")
-    from tests import torch_reference
+    from tests import qwen4, torch_reference
 
-    base = torch_reference.save(torch_reference.build(model_type), tmp_path / "base")
+    build = qwen4.build if "qwen4" in model_type else torch_reference.build
+    base = torch_reference.save(build(model_type), tmp_path / "base")
     model, params = jgdn.load(base)
-    unadapted = torch_reference.logits(torch_reference.build(model_type), IDS[0].tolist())
+    unadapted = torch_reference.logits(build(model_type), IDS[0].tolist())
 
     def check(adapter, reference):
         want = torch_reference.logits(reference.eval().requires_grad_(False), IDS[0].tolist())
@@ -58,7 +60,7 @@ def test_peft_loads_ours_and_we_load_its_with_equal_logits(tmp_path, model_type,
         return want
 
     adapter = trained(jgdn.Adapter.new(base, r=4, lora_alpha=6, target_modules=ours))
-    reference = peft.PeftModel.from_pretrained(torch_reference.build(model_type), adapter.save(tmp_path / "ours"))
+    reference = peft.PeftModel.from_pretrained(build(model_type), adapter.save(tmp_path / "ours"))
     assert peft.get_peft_model_state_dict(reference).keys() == load_file(tmp_path / "ours" / WEIGHTS).keys()
     want = check(adapter, reference)
     merged = type(reference.get_base_model()).from_pretrained(
@@ -67,7 +69,7 @@ def test_peft_loads_ours_and_we_load_its_with_equal_logits(tmp_path, model_type,
     np.testing.assert_allclose(torch_reference.logits(merged.requires_grad_(False), IDS[0].tolist()), want, atol=1e-3)
 
     settings = peft.LoraConfig(r=3, lora_alpha=5, target_modules="all-linear", **theirs)
-    reference, generator = peft.get_peft_model(torch_reference.build(model_type), settings), torch.manual_seed(0)
+    reference, generator = peft.get_peft_model(build(model_type), settings), torch.manual_seed(0)
     for name, parameter in reference.named_parameters():
         if "lora_B" in name and "visual" not in name:
             parameter.data.normal_(0, 0.08, generator=generator)

@@ -35,16 +35,21 @@ def changed(params):
         ("qwen3_5_moe_text", False, {"save_original_format": False}),
         ("qwen3_next", False, {}),
         ("qwen3_5_moe", False, {}),
+        ("qwen4_moe", False, {}),
     ],
-    ids=["text", "stacked experts", "Qwen3-Next", "multimodal"],
+    ids=["text", "stacked experts", "Qwen3-Next", "multimodal", "Qwen4"],
 )
 def test_transformers_loads_it_with_nothing_missing(tmp_path, monkeypatch, model_type, tied, how):
     pytest.importorskip("torch")
-    from tests import torch_reference, vision
+    from tests import qwen4, torch_reference, vision
 
-    multimodal, base = model_type == "qwen3_5_moe", tmp_path / "base"
-    theirs = vision.build(moe=True) if multimodal else torch_reference.build(model_type, tied=tied)
-    (vision if multimodal else torch_reference).save(theirs, base, torch_reference.MTPHead(theirs), **how)
+    multimodal, base = model_type.endswith("_moe"), tmp_path / "base"
+    if model_type == "qwen4_moe":
+        head = qwen4.MTPHead(theirs := qwen4.build())
+    else:
+        theirs = vision.build(moe=True) if multimodal else torch_reference.build(model_type, tied=tied)
+        head = torch_reference.MTPHead(theirs)
+    (vision if multimodal else torch_reference).save(theirs, base, head, **how)
     model, params = jgdn.load(base)
     assert "mtp" in params and ("visual" in params) == multimodal
 

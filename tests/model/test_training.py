@@ -156,22 +156,25 @@ def test_parameters_keep_small_updates_unless_bfloat16_is_asked_for(folder):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("axes", [{"data": 2}, {"data": 2, "fsdp": 2}], ids=str)
-def test_several_devices_give_one_devices_outputs_and_gradients(folder, loaded, monkeypatch, axes):
-    mesh, read, reads = jax.make_mesh(tuple(axes.values()), tuple(axes)), Matrix.read, []
+def test_data_and_fsdp_sharding_give_one_devices_outputs_and_gradients(folder, loaded, monkeypatch):
+    mesh, read, reads = jax.make_mesh((2, 2), ("data", "fsdp")), Matrix.read, []
     monkeypatch.setattr(Matrix, "read", lambda self, rows, dtype: reads.append(len(rows)) or read(self, rows, dtype))
     model, params = jgdn.load(folder, mesh=mesh)
-    shards = axes.get("fsdp", 1)
-    assert params["embed"].addressable_data(1).shape == (512 // shards, 48) and max(reads) == 512 // shards
+    assert params["embed"].addressable_data(1).shape == (256, 48) and max(reads) == 256
 
     ids, segments = (x[0, :200].reshape(4, 50) for x in (IDS, SEGMENTS))
     batch = ids, ids % 7 > 0, segments
-    placed = jax.device_put(batch, jax.NamedSharding(mesh, jax.P("data"))) if shards == 1 else batch
-    gradients, out = with_gradients(model)(params, *placed)
-    assert_close((gradients, out), with_gradients(loaded[0])(loaded[1], *batch))
-    assert out.logprobs.addressable_data(0).shape == (4 // mesh.size, 49)
+    gradients, out = with_gradients(model)(params, *batch)
+    assert_close((gradients, out), want := with_gradients(loaded[0])(loaded[1], *batch))
+    assert out.logprobs.addressable_data(0).shape == (1, 49)
     for gradient, parameter in zip(jax.tree.leaves(gradients), jax.tree.leaves(params), strict=True):
         assert gradient.sharding.is_equivalent_to(parameter.sharding, parameter.ndim)
+
+    # The caller splits the batch over only one of the axes, and there is no jit around the call.
+    ids, mask, segments = jax.device_put(batch, jax.NamedSharding(mesh, jax.P("data")))
+    logprobs = model.apply({"params": params}, ids, mask, segment_ids=segments, method="logprobs")
+    assert logprobs.addressable_data(0).shape == (2, 49)
+    assert_close(logprobs, want[1].logprobs)
 
 
 @pytest.mark.slow

@@ -7,9 +7,9 @@ import shlex
 import subprocess
 import sys
 
-import jax
 import numpy as np
 import pytest
+from flax.traverse_util import flatten_dict
 
 import jgdn
 from jgdn.train.command import _work_folder
@@ -87,17 +87,19 @@ def test_the_documented_command_survives_a_kill_and_teaches_demo_a_habit_that_is
 
 
 @pytest.mark.slow
-def test_all_weights_train_on_two_devices(tmp_path):
-    base = write_checkpoint(tmp_path / "base", num_hidden_layers=1, full_attention_interval=1)
+@pytest.mark.parametrize("full", [True, False], ids=["all weights", "LoRA over FP8"])
+def test_training_on_two_devices(tmp_path, full):
+    base = write_checkpoint(tmp_path / "base", fp8=not full, num_hidden_layers=1, full_attention_interval=1)
     chat = {"messages": [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Ahoy"}]}
     (tmp_path / "data.jsonl").write_text(f"{json.dumps(chat)}\n" * 6)
-    flags = "--full", "--max-length", 64, "--learning-rate", 1e-2, "--held-out", 0
+    flags = *["--full"] * full, "--max-length", 64, "--learning-rate", 1e-2, "--held-out", 0
     env = os.environ | {"JAX_NUM_CPU_DEVICES": "2"}
     output = finish(start(base, tmp_path / "data.jsonl", tmp_path / "out", *flags, env=env))
     first, *_, last = (float(line.split()[1]) for line in losses(output).values())
     assert len(losses(output)) == 6 and last < first / 2
-    old, new = (jax.tree.leaves(jgdn.load(folder)[1]) for folder in (base, tmp_path / "out"))
-    assert all(np.any(a != b) for a, b in zip(old, new, strict=True))
+    old, new = (flatten_dict(jgdn.load(folder)[1]) for folder in (base, tmp_path / "out"))
+    adapted = {path for path in old if path[0] == "mtp" or path[-1] in ("qkv", "out", "gate_up", "down")}
+    assert {path for path in old if np.any(old[path] != new[path])} == (old.keys() if full else adapted)
 
 
 def test_checkpoints_belong_to_one_run(tmp_path):

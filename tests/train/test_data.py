@@ -9,6 +9,7 @@ from jgdn.checkpoint.locate import DEMO
 from jgdn.text.images import ImageReader
 from jgdn.text.tokenizer import Tokenizer
 from jgdn.train.data import Document, packed, read_chats
+from tests.text.qwen4_files import write_text_files
 
 ASK, REPLY = {"role": "user", "content": "Add them."}, {"role": "assistant", "content": "Done."}
 GOOD = json.dumps({"messages": [ASK, REPLY]})
@@ -51,6 +52,15 @@ def test_a_tool_loop_is_one_document_and_a_rewritten_history_starts_another(read
     assert "RESULT" in tokenizer.decode(first.ids) and first.ids.count(tokenizer.added["<|im_end|>"]) == 5
     assert trained_text(tokenizer, second) == "\n</think>\n\nDone.<|im_end|>"
     assert "Skipped." in tokenizer.decode(second.ids) and "Easy." not in tokenizer.decode(second.ids)
+
+
+def test_qwen4s_format_keeps_a_chat_in_one_document(tmp_path):
+    tokenizer, thought = Tokenizer(write_text_files(tmp_path)), REPLY | {"reasoning_content": "Easy."}
+    (tmp_path / "chats.jsonl").write_text(json.dumps({"messages": [ASK, thought, ASK, REPLY]}))
+    ((document,),) = read_chats(tmp_path / "chats.jsonl", tokenizer, [tokenizer.end_token], 2000)
+    assert trained_text(tokenizer, document) == "Easy.</think>Done.<|im_end|></think>Done.<|im_end|>"
+    prompt = ImageReader().chat(tokenizer, [ASK, thought, ASK], {}).ids
+    assert document.ids[: len(prompt)] == prompt
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
