@@ -78,12 +78,12 @@ class StepCost:
         return next((rates for name, rates in RATES.items() if name in self.device_kind), OTHER_RATES)
 
     def best(self, rows: int, trees: bool) -> Shape:
-        """Trees fill whole tiles of attention's queries. With experts they lose, since each node brings its own."""
+        """Trees fill whole tiles of attention's queries. With experts they seldom win: each node brings its own."""
         tile = max(1, TILE * self.config.num_key_value_heads // self.config.num_attention_heads)
         most = min(MAX_WIDTH, MOST_TREE_TOKENS // rows)
         widths = [*range(tile, most, tile), most]
         shapes = [Shape(passes + 1) for passes in range(1, MOST_PASSES + 1)]
-        if trees and not self.config.num_experts:
+        if trees:
             shapes += [Shape(width, passes) for width in widths for passes in range(2, min(MOST_PASSES + 1, width - 1))]
         return max(shapes, key=lambda s: expected_tokens(s.width - 1, _passes(s)) / self.seconds(rows, s))
 

@@ -48,9 +48,10 @@ def is_long_enough(sizes: memory.Memory, config: ModelConfig, options: Options) 
 
 
 def is_roomy(sizes: memory.Memory, config: ModelConfig, options: Options) -> bool:
-    """Whether the longest context fits, and the recurrent states take no more memory than the KV pages."""
+    """Whether the longest context fits. With many requests, their states must also take less than the KV pages."""
+    is_crowded = sizes.rows > (options.max_num_seqs or SIZES[0][0])
     whole = sizes.max_model_len == (options.max_model_len or config.max_position_embeddings)
-    return whole and sizes.slots * sizes.slot_size <= sizes.pages * sizes.page_size
+    return whole and not (is_crowded and sizes.slots * sizes.slot_size > sizes.pages * sizes.page_size)
 
 
 class Layout(NamedTuple):

@@ -57,7 +57,7 @@ def test_it_opens_as_its_source_does(converted, original):
 def test_it_gives_the_same_tokens(converted, original):
     def tokens(model):
         with Engine(model, max_num_seqs=1, max_model_len=128, warmup=False) as engine:
-            assert engine.num_speculative_tokens == 8
+            assert engine.num_speculative_tokens > 0
             return engine.generate(
                 [{"role": "user", "content": "Hi"}], max_tokens=24, seed=0, ignore_eos=True
             ).token_ids

@@ -34,9 +34,9 @@ def solo(tiny):
 
 @pytest.fixture(scope="session")
 def crowded(tiny):
-    """Four requests at a time, with eight drafts, in pages for 640 tokens."""
+    """Four requests at a time, with trees of drafts, in pages for 640 tokens."""
     with start_optimised(tiny, max_num_seqs=4, num_gpu_blocks_override=10, warmup=True) as engine:
-        assert engine.num_speculative_tokens == 8
+        assert all(bucket.is_tree for bucket in engine._loop.scheduler.buckets)
         yield engine
 
 

@@ -65,7 +65,7 @@ def differing(engine, cases, seed=0, meddle=lambda: None):
     after = engine.stats()
     assert after.preemptions > before.preemptions
     assert after.prefix_cache_hits > before.prefix_cache_hits
-    assert max(run for reply in replies for run in reply.runs) == engine.num_speculative_tokens + 1
+    assert max(run for r in replies for run in r.runs) > max(b.passes for b in engine._loop.scheduler.buckets)
     got = [(reply.ids, [token.logprobs for token in reply.tokens if token.logprobs]) for reply in replies]
     return [case for case, mine in zip(cases, got, strict=True) if mine != (case.ids, case.logprobs)]
 

@@ -23,15 +23,17 @@ from jgdn.model.sharding import make_mesh
 from jgdn.model.vision_config import VisionConfig
 
 
-def fit(shape, gib, stored=None, **options):
+def fit(shape, gib, stored=None, card="H100", **options):
     chosen = Options(**options)
     total, mesh = int(gib * chosen.gpu_memory_utilization * 2**30), make_mesh(chosen.tensor_parallel_size)
-    return MemoryPlanner(Checkpoint(SHAPES[shape], quantized=stored), chosen, mesh, jnp.bfloat16, total).fit()
+    checkpoint = Checkpoint(SHAPES[shape], quantized=stored)
+    return MemoryPlanner(checkpoint, chosen, mesh, jnp.bfloat16, total, device_kind=card, on_kernels=True).fit()
 
 
 def plan_int4_with_images(monkeypatch, shape, gib, **options):
     monkeypatch.setattr(Platform, "available", lambda *_: (int(0.9 * gib * 2**30), True))
-    monkeypatch.setattr(plan, "MemoryPlanner", lambda *arguments: replace(MemoryPlanner(*arguments), cpu=False))
+    card = {"cpu": False, "device_kind": "RTX 4090", "on_kernels": True}
+    monkeypatch.setattr(plan, "MemoryPlanner", lambda *arguments: replace(MemoryPlanner(*arguments), **card))
     checkpoint, tower = Checkpoint(SHAPES[shape]), Tower(replace(SHAPES[shape], vision=VisionConfig()))
     chosen = Options(load_format="dummy", quantization="int4", dtype="bfloat16", **options)
     return plan_with_tower(checkpoint, tower, chosen, MTPDrafter())
@@ -41,30 +43,50 @@ def plan_int4_with_images(monkeypatch, shape, gib, **options):
 @pytest.mark.parametrize("gib", [23.5, 23.93, 23.96])  # the driver keeps some of the card
 def test_24_gib_hold_a_long_prompt_and_its_reply_with_images_too(monkeypatch, shape, gib):
     planned = plan_int4_with_images(monkeypatch, shape, gib)
-    assert planned.sizes.max_model_len >= 32_768 + 50 and planned.shapes.width == 9 and planned.shapes.image_sizes
+    assert planned.sizes.max_model_len >= 32_768 + 50 and planned.shapes.width > 2 and planned.shapes.image_sizes
 
 
 @pytest.mark.parametrize(("shape", "quantization"), [("9B", None), ("27B", "int4"), ("35B-A3B", "int4")])
 def test_24_gib_hold_a_long_context_with_speculation(shape, quantization):
     layout = fit(shape, 24, quantization=quantization)
-    assert layout.sizes.max_model_len >= 32_768 and layout.buckets[0].width == 9 and layout.sizes.rows < 32
+    assert layout.sizes.max_model_len >= 32_768 and layout.buckets[0].width > 2 and layout.sizes.rows < 32
+
+
+def decode_buckets(*arguments, **options):
+    return {bucket.rows: bucket for bucket in fit(*arguments, **options).buckets if not bucket.prefill}
+
+
+def test_few_requests_get_a_tree_and_many_a_short_chain():
+    dense = decode_buckets("27B", 140, "fp8", "NVIDIA H200")
+    assert (dense[1].width, dense[1].is_tree, dense[8].is_tree, max(dense)) == (30, True, False, 128)
+    widths = [bucket.width for bucket in dense.values()]
+    assert widths == sorted(widths, reverse=True) and 2 <= dense[128].width < dense[32].width <= 5
+    assert decode_buckets("35B-A3B", 79, "fp8")[1][3:] == (4, 0)  # each draft brings its own experts
+
+
+def test_a_number_of_drafts_is_a_chain_at_every_load_and_a_table_leaves_other_loads_to_the_engine():
+    assert {bucket[3:] for bucket in fit("27B", 79, "fp8", num_speculative_tokens=5).buckets} == {(6, 0)}
+    by_load = decode_buckets("27B", 79, "fp8", num_speculative_tokens_per_batch_size=[[2, 5, 7], [33, 64, 0]])
+    assert by_load[1].is_tree and by_load[5][3:] == (8, 0) and by_load[64].width == 1
 
 
 def test_a_large_card_keeps_the_full_defaults_and_what_was_asked_for_stands():
     assert fit("27B", 79).buckets[-1][:2] == (2048, 32)
+    sizes = fit("27B", 79, "fp8").sizes  # more requests only while the whole context fits
+    assert (sizes.rows, sizes.max_model_len) == (64, 262_144)
     asked = fit("27B", 24, quantization="int4", max_num_seqs=16, max_num_batched_tokens=1024)
     assert asked.buckets[-1][:2] == (1024, 16) and asked.sizes.max_model_len < 32_768
     assert fit("27B", 24, quantization="int4", max_model_len=4096).sizes.rows > 4
 
 
 def test_experts_get_larger_steps_only_where_that_costs_no_context():
-    assert fit("35B-A3B", 79, "fp8").buckets[-1][:2] == (4096, 32)
+    assert fit("35B-A3B", 79, "fp8").buckets[-1][:2] == (4096, 128)
     assert fit("35B-A3B", 31.4, quantization="int4").buckets[-1][:2] == (2048, 32)
     assert fit("35B-A3B", 79, "fp8", max_num_batched_tokens=512).buckets[-1].tokens == 512
 
 
 def test_an_fp8_cache_holds_twice_the_tokens():
-    wide, narrow = (fit("27B", 79, "fp8", kv_cache_dtype=kind).sizes.pages for kind in ("auto", "fp8"))
+    wide, narrow = (fit("27B", 79, "fp8", kv_cache_dtype=kind, max_num_seqs=32).sizes.pages for kind in ("auto", "fp8"))
     assert narrow // 2 == wide
 
 

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from jgdn import EngineError
+from jgdn.common.sizes import MAX_ACCEPTED
 from tests.checkpoints import END_THINK, THINK, TWO_LAYERS, write_checkpoint
 from tests.engine.conftest import HOT, start, start_optimised
 from tests.engine.driver import assert_all_memory_is_back, on_its_thread, prompt_of, submit
@@ -32,21 +33,22 @@ def compare(engine, plain, prompts, samplings):
             reply = submit(engine, prompt, **sampling, max_tokens=100).wait()
             assert reply.ids == answer(plain, tuple(prompt), **sampling, max_tokens=100)
             runs |= set(reply.runs)
-    assert runs == set(range(1, engine.num_speculative_tokens + 2))
+    bucket = engine._loop.scheduler.buckets[0]
+    assert runs >= set(range(1, bucket.passes + 2)) and max(runs) <= min(bucket.width, MAX_ACCEPTED)
 
 
-@pytest.mark.parametrize("drafts", [1, 4, 8])
+@pytest.mark.parametrize("drafts", [1, 8, None])
 def test_random_weights(tiny, solo, crowded, drafts):
-    engine = crowded if drafts == 8 else start(tiny, num_speculative_tokens=drafts, max_num_seqs=1)
+    engine = crowded if drafts is None else start(tiny, num_speculative_tokens=drafts, max_num_seqs=1)
     samplings = [{"temperature": 0, "ignore_eos": True}, HOT | {"seed": 1}, HOT | {"seed": -5}]
     compare(engine, solo, [prompt_of(length) for length in (1, 20, 150)], samplings)
 
 
 @pytest.mark.parametrize(
-    "drafts", [pytest.param(1, marks=pytest.mark.slow), pytest.param(4, marks=pytest.mark.slow), 8]
+    "drafts", [pytest.param(1, marks=pytest.mark.slow), pytest.param(4, marks=pytest.mark.slow), None]
 )
 def test_demo(demo, demo_solo, drafts):
-    engine = demo if drafts == 8 else start("demo", num_speculative_tokens=drafts, max_num_seqs=1, max_model_len=512)
+    engine = demo if drafts is None else start("demo", num_speculative_tokens=drafts, max_num_seqs=1, max_model_len=512)
     samplings = [{"temperature": 0, "ignore_eos": True}, {"temperature": 0.7, "seed": 1, "ignore_eos": True}]
     compare(engine, demo_solo, [engine.tokenizer.encode(text) for text in CODE], samplings)
 
@@ -73,6 +75,18 @@ def test_drafts_are_drawn_under_the_rows_penalties(crowded, solo, penalty):
     free, penalised = crowded.generate([1], **sampling), crowded.generate([1], **sampling, **penalty)
     assert penalised.token_ids[:80] == solo.generate([1], **sampling | {"max_tokens": 80}, **penalty).token_ids
     assert penalised.token_ids != free.token_ids and penalised.tokens_per_step > 0.92 * free.tokens_per_step
+
+
+def test_a_copy_is_drafted_further_than_the_head_reaches(crowded, solo):
+    """Random weights copy nothing, so the reply itself is the prediction. Cold, the head is seldom right."""
+    sampling = {"temperature": 0.3, "seed": 0, "max_tokens": 200, "allowed_token_ids": range(97, 123)}
+    plain = solo.generate([1], **sampling)
+    unaided = crowded.generate([1], **sampling)
+    predicted = submit(crowded, [1], **sampling, prediction=plain.text).wait()
+    assert predicted.ids == unaided.token_ids == plain.token_ids
+    assert max(predicted.runs) == MAX_ACCEPTED and len(predicted.runs) < unaided.usage.steps / 2
+    assert crowded.generate([1], **sampling).usage.steps == unaided.usage.steps  # the next finds nothing of it
+    assert crowded.generate([1], **sampling, prediction="wrong " * 9999).token_ids == plain.token_ids
 
 
 def test_logits_that_are_not_finite_end_their_own_request_with_an_error(crowded, solo):

@@ -6,8 +6,8 @@ import threading
 import jax
 import pytest
 
-from tests.checkpoints import IM_START
-from tests.engine.conftest import HOT
+from tests.checkpoints import IM_START, TWO_LAYERS, write_checkpoint
+from tests.engine.conftest import HOT, PLAIN, start
 from tests.engine.driver import (
     assert_all_memory_is_back,
     before_each_plan,
@@ -46,6 +46,19 @@ def random_request(rng, history):
 
 @pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in (1, 2, 3))])
 def test_random_traffic(crowded, solo, seed):
+    send_random_traffic(crowded, solo, seed)
+
+
+@pytest.mark.slow
+def test_random_traffic_on_experts_with_trees_and_chains_in_turn(tmp_path):
+    folder = write_checkpoint(tmp_path, moe=True, **TWO_LAYERS)
+    options = {"max_num_seqs": 4, "num_gpu_blocks_override": 10, "num_speculative_tokens_per_batch_size": [[3, 4, 8]]}
+    with start(folder, **PLAIN) as solo, start(folder, warmup=True, **options) as engine:
+        assert [b.is_tree for b in engine._loop.scheduler.buckets if not b.prefill] == [True, True, False]
+        send_random_traffic(engine, solo, seed=0)
+
+
+def send_random_traffic(crowded, solo, seed):
     rng, poison, before = random.Random(seed), poisoner(crowded), crowded.stats()
     sent, cancelled, compiled, done = [], set(), [], threading.Event()
     assert_all_memory_is_back(crowded)  # what earlier tests left cached would change the schedule
@@ -78,7 +91,7 @@ def test_random_traffic(crowded, solo, seed):
     after = crowded.stats()
     assert compiled == [] and after.compilations_after_ready == 0
     assert cancelled and after.preemptions > before.preemptions and after.prefix_cache_hits > before.prefix_cache_hits
-    assert {run for *_, reply in sent for run in reply.runs} == set(range(1, 10))
+    assert {run for *_, reply in sent for run in reply.runs} >= set(range(1, 10))
     assert_all_memory_is_back(crowded)
     for prompt, sampling, reply in sent:
         alone = solo.generate(prompt, **sampling)
@@ -121,7 +134,7 @@ def test_streams_move_while_a_long_prompt_is_read_and_dead_rows_spare_slot_and_p
 
     first = on_its_thread(crowded, begin).wait()
     assert first.ids == solo.generate(prompt_of(9), **sampling).token_ids
-    assert steps_at_first_token == [6]  # 400 tokens take seven chunks of 64, and the stream moved beside each
+    assert steps_at_first_token == [3]  # 400 tokens take four chunks of 128, and the stream moved beside each
 
 
 def test_finish_cancel_and_admit_in_one_step(crowded, solo):
@@ -166,6 +179,6 @@ def test_every_accepted_length_crosses_a_page_boundary_and_the_last_step_may_hav
                 crossing.add(run)
             position += run
         ends_bare |= reply.runs[-1] == 1 and 1 < reply.runs[-2] < 9
-        if len(crossing) == 9 and ends_bare:
+        if crossing >= set(range(1, 10)) and ends_bare:
             return
     pytest.fail(f"only runs of {crossing} crossed")
