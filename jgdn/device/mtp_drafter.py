@@ -6,7 +6,6 @@ likeliest nodes of the last level, and each of them offers a few children. A cha
 
 from dataclasses import dataclass
 from functools import partial
-from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import jax
@@ -78,7 +77,7 @@ class MTPDrafter(Drafter):
 
         size, children = beam_shape(bucket)
         lane, shape = jnp.arange(size), (bucket.rows, size)
-        rows = SimpleNamespace(**{name: jnp.repeat(x, size, axis=0) for name, x in vars(step.rows).items()})
+        rows = step.rows if size == 1 else jax.tree.map(lambda x: jnp.repeat(x, size, axis=0), step.rows)
 
         def grow(beam: Beam, depth: Any) -> tuple[Beam, Candidates]:
             """The children of the beam's nodes, and the likeliest of those as the next beam."""

@@ -1,11 +1,13 @@
 """Where each row's tokens lie in a step's buffer: the host's table and the device's progress, put together."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from functools import partial
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from flax import struct
 from jax import lax
 
 from jgdn.common.sizes import round_up
@@ -19,6 +21,16 @@ from jgdn.pallas.tree import TreeRows
 Rows = Any  # the fields of `table.ROW`, each an array over R
 
 
+@jax.tree_util.register_pytree_node_class
+class _Rows(SimpleNamespace):
+    def tree_flatten(self) -> tuple[Any, tuple[str, ...]]:
+        return vars(self).values(), tuple(vars(self))
+
+    @classmethod
+    def tree_unflatten(cls, names: tuple[str, ...], fields: Any) -> "_Rows":
+        return cls(**dict(zip(names, fields, strict=True)))
+
+
 class Verified(NamedTuple):
     """What the model's forward pass gives."""
 
@@ -30,7 +42,7 @@ class Verified(NamedTuple):
 
 def read_rows(words: jax.Array) -> Rows:
     """From i32[R, words in a row]."""
-    rows = SimpleNamespace()
+    rows = _Rows()
     for name, (kind, offset, *_) in dict(ROW.fields or {}).items():
         field = words[:, offset // 4 : (offset + kind.itemsize) // 4].reshape(-1, *kind.shape)
         setattr(rows, name, lax.bitcast_convert_type(field, kind.base))
@@ -77,12 +89,11 @@ def last_accepted(values: jax.Array, accepted: jax.Array) -> jax.Array:
     return jnp.take_along_axis(values, jnp.maximum(accepted - 1, 0)[:, None], axis=1)[:, 0]
 
 
-@dataclass(frozen=True)
-class Packed:
+class Packed(struct.PyTreeNode):
     """One step's inputs, unpacked on the device."""
 
-    layout: CacheLayout
-    bucket: Bucket
+    layout: CacheLayout = struct.field(pytree_node=False)
+    bucket: Bucket = struct.field(pytree_node=False)
     words: jax.Array  # i32[R, words in a row]
     rows: Rows
     before: Progress  # by row, as the step begins
@@ -93,6 +104,7 @@ class Packed:
     batch: ForwardBatch
 
     @classmethod
+    @partial(jax.jit, static_argnums=(0, 1, 2), inline=True)  # a bucket's programs share one trace
     def of(cls, layout: CacheLayout, bucket: Bucket, cache: Cache, table: jax.Array, tables: jax.Array) -> "Packed":
         words, prompt, following, owner, snapshot, shift = jnp.split(table, Table.cuts(bucket))
         config, words = layout.config, words.reshape(bucket.rows, -1)

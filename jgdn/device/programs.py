@@ -140,13 +140,14 @@ def programs(shapes: Shapes) -> dict[tuple[Any, ...], Program]:
         found.append(
             Program(("draft_weights",), derive, (only_layers(shapes.params),), shardings(shapes.draft_weights))
         )
-    for bucket in reversed(shapes.buckets):
+    # What takes longest comes first, or the other cores would wait for it at the end.
+    for bucket in sorted(reversed(shapes.buckets), key=lambda bucket: not bucket.is_tree):
         found += _steps(shapes, bucket, cache)
+    if shapes.tower:
+        found += _images(shapes, cache)
     for bucket in {(b.rows, b.width): b for b in sorted(shapes.buckets, key=lambda b: b.is_tree)}.values():
         found += _samplers(shapes, bucket, cache)
     found += _transfers(shapes, cache)
-    if shapes.tower:
-        found += _images(shapes, cache)
     # A segment has the kernels of its bucket's `forward`. Compiled after it, it finds them already lowered.
     found.sort(key=lambda program: program.key[0] == "segment")
     return {program.key[:1] if not program.arguments else program.key: program for program in found}

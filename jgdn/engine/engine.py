@@ -5,6 +5,7 @@ import contextlib
 import os
 import weakref
 from collections.abc import AsyncGenerator, Callable, Generator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
@@ -50,14 +51,13 @@ class Engine:
         )
         self.config = checkpoint.config
         defaults, max_new_tokens = _sampling_defaults(checkpoint, chosen)
-        self.tokenizer = Tokenizer(checkpoint.folder, chosen.chat_template)
-        ends = {*checkpoint.end_tokens, self.tokenizer.end_token}
-        self.end_tokens = tuple(sorted(token for token in ends if token is not None))
-        if len(self.end_tokens) > MAX_END_TOKENS:
-            raise EngineError(f"The checkpoint has {len(self.end_tokens)} end tokens, over {MAX_END_TOKENS}.")
-        found = chosen_tower(checkpoint, chosen)
-        tower = None if isinstance(found, str) else found
-        self._loop, self._memory = start(checkpoint, tower, chosen, drafter, self.tokenizer.message_start)
+        with ThreadPoolExecutor(1, "jgdn-tokenizer") as beside:  # it takes seconds, as does starting the device
+            loading = beside.submit(_load_tokenizer, checkpoint, chosen)
+            found = chosen_tower(checkpoint, chosen)
+            tower = None if isinstance(found, str) else found
+            self._loop, self._memory = start(checkpoint, tower, chosen, drafter, loading)
+        self.tokenizer = loading.result()
+        self.end_tokens = _end_tokens(checkpoint, self.tokenizer)
         self._close = weakref.finalize(self, self._loop.close)
         self._weights = Weights(checkpoint, chosen, self._loop.runner, self._loop.scheduler)
         vision = self._loop.runner.shapes.config.vision or str(found)
@@ -184,6 +184,17 @@ class Engine:
                 self._paused = self._loop.runner.unavailable_reason
 
         self._loop.when_idle(run)
+
+
+def _end_tokens(checkpoint: Checkpoint, tokenizer: Tokenizer) -> tuple[int, ...]:
+    return tuple(sorted(token for token in {*checkpoint.end_tokens, tokenizer.end_token} if token is not None))
+
+
+def _load_tokenizer(checkpoint: Checkpoint, options: Options) -> Tokenizer:
+    tokenizer = Tokenizer(checkpoint.folder, options.chat_template)
+    if (count := len(_end_tokens(checkpoint, tokenizer))) > MAX_END_TOKENS:
+        raise EngineError(f"The checkpoint has {count} end tokens, over {MAX_END_TOKENS}.")
+    return tokenizer
 
 
 def _progress(replies: int, wanted: bool | None) -> Any:

@@ -6,6 +6,7 @@ import inspect
 import logging
 import sys
 from collections.abc import Iterator
+from concurrent.futures import Future
 from dataclasses import replace
 from functools import partial
 
@@ -32,6 +33,7 @@ from jgdn.schedule.images import TowerCost
 from jgdn.schedule.pool import Pool
 from jgdn.schedule.prefix_cache import PrefixCache
 from jgdn.schedule.scheduler import Scheduler
+from jgdn.text.tokenizer import Tokenizer
 
 log = logging.getLogger("jgdn")
 SELDOM = 50_000  # new objects between two collections
@@ -69,8 +71,9 @@ def _collecting_seldom() -> Iterator[None]:
 
 @_collecting_seldom()
 def start(
-    checkpoint: Checkpoint, tower: Tower | None, options: Options, drafter: Drafter | None, message_start: int | None
+    checkpoint: Checkpoint, tower: Tower | None, options: Options, drafter: Drafter | None, tokenizer: Future[Tokenizer]
 ) -> tuple[Loop, memory.Memory]:
+    """The `tokenizer` is loaded meanwhile. Any error in it is raised before the weights are read."""
     drafter = drafter or MTPDrafter(options.draft_vocab_size)
     planned = plan_with_tower(checkpoint, tower, options, drafter) if tower else plan(checkpoint, options, drafter)
     announce(planned, checkpoint, options)
@@ -86,6 +89,7 @@ def start(
         early = [*segments, *((name, bucket) for bucket in first for name in ("forward", "finish"))] if card else []
         runner.compile("empty_cache")
         compiling = runner.compile_all() if options.warmup else [runner.compile(*key) for key in early]
+        message_start = tokenizer.result().message_start
         runner.fill(lambda: checkpoint.load(dtype, options.quantization, mesh, mtp=shapes.drafter.USES_MTP))
         if tower:
             runner.fill_tower(partial(tower.load, dtype))

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jgdn.common.sizes import BLOCK
 from jgdn.pallas.activation import Activation
 from jgdn.pallas.common import norm as common
+from jgdn.pallas.common.groups import token_tile
 from jgdn.pallas.noise import Noise
 from jgdn.pallas.op import ROUNDED, Example, Op, on_every_card, random_like
 
@@ -66,11 +67,17 @@ def _gated_norm_example(noise: Noise, o: Any, qkvz: Any, weight: Any, owner: Any
     return Example((*random_like(noise, o, qkvz, weight), owner, out.random(noise)))
 
 
+def _gate_variant(o: Any, gates: Any, *_: Any) -> tuple[int, ...]:
+    """The number of tokens changes only the tile and the grid."""
+    return o.shape[1], gates.shape[1], token_tile(o.shape)
+
+
 add_norm = Op(
     "add_norm",
     add_norm_reference,
     on_every_card(common.add_norm, common.add_norm_needs),
     ROUNDED,
+    variant=lambda x, *_: (x.shape[::2], x.dtype),  # each token has a block of its own
 )
 gated_norm = Op(
     "gated_norm",
@@ -78,16 +85,19 @@ gated_norm = Op(
     on_every_card(common.gated_norm, common.gated_norm_needs),
     ROUNDED,
     _gated_norm_example,
+    _gate_variant,
 )
 gated_heads = Op(
     "gated_heads",
     gated_heads_reference,
     on_every_card(common.gated_heads, common.gated_norm_needs),
     ROUNDED,
+    variant=_gate_variant,
 )
 gated_output = Op(
     "gated_output",
     gated_output_reference,
     on_every_card(common.gated_output, common.gated_output_needs),
     ROUNDED,
+    variant=_gate_variant,
 )

@@ -75,9 +75,14 @@ def store_group(x: jax.Array, out: Activation, tokens: Any, group: jax.Array) ->
         out.fp8[tokens, columns], out.scale[group, tokens] = round_groups(x)
 
 
+def token_tile(shape: tuple[int, ...]) -> int:
+    """The tokens that one block takes, for an activation of this shape."""
+    return math.gcd(shape[0], 32) if shape[0] > 128 and shape[1] > 8 * GROUP else 8
+
+
 def _over_groups(visit: Callable[..., None], shape: tuple[int, ...], name: str, out_type: Any = ()) -> Any:
     """A kernel that calls `visit(tokens, group, *refs)` for each piece of an activation of this shape."""
-    tile = math.gcd(shape[0], 32) if shape[0] > 128 and shape[1] > 8 * GROUP else 8
+    tile = token_tile(shape)
     return launching.kernel(
         lambda *refs: visit(pl.ds(jax.lax.axis_index("tokens") * tile, tile), jax.lax.axis_index("group"), *refs),
         brief=True,
