@@ -22,6 +22,7 @@ from jgdn.pallas.linear import linear, output_projection
 from jgdn.pallas.move_lines import move_lines
 from jgdn.pallas.norm import gated_output
 from jgdn.pallas.pages import Pages
+from jgdn.pallas.rows import DecodeRows
 from jgdn.pallas.sequences import attention_sequences
 
 Passes = tuple[tuple[jax.Array, jax.Array], ...]  # keys and values [B, length, H, d] of each pass over the sequences
@@ -64,6 +65,18 @@ class GatedAttention(Mixer):
         else:
             o, cache = self._step(qkv, cache, batch, self._attend)
         return self._output(o, qkv), cache
+
+    def for_last_tokens(
+        self, x: Activation, pages: Pages, batch: ForwardBatch, last: jax.Array, rows: DecodeRows
+    ) -> tuple[jax.Array, Pages]:
+        """Caches every token, but gives the output of only the `last`, which are also these `rows`."""
+
+        def attend(q: jax.Array, pages: Pages, batch: ForwardBatch) -> jax.Array:
+            return self.run(attention_decode, q[last], pages, batch.tables, rows)
+
+        qkv = self.run(linear, x, self.qkv)
+        o, pages = self._step(qkv, pages, batch, attend)
+        return self._output(o, qkv[last]), pages
 
     def _output(self, o: jax.Array, qkv: jax.Array) -> jax.Array:
         gated = self.run(gated_output, o, qkv, head_dim=self.config.head_dim, fp8=self.out.takes_fp8)

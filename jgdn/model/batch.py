@@ -62,6 +62,12 @@ class ForwardBatch(struct.PyTreeNode):
     def places(self) -> Places:
         return Places.of(self.decode, self.prefill, self.row, self.position, self.live)
 
+    def alone(self, token: jax.Array) -> tuple[DecodeRows, jax.Array]:
+        """Row r's `token[r]` as a decode row of one, and whether each is live. Entries past the last row are not."""
+        live, rows = self.live[token] & (self.row[token] == jnp.arange(len(token))), len(self.tables)
+        count = live[:rows].astype(jnp.int32)
+        return DecodeRows(count - 1, self.position[token[:rows]], count, 0 * count, 0 * count, 1), live
+
     @classmethod
     def of(
         cls,

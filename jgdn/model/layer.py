@@ -61,7 +61,7 @@ class Layer(Part):
         batch: ForwardBatch | Sequences,
         keep: jax.Array | None = None,
     ) -> tuple[jax.Array, jax.Array, Any]:
-        """With `keep`, only those tokens go on past the mixer."""
+        """With `keep`, which has a token of each row, only those go on past the mixer."""
         c, (mixer, mlp) = self.config, self.blocks
 
         def norm(x: jax.Array, residual: jax.Array, weight: jax.Array, first: Weight, is_sole_reader: bool) -> Any:
@@ -72,10 +72,15 @@ class Layer(Part):
             return self.run(add_norm, x, residual, weight, eps=c.rms_norm_eps, **forms)
 
         normed, residual = norm(x, residual, self.input_norm, getattr(mixer, mixer.INPUT), not mixer.READS_BFLOAT16)
-        x, cache = mixer(normed, cache, batch)
-        live = batch.live if isinstance(batch, ForwardBatch) else None
-        if keep is not None and live is not None:
-            x, residual, live = x[:, keep], residual[keep], live[keep]
+        if keep is None or isinstance(batch, Sequences):
+            x, cache = mixer(normed, cache, batch)
+            live = batch.live if isinstance(batch, ForwardBatch) else None
+        elif batch.prefill is None:
+            x, cache = mixer(normed, cache, batch)
+            x, residual, live = x[:, keep], residual[keep], batch.live[keep]
+        else:  # of a prompt's other tokens, only the keys and values are needed
+            (rows, live), residual = batch.alone(keep), residual[keep]
+            x, cache = mixer.for_last_tokens(normed, cache, batch, keep, rows)
         x = self.all_reduce(x)
         normed, residual = norm(x, residual, self.post_norm, mlp.gate_up, not c.num_experts)
         return self.all_reduce(mlp(normed, live)), residual, cache
