@@ -1,6 +1,7 @@
 """Compiles programs side by side, and checks every kernel in one against its reference before it is used."""
 
 import logging
+import os
 import threading
 from collections.abc import Callable, Hashable, Mapping
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
@@ -35,10 +36,19 @@ GPU_OPTIONS: dict[str, Any] = {
     # This pass counts a pool that is updated in place several times over, and warns that it cannot fit.
     "xla_disable_hlo_passes": "rematerialization",
 }
-# XLA's own list of what a CUDA graph may hold, and loops. Otherwise the host is asked after each turn whether to go on.
-_WITH_LOOPS = {
-    "xla_gpu_enable_command_buffer": "CONDITIONAL,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,DYNAMIC_SLICE_FUSION,FUSION,WHILE"
-}
+_CAPTURED = "xla_gpu_enable_command_buffer"
+
+
+def graph_options(devices: int, is_loop: bool) -> dict[str, str]:
+    """What a CUDA graph may hold, where XLA's own list would cut a step into pieces. The user's XLA_FLAGS come first.
+
+    Without loops, the host is asked after each turn whether to go on. But CUDA takes only some kinds of work in the
+    body of a loop or a branch, and NCCL may record others, so a graph with collectives has neither.
+    """
+    if _CAPTURED in os.environ.get("XLA_FLAGS", "") or (devices == 1 and not is_loop):
+        return {}
+    more = "COLLECTIVES" if devices > 1 else "CONDITIONAL,WHILE"
+    return {_CAPTURED: f"CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,DYNAMIC_SLICE_FUSION,FUSION,{more}"}
 
 
 class Program(NamedTuple):
@@ -112,7 +122,9 @@ class Compiler:
         if found := self._store and self._store.load(identity):
             self._report(found[1])
             return found[0]
-        options = self._options | (_WITH_LOOPS if program.is_loop and self._card and self._on_gpu else {})
+        options = self._options | (
+            graph_options(self._mesh.size, program.is_loop) if self._card and self._on_gpu else {}
+        )
         while True:
             kernels = Kernels(self._card, self._failed)
             lowered = self._lower(program, kernels)

@@ -93,14 +93,18 @@ def lower(file):
 
 
 def absent_device(card):
-    """One that programs can be compiled for."""
+    return absent_devices(card, 1)[0]
+
+
+def absent_devices(card, count):
+    """Some that programs can be compiled for."""
     target = f"""platform_name: "CUDA" dnn_version_info {{ major: 9 }} gpu_device_info {{
         cuda_compute_capability {{ major: {card // 10} minor: {card % 10}
             feature_extension: {"ACCELERATED_FEATURES" if card >= 90 else "NONE"} }}
         shared_memory_per_block_optin: {SHARED_BYTES} device_memory_size: {24 << 30}
         threads_per_warp: 32 threads_per_block_limit: 1024 threads_per_core_limit: 1536 core_count: 80
         block_dim_limit_x: 2147483647 block_dim_limit_y: 65535 block_dim_limit_z: 65535 }}"""
-    return topologies.get_topology_desc("", "cuda", target_config=target, topology="1x1x1").devices[0]
+    return topologies.get_topology_desc("", "cuda", target_config=target, topology=f"1x1x{count}").devices
 
 
 def compiled_for(device, function, *arguments):
