@@ -3,6 +3,7 @@
 In a tree of drafts it sees only its ancestors and itself among those from the root on.
 """
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -37,14 +38,14 @@ def attention_decode_reference(q: jax.Array, pages: Pages, tables: jax.Array, ro
 
 
 def attention_prefill_reference(
-    q: jax.Array, pages: Pages, tables: jax.Array, rows: PrefillRows, out: jax.Array, one_by_one: bool = False
+    q: jax.Array, pages: Pages, tables: jax.Array, rows: PrefillRows, out: jax.Array
 ) -> jax.Array:
     """q [T, Hq*d], tables i32[R, max_pages] -> `out` with the rows' blocks replaced."""
     owned = rows.owner >= 0
     row = jnp.maximum(rows.owner, 0)
     offset = jnp.arange(row.shape[0]) * BLOCK - rows.start[row]
     count = jnp.where(owned, jnp.clip(rows.length[row] - offset, 0, BLOCK), 0)
-    o = _attend(q.reshape(-1, BLOCK, q.shape[1]), pages, tables[row], rows.position[row] + offset, count, one_by_one)
+    o = _attend(q.reshape(-1, BLOCK, q.shape[1]), pages, tables[row], rows.position[row] + offset, count)
     return jnp.where(jnp.repeat(owned, BLOCK)[:, None], o.reshape(q.shape), out)
 
 
@@ -54,7 +55,6 @@ def _attend(
     tables: jax.Array,
     position: jax.Array,
     count: jax.Array,
-    one_by_one: bool = False,
     tree: Any = None,  # each run's root, and the nodes that each query sees
 ) -> jax.Array:
     """Run n of `q` [N, Q, Hq*d] holds `count[n]` live queries from `position[n]` on, over `tables[n]`.
@@ -62,7 +62,7 @@ def _attend(
     A CPU always takes the runs one by one, so that each costs its own length.
     """
     runs = (q, tables, position, count, tree)
-    if one_by_one or jax.default_backend() == "cpu":
+    if jax.default_backend() == "cpu":
         return jax.lax.map(lambda run: _attend_run(pages, 256, *run), runs)
     return jax.vmap(partial(_attend_run, pages, 1024))(*runs)
 
@@ -70,16 +70,40 @@ def _attend(
 def _attend_run(
     pages: Pages, keys_per_pass: int, q: jax.Array, tables: jax.Array, position: jax.Array, count: jax.Array, tree: Any
 ) -> jax.Array:
-    """Online softmax over as many groups of pages as the run's length needs."""
+    tokens = q.shape[0]
+    heads = scaled_heads(q, jnp.arange(tokens) < count, pages)
+
+    def is_seen(at: jax.Array) -> jax.Array:
+        if tree is None:
+            return at <= (position + jnp.arange(tokens))[:, None]
+        return flash.is_visible(at - tree[0], tree[1][:, None])
+
+    zero, length = jnp.zeros_like(heads[..., :1]), jnp.where(count > 0, position + count, 0)
+    start = (zero - jnp.inf, zero, jnp.zeros_like(heads))
+    _, total, weighted = add_pages(start, heads, pages, tables, length, is_seen, keys_per_pass)
+    o = weighted / jnp.where(length > 0, total, 1)
+    return o.transpose(2, 0, 1, 3).reshape(q.shape).astype(q.dtype)
+
+
+def scaled_heads(q: jax.Array, live: jax.Array, pages: Pages) -> jax.Array:
+    """q [Q, Hq*d] -> f32[Hkv, G, Q, d]"""
+    heads = jnp.where(live[:, None], q, 0).astype(jnp.float32).reshape(len(q), pages.heads, -1, pages.head_dim)
+    return (heads * pages.head_dim**-0.5).transpose(1, 2, 0, 3)
+
+
+def add_pages(
+    start: tuple[jax.Array, ...],
+    heads: jax.Array,
+    pages: Pages,
+    tables: jax.Array,
+    length: jax.Array,
+    is_seen: Callable[[jax.Array], jax.Array],
+    keys_per_pass: int,
+) -> tuple[jax.Array, ...]:
+    """Online softmax (peak, total, weighted) over as many groups of pages as `length` keys need."""
     kv_heads, page_size, d = pages.data.shape[3:]
     group = max(keys_per_pass // page_size, 1)
     keys = group * page_size
-    length = jnp.where(count > 0, position + count, 0)
-    tokens = q.shape[0]
-    live = jnp.arange(tokens) < count
-    heads = jnp.where(live[:, None], q, 0).astype(jnp.float32).reshape(tokens, kv_heads, -1, d) * d**-0.5
-    heads = heads.transpose(1, 2, 0, 3)  # [Hkv, G, Q, d]
-    last_seen = position + jnp.arange(tokens)
 
     def add_group(i: jax.Array, carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
         peak, total, weighted = carry
@@ -87,19 +111,13 @@ def _attend_run(
         at = i * keys + jnp.arange(keys)
         kv = pages.data[pages.layer[0], ids].transpose(1, 2, 0, 3, 4).reshape(2, kv_heads, keys, d)
         k, v = jnp.where((at < length)[:, None], pages.values(kv), 0)
-        scores = jnp.einsum("hgqd,hkd->hgqk", heads, k, precision=_EXACT)
-        seen = at <= last_seen[:, None] if tree is None else flash.is_visible(at - tree[0], tree[1][:, None])
-        scores = jnp.where(seen, scores, -jnp.inf)
-        new_peak = jnp.maximum(peak, scores.max(-1, keepdims=True))  # finite: every query sees position 0
+        scores = jnp.where(is_seen(at), jnp.einsum("hgqd,hkd->hgqk", heads, k, precision=_EXACT), -jnp.inf)
+        new_peak = jnp.maximum(peak, scores.max(-1, keepdims=True))  # finite: every query has seen a key by now
         weights, fade = jnp.exp(scores - new_peak), jnp.exp(peak - new_peak)
         weighted = fade * weighted + jnp.einsum("hgqk,hkd->hgqd", weights, v, precision=_EXACT)
         return new_peak, fade * total + weights.sum(-1, keepdims=True), weighted
 
-    zero = jnp.zeros_like(heads[..., :1])
-    start = (zero - jnp.inf, zero, jnp.zeros_like(heads))
-    _, total, weighted = jax.lax.fori_loop(0, (length + keys - 1) // keys, add_group, start)
-    o = weighted / jnp.where(length > 0, total, 1)
-    return o.transpose(2, 0, 1, 3).reshape(q.shape).astype(q.dtype)
+    return jax.lax.fori_loop(0, (length + keys - 1) // keys, add_group, start)
 
 
 def _decode_example(noise: Noise, q: Any, pages: Pages, tables: Any, rows: DecodeRows) -> Example:

@@ -13,10 +13,12 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jgdn.common.sizes import BLOCK, round_up
+from jgdn.common.sizes import round_up
 from jgdn.pallas import attention, experts, kv_write, linear, ngrams, norm, portable, streams
 from jgdn.pallas.activation import Activation
 from jgdn.pallas.common import flash
+from jgdn.pallas.common.fixed_splits import NEAR
+from jgdn.pallas.common.near_keys import NearKeys
 from jgdn.pallas.hopper import CARDS
 from jgdn.pallas.hopper import deterministic as hopper
 from jgdn.pallas.hopper.experts import experts_needs as hopper_experts_needs
@@ -115,16 +117,39 @@ def _index_heads(qk: jax.Array, cos: Any, sin: Any, group: Any, norms: Any, eps:
     return in_tiles(partial(index_heads, norms=norms, eps=eps), qk, cos, sin, group)
 
 
+def _attend(q: jax.Array, pages: Pages, tables: jax.Array, near: NearKeys) -> jax.Array:
+    """A query's near keys, gathered by index, and then its far ones. The tokens of a tile are of one row."""
+
+    def tile(q: jax.Array, row: jax.Array, position: jax.Array, ids: jax.Array, places: jax.Array) -> jax.Array:
+        heads, exists = attention.scaled_heads(q, position >= 0, pages), jnp.arange(1 - NEAR, 1) >= -position[:, None]
+        kv = pages.values(pages.data[pages.layer[0], ids, :, :, places % pages.page_size])
+        k, v = jnp.where(exists[..., None, None, None], kv, 0).transpose(2, 3, 0, 1, 4)
+        scores = jnp.where(exists, jnp.einsum("hgqd,hqkd->hgqk", heads, k, precision="highest"), flash.NO_SCORE)
+        peak = scores.max(-1, keepdims=True)
+        weights = jnp.exp(scores - peak)
+        start = peak, weights.sum(-1, keepdims=True), jnp.einsum("hgqk,hqkd->hgqd", weights, v, precision="highest")
+        far = position[:, None] + 1 - NEAR
+        _, total, weighted = attention.add_pages(
+            start, heads, pages, tables[row[0]], far.max(), lambda at: at < far, 256
+        )
+        return (weighted / total).transpose(2, 0, 1, 3).reshape(q.shape).astype(q.dtype)
+
+    return in_tiles(tile, q, near.row, near.position, near.pages(tables, pages.page_size), near.places)
+
+
 def _attention_decode(q: jax.Array, pages: Pages, tables: jax.Array, rows: DecodeRows) -> jax.Array:
-    """Each row as a prefill chunk, with a block to itself."""
+    """Each row has whole tiles to itself."""
     count, width = len(tables), rows.width
-    index, length, none = jnp.arange(count), jnp.where(rows.slot >= 0, rows.count, 0), jnp.full(count, -1)
-    chunks = PrefillRows(index * BLOCK, length, rows.position, none, none, jnp.where(length > 0, index, -1), none)
-    blocks = jnp.pad(q[: count * width].reshape(count, width, -1), ((0, 0), (0, BLOCK - width), (0, 0)))
-    blocks = blocks.reshape(count * BLOCK, -1)
-    o = attention.attention_prefill_reference(blocks, pages, tables, chunks, jnp.zeros_like(blocks), one_by_one=True)
-    o = o.reshape(count, BLOCK, -1)[:, :width].reshape(count * width, -1)
+    row, node = jnp.divmod(jnp.arange(count * round_up(width, TILE)), round_up(width, TILE))
+    token = row * width + jnp.minimum(node, width - 1)
+    o = _attend(q[token], pages, tables, jax.tree.map(lambda x: x[token], NearKeys.of_decode(rows)))
+    o = o.reshape(count, -1, q.shape[1])[:, :width].reshape(count * width, -1)
     return jnp.pad(o, ((0, len(q) - len(o)), (0, 0)))
+
+
+def _attention_prefill(q: jax.Array, pages: Pages, tables: jax.Array, rows: PrefillRows, out: jax.Array) -> jax.Array:
+    near = NearKeys.of_prefill(rows)
+    return jnp.where(near.position[:, None] >= 0, _attend(q, pages, tables, near), out)
 
 
 def _matmul_twin(op: Op, on_hopper: Any, on_any: Any, *, parts: int = 1, out_axis: int = 0) -> Op:
@@ -160,6 +185,14 @@ TWINS = {
             ),
         ),
         _twin(
+            attention.attention_prefill,
+            reference=_attention_prefill,
+            candidates=(
+                Candidate(hopper.attention_prefill, CARDS, flash.attention_needs),
+                Candidate(any_card.attention_prefill, portable.CARDS, flash.attention_needs),
+            ),
+        ),
+        _twin(
             experts.experts,
             reference=_experts,
             candidates=(
@@ -174,6 +207,5 @@ TWINS = {
         _twin(norm.add_norm, reference=_add_norm),
         _twin(norm.gated_heads, reference=_gated_heads),
         _twin(kv_write.kv_write, reference=_kv_write),
-        _twin(attention.attention_prefill, reference=partial(attention.attention_prefill_reference, one_by_one=True)),
     )
 }

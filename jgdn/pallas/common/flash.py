@@ -80,6 +80,10 @@ class Softmax(NamedTuple):
         peak, total, fade, weights = self.tally(scores, query_offset, lines)
         return Softmax(peak, total, self.weighted * per_row(fade, HEAD)), weights.astype(jnp.bfloat16)
 
+    def mass(self) -> jax.Array:
+        """The log2 of the denominator."""
+        return self.peak + jnp.log2(self.total)
+
     def output(self) -> jax.Array:
         return (self.weighted * per_row(1 / self.total, HEAD)).astype(jnp.bfloat16)
 

@@ -27,14 +27,18 @@ class Tiling(NamedTuple):
     tiles: int  # of queries in a row. A tile holds whole tokens, each with all the heads of its group
     splits: int  # of the pages
     batch: int  # parts whose loads the merge has in flight at once
+    fixed: int = 0  # with `fixed_splits.py`, the most that a row has. `splits` then counts the blocks that share them
+
+    def part_count(self, row_count: int) -> int:
+        return self.fixed * row_count or self.splits + row_count - 1
+
+    def part(self, split: Any, row: Any, row_count: int) -> Any:
+        return split * row_count + row if self.fixed else split + row
 
 
-def tiling(q: jax.Array, pages: Pages, rows: DecodeRows, blocks: int, whole_rows: bool = False) -> Tiling:
-    """With `whole_rows` a split is one row, whose pages are then added up in the order that a prefill's are."""
+def tiling(q: jax.Array, pages: Pages, rows: DecodeRows, blocks: int) -> Tiling:
     group, row_count = flash.group_size(q, pages), len(rows.slot)
     tiles = -(-rows.width // (TILE // group))
-    if whole_rows:
-        return Tiling(group, tiles, row_count, 1)
     splits = max(1, blocks // (pages.heads * tiles))
     parts = splits + row_count - 1  # few rows have many parts each, and many rows have few
     return Tiling(group, tiles, splits, min(-(-parts // row_count) + 1, parts, 33))
@@ -48,11 +52,15 @@ class TreeMask(NamedTuple):
 
     @classmethod
     def of(cls, rows: DecodeRows, how: Tiling) -> "TreeMask | None":
-        if rows.tree is None:
-            return None
-        tokens = pl.cdiv(rows.width, how.tiles)
-        token = np.minimum(np.arange(how.tiles)[:, None] * tokens + np.arange(TILE) // how.group, rows.width - 1)
-        return cls(rows.tree.root, rows.tree.visible(rows.position)[:, token])
+        return rows.tree and cls.tiled(rows.tree.root, rows.tree.visible(rows.position), how)
+
+    @classmethod
+    def tiled(cls, root: jax.Array, visible: jax.Array, how: Tiling) -> "TreeMask":
+        """From the nodes that each token sees, i32[R, W]."""
+        width = visible.shape[1]
+        tokens = pl.cdiv(width, how.tiles)
+        token = np.minimum(np.arange(how.tiles)[:, None] * tokens + np.arange(TILE) // how.group, width - 1)
+        return cls(root, visible[:, token])
 
     def for_tile(self, row: Any, tile: Any) -> tuple[jax.Array, flash.Lines]:
         """Within a kernel: the last position that all of a tile's queries see, and the nodes that each sees."""
@@ -79,17 +87,13 @@ class Schedule(NamedTuple):
         return cls(*(table.at[i] for i in range(len(cls._fields))))
 
 
-def split_pages(rows: DecodeRows, splits: int, whole_rows: bool = False) -> jax.Array:
+def split_pages(rows: DecodeRows, splits: int) -> jax.Array:
     """i32[fields, max(R, splits)]. Every layer of a step asks for the same table, so XLA computes it once."""
     length = jnp.where((rows.slot >= 0) & (rows.count > 0), rows.position + rows.count, 0)
     size, row, split = lax.div(length + PAGE - 1, PAGE), jnp.arange(len(length)), jnp.arange(splits)
     cost = size + (size > 0)  # a block takes about a page's time to change rows
     place = jnp.where(row < row[:, None], cost, 0).sum(1)
     quota = jnp.maximum(lax.div(cost.sum() + splits - 2, splits), 1)
-    if whole_rows:
-        return jnp.stack(
-            Schedule(rows.position, length, place, 2 * row, size.clip(max=1), place, place + size, row, row + 1)
-        )
     first_split, first_place = lax.div(place, quota), split * quota
     schedule = Schedule(
         rows.position,
@@ -115,7 +119,7 @@ def merge(
     how: Tiling,
 ) -> jax.Array:
     """Average each row's parts by their softmax mass -> bf16[T, Hq, d]."""
-    (part_count, columns), (group, tiles, _, batch) = parts.shape[:2], how
+    (part_count, columns), (group, tiles, _, batch, _) = parts.shape[:2], how
     kv_heads, tokens = columns // tiles, pl.cdiv(width, tiles)
     heads = group if batch * group <= 48 else 1
     shape = (batch, heads, HEAD)

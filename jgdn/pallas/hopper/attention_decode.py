@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jgdn.pallas.common import flash, launching
+from jgdn.pallas.common.fixed_splits import FixedSchedule
 from jgdn.pallas.common.flash import HEAD, PAGE, TILE
 from jgdn.pallas.common.kv_splits import Schedule, Tiling, TreeMask, merge, split_pages, tiling
 from jgdn.pallas.common.launching import compiler_params
@@ -25,58 +26,55 @@ from jgdn.pallas.rows import DecodeRows
 
 
 def attention_decode(
-    q: jax.Array,
-    pages: Pages,
-    tables: jax.Array,
-    rows: DecodeRows,
-    *,
-    blocks: int = PROCESSORS,
-    whole_rows: bool = False,
+    q: jax.Array, pages: Pages, tables: jax.Array, rows: DecodeRows, *, blocks: int = PROCESSORS
 ) -> jax.Array:
     """`blocks` is the most that may split the work."""
-    how = tiling(q, pages, rows, blocks, whole_rows)
-    schedule = split_pages(rows, how.splits, whole_rows)
-    parts, mass = _attend_splits(q, pages, tables, schedule, TreeMask.of(rows, how), rows.width, how)
+    how = tiling(q, pages, rows, blocks)
+    schedule = split_pages(rows, how.splits)
+    parts, mass = attend_splits(q, pages, tables, schedule, TreeMask.of(rows, how), rows.width, how)
     return merge(parts, mass, schedule, len(q), len(tables), rows.width, how).reshape(q.shape)
 
 
-def _attend_splits(
+def attend_splits(
     q: jax.Array, pages: Pages, tables: jax.Array, schedule: jax.Array, tree: TreeMask | None, width: int, how: Tiling
 ) -> tuple[jax.Array, jax.Array]:
     """Each part's output bf16[parts, Hkv * tiles, lines, d], and the log2 of its softmax's denominator."""
-    row_count, kv_heads, (group, tiles, splits, _) = len(tables), pages.heads, how
+    row_count, kv_heads, (group, tiles, splits) = len(tables), pages.heads, how[:3]
     tokens = pl.cdiv(width, tiles)
     lines = pl.cdiv(tokens * group, 8) * 8
     last_token = q.shape[0] - 1
 
     def body(*refs: Any) -> None:
         q, pages, tables, table, tree, parts, mass, ring, staged, tile, loaded = refs
-        schedule, layer, ring = Schedule.of(table), pages.data.at[pages.layer[0]], ring.with_all_registers()
+        schedule: Any = (FixedSchedule if how.fixed else Schedule).of(table)
+        layer, ring = pages.data.at[pages.layer[0]], ring.with_all_registers()
         split, column = lax.axis_index("split"), lax.axis_index("column")
         kv_head, first_token = lax.div(column, tiles), lax.rem(column, tiles) * tokens
 
         def each_row(visit: Callable[..., None]) -> jax.Array:
-            """Calls `visit(row, first page, end page, step of its page 0)` along this split, and counts the steps."""
+            """Calls `visit(row, split, first page, end page, step of its page 0)`, and counts the steps."""
+            if how.fixed:
+                return schedule.each_split(split, how.fixed, visit)
             first_place, end_place = schedule.first_place[split], schedule.end_place[split]
 
             def next_row(r: Any, step: Any) -> jax.Array:
                 first = jnp.maximum(first_place - schedule.place[r], 0)
                 end = jnp.minimum(end_place - schedule.place[r], lax.div(schedule.length[r] + PAGE - 1, PAGE))
-                pl.when(first < end)(lambda: visit(r, first, end, step - first))
+                pl.when(first < end)(lambda: visit(r, split, first, end, step - first))
                 return step + jnp.maximum(end - first, 0)
 
             if row_count == 1:  # one trip to memory fewer before the first page is asked for
                 return next_row(0, 0)
             return lax.fori_loop(schedule.first_row[split], schedule.end_row[split], next_row, 0)
 
-        def copy_row(r: jax.Array, first: jax.Array, end: jax.Array, step: jax.Array) -> None:
+        def copy_row(r: jax.Array, _split: jax.Array, first: jax.Array, end: jax.Array, step: jax.Array) -> None:
             length = schedule.length[r]
 
             @pl.loop(first, end)
             def _(i: jax.Array) -> None:
                 ring.load(step + i, layer, tables[r, i], kv_head, length - i * PAGE, once=tiles == 1)
 
-        def attend_row(r: jax.Array, first: jax.Array, end: jax.Array, step: jax.Array) -> None:
+        def attend_row(r: jax.Array, split: jax.Array, first: jax.Array, end: jax.Array, step: jax.Array) -> None:
             # TMA fills a swizzled tile only in eights of lines, so the groups are packed on the way.
             @pl.loop(0, tokens)
             def _(i: jax.Array) -> None:
@@ -84,8 +82,8 @@ def _attend_splits(
                 heads = q.at[pl.ds((token * kv_heads + kv_head) * group, group)]
                 plgpu.copy_gmem_to_smem(heads, staged.at[pl.ds(i * group, group)], loaded)
 
-            in_chain = schedule.position[r] + first_token, group
-            query_offset, seen = tree.for_tile(r, lax.rem(column, tiles)) if tree else in_chain
+            mask = tree.for_tile(r, lax.rem(column, tiles)) if tree else (schedule.position[r] + first_token, group)
+            query_offset, seen = mask
             plgpu.barrier_wait(loaded)
             plgpu.wait_smem_to_gmem(0, wait_read_only=True)  # the last row's part leaves from the same tile
             layout = plgpu.Layout.SMEM_GMEM_COPY((lines, HEAD), jnp.bfloat16, swizzle=128)
@@ -98,8 +96,8 @@ def _attend_splits(
             state = lax.fori_loop(first, end, add_keys, flash.Softmax.empty())
             tile[...] = state.output()
             plgpu.commit_smem()
-            plgpu.copy_smem_to_gmem(tile.at[:lines], parts.at[split + r, column])
-            mass[split + r, column] = state.peak + jnp.log2(state.total)
+            plgpu.copy_smem_to_gmem(tile.at[:lines], parts.at[how.part(split, r, row_count), column])
+            mass[how.part(split, r, row_count), column] = state.mass()
 
         def consumer() -> None:
             each_row(attend_row)
@@ -107,7 +105,7 @@ def _attend_splits(
 
         lax.cond(lax.axis_index("warpgroup") == 0, consumer, lambda: ring.drain(each_row(copy_row)))
 
-    part_shape = (splits + row_count - 1, kv_heads * tiles)
+    part_shape = (how.part_count(row_count), kv_heads * tiles)
     return launching.kernel(
         body,
         out_type=(

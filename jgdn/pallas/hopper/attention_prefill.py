@@ -12,6 +12,7 @@ from jax import lax
 
 from jgdn.common.sizes import BLOCK
 from jgdn.pallas.common import flash, launching
+from jgdn.pallas.common.fixed_splits import NEAR, Merged
 from jgdn.pallas.common.flash import HEAD, PAGE, TILE
 from jgdn.pallas.common.launching import compiler_params
 from jgdn.pallas.common.mosaic import pl, plgpu
@@ -58,6 +59,16 @@ def _attend_overlapped(ring: Ring, steps: jax.Array, q: Any, first: jax.Array) -
 
 
 def attention_prefill(q: jax.Array, pages: Pages, tables: jax.Array, rows: PrefillRows, out: jax.Array) -> jax.Array:
+    _launch(q, pages, tables, rows, result := jax.new_ref(out))
+    return jax.freeze(result)
+
+
+def far_prefill(q: jax.Array, pages: Pages, tables: jax.Array, rows: PrefillRows) -> Merged:
+    """Only the far keys, over the splits of `common/fixed_splits.py`."""
+    return _launch(q, pages, tables, rows.replace(position=rows.position - NEAR), out_type=[Merged.like(q)])[0]
+
+
+def _launch(q: jax.Array, pages: Pages, tables: jax.Array, rows: PrefillRows, *result: Any, out_type: Any = ()) -> Any:
     group = flash.group_size(q, pages)
     blocks, pairs = q.shape[0] // BLOCK, pl.cdiv(group, 2)
     attend = _attend_in_turn if pages.is_fp8 else _attend_overlapped
@@ -88,6 +99,10 @@ def attention_prefill(q: jax.Array, pages: Pages, tables: jax.Array, rows: Prefi
                 mine, tile = (pl.ds(block * BLOCK, BLOCK), pl.ds(head * HEAD, HEAD)), tiles.at[warpgroup]
                 plgpu.copy_gmem_to_smem(q.at[mine], tile, loaded.at[warpgroup])
                 plgpu.barrier_wait(loaded.at[warpgroup])
+                if isinstance(out, Merged):  # a split starts at stage 0, so its steps may count from there
+                    return out.fill(
+                        block, head, member < group, steps, lambda i, end: attend(ring, end - i, tile, first - i * PAGE)
+                    )
                 state = attend(ring, steps, tile, first)
 
                 @pl.when(member < group)
@@ -99,9 +114,9 @@ def attention_prefill(q: jax.Array, pages: Pages, tables: jax.Array, rows: Prefi
 
             lax.cond(warpgroup < 2, consumer, producer)
 
-    result = jax.new_ref(out)
-    launching.kernel(
+    return launching.kernel(
         body,
+        out_type=out_type,
         scratch_types=(
             Ring.scratch(consumers=2, fp8=pages.is_fp8),
             swizzled((2, BLOCK, HEAD)),
@@ -113,5 +128,4 @@ def attention_prefill(q: jax.Array, pages: Pages, tables: jax.Array, rows: Prefi
         thread_name="warpgroup",
         kernel_name="attention_prefill",
         compiler_params=compiler_params(),
-    )(q, pages, tables, rows.start, rows.length, rows.position, rows.owner, result)
-    return jax.freeze(result)
+    )(q, pages, tables, rows.start, rows.length, rows.position, rows.owner, *result)

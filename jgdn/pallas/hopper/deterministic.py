@@ -9,17 +9,18 @@ import jax.numpy as jnp
 
 from jgdn.common.sizes import GROUP
 from jgdn.pallas.activation import Activation
-from jgdn.pallas.common import expert_routing
+from jgdn.pallas.common import expert_routing, near_keys
 from jgdn.pallas.common.groups import activation_needs
 from jgdn.pallas.common.tilings import fixed_split
 from jgdn.pallas.hopper import PROCESSORS, tilings
-from jgdn.pallas.hopper import attention_decode as usual
+from jgdn.pallas.hopper.attention_decode import attend_splits
+from jgdn.pallas.hopper.attention_prefill import far_prefill
 from jgdn.pallas.hopper.experts import sorted_experts
 from jgdn.pallas.hopper.linear import operands
 from jgdn.pallas.hopper.matmul import float32_matmul, gated_matmul, matmul
 from jgdn.pallas.hopper.router import partial_logits
 from jgdn.pallas.pages import Pages
-from jgdn.pallas.rows import DecodeRows
+from jgdn.pallas.rows import DecodeRows, PrefillRows
 from jgdn.pallas.weights import BlockFP8, Dense, Experts, Weight
 
 
@@ -68,7 +69,11 @@ def head_logits(hidden: jax.Array, head: Weight) -> jax.Array:
 
 
 def attention_decode(q: jax.Array, pages: Pages, tables: jax.Array, rows: DecodeRows) -> jax.Array:
-    return usual.attention_decode(q, pages, tables, rows, whole_rows=True)
+    return near_keys.attention_decode(attend_splits, PROCESSORS, q, pages, tables, rows)
+
+
+def attention_prefill(q: jax.Array, pages: Pages, tables: jax.Array, rows: PrefillRows, out: jax.Array) -> jax.Array:
+    return near_keys.finish_prefill(q, pages, tables, rows, far_prefill(q, pages, tables, rows), out)
 
 
 def experts(a: Activation, moe: Experts, live: jax.Array, *, top_k: int) -> jax.Array:

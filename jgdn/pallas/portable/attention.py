@@ -15,8 +15,9 @@ from jgdn.common.sizes import BLOCK
 from jgdn.pallas.cards import processors
 from jgdn.pallas.common import flash, launching, mma
 from jgdn.pallas.common.dequantise import widen_lines
+from jgdn.pallas.common.fixed_splits import NEAR, FixedSchedule, Merged
 from jgdn.pallas.common.flash import HEAD, PAGE, TILE, Lines, Softmax
-from jgdn.pallas.common.kv_splits import Schedule, TreeMask, merge, split_pages, tiling
+from jgdn.pallas.common.kv_splits import Schedule, Tiling, TreeMask, merge, split_pages, tiling
 from jgdn.pallas.common.launching import compiler_params
 from jgdn.pallas.common.mosaic import pl
 from jgdn.pallas.common.registers import copy_tiles
@@ -76,6 +77,16 @@ def _lines(pages: Pages, layer: Any, table: Any, head: Any) -> LineOf:
 
 
 def attention_prefill(q: jax.Array, pages: Pages, tables: jax.Array, rows: PrefillRows, out: jax.Array) -> jax.Array:
+    _prefill(q, pages, tables, rows, result := jax.new_ref(out))
+    return jax.freeze(result)
+
+
+def far_prefill(q: jax.Array, pages: Pages, tables: jax.Array, rows: PrefillRows) -> Merged:
+    """Only the far keys, over the splits of `common/fixed_splits.py`."""
+    return _prefill(q, pages, tables, rows.replace(position=rows.position - NEAR), out_type=[Merged.like(q)])[0]
+
+
+def _prefill(q: jax.Array, pages: Pages, tables: jax.Array, rows: PrefillRows, *result: Any, out_type: Any = ()) -> Any:
     group, blocks = flash.group_size(q, pages), len(q) // BLOCK
 
     def body(q: Any, pool: Any, layer: Any, tables: Any, rows: PrefillRows, out: Any, shared: _Shared) -> None:
@@ -87,51 +98,71 @@ def attention_prefill(q: jax.Array, pages: Pages, tables: jax.Array, rows: Prefi
             first = rows.position[row] + block * BLOCK - rows.start[row]
             end = jnp.minimum(first + BLOCK, rows.position[row] + rows.length[row])
             line_of = _lines(pages, layer, tables.at[row], lax.div(head, group))
-            out[mine] = shared.attend(q.at[mine], pool, line_of, (0, end), first).output()
 
-    result = jax.new_ref(out)
-    launching.kernel(
+            def attend_split(page: Any, end_page: Any) -> Softmax:
+                return shared.attend(q.at[mine], pool, line_of, (page * PAGE, jnp.minimum(end_page * PAGE, end)), first)
+
+            if isinstance(out, Merged):
+                out.fill(block, head, True, lax.div(end + PAGE - 1, PAGE), attend_split)
+            else:
+                out[mine] = shared.attend(q.at[mine], pool, line_of, (0, end), first).output()
+
+    return launching.kernel(
         body,
+        out_type=out_type,
         scratch_types=(_Shared.scratch(pages),),
         grid=(blocks, pages.heads * group),
         grid_names=("block", "head"),
         kernel_name="portable_attention_prefill",
         compiler_params=compiler_params(),
-    )(q, pages.data.reshape(-1, HEAD), pages.layer, tables, rows, result)
-    return jax.freeze(result)
+    )(q, pages.data.reshape(-1, HEAD), pages.layer, tables, rows, *result)
 
 
-def attention_decode(
-    q: jax.Array, pages: Pages, tables: jax.Array, rows: DecodeRows, *, whole_rows: bool = False
-) -> jax.Array:
-    how, row_count = tiling(q, pages, rows, processors(), whole_rows), len(tables)
-    tokens, columns = pl.cdiv(rows.width, how.tiles), pages.heads * how.tiles
-    schedule = split_pages(rows, how.splits, whole_rows)
+def attention_decode(q: jax.Array, pages: Pages, tables: jax.Array, rows: DecodeRows) -> jax.Array:
+    how = tiling(q, pages, rows, processors())
+    schedule = split_pages(rows, how.splits)
+    parts, mass = attend_splits(q, pages, tables, schedule, TreeMask.of(rows, how), rows.width, how)
+    return merge(parts, mass, schedule, len(q), len(tables), rows.width, how).reshape(q.shape)
+
+
+def attend_splits(
+    q: jax.Array, pages: Pages, tables: jax.Array, schedule: jax.Array, tree: TreeMask | None, width: int, how: Tiling
+) -> tuple[jax.Array, jax.Array]:
+    """Each part's output bf16[parts, Hkv * tiles, TILE, d], and the log2 of its softmax's denominator."""
+    row_count, tokens, columns = len(tables), pl.cdiv(width, how.tiles), pages.heads * how.tiles
     # A tile holds whole tokens, each with all the query heads of one KV head.
-    tiled = q[: row_count * rows.width].reshape(row_count, rows.width, pages.heads, -1, HEAD).swapaxes(1, 2)
-    tiled = jnp.pad(tiled, [(0, 0), (0, 0), (0, how.tiles * tokens - rows.width), (0, 0), (0, 0)])
+    tiled = q[: row_count * width].reshape(row_count, width, pages.heads, -1, HEAD).swapaxes(1, 2)
+    tiled = jnp.pad(tiled, [(0, 0), (0, 0), (0, how.tiles * tokens - width), (0, 0), (0, 0)])
     tiled = jnp.pad(tiled.reshape(-1, tokens * how.group, HEAD), [(0, 0), (0, TILE - tokens * how.group), (0, 0)])
 
     def body(*refs: Any) -> None:
         q, pool, layer, tables, table, tree, parts, mass, shared = refs
-        split, column, schedule = lax.axis_index("split"), lax.axis_index("column"), Schedule.of(table)
+        split, column = lax.axis_index("split"), lax.axis_index("column")
+        schedule: Any = (FixedSchedule if how.fixed else Schedule).of(table)
 
-        @pl.loop(schedule.first_row[split], schedule.end_row[split])
-        def _(r: jax.Array) -> None:
+        def attend(r: Any, split: Any, first: Any, end: Any) -> None:
+            line_of = _lines(pages, layer, tables.at[r], lax.div(column, how.tiles))
+            tile, own = lax.rem(column, how.tiles), q.at[pl.ds((r * columns + column) * TILE, TILE)]
+            mask = tree.for_tile(r, tile) if tree else (schedule.position[r] + tile * tokens, how.group)
+            state = shared.attend(own, pool, line_of, (first, end), *mask)
+            parts[how.part(split, r, row_count), column] = state.output()
+            mass[how.part(split, r, row_count), column] = state.mass()
+
+        def attend_pages(r: Any, split: Any, first: Any, end: Any, _: Any) -> None:
+            attend(r, split, first * PAGE, jnp.minimum(end * PAGE, schedule.length[r]))
+
+        def attend_row(r: jax.Array) -> None:
             first = jnp.maximum(schedule.first_place[split] - schedule.place[r], 0) * PAGE
             end = jnp.minimum((schedule.end_place[split] - schedule.place[r]) * PAGE, schedule.length[r])
+            pl.when(first < end)(lambda: attend(r, split, first, end))
 
-            @pl.when(first < end)
-            def _() -> None:
-                line_of = _lines(pages, layer, tables.at[r], lax.div(column, how.tiles))
-                tile, own = lax.rem(column, how.tiles), q.at[pl.ds((r * columns + column) * TILE, TILE)]
-                mask = tree.for_tile(r, tile) if tree else (schedule.position[r] + tile * tokens, how.group)
-                state = shared.attend(own, pool, line_of, (first, end), *mask)
-                parts[split + r, column] = state.output()
-                mass[split + r, column] = state.peak + jnp.log2(state.total)
+        if how.fixed:
+            schedule.each_split(split, how.fixed, attend_pages)
+        else:
+            pl.loop(schedule.first_row[split], schedule.end_row[split])(attend_row)
 
-    shape = (how.splits + row_count - 1, columns, TILE)
-    parts, mass = launching.kernel(
+    shape = (how.part_count(row_count), columns, TILE)
+    return launching.kernel(
         body,
         out_type=(jax.ShapeDtypeStruct((*shape, HEAD), jnp.bfloat16), jax.ShapeDtypeStruct(shape, jnp.float32)),
         scratch_types=(_Shared.scratch(pages),),
@@ -139,5 +170,4 @@ def attention_decode(
         grid_names=("split", "column"),
         kernel_name="portable_attention_decode",
         compiler_params=compiler_params(),
-    )(tiled.reshape(-1, HEAD), pages.data.reshape(-1, HEAD), pages.layer, tables, schedule, TreeMask.of(rows, how))
-    return merge(parts, mass, schedule, len(q), row_count, rows.width, how).reshape(q.shape)
+    )(tiled.reshape(-1, HEAD), pages.data.reshape(-1, HEAD), pages.layer, tables, schedule, tree)

@@ -7,15 +7,16 @@ import jax.numpy as jnp
 
 from jgdn.pallas.activation import Activation
 from jgdn.pallas.cards import processors
+from jgdn.pallas.common import near_keys
 from jgdn.pallas.common.groups import activation_needs
 from jgdn.pallas.common.registers import TILE
 from jgdn.pallas.common.tilings import fixed_split
 from jgdn.pallas.pages import Pages
-from jgdn.pallas.portable import attention
+from jgdn.pallas.portable.attention import attend_splits, far_prefill
 from jgdn.pallas.portable.experts import routed_by
 from jgdn.pallas.portable.linear import in_stored_order, linear
 from jgdn.pallas.portable.matmul import matmul
-from jgdn.pallas.rows import DecodeRows
+from jgdn.pallas.rows import DecodeRows, PrefillRows
 from jgdn.pallas.weights import Dense, Experts, Weight
 
 
@@ -36,7 +37,11 @@ def delta_projection(a: Activation, qkvz: Weight, ba: Dense) -> tuple[jax.Array,
 
 
 def attention_decode(q: jax.Array, pages: Pages, tables: jax.Array, rows: DecodeRows) -> jax.Array:
-    return attention.attention_decode(q, pages, tables, rows, whole_rows=True)
+    return near_keys.attention_decode(attend_splits, processors(), q, pages, tables, rows)
+
+
+def attention_prefill(q: jax.Array, pages: Pages, tables: jax.Array, rows: PrefillRows, out: jax.Array) -> jax.Array:
+    return near_keys.finish_prefill(q, pages, tables, rows, far_prefill(q, pages, tables, rows), out)
 
 
 def experts(a: Activation, moe: Experts, live: jax.Array, *, top_k: int) -> jax.Array:
