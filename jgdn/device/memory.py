@@ -106,6 +106,8 @@ def divide(
     )
     workspace += 4 * sum(bucket.tokens for bucket in buckets) * config.hidden_state_size
     workspace += sum(kind.workspace(config, rows, dtype) for kind in layouts[0].kinds.values())
+    context = max_model_len or config.max_position_embeddings
+    workspace += max(numerics.workspace(config, bucket, context) for bucket in buckets)
     workspace += bytes_on_device(one) - slot_size - page_size  # what the cache holds beside its slots and pages
     workspace += slots * history
     # Values and ids, for two steps at a time. The default's few are within the scratch.

@@ -119,7 +119,6 @@ def start(
         max_prompt_tokens=options.max_num_batched_tokens or buckets[-1].tokens,
         most_steps=most_steps,
         message_start=message_start,
-        prefill_unit=shapes.numerics.prefill_unit,
         tower=TowerCost(tower.vision.depth, block_cost, marked) if tower else None,
     )
     counter = StepCounter(most_steps, fixed=options.num_scheduler_steps is not None)

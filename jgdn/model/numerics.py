@@ -8,6 +8,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jgdn.common.table import Bucket
+from jgdn.model.config import ModelConfig
 from jgdn.pallas.op import Op
 
 
@@ -24,7 +26,8 @@ class Numerics:
     mixers: Mapping[str, Any] = field(default_factory=dict)  # each replaces the `Mixer` of that layer type
     all_reduce: Callable[[jax.Array, str], jax.Array] = _all_reduce  # [splits, T, D] on each device -> [1, T, D]
     sum_probabilities: Callable[[jax.Array], jax.Array] = field(default=partial(jnp.sum, axis=-1))  # for top-p
-    prefill_unit: int = 1  # prefill chunks start, and snapshots are taken, at multiples of this
+    # Further bytes that a step needs, from one device's config, its bucket and the most tokens in a request.
+    workspace: Callable[[ModelConfig, Bucket, int], int] = field(default=lambda *_: 0)
     xla_options: Mapping[str, Any] = field(default_factory=dict)
 
     def __repr__(self) -> str:

@@ -5,6 +5,7 @@
 The three inputs before a row's first token come from its source slot's window, and its last three go to its own.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -13,7 +14,7 @@ from jax import Array
 
 from jgdn.common.sizes import BLOCK
 from jgdn.pallas.common import conv_prefill as common
-from jgdn.pallas.delta_state import HISTORY, DeltaState, State
+from jgdn.pallas.delta_state import HISTORY, DeltaState
 from jgdn.pallas.noise import Noise
 from jgdn.pallas.op import Example, Op, on_every_card
 from jgdn.pallas.rows import PrefillRows, example_prefill
@@ -26,7 +27,9 @@ def convolve(x: Array, weight: Array) -> Array:
     return jax.nn.silu(mixed).astype(x.dtype)
 
 
-def conv_prefill_reference(qkvz: Array, weight: Array, state: State, rows: PrefillRows) -> tuple[Array, State]:
+def conv_prefill_reference(
+    qkvz: Array, weight: Array, state: DeltaState, rows: PrefillRows, convolve: Callable[..., Array] = convolve
+) -> tuple[Array, DeltaState]:
     """Convolves the first C columns of qkvz [T, C + Hv V]."""
     layer, (slots, ring, channels), owned = state.layer[0], state.window.shape[1:], rows.owner >= 0
     done = jnp.arange(owned.size) * BLOCK - rows.start[rows.owner]  # its row's tokens before each block

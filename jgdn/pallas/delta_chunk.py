@@ -14,7 +14,6 @@ Every exponent is a sum of g, never its negative, so no decay overflows. On the 
 `delta_factors` does whatever is free of S for all blocks at once, and `delta_scan` carries S from block to block.
 """
 
-import dataclasses
 import functools
 from typing import Any
 
@@ -145,18 +144,4 @@ delta_chunk = Op(
     ),
     example=_example,
     variant=lambda qkv, *_: qkv.shape[1],
-)
-
-
-def _open_example(noise: Noise, *abstract: Any) -> Example:
-    arguments, defined = _example(noise, *abstract)
-    return Example(arguments, lambda out: (defined(out)[0], out[1].recurrent[:, ::3]))  # source and snapshot
-
-
-# For the open blocks of `deterministic`: the same bits, but what the rows' own slots receive is unspecified.
-delta_open = dataclasses.replace(
-    delta_chunk,
-    name="delta_open",
-    candidates=(Candidate(hopper.delta_open, CARDS, delta_chunk_needs), delta_chunk.candidates[1]),
-    example=_open_example,
 )

@@ -5,11 +5,12 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from flax import struct
 
-from jgdn.common.sizes import BLOCK, MAX_ACCEPTED
+from jgdn.common.sizes import MAX_ACCEPTED
 from jgdn.pallas.noise import Noise
 
 HISTORY = 3  # the inputs before a token that its convolution reads
 L2_EPSILON = 1e-6
+HALVES = 2  # under `deterministic`, each half of a head's values has its own k and α among the pending tokens
 
 
 class DeltaWeights(NamedTuple):
@@ -49,27 +50,3 @@ class DeltaState(struct.PyTreeNode):
         return DeltaState(
             make(self.window, 1), make(self.recurrent, 0.1), make(self.update, 0.2), decay, jnp.ones(1, int)
         )
-
-
-def open_capacity(width: int) -> int:
-    """A block but one, a row's tokens that completed it, and the next step's."""
-    return BLOCK - 1 + 2 * width
-
-
-class OpenBlockState(struct.PyTreeNode):
-    """The same under `deterministic`. The recurrent state is at a multiple of BLOCK, and the tokens since are
-    pending as inputs. The last slot belongs to no request."""
-
-    window: Any  # [L, S, HISTORY + N, C]
-    recurrent: Any  # f32[L, S, H, V, K]
-    gates: Any  # [L, S, HISTORY + N, 2 H]  b and a, placed as in `window`
-    layer: Any = None
-
-    def example(self, noise: Noise, slots: int) -> "OpenBlockState":
-        def make(x: Any, size: float) -> Any:
-            return noise((2, slots, *x.shape[2:]), x.dtype, size)
-
-        return OpenBlockState(make(self.window, 1), make(self.recurrent, 0.1), make(self.gates, 1), jnp.ones(1, int))
-
-
-State = DeltaState | OpenBlockState

@@ -11,55 +11,28 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
 from jgdn.common.sizes import round_up
-from jgdn.pallas import attention, experts, kv_write, linear, ngrams, norm, portable, streams
+from jgdn.pallas import attention, conv_prefill, experts, kv_write, linear, ngrams, norm, portable, streams
 from jgdn.pallas.activation import Activation
 from jgdn.pallas.common import flash
+from jgdn.pallas.common.conv_prefill import conv_prefill_needs, exact_conv_prefill
 from jgdn.pallas.common.fixed_splits import NEAR
 from jgdn.pallas.common.near_keys import NearKeys
+from jgdn.pallas.conv_decode import convolve_taps
+from jgdn.pallas.delta_state import HISTORY
 from jgdn.pallas.hopper import CARDS
 from jgdn.pallas.hopper import deterministic as hopper
 from jgdn.pallas.hopper.experts import experts_needs as hopper_experts_needs
 from jgdn.pallas.index import index_heads, index_write
-from jgdn.pallas.op import Candidate, Op
+from jgdn.pallas.isolation import TILE, in_tiles
+from jgdn.pallas.op import Candidate, Op, on_every_card
 from jgdn.pallas.pages import Pages
 from jgdn.pallas.portable import deterministic as any_card
 from jgdn.pallas.portable import linear as portable_linear
 from jgdn.pallas.portable.experts import experts_needs as portable_experts_needs
 from jgdn.pallas.rows import DecodeRows, PrefillRows
 from jgdn.pallas.weights import Dense, Experts, Weight
-
-TILE = 16  # tokens
-
-
-def in_tiles(function: Callable[..., Any], *inputs: Any, axes: tuple[int, ...] = (), out_axis: int = 0) -> Any:
-    """`function` of each tile of the inputs, put together again. Tokens lie along `axes`, by default the first."""
-    axes = axes + (0,) * (len(inputs) - len(axes))
-    tokens = inputs[0].shape[axes[0]]
-    size = round_up(tokens, TILE)
-    padded = [
-        jnp.pad(x, [(0, (size - tokens) * (i == axis)) for i in range(x.ndim)])
-        for x, axis in zip(inputs, axes, strict=True)
-    ]
-
-    def tile(index: Any) -> Any:
-        return function(
-            *(lax.dynamic_slice_in_dim(x, index * TILE, TILE, axis) for x, axis in zip(padded, axes, strict=True))
-        )
-
-    def fill(index: jax.Array, outputs: Any) -> Any:
-        put = partial(lax.dynamic_update_slice_in_dim, start_index=index * TILE, axis=out_axis)
-        return jax.tree.map(put, outputs, tile(index))
-
-    def empty(like: Any) -> jax.Array:
-        return jnp.zeros((*like.shape[:out_axis], size, *like.shape[out_axis + 1 :]), like.dtype)
-
-    # XLA would unwrap a loop that it knows to have one turn, and fuse the body with whatever lies around it.
-    turns = lax.optimization_barrier(jnp.int32(size // TILE))
-    outputs = lax.fori_loop(0, turns, fill, jax.tree.map(empty, jax.eval_shape(tile, 0)))
-    return jax.tree.map(lambda x: lax.slice_in_dim(x, 0, tokens, axis=out_axis), outputs)
 
 
 def _matmul(reference: Callable[..., Any], out_axis: int = 0) -> Callable[..., Any]:
@@ -115,6 +88,10 @@ def _ngram_gate(y: jax.Array, old: streams.Streams, keys: Any, value: Any, norms
 
 def _index_heads(qk: jax.Array, cos: Any, sin: Any, group: Any, norms: Any, eps: float) -> Any:
     return in_tiles(partial(index_heads, norms=norms, eps=eps), qk, cos, sin, group)
+
+
+def _convolve(x: jax.Array, weight: jax.Array) -> jax.Array:
+    return convolve_taps([x[:, tap : x.shape[1] - HISTORY + tap] for tap in range(HISTORY + 1)], weight)
 
 
 def _attend(q: jax.Array, pages: Pages, tables: jax.Array, near: NearKeys) -> jax.Array:
@@ -203,6 +180,11 @@ TWINS = {
         _twin(streams.mix_streams, reference=_mix_streams),
         _twin(ngrams.ngram_gate, reference=_ngram_gate),
         _twin(index_write, reference=partial(index_write.reference, heads=_index_heads)),
+        _twin(
+            conv_prefill.conv_prefill,
+            reference=partial(conv_prefill.conv_prefill_reference, convolve=_convolve),
+            candidates=on_every_card(exact_conv_prefill, conv_prefill_needs),
+        ),
         # These ops' kernels already take each token on its own.
         _twin(norm.add_norm, reference=_add_norm),
         _twin(norm.gated_heads, reference=_gated_heads),

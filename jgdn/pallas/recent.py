@@ -13,13 +13,12 @@ from flax import struct
 from jax import lax
 
 from jgdn.common.sizes import BLOCK
-from jgdn.pallas.delta_state import open_capacity
 from jgdn.pallas.rows import DecodeRows, PrefillRows
 
 
 def empty_ring(layers: int, slots: int, width: int, history: int, channels: int, dtype: Any) -> jax.Array:
-    """For `history` tokens, at most BLOCK. It is long enough for a snapshot at the last multiple of BLOCK too."""
-    return jnp.zeros((layers, slots, history + open_capacity(width), channels), dtype)
+    """For `history` tokens, at most BLOCK. It also has room for a whole block, which a snapshot writes, and drafts."""
+    return jnp.zeros((layers, slots, history + BLOCK - 1 + 2 * width, channels), dtype)
 
 
 def earlier_in_document(x: jax.Array, distances: Sequence[int], position: jax.Array, fill: Any = 0) -> jax.Array:

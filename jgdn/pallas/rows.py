@@ -16,8 +16,6 @@ from flax import struct
 from jgdn.common.sizes import BLOCK
 from jgdn.pallas.tree import TreeRows
 
-OPEN_SPAN = 2 * BLOCK  # a row's drafts may cross into the block after its open one
-
 
 class DecodeRows(struct.PyTreeNode):
     """Row r owns the tokens from r * width on."""
@@ -46,30 +44,6 @@ class PrefillRows(struct.PyTreeNode):
         """With only so many of each row's first tokens."""
         is_kept = jnp.arange(len(self.owner)) * BLOCK < (self.start + length)[self.owner]
         return self.replace(length=length, owner=jnp.where(is_kept, self.owner, -1))
-
-
-class OpenRows(struct.PyTreeNode):
-    """Under `deterministic`: each row's tokens since its recurrent state's position, a multiple of BLOCK."""
-
-    slot: jax.Array  # i32[R]
-    position: jax.Array  # i32[R]  of the first
-    kept: jax.Array  # i32[R]  those that earlier steps left in the slot
-    length: jax.Array  # i32[R]  those and the new ones; 0 for a dead row
-    start: jax.Array  # i32[R]  the first new one's place in the buffer
-    fold: jax.Array  # i32[R]  whether the first BLOCK of them are all accepted, and go into the recurrent state
-
-    def chunks(self, spare: int) -> PrefillRows:
-        """Each as a chunk in OPEN_SPAN places of its own. The state after it is of no use, and goes to a spare slot."""
-        index, starts = jnp.arange(len(self.slot)), jnp.arange(0, OPEN_SPAN, BLOCK)
-        return PrefillRows(
-            start=index * OPEN_SPAN,
-            length=self.length,
-            position=self.position,
-            source=jnp.where(self.position > 0, self.slot, -1),
-            slot=jnp.full_like(self.slot, spare),
-            owner=jnp.where(starts < self.length[:, None], index[:, None], -1).ravel(),
-            snapshot=jnp.where((starts == 0) & (self.fold > 0)[:, None], self.slot[:, None], -1).ravel(),
-        )
 
 
 class Row(NamedTuple):

@@ -108,7 +108,7 @@ class ImageFeed:
         self._time, self._planned, self._is_idle = 1 if hurry else math.inf, self._encoded, True
 
     def reach(
-        self, images: PromptImages, cache_salt: str | None, position: int, length: int, unit: int
+        self, images: PromptImages, cache_salt: str | None, position: int, length: int
     ) -> tuple[int, list[Transfer]]:
         """How much of a chunk the tower has time for. If none, also the transfer that runs part of its image."""
         is_first = True
@@ -116,8 +116,8 @@ class ImageFeed:
             if (identity := (image.digest, cache_salt)) == self._planned:
                 continue
             done, each = self._begun.get(identity, 0) if self._is_idle else 0, self.cost.block_steps(image.tokens)
-            blocks, before = self.cost.depth - done, max(first - 1 - position, 0) // unit * unit
-            # An idle tower always runs a block. Images that one unit of tokens holds together cannot be parted.
+            blocks, before = self.cost.depth - done, max(first - 1 - position, 0)
+            # An idle tower always runs a block. Images that the chunk's first token and the next hold cannot be parted.
             if blocks * each > self._time and not (self._is_idle and blocks == 1) and (before or is_first):
                 parts: list[Transfer] = []
                 if self._is_idle and not before:

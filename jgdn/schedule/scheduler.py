@@ -59,11 +59,8 @@ class Scheduler:
         max_prompt_tokens: int,
         most_steps: int = 1,
         message_start: int | None = None,
-        prefill_unit: int = 1,
         tower: TowerCost | None = None,
     ) -> None:
-        """Every chunk starts, and every snapshot is taken, at a multiple of `prefill_unit`."""
-        self._unit = prefill_unit
         self.pool, self.cache, self.buckets = pool, cache, buckets
         self.width, self.max_prompt_tokens = max(bucket.width for bucket in buckets), max_prompt_tokens
         self.message_start = message_start
@@ -105,7 +102,7 @@ class Scheduler:
         # The step in flight finds it done, so folds its last accepted tokens into the state and reads no more.
         if remember and self.cache and request.in_flight and request.length > BLOCK:
             use, salt = Use.TURN if request.keeps_replies else Use.SPARE, request.params.cache_salt
-            keys = request.keys[: (request.length - 1) // self._unit * self._unit + 1]
+            keys = request.keys[: request.length]
             self.cache.remember(salt, keys, request.slot, request.pages, use, ends_reply=True)
         self.pool.free_slots.append(request.slot)
         self.pool.give_back(request.pages)
@@ -186,7 +183,7 @@ class Scheduler:
 
     def _chunks(self, start: int) -> list[Chunk]:
         chunks: list[Chunk] = []
-        budget = round_up(self.max_prompt_tokens, self._unit)
+        budget = self.max_prompt_tokens
 
         def take(request: Request) -> bool:
             nonlocal start, budget
@@ -195,17 +192,14 @@ class Scheduler:
                 return False
             length = min(room, request.to_prefill)
             if request.images:
-                length, salt = (
-                    self._up_to_a_mark(request, length) if self._unit == 1 else length,
-                    request.params.cache_salt,
-                )
-                length, parts = self._images.reach(request.images, salt, request.prefilled, length, self._unit)
+                length, salt = self._up_to_a_mark(request, length), request.params.cache_salt
+                length, parts = self._images.reach(request.images, salt, request.prefilled, length)
                 self.pool.transfers += parts
             if length:
                 chunks.append(Chunk(request, start, request.prefilled, length))
             request.prefilled += length
             start += round_up(length, BLOCK)
-            budget -= round_up(length, self._unit)
+            budget -= length
             return True
 
         self.waiting.fill_step(self.running, take, budget)
@@ -294,7 +288,7 @@ class Scheduler:
         staging, kept = iter(self.pool.free_slots), set()
         for request, start, position, length in chunks:
             for mark, use in [entry for entry in request.marks if entry[0] < position + length + BLOCK]:
-                if self._unit == 1 and request.images.ends_in(position + length, mark):
+                if request.images.ends_in(position + length, mark):
                     continue  # the next chunk will end at the mark
                 request.marks.remove((mark, use))
                 read = length if mark >= position + length else (mark - position) // BLOCK * BLOCK

@@ -24,14 +24,15 @@ from jgdn.model.config import SHAPES, interleave_layers
 from jgdn.pallas import linear, reuse
 from jgdn.pallas.activation import Activation
 from jgdn.pallas.cards import Card
-from jgdn.pallas.conv_open import conv_open
-from jgdn.pallas.delta_state import OpenBlockState
+from jgdn.pallas.conv_decode import conv_decode
 from jgdn.pallas.grouped import E2M1, INT8, ROUNDED_INT4, Scheme
 from jgdn.pallas.kernels import Kernels
 from jgdn.pallas.norm import gated_heads
 from jgdn.pallas.pages import Pages
 from jgdn.pallas.portable import SHARED_BYTES
-from jgdn.pallas.rows import OpenRows
+from jgdn.pallas.recurrence import recurrence_decode, recurrence_prefill
+from jgdn.pallas.rows import DecodeRows, PrefillRows
+from jgdn.pallas.tree import TreeRows
 from jgdn.pallas.vision_attention import vision_attention
 from jgdn.pallas.weights import FP8, BlockFP8, Dense
 from tests.device.shapes import abstract_programs
@@ -58,9 +59,10 @@ def calls():
             programs[name, bucket].trace(note)
     array, shape = jax.ShapeDtypeStruct, (1024, 5120)
     x, patches = array((8, 5120), jnp.bfloat16), array((8192, 16, 72), jnp.bfloat16)
-    qkvz, ba, weights, state = delta_shapes(16, 48, 1, 8)
-    window, gates = (x.update(shape=(2, 9, 68, n)) for x, n in [(qkvz, 10_240), (ba, 96)])
-    open_state = OpenBlockState(window, state.recurrent, gates, state.layer)
+    qkvz, ba, weights, state = delta_shapes(16, 48, 8, 8)
+    halves = state.replace(update=array((2, 9, 48, 16, 384), jnp.bfloat16), decay=array((2, 9, 96, 16), jnp.float32))
+    table, (qkv, o) = array((1,), jnp.int32), (x.update(shape=(64, n)) for n in (10_240, 6144))
+    rows, ba = DecodeRows(*[table] * 5, 8, TreeRows(table, array((1, 8), jnp.int32))), ba.update(shape=(64, 96))
     others = [
         (linear.head_logits, (x, Scheme(E2M1, 16, np.dtype(FP8), factor=True).abstract(shape))),
         (linear.linear, (Activation(x), Scheme(INT8, 128, np.dtype(np.float16), zeros=True).abstract(shape))),
@@ -70,7 +72,9 @@ def calls():
             linear.delta_projection,
             (Activation(x), ROUNDED_INT4.abstract(shape), Dense(array((96, 5120), jnp.bfloat16))),
         ),
-        (conv_open, (qkvz, weights.conv, open_state, OpenRows(*[array((1,), jnp.int32)] * 6), ba)),
+        (conv_decode, (qkvz, weights.conv, halves, rows)),
+        (recurrence_decode, (qkv, ba, weights, halves, rows)),
+        (recurrence_prefill, (qkv, ba, weights, halves, PrefillRows(*[table] * 7), o)),
         (gated_heads, (x.update(shape=(8, 6144)), qkvz, weights.norm), {"eps": 1e-6, "fp8": False}),
         (vision_attention, (patches, patches, patches, array((1,), jnp.int32))),
     ]

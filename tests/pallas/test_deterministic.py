@@ -1,5 +1,6 @@
 """A twin's kernels match its reference, and give eight tokens the bits that they give them among many."""
 
+import itertools
 from functools import partial
 
 import jax
@@ -7,22 +8,20 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jgdn.model.batch import ForwardBatch
-from jgdn.model.config import SHAPES
+from jgdn.common.sizes import BLOCK
 from jgdn.model.deterministic import delta_rule
 from jgdn.pallas.activation import Activation
-from jgdn.pallas.conv_open import conv_open
-from jgdn.pallas.delta_chunk import delta_open
-from jgdn.pallas.delta_state import HISTORY, OpenBlockState, open_capacity
+from jgdn.pallas.attention import attention_prefill_reference
+from jgdn.pallas.common.fixed_splits import NEAR, FixedSchedule, first_page, share_splits, split_count
+from jgdn.pallas.common.kv_splits import Tiling
+from jgdn.pallas.conv_decode import conv_decode
 from jgdn.pallas.deterministic import TWINS
-from jgdn.pallas.noise import Noise
 from jgdn.pallas.op import ROUNDED
-from jgdn.pallas.pages import Pages
-from jgdn.pallas.rows import DecodeRows, Row, prefill_rows
+from jgdn.pallas.recurrence import recurrence_decode, recurrence_prefill
+from jgdn.pallas.rows import DecodeRows
 from jgdn.pallas.weights import BlockFP8, Dense
 from scripts.bench.kernels.experts import abstract_experts
 from tests.pallas.conftest import (
-    SECOND,
     delta_shapes,
     kernel_runner,
     lower_for_cuda,
@@ -32,6 +31,7 @@ from tests.pallas.conftest import (
     run_kernel,
     start_up_error,
 )
+from tests.pallas.exact_cases import AttentionCase, DeltaCase, drafts
 from tests.pallas.paged_cases import run_attention
 
 pytestmark = [needs_mosaic, pytest.mark.slow]
@@ -89,61 +89,41 @@ def test_experts_take_one_route(hopper):
     assert relative_error(many.astype(np.float32).sum(0), want) < 1e-2
 
 
-@pytest.mark.parametrize("hopper", [True, False], ids=["hopper", "portable"])
-def test_a_step_that_crosses_a_block_gets_the_bits_of_a_prefill(hopper):
-    """70 tokens are read at once, and then as 60, 6 and 4, which leaves a full block in the state too."""
-    noise, (qkvz, ba, weights, _) = Noise(), delta_shapes(1, 1, 8, 128)
-    qkvz, ba, weights, ring = noise.like(qkvz), noise.like(ba), weights.random(noise), HISTORY + open_capacity(8)
-    shapes = ((ring, 384), jnp.bfloat16), ((1, 128, 128), jnp.float32), ((ring, 2), jnp.bfloat16)
-    empty = OpenBlockState(*(jnp.full((2, 2, *shape), jnp.nan, dtype) for shape, dtype in shapes), SECOND)
+@pytest.mark.parametrize(("hopper", "is_tree"), [(True, True), (False, False)], ids=["hopper tree", "portable chain"])
+def test_the_delta_rule_gives_drafts_the_bits_of_a_prompt(hopper, is_tree):
+    def run(op, *arguments):
+        return TWINS.get(op.name, op).candidates[not hopper].run(*arguments)
 
-    def run(op, *arguments, **constants):
-        return op.candidates[0 if hopper else 1].run(*arguments, **constants)
-
-    def layer(qkvz, ba, state, batch):
-        return delta_rule(run, qkvz, ba, weights, state, batch)
-
-    run_layer = kernel_runner(layer if hopper else portable(layer))
-
-    def step(state, position, count, pending=None):
-        decodes, one = pending is not None, partial(jnp.full, 1)
-        rows = DecodeRows(*map(one, (decodes - 1, position, count, pending or 0, int((pending or 0) >= 64))), 8)
-        chunk = None if decodes else prefill_rows(2, [Row(0, count, -1, 0)])[0]
-        batch = ForwardBatch.of(SHAPES["0.8B"], 8 if decodes else 128, rows, chunk, jnp.zeros((1, 2), int))
-        own = (x[position:][: len(batch.live)] for x in (qkvz, ba))
-        out, state = run_layer(*own, state, batch)
-        return out[:count].astype(np.float32), state
-
-    want, whole = step(empty, 0, 70)
-    first, state = step(empty, 0, 60)
-    second, state = step(state, 60, 8, pending=60)  # of which two are rejected
-    third, state = step(state, 66, 4, pending=66)
-    assert np.isfinite(want).all()
-    np.testing.assert_array_equal(np.concatenate([first, second[:6], third]), want)
-    np.testing.assert_array_equal(state.recurrent[1, 0], whole.recurrent[1, 0])
+    layer = partial(delta_rule, run)
+    case = DeltaCase(kernel_runner(layer if hopper else portable(layer)), width=9)
+    (want, whole), (got, state) = case.as_prompt(0, 70), case.in_steps(is_tree)
+    np.testing.assert_array_equal(got, want)
+    np.testing.assert_array_equal(state.recurrent[1], whole.recurrent[1])
+    reference = DeltaCase(jax.jit(partial(delta_rule, lambda op, *arguments: op.reference(*arguments))), width=9)
+    assert relative_error(want, reference.as_prompt(0, 70)[0]) < 1e-2
 
 
-@pytest.mark.parametrize("hopper", [True, False], ids=["hopper", "portable"])
-def test_the_open_blocks_are_convolved_as_the_reference_does(hopper):
-    (qkvz, ba, weights, usual), ring = delta_shapes(1, 2, 1, 8), HISTORY + open_capacity(1)
-    window, gates = (qkvz.update(shape=(2, 3, ring, n)) for n in (512, 4))
-    kernel = conv_open.candidates[0].run if hopper else portable(conv_open.candidates[1].run)
-    state = OpenBlockState(window, usual.recurrent, gates, usual.layer)
-    assert start_up_error(conv_open, qkvz, weights.conv, state, None, ba, kernel=kernel) < 4e-3
+def test_the_delta_rules_kernels_pass_the_start_up_check():
+    (qkvz, ba, weights, _), state = delta_shapes(1, 2, 5, 8), DeltaCase(None, 5, heads=2).empty
+    qkv, rows = qkvz.update(shape=(8, 512)), drafts(0, 5, is_tree=True)[0]
+    assert start_up_error(conv_decode, qkvz, weights.conv, state, rows) < 4e-3
+    assert start_up_error(recurrence_decode, qkv, ba, weights, state, rows) < 4e-3
+    assert start_up_error(recurrence_prefill, qkv, ba, weights, state, None, qkv.update(shape=(8, 256))) < 4e-3
 
 
-@pytest.mark.parametrize("hopper", [True, False], ids=["hopper", "portable"])
-def test_attention_gives_a_decode_row_the_bits_of_a_prefill(hopper):
-    """Beside a dead row, three tokens cross into a second page."""
-    noise, lengths = Noise(), (0, 66)
-    pages, tables = Pages(jax.ShapeDtypeStruct((2, 1, 2, 1, 64, 256), jnp.bfloat16), SECOND).example(noise, lengths)
-    q, chunks = noise((128, 512), jnp.bfloat16), prefill_rows(2, [Row(0, 0, -1, -1), Row(0, 66, -1, 0)])[0]
-    rows = DecodeRows(*jnp.array([[-1, 0], [0, 63], [0, 3], [0, 0], [0, 0]]), 4)
-    prompt, decode = (TWINS[name].candidates[not hopper].run for name in ("attention_prefill", "attention_decode"))
-    prompt, decode = (prompt, decode) if hopper else map(portable, (prompt, decode))
-    want = run_attention(prompt, q, pages, tables, chunks, 0 * q)[63:66]
-    assert np.isfinite(want.astype(np.float32)).all()
-    np.testing.assert_array_equal(run_attention(decode, q[59:67], pages, tables, rows)[4:7], want)
+@pytest.mark.parametrize(
+    ("hopper", "first", "fp8"), [(True, 0, True), (True, 520, False), (False, 0, False), (False, 520, True)]
+)
+def test_attention_gives_drafts_the_bits_of_a_prompt(hopper, first, fp8):
+    """Among the drafts is the first token that has far keys at all, or has them in a second split."""
+    prefill, decode = (TWINS[name].candidates[not hopper].run for name in ("attention_prefill", "attention_decode"))
+    prefill, decode = (partial(run_attention, x if hopper else portable(x)) for x in (prefill, decode))
+    case, offset = AttentionCase(first, 24, fp8=fp8), 6 if first else 14
+    assert first + offset + 2 - NEAR in (0, first_page(1) * BLOCK)
+    want = case.as_prompt(prefill)
+    assert relative_error(want, case.as_prompt(attention_prefill_reference)) < 5e-3
+    got = case.as_drafts(decode, offset, 10, is_tree=True)
+    np.testing.assert_array_equal(got, want[offset:][: len(got)])
 
 
 @pytest.mark.parametrize("hopper", [True, False], ids=["hopper", "portable"])
@@ -154,6 +134,14 @@ def test_the_head_is_read_alike(hopper):
         np.testing.assert_array_equal(got, x[:count].astype(np.float32) @ head.w.astype(np.float32).T)
 
 
-def test_short_rows_on_hopper_match_the_reference():
-    qkvz, ba, weights, state = delta_shapes(1, 2, 1, 64)
-    assert start_up_error(delta_open, qkvz.update(shape=(64, 512)), ba, weights, state, None) < 1e-2
+@pytest.mark.parametrize("blocks", [1, 5, 33])
+def test_the_blocks_take_each_fixed_split_once_and_about_equal_shares(blocks):
+    position, slot = np.array([0, 17, 131_072, 900, 530, 20_000]), np.array([0, 1, 2, -1, 3, 4])
+    rows, how = DecodeRows(slot, position, 0 * slot + 9, slot, slot, 9), Tiling(6, 1, blocks, 1, split_count(2100))
+    schedule = FixedSchedule(*np.asarray(share_splits(rows, how)))
+    size = -(-np.maximum(position + 9 - NEAR, 0) // BLOCK) * (slot >= 0)
+    pages = np.diff(np.minimum(first_page(np.arange(how.fixed + 1)), size[:, None]))
+    assert list(schedule.part_count[:6]) == list((pages > 0).sum(1)) == [0, 1, 42, 0, 2, 15]
+    edges = schedule.first_item[: blocks + 1]
+    shares = [pages.ravel()[first:end].sum() for first, end in itertools.pairwise(edges)]
+    assert sum(shares) == size.sum() and max(shares) <= size.sum() / blocks + pages.max()

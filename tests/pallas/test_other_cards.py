@@ -40,7 +40,7 @@ def lowered(tmp_path_factory):
 @pytest.mark.parametrize("card", [80, 86, 89, 100, 120])
 def test_every_kernel_compiles_and_hardly_spills(lowered, card):
     ops = run(card, lowered).split("op ")[1:]
-    assert {text.split()[0] for text in ops} == every_op() - {"delta_open"}  # which runs delta_chunk's kernel
+    assert {text.split()[0] for text in ops} == every_op()
     for text in ops:
         assert set(re.findall(r"entry function \S+ for 'sm_(\d+)", text)) == {str(card)}, text
         assert max(map(int, re.findall(r"(\d+) bytes spill stores", text))) <= 256, text

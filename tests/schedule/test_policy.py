@@ -148,12 +148,11 @@ def test_no_request_starves_under_endless_overload(seed):
     assert len(host.scheduler.waiting) > 20
 
 
-@pytest.mark.parametrize("unit", [1, 64])
 @pytest.mark.parametrize("streams", [0, 1])
-def test_the_tower_holds_a_stream_up_for_at_most_a_full_step_and_runs_each_block_once(unit, streams):
+def test_the_tower_holds_a_stream_up_for_at_most_a_full_step_and_runs_each_block_once(streams):
     config = replace(SHAPES["27B"], vision=VisionConfig())
     cost = TowerCost(config.vision.depth, partial(block_steps, config, image_buckets(16_384, cpu=False), BUDGET))
-    host, placed, at = Host(tower=cost, prefill_unit=unit), [], 70
+    host, placed, at = Host(tower=cost), [], 70
     for side in (128, 45, 45, 80, 20, 128):
         placed.append((at, Image(np.zeros(0), side, side, 2, bytes([len(placed)]))))
         at += side * side + 2

@@ -14,6 +14,7 @@ from jgdn.common.sizes import BLOCK
 from jgdn.pallas.common.launching import launch
 from jgdn.pallas.common.mosaic import pl, plgpu
 from jgdn.pallas.common.registers import THREADS
+from jgdn.pallas.common.rounding import fma
 from jgdn.pallas.delta_state import DeltaState
 from jgdn.pallas.rows import PrefillRows
 
@@ -36,16 +37,29 @@ def halved_taps(weight: Any, read: Callable[[Any], Array]) -> list[Array]:
     return [read(weight.at[tap]) * 0.5 for tap in range(weight.shape[0])]
 
 
-def convolved(halves: list[Array], recent: list[Array]) -> Iterator[Array]:
-    """silu(y) = h + h·tanh(h) with h = y/2, which costs one special-function instruction and no division."""
+def convolved(halves: list[Array], recent: list[Array], exact_in: Any = None) -> Iterator[Array]:
+    """silu(y) = h + h·tanh(h) with h = y/2, which costs one special-function instruction and no division.
+
+    Given the arrays' layout as `exact_in`, it rounds alike in every kernel.
+    """
+
+    def plus_product(total: Array, a: Array, b: Array) -> Array:
+        return total + a * b if exact_in is None else fma(a, b, total, exact_in)
+
     for index in range(len(recent) - len(halves) + 1):
         h = halves[0] * recent[index]
         for tap in range(1, len(halves)):
-            h += halves[tap] * recent[index + tap]
-        yield h + h * jnp.tanh(h)
+            h = plus_product(h, halves[tap], recent[index + tap])
+        yield plus_product(h, h, jnp.tanh(h))
 
 
-def conv_prefill(qkvz: Array, weight: Array, state: DeltaState, rows: PrefillRows) -> tuple[Array, DeltaState]:
+def exact_conv_prefill(*arguments: Any) -> tuple[Array, DeltaState]:
+    return conv_prefill(*arguments, exact=True)
+
+
+def conv_prefill(
+    qkvz: Array, weight: Array, state: DeltaState, rows: PrefillRows, *, exact: bool = False
+) -> tuple[Array, DeltaState]:
     """Each thread keeps a few channels, with the last three tokens in its registers."""
     taps, channels = weight.shape
     history, ring = taps - 1, state.window.shape[2]
@@ -97,7 +111,7 @@ def conv_prefill(qkvz: Array, weight: Array, state: DeltaState, rows: PrefillRow
             def advance(step: Array, recent: list[Array]) -> list[Array]:
                 token = first + step * STRIDE
                 recent = recent + [load(x, token + index).astype(jnp.float32) for index in range(STRIDE)]
-                for index, y in enumerate(convolved(halves, recent)):
+                for index, y in enumerate(convolved(halves, recent, layout if exact else None)):
                     out[token + index, columns] = y.astype(out.dtype)
                 return recent[STRIDE:]
 

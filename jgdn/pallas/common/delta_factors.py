@@ -132,16 +132,9 @@ def _invert(use: Instructions, beta: Array, gram: Any, inverse: Any) -> None:
     use.publish()
 
 
-def is_continued(rows: PrefillRows, row: Array, block: Array) -> Array:
-    """Whether another block of the row, or a snapshot, takes the state after this one."""
-    return (rows.start[row] + rows.length[row] > (block + 1) * BLOCK) | (rows.snapshot[block] >= 0)
-
-
-def delta_factors(
-    qkv: Array, ba: Array, A_log: Array, dt_bias: Array, rows: PrefillRows, use: Instructions, final_states: bool = True
-) -> Factors:
+def delta_factors(qkv: Array, ba: Array, A_log: Array, dt_bias: Array, rows: PrefillRows, use: Instructions) -> Factors:
     """One warpgroup takes one key head of one block, and the value heads that share it in turn: only one of them if
-    blocks are too few to fill the card. Without `final_states`, M is made only for blocks that `is_continued`."""
+    blocks are too few to fill the card."""
     blocks, heads = ba.shape[0] // BLOCK, ba.shape[1] // 2
     key_heads = (qkv.shape[1] // HEAD - heads) // 2
     group = heads // key_heads
@@ -169,7 +162,6 @@ def delta_factors(
             use.fetch(head_tile(key_heads + key_head), wide, loaded)
             q = plgpu.load(head_tile(key_head), layout=plgpu.Layout.WGMMA, optimized=False)
             is_live = _tokens(0) < rows.start[row] + rows.length[row] - first
-            wants_state = final_states or is_continued(rows, row, block)
             q, q_scale = _normalised(q, is_live)
             use.wait(loaded)
             k[...], k_scale = _normalised(wide[...], is_live)
@@ -198,16 +190,14 @@ def delta_factors(
                 spans = jnp.minimum(by_row(total) - turned(total), 0.0)
                 square[...] = (use.times(qk, inverse) * jnp.exp2(spans) * HEAD**-0.5).astype(square.dtype)
 
-                @pl.when(wants_state)
-                def _() -> None:
-                    to_end = by_row(jnp.exp2(turn[BLOCK - 1] - total))
-                    for half in pl.ds(0, BLOCK), pl.ds(BLOCK, BLOCK):  # one matmul would hold twice the registers
-                        matmul = use.times(inverse, k.at[:, half], a_transposed=True)
-                        wide[:, half] = (matmul * to_end).astype(wide.dtype)
+                to_end = by_row(jnp.exp2(turn[BLOCK - 1] - total))
+                for half in pl.ds(0, BLOCK), pl.ds(BLOCK, BLOCK):  # one matmul would hold twice the registers
+                    matmul = use.times(inverse, k.at[:, half], a_transposed=True)
+                    wide[:, half] = (matmul * to_end).astype(wide.dtype)
 
                 use.publish()
                 use.send(square, to_output.at[block, head])
-                pl.when(wants_state)(lambda: use.send(wide, to_state.at[block, head]))
+                use.send(wide, to_state.at[block, head])
 
             use.wait_until_sent(only_read=False)
 

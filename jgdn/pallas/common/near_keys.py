@@ -117,7 +117,7 @@ def _no_far_keys(group: int) -> tuple[Tally, jax.Array]:
 def _finish(
     q: jax.Array, pages: Pages, tables: jax.Array, near: NearKeys, read_far: Callable[..., Any], far: Any, out: Any
 ) -> jax.Array:
-    """Writes the live tokens, into `out` if there is one. `read_far(far, token, KV head, position)` has their splits."""
+    """Writes the live tokens, into `out` if there is one. `read_far(far, token, KV head, position)` merges splits."""
     group, (page_count, _, kv_heads) = flash.group_size(q, pages), pages.data.shape[1:4]
     by_head = jax.ShapeDtypeStruct((len(q), kv_heads, group, HEAD), q.dtype)
 

@@ -27,11 +27,10 @@ from jgdn.pallas.common.delta_factors import (
     by_column,
     delta_factors,
     index,
-    is_continued,
     load_for_columns,
 )
 from jgdn.pallas.common.mosaic import pl, plgpu
-from jgdn.pallas.common.registers import load, swizzled
+from jgdn.pallas.common.registers import swizzled
 from jgdn.pallas.delta_state import DeltaState, DeltaWeights
 from jgdn.pallas.hopper import PROCESSORS
 from jgdn.pallas.hopper.wgmma import times
@@ -224,58 +223,4 @@ def delta_chunk(
         kernel_name="delta_scan",
         compiler_params=plgpu.CompilerParams(lowering_semantics=plgpu.LoweringSemantics.Lane),
     )(qkv, factors, state.layer, recurrent, rows.start, rows.length, rows.source, rows.slot, rows.snapshot)
-    return out, state.replace(recurrent=jax.freeze(recurrent))
-
-
-def delta_open(
-    qkv: Array, ba: Array, weights: DeltaWeights, state: DeltaState, rows: PrefillRows
-) -> tuple[Array, DeltaState]:
-    """The same arithmetic for many short rows, whose final states are not wanted. Each has its own small blocks."""
-    factors = delta_factors(qkv, ba, weights.A_log, weights.dt_bias, rows, _Instructions(), final_states=False)
-    heads = state.recurrent.shape[2]
-
-    def body(
-        inputs: Any, rows: PrefillRows, layer: Any, recurrent: Any, out: Any, held: Any, o: Any, filled: Any
-    ) -> None:
-        row, head, part = (lax.axis_index(name) for name in ("row", "head", "part"))
-        first, length, origin, layer = lax.div(rows.start[row], BLOCK), rows.length[row], rows.source[row], layer[0]
-
-        def stored(slot: Array) -> Any:
-            return recurrent.at[layer, slot, head, pl.ds(part * PART, PART)]
-
-        def fetch(block: Array) -> None:
-            # Where there is no M, any will do, and the first block's is in the L2 cache.
-            _fetch(inputs, block, lax.select(is_continued(rows, row, block), block, 0), head, part, held, filled)
-
-        def one_block(step: Array, state: Array) -> Array:
-            block, snapshot = first + step, rows.snapshot[first + step]
-
-            @pl.when(step > 0)
-            def _() -> None:
-                plgpu.commit_smem()
-                fetch(block)
-
-            plgpu.barrier_wait(filled)
-            _clear_dead_tokens(length - step * BLOCK, *held[1:3])
-            state = _advance(state, held, partial(_emit, o, out, block, head * HEAD + part * PART))
-            pl.when(snapshot >= 0)(lambda: jax.ref.set(stored(snapshot), ..., state))
-            return state
-
-        @pl.when(length > 0)
-        def _() -> None:
-            fetch(first)
-            state = load(stored(jnp.maximum(origin, 0)), plgpu.Layout.WGMMA)
-            lax.fori_loop(0, lax.div(length + BLOCK - 1, BLOCK), one_block, jnp.where(origin >= 0, state, 0.0))
-            plgpu.wait_smem_to_gmem(0)
-
-    recurrent = jax.new_ref(state.recurrent)
-    out = launching.kernel(
-        body,
-        out_type=jax.ShapeDtypeStruct((len(qkv), heads * HEAD), qkv.dtype),
-        scratch_types=(_inputs(), swizzled((BLOCK, PART)), plgpu.Barrier(num_arrivals=6)),
-        grid=(rows.length.size, heads, HEAD // PART),
-        grid_names=("row", "head", "part"),
-        kernel_name="delta_open",
-        compiler_params=plgpu.CompilerParams(lowering_semantics=plgpu.LoweringSemantics.Lane),
-    )((qkv, factors), rows, state.layer, recurrent)
     return out, state.replace(recurrent=jax.freeze(recurrent))
