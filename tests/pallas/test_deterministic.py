@@ -121,7 +121,7 @@ def test_attention_gives_drafts_the_bits_of_a_prompt(hopper, first, fp8):
     case, offset = AttentionCase(first, 24, fp8=fp8), 6 if first else 14
     assert first + offset + 2 - NEAR in (0, first_page(1) * BLOCK)
     want = case.as_prompt(prefill)
-    assert relative_error(want, case.as_prompt(attention_prefill_reference)) < 5e-3
+    assert relative_error(want, case.as_prompt(jax.jit(attention_prefill_reference))) < 5e-3
     got = case.as_drafts(decode, offset, 10, is_tree=True)
     np.testing.assert_array_equal(got, want[offset:][: len(got)])
 

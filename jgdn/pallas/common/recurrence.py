@@ -148,9 +148,13 @@ def recurrence_prefill(
                 snapshot = rows.snapshot[lax.div(first, BLOCK)]
 
                 def next_tokens(turn: Array, state: Array) -> Array:
+                    outputs = []
                     for line in (turn * UNROLL + i for i in range(UNROLL)):
-                        out[first + line, pl.ds(share * own_rows, own_rows)], w, k = run.read(state, line)
+                        o, w, k = run.read(state, line)
                         state = _updated(state, run.gains[0, line], f32(w), k)
+                        outputs.append((line, o))
+                    for line, o in outputs:  # last, since the compiler lets no load pass a store
+                        out[first + line, pl.ds(share * own_rows, own_rows)] = o
                     return state
 
                 state = lax.fori_loop(0, lax.div(jnp.minimum(left, RUN) + UNROLL - 1, UNROLL), next_tokens, state)
