@@ -111,7 +111,7 @@ def test_a_deterministic_step_leaves_no_matmul_to_a_library(shape, quantization,
     kernels = Kernels(H100)
     text = programs["forward", bucket].trace(kernels).lower(lowering_platforms=("cuda",)).as_text()
     assert not kernels.fallbacks and not kernels.failed
-    assert "dot_general" not in text and "delta_decode" not in text
+    assert "dot_general" not in text and "delta_decode" not in text and "recurrence_decode" in text
     ops = [choice.op for choice in kernels.choices.values()]
     assert TWINS["attention_decode"] in ops and all(op is TWINS.get(op.name, op) for op in ops)
     for choice in kernels.choices.values():

@@ -10,7 +10,7 @@ import numpy as np
 
 from jgdn.device.cache import Cache
 from jgdn.engine.prompts import build
-from jgdn.model.config import ATTENTION, DELTA
+from jgdn.model.config import ATTENTION
 
 
 def on_its_thread(engine, action):
@@ -51,10 +51,8 @@ def _poison(cache, slots, pages):
 
         return jax.tree.map(spoil, tree)
 
-    state = cache.layers[DELTA]
-    states = jnp.pad(slots, (0, state.recurrent.shape[1] - len(slots)), constant_values=True)  # a spare one is free
     by_slot = cache.layers | {ATTENTION: cache.pages.with_pools(*[None] * len(cache.pages.pools))}
-    layers = {name: each(own, states if name == DELTA else slots, 1) for name, own in by_slot.items()}
+    layers = each(by_slot, slots, 1)
     layers[ATTENTION] = layers[ATTENTION].with_pools(*each(cache.pages.pools, pages, 1))
     progress, penalties, history = each((cache.progress, cache.penalties, cache.history), slots, 0)
     return Cache(layers, progress, penalties, history=history)

@@ -12,10 +12,11 @@ CROWDED = {"max_num_seqs": 4, "num_gpu_blocks_override": 12, "max_num_batched_to
 
 
 def test_float32_has_the_same_bits_with_the_option_and_not_without(tiny, solo, crowded):
-    by_load = {"num_speculative_tokens_per_batch_size": [[1, 1, 3], [2, 4, 8]]}
+    by_load = {"num_speculative_tokens_per_batch_size": [[3, 4, 8]]}
     with start(tiny, deterministic=True, **ALONE) as alone:
         cases = cases_alone(alone, 16)
     with start(tiny, deterministic=True, **CROWDED, **by_load) as engine:
+        assert [b.is_tree for b in engine._loop.scheduler.buckets if not b.prefill] == [True, True, False]
         assert not differing(engine, cases, meddle=poisoner(engine))
         assert not differing_when_scored(engine, cases)
         assert_all_memory_is_back(engine)
