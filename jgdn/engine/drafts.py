@@ -4,16 +4,18 @@ A step's time is estimated from the model's weights and the card's two rates. Wi
 further tokens are nearly free and a tree pays. With many, the matmuls bound it, and only a short chain does.
 """
 
-import heapq
 import math
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 
 from jgdn.common.sizes import MAX_ACCEPTED, MAX_WIDTH
 from jgdn.common.table import Bucket, geometric_sizes
 from jgdn.device.memory import bytes_on_device
+from jgdn.device.mtp_drafter import beam_shape
 from jgdn.engine.options import Options
 from jgdn.errors import EngineError
 from jgdn.model.config import ATTENTION, DELTA, ModelConfig
@@ -47,20 +49,17 @@ BEAM_SECONDS, NODE_SECONDS = 30e-6, 0.1e-6  # a tree's extra cost: for each pass
 HOST_SECONDS = 3e-3  # for each step, where there is no multi-step decoding
 
 
-class Shape(NamedTuple):
-    width: int  # tokens in a decode row
-    tree_passes: int = 0  # of the drafter, if the row is a tree
+def decode_bucket(rows: int, width: int, tree_passes: int = 0) -> Bucket:
+    return Bucket(rows * width, rows, False, width, tree_passes)
 
 
-def expected_tokens(drafts: int, passes: int, right: tuple[float, ...] = RIGHT) -> float:
-    """In a step with the likeliest tree of so many drafts, no deeper than `passes`."""
-    frontier, total = [(-1.0, 0)], 0.0
-    for _ in range(min(drafts + 1, sum(len(right) ** depth for depth in range(passes + 1)))):
-        minus_chance, depth = heapq.heappop(frontier)
-        total -= minus_chance
-        for chance in right if depth < passes else ():
-            heapq.heappush(frontier, (minus_chance * chance, depth + 1))
-    return total
+def expected_tokens(bucket: Bucket) -> float:
+    """That a row gets from a step, if the drafter's choices are right as often as `RIGHT` says."""
+    (size, children), beam, chances = beam_shape(bucket), [1.0], []
+    for _ in range(bucket.passes):
+        level = sorted((parent * right for parent in beam for right in RIGHT[:children]), reverse=True)
+        beam, chances = level[:size], chances + level
+    return 1 + sum(sorted(chances, reverse=True)[: bucket.width - 1])
 
 
 @dataclass(frozen=True)
@@ -77,43 +76,51 @@ class StepCost:
     def rates(self) -> Rates:
         return next((rates for name, rates in RATES.items() if name in self.device_kind), OTHER_RATES)
 
-    def best(self, rows: int, trees: bool) -> Shape:
+    def best(self, rows: int, trees: bool) -> Bucket:
         """Trees fill whole tiles of attention's queries. With experts they seldom win: each node brings its own."""
         tile = max(1, TILE * self.config.num_key_value_heads // self.config.num_attention_heads)
         most = min(MAX_WIDTH, MOST_TREE_TOKENS // rows)
-        widths = [*range(tile, most, tile), most]
-        shapes = [Shape(passes + 1) for passes in range(1, MOST_PASSES + 1)]
-        if trees:
-            shapes += [Shape(width, passes) for width in widths for passes in range(2, min(MOST_PASSES + 1, width - 1))]
-        return max(shapes, key=lambda s: expected_tokens(s.width - 1, _passes(s)) / self.seconds(rows, s))
+        buckets = [decode_bucket(rows, passes + 1) for passes in range(1, MOST_PASSES + 1)]
+        for width in [*range(tile, most, tile), most] if trees else ():
+            buckets += [decode_bucket(rows, width, passes) for passes in range(2, min(MOST_PASSES + 1, width - 1))]
+        return max(buckets, key=lambda bucket: expected_tokens(bucket) / self.seconds(bucket))
 
-    def seconds(self, rows: int, shape: Shape) -> float:
-        c, tokens, layers = self.config, rows * shape.width, self.config.num_hidden_layers
-        model = [weights for name, weights in self.params.items() if name.startswith("layers_")]
+    def seconds(self, bucket: Bucket) -> float:
+        c, (tokens, rows), layers = self.config, bucket[:2], self.config.num_hidden_layers
         state = 4 * c.linear_num_value_heads * c.linear_key_head_dim * c.linear_value_head_dim
         keys = 4 * CONTEXT * c.num_key_value_heads * c.head_dim
         caches = rows * (1.3 * state * c.layer_types.count(DELTA) + keys * c.layer_types.count(ATTENTION))
-        verify = self._matmuls([model, self.params.get("head", self.params["embed"])], tokens) + layers * LAYER_SECONDS
+        verify = _matmul_seconds(self._model, tokens) + layers * LAYER_SECONDS
         verify += (caches + 16 * tokens * c.vocab_size) / self.rates.bytes
-        one_pass = self._matmuls([self.params.get("mtp"), self.draft_weights], rows) + PASS_SECONDS
+        one_pass = _matmul_seconds(self._drafter, rows) + PASS_SECONDS
         one_pass += rows * (keys + 8 * c.vocab_size) / self.rates.bytes
-        tree = shape.tree_passes and shape.tree_passes * BEAM_SECONDS + shape.width * layers * NODE_SECONDS
-        return max(verify + _passes(shape) * one_pass + tree, 0 if self.multi_step else HOST_SECONDS)
+        tree = bucket.is_tree * (bucket.passes * BEAM_SECONDS + bucket.width * layers * NODE_SECONDS)
+        return max(verify + bucket.passes * one_pass + tree, 0 if self.multi_step else HOST_SECONDS)
 
-    def _matmuls(self, weights: Any, tokens: int) -> float:
-        """Reading and multiplying overlap, but not fully."""
-        reading = multiplying = 0.0
+    @cached_property
+    def _model(self) -> np.ndarray:
+        layers = [weights for name, weights in self.params.items() if name.startswith("layers_")]
+        return self._costs([layers, self.params.get("head", self.params["embed"])])
+
+    @cached_property
+    def _drafter(self) -> np.ndarray:
+        return self._costs([self.params.get("mtp"), self.draft_weights])
+
+    def _costs(self, weights: Any) -> np.ndarray:
+        """For each weight: the seconds to read all of it, the share that a token uses, and the seconds for a token."""
+        costs = []
         for weight in jax.tree.leaves(weights, is_leaf=lambda x: isinstance(x, Weight)):
-            used = self.config.num_experts_per_tok / weight.shape[0] if len(weight.shape) == 3 else 1
+            used = min(self.config.num_experts_per_tok / weight.shape[0], 1) if len(weight.shape) == 3 else 1
             whole, own = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(weight)), bytes_on_device(weight)
             rate = self.rates.fp8_operations if typed(weight).takes_fp8 else self.rates.operations
-            reading += own * (1 - (1 - min(used, 1)) ** tokens) / self.rates.bytes
-            multiplying += 2 * tokens * used * math.prod(weight.shape) * own / whole / rate
-        return math.hypot(reading, multiplying)
+            costs.append((own / self.rates.bytes, used, 2 * used * math.prod(weight.shape) * own / whole / rate))
+        return np.reshape(costs, (-1, 3))
 
 
-def _passes(shape: Shape) -> int:
-    return shape.tree_passes or shape.width - 1
+def _matmul_seconds(costs: np.ndarray, tokens: int) -> float:
+    """Reading and multiplying overlap, but not fully."""
+    reading, used, multiplying = costs.T
+    return math.hypot(reading @ (1 - (1 - used) ** tokens), tokens * multiplying.sum())
 
 
 def asked_drafts(options: Options, can_draft: bool, rows: int) -> list[int | None]:
@@ -131,13 +138,13 @@ def asked_drafts(options: Options, can_draft: bool, rows: int) -> list[int | Non
     return drafts
 
 
-def row_shapes(asked: list[int | None], cost: StepCost, growth: int, trees: bool) -> list[Shape]:
-    """Among 1, 2, ... requests. Those that share a bucket get the shape that suits it when it is full."""
-    shapes: list[Shape] = []
+def row_shapes(asked: list[int | None], cost: StepCost, growth: int, trees: bool) -> list[tuple[int, ...]]:
+    """A row's width and a tree's passes, among 1, 2, ... requests. A bucket gets those that suit it when it is full."""
+    shapes: list[tuple[int, ...]] = []
     for rows in geometric_sizes(1, len(asked), growth):
         wanted = asked[len(shapes) : rows]
-        best = cost.best(rows, trees) if None in wanted else Shape(1)
-        shapes += [best if drafts is None else Shape(1 + drafts) for drafts in wanted]
+        best = cost.best(rows, trees)[3:] if None in wanted else ()
+        shapes += [best if drafts is None else (1 + drafts, 0) for drafts in wanted]
     return shapes
 
 

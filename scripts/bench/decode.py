@@ -1,6 +1,7 @@
 """Times decode steps and prefill beside their roofline floors, on random weights made on the device.
 
 A step's time is the wall-clock interval between a request's updates, so it includes sampling, drafting and the host.
+Acceptance is forced, and the tokens a second are those that its chances give on average.
 """
 
 import argparse
@@ -12,24 +13,41 @@ import sys
 import tempfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from jgdn.checkpoint import open_checkpoint
 from jgdn.common.sizes import pages_for
 from jgdn.common.table import Bucket
+from jgdn.engine.drafts import RIGHT, decode_bucket, expected_tokens
 from jgdn.engine.engine import Engine
 from scripts.bench import Row, floors, measure
 from scripts.bench.configs import published_config
+from scripts.bench.forced import ForcedEngine
 from scripts.bench.profile import profile
 from scripts.bench.timing import ceilings
 
+REPLY = 2048  # tokens that a request may write while its steps are timed
+VLLM_DRAFTS = 3, 5, 7
 _OFFLINE = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1", "HF_HUB_OFFLINE": "1"}
 _HAS_VLLM = "import importlib.util; print(importlib.util.find_spec('vllm') or '', end='')"
 
 
+class Load(NamedTuple):
+    """Requests that decode together, and the prompt tokens in each."""
+
+    rows: int
+    context: int = 2048
+
+    @classmethod
+    def parse(cls, text: str) -> "Load":
+        return cls(*map(int, text.split("x", 1)))
+
+    def __str__(self) -> str:
+        return f"{self.rows} × {self.context}"
+
+
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--batch", nargs="+", type=int, default=[1], help="numbers of requests that decode together")
-    parser.add_argument("--context", type=int, default=2048, help="prompt tokens in each of them")
+    parser.add_argument("--batch", nargs="+", type=Load.parse, default=[Load(1)], help="as 8x32768, or 8 for 8x2048")
     parser.add_argument("--prefill", nargs="*", type=int, default=[], help="prompt lengths to time")
     parser.add_argument(
         "--sampling",
@@ -41,8 +59,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--profile", action="store_true", help="also split each step's time by kernel")
     parser.add_argument("--vllm", metavar="PYTHON", help="a Python that has vLLM, which is timed on the same work")
+    parser.add_argument("--vllm-drafts", nargs="+", type=int, help="it is timed with each, and the best counts")
     parser.add_argument("--vllm-options", metavar="JSON", type=json.loads, default={}, help="arguments of vllm.LLM")
-    measure.add_engine_arguments(parser, num_speculative_tokens=8, enable_prefix_caching=False, warmup=False)
+    measure.add_engine_arguments(parser, enable_prefix_caching=False, warmup=False)
 
 
 def timed_buckets(buckets: list[Bucket], batches: Iterable[int], prompts: Iterable[int]) -> list[Bucket]:
@@ -67,50 +86,65 @@ def compile_timed_steps(engine: Engine, batches: Iterable[int], prompts: Iterabl
         program.result()
 
 
-def vllm_seconds(args: argparse.Namespace) -> dict[str, list[float | None]]:
-    """Runs `vllm_peer`. Call it before JAX has taken the GPU's memory."""
+def vllm_seconds(args: argparse.Namespace) -> dict[int, dict[str, list[float | None]]]:
+    """Runs `vllm_peer` for each number of drafts. Call it before JAX has taken the GPU's memory."""
     if not shutil.which(args.vllm) or not subprocess.run([args.vllm, "-c", _HAS_VLLM], stdout=subprocess.PIPE).stdout:
         sys.exit(f"--vllm: {args.vllm} is not a Python that has vLLM")
     assert args.quantization in (None, "fp8"), "only bf16 and fp8 are compared with vLLM"
     config = published_config(open_checkpoint(args.shape, load_format="dummy").config, args.quantization == "fp8")
-    job = {name: getattr(args, name) for name in ("batch", "prefill", "context")}
-    job |= {"drafts": args.num_speculative_tokens, "sampling": measure.SAMPLING, "options": args.vllm_options}
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "config.json").write_text(json.dumps(config))
-        command = [args.vllm, "-m", "scripts.bench.vllm_peer", json.dumps(job | {"folder": folder})]
-        subprocess.run(command, env=os.environ | _OFFLINE, stdout=sys.stderr, check=True)
-        return json.loads(Path(folder, "report.json").read_text())
+    job = {"batch": args.batch, "prefill": args.prefill, "sampling": measure.SAMPLING, "options": args.vllm_options}
+    own, reports = args.num_speculative_tokens, {}
+    for drafts in args.vllm_drafts or (VLLM_DRAFTS if own is None else [own]):
+        with tempfile.TemporaryDirectory() as folder:
+            Path(folder, "config.json").write_text(json.dumps(config))
+            argument = json.dumps(job | {"folder": folder, "drafts": drafts, "acceptance": RIGHT[0]})
+            command = [args.vllm, "-m", "scripts.bench.vllm_peer", argument]
+            subprocess.run(command, env=os.environ | _OFFLINE, stdout=sys.stderr, check=True)
+            reports[drafts] = json.loads(Path(folder, "report.json").read_text())
+    return reports
 
 
-def _row(work: str, seconds: list[float], least: list[floors.Work], theirs: list[float | None] | None) -> Row:
-    row = {"Work": work, "jgdn, ms": [s * 1e3 for s in seconds], "Floor": [w.floor() * 1e3 for w in least]}
-    if theirs:
-        row["vLLM, ms"] = [their * 1e3 if their else "no room" for their in theirs]
-        row["vLLM / jgdn"] = [their and their / our for their, our in zip(theirs, seconds, strict=True)]
-    return row
+def _steps_row(engine: Engine, work: str, load: Load, theirs: dict[int, float | None], fields: dict[str, Any]) -> Row:
+    """`theirs` has vLLM's seconds a step for each number of drafts."""
+    bucket = next(b for b in engine._loop.scheduler.buckets if b.rows >= load.rows)
+    seconds, floor = measure.step_seconds(engine, *load, **fields), floors.decode_work(engine, bucket, *load).floor()
+    drafts = f"a tree of {bucket.width - 1}, {bucket.passes} deep" if bucket.is_tree else bucket.passes
+    rate = load.rows * expected_tokens(bucket) / seconds
+    row = {"Work": work, "Drafts": drafts, "ms": seconds * 1e3, "Floor": floor * 1e3, "Tokens/s": rate}
+    if rates := {n: load.rows * expected_tokens(decode_bucket(1, n + 1)) / s for n, s in theirs.items() if s}:
+        best = max(rates, key=rates.__getitem__)
+        return row | {"vLLM's drafts": best, "vLLM's tokens/s": rates[best], "Ratio": rate / rates[best]}
+    return row | {"vLLM's drafts": "no room"} if theirs else row
+
+
+def _prefill_row(engine: Engine, work: str, length: int, theirs: list[Any]) -> Row:
+    seconds, floor = measure.prefill_seconds(engine, length), floors.prefill_work(engine, length).floor()
+    row = {"Work": work, "ms": seconds * 1e3, "Floor": floor * 1e3}
+    return row | {"vLLM, ms": min(theirs) * 1e3, "Ratio": min(theirs) / seconds} if theirs else row
 
 
 def run(args: argparse.Namespace) -> Iterator[Row]:
-    theirs, drafts = vllm_seconds(args) if args.vllm else {}, args.num_speculative_tokens
-    longest, rows = max([args.context, *args.prefill]) + 2048, max(args.batch)
-    pages = max(pages_for(longest), rows * pages_for(args.context + 768))  # measuring the ceilings needs memory too
+    theirs, batches = vllm_seconds(args) if args.vllm else {}, [load.rows for load in args.batch]
+    longest = max([*(load.context for load in args.batch), *args.prefill]) + 2 * REPLY
+    pages = max(pages_for(longest), *(load.rows * pages_for(load.context + REPLY) for load in args.batch))
+    sizes = {"max_num_seqs": max(batches), "max_model_len": longest, "num_gpu_blocks_override": pages}
     unusual = ["portable kernels"] * (args.kernels == "portable") + ["FP8 cache"] * ("fp8" in args.kv_cache_dtype)
-    model = ", ".join([f"{args.shape} {args.quantization or 'bf16'}", *unusual])
-    with measure.start(args, max_num_seqs=rows, max_model_len=longest, num_gpu_blocks_override=pages) as engine:
-        ceilings()  # measured while the GPU is idle
-        compile_timed_steps(engine, args.batch, args.prefill)
+    model = ", ".join(
+        [f"{args.shape} {args.quantization or 'bf16'}", *unusual, *["deterministic"] * args.deterministic]
+    )
+    with measure.start(args, ForcedEngine, **sizes) as engine:
+        ceilings()  # measured while the GPU is idle, in the memory that the pages leave
+        compile_timed_steps(engine, batches, args.prefill)
         measure.check_answer(engine)
-        seconds = [measure.step_seconds(engine, batch, args.context) for batch in args.batch]
-        least = [floors.decode_work(engine, batch, args.context) for batch in args.batch]
-        yield _row(f"{model}, γ={drafts}: {str(args.batch)[1:-1]} requests", seconds, least, theirs.get("decode"))
-        for fields in args.sampling:
-            seconds = [measure.step_seconds(engine, batch, args.context, **fields) for batch in args.batch]
-            yield _row(f"The same, with {json.dumps(fields)}", seconds, least, None)
-        if args.prefill:
-            seconds = [measure.prefill_seconds(engine, length) for length in args.prefill]
-            least = [floors.prefill_work(engine, length) for length in args.prefill]
-            yield _row(f"{model}, prefill: {str(args.prefill)[1:-1]} tokens", seconds, least, theirs.get("prefill"))
-        for batch in args.batch * args.profile:
-            with measure.submitted(engine, args.context, [None] * batch) as updates:
+        for index, load in enumerate(args.batch):
+            steps = {drafts: report["decode"][index] for drafts, report in theirs.items()}
+            yield _steps_row(engine, f"{model}: {load}", load, steps, {})
+            for fields in args.sampling:
+                yield _steps_row(engine, f"The same, with {json.dumps(fields)}", load, {}, fields)
+        for index, length in enumerate(args.prefill):
+            times = [report["prefill"][index] for report in theirs.values()]
+            yield _prefill_row(engine, f"{model}: the first token after {length}", length, times)
+        for load in args.batch * args.profile:
+            with measure.submitted(engine, load.context, [None] * load.rows) as updates:
                 _, kernels = profile(engine, 12 * measure.update_interval(updates, steps=2))
-            yield from ({"Requests": batch} | kernel for kernel in kernels)
+            yield from ({"Load": str(load)} | kernel for kernel in kernels)

@@ -3,11 +3,14 @@
 import argparse
 import re
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
+import jax
 import numpy as np
 
 from jgdn import Engine
+from jgdn.device.mtp_drafter import CHILDREN, MTPDrafter
 from scripts.bench import Row
 from scripts.demo.sources import held_out_texts
 
@@ -21,7 +24,22 @@ PRECISIONS: dict[str, dict[str, Any]] = {
     "int4": {"dtype": "bfloat16", "quantization": "int4"},
     "fp8-cache": {"dtype": "bfloat16", "kv_cache_dtype": "fp8"},
 }
-PARTS = ["acceptance", *PRECISIONS]
+SAMPLINGS: dict[str, dict[str, Any]] = {
+    "greedy": {"temperature": 0},
+    "sampled": {"temperature": 1, "top_k": 20, "top_p": 0.95},
+}
+PARTS = ["acceptance", "runners-up", *PRECISIONS]
+
+
+@dataclass(frozen=True)
+class RunnerUp(MTPDrafter):
+    """Drafts the MTP head's choice of this rank, in place of its first."""
+
+    rank: int = 0
+
+    def sample(self, *arguments: Any) -> tuple[jax.Array, jax.Array]:
+        tokens, chances = super().sample(*(*arguments[:-1], CHILDREN))
+        return tokens[:, self.rank, None], chances[:, :1]
 
 
 def held_out_prompts(count: int) -> list[str]:
@@ -44,25 +62,23 @@ def repeats(context: Sequence[int], output: Sequence[int]) -> np.ndarray:
     return repeated[len(context) :]
 
 
-def acceptance(engine: Engine, prompts: Sequence[str], max_tokens: int) -> Row:
-    """Draft acceptance in greedy decoding, for a new engine. Each step yields one token that is not a draft."""
+def acceptance(engine: Engine, prompts: Sequence[str], **sampling: Any) -> Row:
+    """Each step yields one token that is not a draft."""
     drafted, repeated, looped = [], [], []
-    for prompt in prompts:
+    for seed, prompt in enumerate(prompts):
         ids = engine.tokenizer.encode(prompt)
-        tokens = list(engine.stream(ids, max_tokens=max_tokens, temperature=0))
+        tokens = list(engine.stream(ids, seed=seed, **sampling))
         output = [token.id for token in tokens]
         drafted += [token.drafted for token in tokens[1:]]  # the first comes from prefill
         repeated += repeats(ids, output)[1:].tolist()
         looped += repeats([], output)[1:].tolist()
     steps, fresh = ~np.array(drafted), ~np.array(repeated)
-    stats = engine.stats()
     return {
         "tokens": len(steps),
         "tokens_per_step": len(steps) / steps.sum(),
         "tokens_per_step_without_repetition": fresh.sum() / steps[fresh].sum(),
         "repetition": np.mean(repeated),
         "repetition_of_own_output": np.mean(looped),
-        "accepted_by_position": [round(count / stats.drafts, 3) for count in stats.accepted_by_position],
     }
 
 
@@ -86,7 +102,17 @@ def run(args: argparse.Namespace) -> Iterator[Row]:
     options: dict[str, Any] = {"max_num_seqs": 1, "max_model_len": 2048, "num_gpu_blocks_override": 64, "warmup": False}
     options |= {"enable_prefix_caching": False, "kernels": args.kernels}
     prompts = held_out_prompts(args.prompts)
-    for part in args.only:
-        with Engine(args.model, **options | PRECISIONS.get(part, {})) as engine:
-            row = perplexity(engine) if part in PRECISIONS else acceptance(engine, prompts, args.max_tokens)
-            yield {"part": part, "kernels": engine.backend} | row
+
+    def accepted(engine: Engine, sampling: str) -> Row:
+        return acceptance(engine, prompts, max_tokens=args.max_tokens, **SAMPLINGS[sampling])
+
+    for drafts in (None, 8) if "acceptance" in args.only else ():
+        with Engine(args.model, num_speculative_tokens=drafts, **options) as engine:
+            row = {"kernels": engine.backend, "drafts": drafts or "default"}
+            yield from (row | {"sampling": sampling} | accepted(engine, sampling) for sampling in SAMPLINGS)
+    for rank in range(CHILDREN) if "runners-up" in args.only else ():
+        with Engine(args.model, num_speculative_tokens=1, drafter=RunnerUp(rank=rank), **options) as engine:
+            yield {"choice": rank + 1} | {name: accepted(engine, name)["tokens_per_step"] - 1 for name in SAMPLINGS}
+    for part in filter(PRECISIONS.__contains__, args.only):
+        with Engine(args.model, **options | PRECISIONS[part]) as engine:
+            yield {"part": part, "kernels": engine.backend} | perplexity(engine)

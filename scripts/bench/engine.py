@@ -5,10 +5,11 @@ import gc
 import json
 import statistics
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
 
 import jax
+import numpy as np
 import psutil
 
 from jgdn.engine.engine import Engine
@@ -20,27 +21,33 @@ from serve.settings import Settings
 STREAMS = 32
 
 
-def batch_seconds(engine: Engine, requests: int, prompt_tokens: int, max_tokens: int) -> float:
+def batch_seconds(engine: Engine, lengths: Iterable[int], max_tokens: int) -> float:
     """The time for requests that all arrive at once, with prompts that the prefix cache has not seen."""
-    prompts = [measure.random_prompt(engine, prompt_tokens) for _ in range(requests)]
+    prompts = [measure.random_prompt(engine, length) for length in lengths]
     start = time.perf_counter()
-    completions = engine.generate(prompts, max_tokens=max_tokens, seed=0, **measure.SAMPLING)
+    completions = engine.generate(prompts, max_tokens=max_tokens, **measure.SAMPLING)
     seconds = time.perf_counter() - start
     assert all(len(completion.token_ids) == max_tokens for completion in completions)
     return seconds
 
 
+def batch(engine: Engine, args: argparse.Namespace) -> Iterator[Row]:
+    """An offline job. On the default sizes it is 256 prompts of 50 to 600 tokens, with 256 out."""
+    lengths = np.random.default_rng(0).integers(50, 601, 8 * STREAMS) * args.prompt_tokens // 1024 + 1
+    yield {"A batch, tokens/s": len(lengths) * args.max_tokens / batch_seconds(engine, lengths, args.max_tokens)}
+
+
 def over_http(engine: Engine, prompt_tokens: int, max_tokens: int, *load: str) -> list[Row]:
     """The rows of the `serve` subcommand, which runs in a process of its own, as a client would."""
     sizes = f"--prompt-tokens={prompt_tokens}", f"--max-tokens={max_tokens}", f"--vocab-size={engine.config.vocab_size}"
-    fields = json.dumps({"seed": 0, **measure.SAMPLING})
+    fields = json.dumps(measure.SAMPLING)
     with serving(engine, Settings()) as url:
         return in_subprocess("serve", "--url", url, "--fields", fields, *sizes, *load)
 
 
 def http(engine: Engine, args: argparse.Namespace) -> Iterator[Row]:
     sizes, before = (args.prompt_tokens // 8, 2 * args.max_tokens), engine.stats()
-    own = STREAMS * sizes[1] / batch_seconds(engine, STREAMS, *sizes)
+    own = STREAMS * sizes[1] / batch_seconds(engine, STREAMS * [sizes[0]], sizes[1])
     served = over_http(engine, *sizes, "--rate=inf", f"--requests={STREAMS}")[0]["tokens/s"]
     after = engine.stats()
     accepted = (after.accepted_tokens - before.accepted_tokens) / max(after.drafts - before.drafts, 1)
@@ -55,7 +62,7 @@ def prefix(engine: Engine, args: argparse.Namespace) -> Iterator[Row]:
     for caching in (True, False, False, True):
         engine.reset_prefix_cache()
         engine._loop.call(partial(setattr, scheduler, "cache", configured if caching else None))
-        times[caching].append(batch_seconds(engine, STREAMS, args.prompt_tokens, args.max_tokens // 2))
+        times[caching].append(batch_seconds(engine, STREAMS * [args.prompt_tokens], args.max_tokens // 2))
     cached, uncached = map(statistics.mean, times.values())
     yield {"With the prefix cache, s": cached, "Without, s": uncached, "Ratio": cached / uncached}
 
@@ -65,8 +72,9 @@ def scaling(engine: Engine, args: argparse.Namespace) -> Iterator[Row]:
     cases = [(1, 2 * args.prompt_tokens * times, 1) for times in (1, 10)]
     cases += [(1, 16, args.max_tokens // 2 * times) for times in (1, 10)]
     cases += [(STREAMS * times, args.prompt_tokens // 16, args.max_tokens // 16) for times in (1, 10)]
-    for sizes in cases:
-        row = {"Requests, tokens in, out": list(sizes), "Seconds": batch_seconds(engine, *sizes)}
+    for requests, length, max_tokens in cases:
+        seconds = batch_seconds(engine, requests * [length], max_tokens)
+        row = {"Requests, tokens in, out": [requests, length, max_tokens], "Seconds": seconds}
         peak = (jax.devices()[0].memory_stats() or {}).get("peak_bytes_in_use", 0)
         yield row | {"Host, MB": psutil.Process().memory_info().rss // 10**6, "Device's peak, MB": peak // 10**6}
 
@@ -91,7 +99,7 @@ def busy(engine: Engine, args: argparse.Namespace) -> Iterator[Row]:
         assert engine.stats().running, "the load ended before the profile did"
 
 
-PARTS = {part.__name__: part for part in (http, prefix, scaling, sweep, chats, busy)}
+PARTS = {part.__name__: part for part in (batch, http, prefix, scaling, sweep, chats, busy)}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 
+from jgdn.common.table import Bucket
 from jgdn.device.memory import bytes_on_device
 from jgdn.engine.engine import Engine
 from jgdn.model.architectures import without_tables
@@ -58,17 +59,14 @@ def state_bytes(config: ModelConfig) -> int:
     return config.layer_types.count(DELTA) * (state + history)
 
 
-def decode_work(engine: Engine, rows: int, context: int) -> Work:
-    """A decode step: the weights once, each recurrent state read once, the KV cache, and each draft."""
-    config, runner, drafts = engine.config, engine._loop.runner, engine.num_speculative_tokens
-    params, kv_bytes, layers = (
-        runner.params,
-        runner.cache.pages.data.dtype.itemsize,
-        config.layer_types.count(ATTENTION),
-    )
-    work = _matmuls(config, (_layers(config, params), params.get("head", params["embed"])), rows * (drafts + 1))
-    each = Work(state_bytes(config)) + _attend(config, layers, drafts + 1, context, kv_bytes)
-    for _ in range(drafts):
+def decode_work(engine: Engine, bucket: Bucket, rows: int, context: int) -> Work:
+    """A decode step: the weights once, each recurrent state read once, the KV cache, and each pass of the drafter."""
+    config, runner = engine.config, engine._loop.runner
+    params, kv_bytes = runner.params, runner.cache.pages.data.dtype.itemsize
+    work = _matmuls(config, (_layers(config, params), params.get("head", params["embed"])), rows * bucket.width)
+    each = _attend(config, config.layer_types.count(ATTENTION), bucket.width, context, kv_bytes)
+    each += Work(state_bytes(config))
+    for _ in range(bucket.passes):
         work += _matmuls(config, (params["mtp"], runner.draft_weights), rows)
         each += _attend(config, 1, 1, context, kv_bytes)
     return sum([each] * rows, work)

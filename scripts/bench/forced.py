@@ -1,31 +1,44 @@
 """An engine whose random weights accept drafts. Its answers mean nothing, but it does all of a real one's work."""
 
-import math
 from dataclasses import replace
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jgdn.checkpoint.locate import DEMO
+from jgdn.device.cache import Progress
 from jgdn.device.mtp_drafter import MTPDrafter
 from jgdn.device.packing import Rows
 from jgdn.device.sampling import MAX_VOCAB, gumbel
+from jgdn.engine.drafts import RIGHT
 from jgdn.engine.engine import Engine
+from jgdn.pallas import tree
 from jgdn.text.tokenizer import Tokenizer
-
-ACCEPTANCE = 0.8  # the chance that a draft is accepted, if those before it were
-
-
-def tokens_per_step(drafts: int) -> float:
-    return sum(ACCEPTANCE**n for n in range(drafts + 1))
 
 
 class ForcedDrafter(MTPDrafter):
-    def matches(self, rows: Rows, positions: jax.Array, drawn: jax.Array, drafts: jax.Array) -> jax.Array:
-        """By a coin that the seed and the position fix, so that a request takes the same steps every time."""
-        coin = gumbel(rows.seed, positions, jnp.array([MAX_VOCAB - 1]))[..., 0]
-        return coin < -math.log(-math.log(ACCEPTANCE))
+    """Its choices are right as often as `RIGHT` says, and lookup finds nothing. Greedy requests are not forced.
+
+    Each override still reads the real result, so that XLA cannot leave out the work.
+    """
+
+    def sample(self, *arguments: Any) -> tuple[jax.Array, jax.Array]:
+        tokens, chances = super().sample(*arguments)
+        return tokens, jnp.where(chances > 2, 0, jnp.array(RIGHT[: chances.shape[1]]))
+
+    def look_up(self, history: jax.Array, position: jax.Array) -> tuple[jax.Array, jax.Array]:
+        tokens, chances = super().look_up(history, position)
+        return jnp.where(tokens >= MAX_VOCAB, tokens, -1), chances
+
+    def matches(self, rows: Rows, nodes: Progress, drawn: jax.Array) -> jax.Array:
+        """One die for each position says which sibling is right. The seed fixes it, so a request's steps repeat."""
+        parents, node = tree.parents_of(nodes.ancestors), jnp.arange(drawn.shape[1])
+        rank = ((parents[..., None] == parents[:, None]) & (node > 0) & (node < node[:, None])).sum(axis=2)
+        noise = gumbel(rows.seed, nodes.position[:, None] + tree.depths(nodes.ancestors), jnp.array([MAX_VOCAB - 1]))
+        right_rank = (jnp.exp(-jnp.exp(-noise)) >= np.cumsum(RIGHT)).sum(axis=2)
+        return jnp.where(rows.temperature[:, None] > 0, rank == right_rank, super().matches(rows, nodes, drawn))
 
 
 class Numerals(Tokenizer):

@@ -2,29 +2,27 @@
 
 import argparse
 import os
+import shlex
 import tempfile
 from collections.abc import Iterator
 
 from scripts.bench import Row, in_subprocess
 
-CASES = [  # the shape, its quantisation, the number of drafts, and other flags of `decode`
-    ("27B", "fp8", 0, "--batch 1 32 128 --context 1024"),
-    ("27B", "fp8", 3, "--batch 1 8 32 --prefill 100 2048 8192 32768 131072"),
-    ("27B", "fp8", 3, "--batch 1 8 --context 32768"),
-    ("27B", "fp8", 8, "--batch 1 8 32"),
-    *(("27B", "fp8", drafts, f"--context {context}") for drafts, context in [(3, 131_072), (8, 32_768), (8, 131_072)]),
-    ("35B-A3B", "fp8", 3, "--batch 1 8 32 --prefill 100 2048 8192"),
-    ("35B-A3B", "fp8", 3, "--context 32768"),
-    ("0.8B", None, 0, "--batch 1 32"),
+OPTIONS = """--sampling '{"presence_penalty": 1.5}' '{"top_k": 0}' '{"logprobs": 5}'"""
+CASES = [  # the shape, and other flags of `decode`
+    ("27B", "--quantization fp8 --batch 1 8 32 128x1024 1x32768 1x131072 --prefill 100 2048 8192 32768 131072"),
+    ("27B", "--quantization fp8 --batch 1 8 32 1x32768 1x131072 --prefill 8192 --deterministic"),
+    ("27B", "--quantization fp8 --batch 1x1024 32x1024 128x1024 --num-speculative-tokens 0"),
+    ("35B-A3B", "--quantization fp8 --batch 1 8 32 1x32768 --prefill 100 2048 8192"),
+    ("0.8B", f"--batch 1 32 --num-speculative-tokens 0 {OPTIONS}"),
 ]
 SMALL_CARDS = [
     *(
-        ("27B", quantization, drafts, f"--batch 1 8 --kernels {kernels} --prefill {'' if drafts else 8192}")
-        for quantization in ("int4", None)
+        ("27B", f"{quantization} --batch 1 8 --kernels {kernels} --prefill 8192")
+        for quantization in ("--quantization int4", "")
         for kernels in ("pallas", "portable")
-        for drafts in (0, 8)
     ),
-    *(("27B", "int4", 0, f"--batch 8 --context 32768 --kv-cache-dtype {dtype}") for dtype in ("auto", "fp8")),
+    *(("27B", f"--quantization int4 --batch 8x32768 --kv-cache-dtype {dtype}") for dtype in ("auto", "fp8")),
 ]
 
 
@@ -48,9 +46,8 @@ def startup_times(*flags: str) -> Iterator[Row]:
 
 def run(args: argparse.Namespace) -> Iterator[Row]:
     vllm = f"--vllm={args.vllm}", f"--vllm-options={args.vllm_options}"
-    for shape, quantization, drafts, others in SMALL_CARDS if args.small_cards else CASES:
+    for shape, flags in SMALL_CARDS if args.small_cards else CASES:
         if shape in args.only:
-            flags = f"--shape {shape} --num-speculative-tokens {drafts} {others}".split()
-            yield from in_subprocess("decode", *flags, *[f"--quantization={quantization}"] * bool(quantization), *vllm)
+            yield from in_subprocess("decode", "--shape", shape, *shlex.split(flags), *vllm)
     if "27B" in args.only and not args.small_cards:
         yield from startup_times("--shape=27B", "--quantization=fp8")

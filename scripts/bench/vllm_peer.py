@@ -27,19 +27,19 @@ _names = map(str, itertools.count())
 class Job:
     folder: str  # has a config.json, and gets report.json
     drafts: int
-    batch: list[int]
+    acceptance: float  # forced: the chance that a draft is accepted, if those before it were
+    batch: list[tuple[int, int]]  # requests, and the prompt tokens in each
     prefill: list[int]
-    context: int
     sampling: dict[str, Any]
     options: dict[str, Any]  # for `vllm.LLM`, over those chosen here
 
-    def steps(self, rows: int) -> int:
+    def steps(self, rows: int, context: int) -> int:
         """The steps that a batch takes, prefill included."""
-        return math.ceil(rows * self.context / STEP_TOKENS) + WARMUP + TIMED
+        return math.ceil(rows * context / STEP_TOKENS) + WARMUP + TIMED
 
-    def tokens(self, rows: int) -> int:
+    def tokens(self, rows: int, context: int) -> int:
         """A `max_tokens` that no request reaches in those steps, even if every draft is accepted."""
-        return (self.steps(rows) + 1) * (self.drafts + 1)
+        return (self.steps(rows, context) + 1) * (self.drafts + 1)
 
 
 @register_model_loader("random")
@@ -82,17 +82,21 @@ def _draw_vector(name: str, values: torch.Tensor) -> None:
 
 
 def start(job: Job) -> Any:
-    rows = max(job.batch)
+    rates = [job.acceptance**n for n in range(1, job.drafts + 1)]
+    forced = {"rejection_sample_method": "synthetic", "synthetic_acceptance_rates": rates}
+    drafts = {"method": "mtp", "num_speculative_tokens": job.drafts, **forced} | job.options.pop(
+        "speculative_config", {}
+    )
     options = {
         "load_format": "random",
         "skip_tokenizer_init": True,
         "language_model_only": True,
         "enable_prefix_caching": False,
-        "max_model_len": max([job.context, *job.prefill]) + job.tokens(rows),
-        "max_num_seqs": rows,
+        "max_model_len": max([*(load[1] + job.tokens(*load) for load in job.batch), *(n + 1 for n in job.prefill)]),
+        "max_num_seqs": max(job.batch)[0],
         "max_num_batched_tokens": STEP_TOKENS,
         "max_cudagraph_capture_size": GRAPH_TOKENS,
-        "speculative_config": {"method": "mtp", "num_speculative_tokens": job.drafts} if job.drafts else None,
+        "speculative_config": drafts if job.drafts else None,
     }
     return vllm.LLM(job.folder, **options | job.options).llm_engine
 
@@ -104,11 +108,11 @@ def _request(engine: Any, job: Job, length: int, max_tokens: int) -> tuple[Any, 
     return next(_names), prompt, vllm.SamplingParams(**job.sampling | options)
 
 
-def step_seconds(engine: Any, job: Job, rows: int) -> float | None:
+def step_seconds(engine: Any, job: Job, rows: int, context: int) -> float | None:
     """The median interval between steps' outputs, or None if the requests have no room to run together."""
-    requests = [engine.add_request(*_request(engine, job, job.context, job.tokens(rows))) for _ in range(rows)]
+    requests = [engine.add_request(*_request(engine, job, context, job.tokens(rows, context))) for _ in range(rows)]
     served, times = [], []
-    for _ in range(job.steps(rows)):
+    for _ in range(job.steps(rows, context)):
         served.append(len(engine.step()))
         times.append(time.perf_counter())
     engine.abort_request(requests, internal=True)
@@ -133,6 +137,6 @@ def prefill_seconds(engine: Any, job: Job, length: int) -> float:
 if __name__ == "__main__":
     job = Job(**json.loads(sys.argv[1]))
     engine = start(job)
-    decode = [step_seconds(engine, job, rows) for rows in job.batch]
+    decode = [step_seconds(engine, job, *load) for load in job.batch]
     prefill = [prefill_seconds(engine, job, length) for length in job.prefill]
     Path(job.folder, "report.json").write_text(json.dumps({"decode": decode, "prefill": prefill}))

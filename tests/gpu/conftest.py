@@ -4,11 +4,19 @@ import shutil
 
 import pytest
 
+from jgdn.engine.drafts import StepCost, decode_bucket
+
 
 @pytest.fixture
 def gpu():
     if not shutil.which("nvidia-smi"):
         pytest.skip("there is no GPU")
+
+
+@pytest.fixture
+def deep_drafts(monkeypatch):
+    """A model of four layers would get few drafts. This gives it the whole 27B's: a tree for one or two requests."""
+    monkeypatch.setattr(StepCost, "best", lambda _, rows, trees: decode_bucket(rows, *((30, 7) if rows <= 2 else (9,))))
 
 
 @pytest.fixture

@@ -1,10 +1,12 @@
 """`deterministic` on the kernels, at the published widths."""
 
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 
 import jgdn
+from jgdn.common.table import Table
 from jgdn.model.config import SHAPES, interleave_layers
 from tests.engine.driver import prompt_of
 from tests.engine.same_bits import ALONE, HOT, cases_alone, differing, differing_when_scored
@@ -12,7 +14,7 @@ from tests.engine.same_bits import ALONE, HOT, cases_alone, differing, differing
 pytestmark = pytest.mark.usefixtures("gpu")
 OPTIONS = {"load_format": "dummy", "kernels": "pallas", "num_gpu_blocks_override": 128, "warmup": False}
 CROWDED = {"max_num_seqs": 8, "num_scheduler_steps": 3}
-SIZES = [(8, 256), (3, 256), (0, 1024)]  # drafts, and tokens in a step
+DRAFTS = [[3, 3, 0], [5, 8, 3]]  # by the number of requests. One or two get a tree, and four get 8
 
 
 def shorten(monkeypatch, shape):
@@ -22,22 +24,22 @@ def shorten(monkeypatch, shape):
 @pytest.mark.parametrize("kernels", ["pallas", "portable"])
 @pytest.mark.parametrize("weights", [None, "fp8", "int4"], ids=["bf16", "fp8", "int4"])
 @pytest.mark.parametrize("shape", ["27B", "35B-A3B"])
-def test_no_bit_depends_on_the_traffic(monkeypatch, shape, weights, kernels):
+def test_no_bit_depends_on_the_traffic(monkeypatch, deep_drafts, shape, weights, kernels):
     shorten(monkeypatch, shape)
     options = OPTIONS | {"kernels": kernels, "quantization": weights, "deterministic": True}
     options["warmup"] = True  # this traffic needs nearly every program, and a warm-up compiles them side by side
     with jgdn.Engine(shape, **options, **ALONE) as alone:
         cases = cases_alone(alone, 200)
-    for drafts, tokens in SIZES:
-        sizes = {"num_speculative_tokens": drafts, "max_num_batched_tokens": tokens}
-        with jgdn.Engine(shape, **options, **CROWDED, **sizes) as engine:
+    sizes = {"num_speculative_tokens_per_batch_size": DRAFTS, "max_num_batched_tokens": 1024}
+    with jgdn.Engine(shape, **options, **CROWDED, **sizes) as engine:
+        with mock.patch.object(Table, "empty", wraps=Table.empty) as tables:
             assert not differing(engine, cases)
-            assert not differing_when_scored(engine, cases)
-            assert engine.backend == "pallas"
-        print(f"\n{shape} {weights} {kernels}: the same bits with {sizes}")
+        assert not differing_when_scored(engine, cases)
+        assert engine.backend == "pallas"
+    assert {call.args[0].width - 1 for call in tables.call_args_list} == {29, 0, 8, 3}
 
 
-def test_without_the_option_some_do(monkeypatch):
+def test_without_the_option_some_do(monkeypatch, deep_drafts):
     shorten(monkeypatch, "27B")
     with jgdn.Engine("27B", quantization="fp8", **OPTIONS, **ALONE) as alone:
         cases = cases_alone(alone, 50)

@@ -10,6 +10,7 @@ from tests.checkpoints import IM_START
 from tests.engine.driver import forget_prefixes, on_its_thread, prompt_of, submit
 from tests.gpu.test_deterministic import shorten
 
+pytestmark = pytest.mark.usefixtures("deep_drafts")
 # So hot that the noise, which the drafter shares, decides most draws: random weights then accept runs of any length.
 HOT = {"temperature": 6.0, "ignore_eos": True}
 OPTIONS = {"kernels": "pallas", "max_num_seqs": 4, "max_num_batched_tokens": 256, "gpu_memory_utilization": 0.2}
@@ -48,7 +49,8 @@ def test_the_engine_is_as_close_to_float32_as_transformers_at_its_precision(make
         sent = traffic(engine)
         assert engine.backend == OPTIONS["kernels"] and engine.stats().compilations_after_ready == 0
         assert engine._loop.runner.params["layers_0"]["delta"]["qkvz"].takes_fp8 if fp8 else True
-    assert {run for *_, reply in sent for run in reply.runs} == set(range(1, 10))
+        assert [b.is_tree for b in engine._loop.scheduler.buckets if not b.prefill] == [True, True, False]
+    assert {run for *_, reply in sent for run in reply.runs} >= set(range(1, 10))
 
     ours, theirs, regrets = [], [], []
     scored = reference.logprobs([prompt + reply.ids[:-1] for prompt, _, reply in sent])

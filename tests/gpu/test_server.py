@@ -14,6 +14,7 @@ from tests.gptq import write_gptq
 from tests.gpu.test_engine import HOT
 
 FLAGS = "--port 0 --max-num-seqs 1 --max-num-batched-tokens 128 --max-model-len 1024 --gpu-memory-utilization 0.2"
+FLAGS += " --num-speculative-tokens 8"
 
 
 @contextlib.contextmanager

@@ -30,7 +30,7 @@ def serve_a_long_prompt_and_an_image(folder):
         held = dict(ask_the_driver("--query-compute-apps=pid,used_memory"))[os.getpid()]
         print(f"{engine.max_num_seqs} requests, {engine.max_model_len} tokens, {held} MiB in all")
         assert len(reply.token_ids) == 50 and engine.stats().images_encoded == 1 and held < CARD
-        assert engine.backend == "pallas" and engine.num_speculative_tokens == 8
+        assert engine.backend == "pallas" and engine.num_speculative_tokens > 2
 
 
 @pytest.mark.parametrize("shape", ["27B", "35B-A3B"])

@@ -9,6 +9,7 @@ import pytest
 
 from jgdn.checkpoint.settings import read_config
 from jgdn.common.table import make_buckets
+from jgdn.engine.drafts import expected_tokens
 from jgdn.model.config import SHAPES, interleave_layers
 from scripts.bench import decode, forced, table
 from scripts.bench.__main__ import SUBCOMMANDS
@@ -26,21 +27,22 @@ def shape(tmp_path_factory):
 
 
 def test_decode_times_steps_and_prefill_above_their_floors(shape, capsys):
-    flags = "--kernels xla --num-speculative-tokens 2 --batch 2 --context 64 --prefill 64"
+    flags = "--kernels xla --num-speculative-tokens 2 --batch 2x64 --prefill 64"
     rows = bench(["decode", "--shape", shape, *flags.split(), "--sampling", '{"logprobs": 1}'])
-    assert all(row["jgdn, ms"][0] > row["Floor"][0] > 0 for row in rows)
-    header, _, steps, sampled, prefill = capsys.readouterr().out.strip().splitlines()
-    assert 'with {"logprobs": 1}' in sampled
-    assert header == "| Work | jgdn, ms | Floor |" and "γ=2: 2 requests" in steps and "prefill: 64 tokens" in prefill
+    assert all(row["ms"] > row["Floor"] > 0 for row in rows)
+    assert rows[0]["Tokens/s"] == pytest.approx(2 * (1 + 0.8 + 0.64) / rows[0]["ms"] * 1e3)
+    header, _, steps, sampled, *_, prefill = capsys.readouterr().out.strip().splitlines()
+    assert header == "| Work | Drafts | ms | Floor | Tokens/s |" and "2 × 64 | 2 |" in steps
+    assert 'with {"logprobs": 1}' in sampled and "the first token after 64" in prefill
 
 
-@pytest.mark.parametrize(("flags", "count"), [([], 10), (["--small-cards"], 10)])
+@pytest.mark.parametrize(("flags", "count"), [([], 5), (["--small-cards"], 6)])
 def test_each_case_of_the_table_is_a_valid_command(monkeypatch, flags, count):
     monkeypatch.setattr(table, "in_subprocess", lambda *arguments: bench(arguments))
     monkeypatch.setattr(table, "startup_times", lambda *_: [])
-    monkeypatch.setattr(decode, "run", lambda args: [{"case": [args.shape, args.quantization, *args.batch]}])
+    monkeypatch.setattr(decode, "run", lambda args: [{"case": [args.shape, args.quantization, *args.batch[0]]}])
     rows = bench(["table", *flags])
-    assert len(rows) == count and rows[0]["case"] == (["27B", "int4", 1, 8] if flags else ["27B", "fp8", 1, 32, 128])
+    assert len(rows) == count and rows[0]["case"] == ["27B", "int4" if flags else "fp8", 1, 2048]
 
 
 def test_timed_work_keeps_the_steps_that_a_whole_engine_would_take():
@@ -54,12 +56,13 @@ def test_vllm_fills_its_columns_and_says_where_it_has_no_room(tmp_path):
     small = {"layer_types": interleave_layers(2, 2), "vocab_size": 4096, "hidden_size": 256, "intermediate_size": 256}
     (tmp_path / "config.json").write_text(json.dumps(published_config(replace(SHAPES["0.8B"], **small))))
     options = {"enforce_eager": True, "max_num_batched_tokens": 512, "num_gpu_blocks_override": 14}
-    flags = f"--shape {tmp_path} --kernels xla --num-speculative-tokens 3 --batch 1 4 --context 64 --prefill 64"
+    flags = f"--shape {tmp_path} --kernels xla --num-speculative-tokens 3 --batch 1x64 4x64 --prefill 64"
     rows = bench(
         ["decode", *flags.split(), "--vllm", os.environ["JGDN_TEST_VLLM"], "--vllm-options", json.dumps(options)]
     )
-    assert rows[0]["vLLM, ms"][1] == "no room"
-    assert all(row["vLLM / jgdn"][0] == pytest.approx(row["vLLM, ms"][0] / row["jgdn, ms"][0]) for row in rows)
+    assert rows[0]["Ratio"] == pytest.approx(rows[0]["Tokens/s"] / rows[0]["vLLM's tokens/s"])
+    assert rows[1]["vLLM's drafts"] == "no room"
+    assert rows[2]["Ratio"] == pytest.approx(rows[2]["vLLM, ms"] / rows[2]["ms"])
 
 
 @pytest.mark.parametrize("name", SHAPES)
@@ -83,21 +86,20 @@ def test_starts_are_timed_apart_from_the_users_stored_programs(shape, tmp_path, 
 
 
 def test_engine_measures_each_part(shape, tmp_path):
-    flags = "--only http prefix scaling sweep chats --users 2 --rate 8 --seconds 1"
+    flags = "--only batch http prefix scaling sweep chats --users 2 --rate 8 --seconds 1"
     flags += " --prompt-tokens 32 --max-tokens 16 --kernels xla"
     flags += f" --max-num-seqs 4 --max-num-batched-tokens 128 --no-warmup --plot {tmp_path}/plot.png"
-    _, http, prefix, *scaling, sweep, chats, _ = bench(["engine", "--shape", shape, *flags.split()])
+    _, batch, http, prefix, *scaling, sweep, chats, _ = bench(["engine", "--shape", shape, *flags.split()])
     assert http["Tokens a step"] > 2 and prefix["Ratio"] > 0 and len(scaling) == 6
-    assert sweep["done"] == 8 and chats["prompts reused"] > 0.7
+    assert batch["A batch, tokens/s"] > 0 and sweep["done"] == 8 and chats["prompts reused"] > 0.7
     assert (tmp_path / "plot.png").stat().st_size
 
 
 def test_forced_acceptance_has_its_stated_rate(shape):
     with optimised(), forced.ForcedEngine(shape, max_num_seqs=1, max_num_batched_tokens=128, warmup=False) as engine:
-        completion = engine.generate(
-            [1], max_tokens=4000, temperature=0, seed=0, ignore_eos=True, skip_special_tokens=False
-        )
-    assert completion.tokens_per_step == pytest.approx(forced.tokens_per_step(8), rel=0.07)
+        bucket = engine._loop.scheduler.buckets[0]
+        completion = engine.generate([1], max_tokens=6000, seed=0, ignore_eos=True, skip_special_tokens=False)
+    assert bucket.is_tree and completion.tokens_per_step == pytest.approx(expected_tokens(bucket), rel=0.04)
     assert completion.text.split() == [str(token) for token in completion.token_ids]
 
 

@@ -22,8 +22,7 @@ def test_it_fits_in_the_package():
 
 
 def test_held_out_prompts_give_two_tokens_a_step_even_without_repetition(engine):
-    figures = demo.acceptance(engine, demo.held_out_prompts(12), max_tokens=48)
-    assert len(figures["accepted_by_position"]) == 8
+    figures = demo.acceptance(engine, demo.held_out_prompts(12), max_tokens=48, temperature=0)
     assert figures["tokens_per_step"] >= 2
     assert figures["tokens_per_step_without_repetition"] >= 2
 
@@ -62,7 +61,7 @@ def test_fewer_bits_cost_little_perplexity(exact, options, cost):
 
 @pytest.mark.slow
 def test_the_benchmark_reports_the_same_perplexity(exact):
-    accepted, scored = bench(["demo", "--only", "acceptance", "float32", "--prompts", "1", "--max-tokens", "16"])
+    accepted, *_, scored = bench(["demo", "--only", "acceptance", "float32", "--prompts", "1", "--max-tokens", "16"])
     assert accepted["tokens"] == 15 and scored["perplexity"] == pytest.approx(exact, rel=1e-4)
 
 
