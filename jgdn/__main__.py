@@ -57,9 +57,13 @@ def main() -> None:
 
 def _print_reply(args: argparse.Namespace) -> None:
     prompt = [{"role": "user", "content": args.prompt}] if args.chat else args.prompt
+    sampling = {"max_tokens": args.max_tokens, "temperature": args.temperature, "seed": args.seed}
+    if len(args.lora_modules or ()) > 1:
+        raise ValueError("--lora-modules takes one adapter here, which the reply uses")
+    adapter = args.lora_modules[0][0] if args.lora_modules else None
     with jgdn.Engine(args.model, **options.from_arguments(args)) as engine:
         drafted: list[bool] = []
-        for token in engine.stream(prompt, max_tokens=args.max_tokens, temperature=args.temperature, seed=args.seed):
+        for token in engine.stream(prompt, lora_request=adapter, **sampling):
             print(token.text if drafted or args.chat else args.prompt + token.text, end="", flush=True)
             drafted.append(token.drafted)
     print(flush=True)

@@ -30,6 +30,7 @@ _LINES_PER_SLOT = 3  # open at a time, so that the next is tokenised and queued 
 # The engine's options that decide what a reply says, and so must be the same when a run resumes.
 _ANSWER_OPTIONS = """
     revision load_format quantization hf_overrides generation_config override_generation_config chat_template
+    lora_modules
 """
 
 

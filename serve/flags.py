@@ -20,7 +20,7 @@ from serve import tls, vllm_flags
 from serve.settings import Settings, environment_keys
 
 # The flags whose own values may look like a model's name.
-_TAKE_PATHS = {"config", "allowed_local_media_path", "allowed_origins", "ray_address"}
+_TAKE_PATHS = {"config", "allowed_local_media_path", "allowed_origins", "ray_address", "lora_modules"}
 _TAKE_PATHS |= {"mtp_model", "chat_template", "generation_config", "num_speculative_tokens_per_batch_size"}
 _TAKE_PATHS |= {"input_file", "output_file", "root_path", "ssl_certfile", "ssl_keyfile", "ssl_ca_certs"}
 _LOG_LEVELS = "debug", "info", "warning", "error", "critical"
@@ -87,6 +87,8 @@ def _parse(parser: argparse.ArgumentParser, argv: Sequence[str] | None) -> tuple
     Options(**options)
     default_settings(args.template_defaults)
     settings = msgspec.convert(vars(args) | {"model_names": args.served_model_name or [args.model]}, Settings)
+    for name in {*settings.model_names} & {*(options["lora_modules"] or ())}:
+        raise ValueError(f"--lora-modules gives an adapter the model's own name, {name}")
     hub = {"HF_HUB_CACHE": args.download_dir, "HF_TOKEN": args.hf_token}
     return args, Launch(args.model, options, settings, {name: value for name, value in hub.items() if value}, notes)
 

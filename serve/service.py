@@ -116,14 +116,14 @@ class Service:
         storage = Storage.of(self.stores[request.key_id], request.headers.get(ROUTE_HEADER))
         model = replace(self.model, builder=builder, storage=storage)
 
-        def run() -> tuple[list[Found] | None, Any]:
-            """The result or, if the body has files or names a history that may have some, its parts and itself."""
-            model.check_name((body := parse_body(data)).get("model", ""))
+        def run() -> tuple[ServedModel, list[Found] | None, Any]:
+            """The model named. Then the result or, if the body or its history may have files, its parts and itself."""
+            named = model.named((body := parse_body(data)).get("model", ""))
             parts = list(media_parts(body))
-            return (parts, body) if parts or stored_ids(body) else (None, work(model, body))
+            return (named, parts, body) if parts or stored_ids(body) else (named, None, work(named, body))
 
         off_loop = asyncio.get_running_loop().run_in_executor
-        parts, result = await off_loop(self._large if len(data) > _LARGE_BODY else self._small, run)
+        model, parts, result = await off_loop(self._large if len(data) > _LARGE_BODY else self._small, run)
         if parts is not None:
             await Fetcher(self.settings, model.builder.images).fill_in(parts)
             result = await off_loop(self._images, work, model, result)
@@ -177,10 +177,13 @@ class Service:
         return Response.json({"id": id, "object": "response.deleted", "deleted": True})
 
     async def _models(self, request: Incoming, held: contextlib.AsyncExitStack) -> Response:
+        cards = {name: {"id": name, **self._card} for name in self.model.names}
+        for name, adapter in dict(self.model.builder.adapters).items():
+            cards[name] = {"id": name, **self._card, "root": adapter.path, "parent": self.model.names[0]}
         if name := request.path.removeprefix("/v1/models").removeprefix("/"):
-            self.model.check_name(name)
-            return Response.json({"id": name, **self._card})
-        return Response.json({"object": "list", "data": [{"id": name, **self._card} for name in self.model.names]})
+            self.model.named(name)
+            return Response.json(cards.get(name, {"id": name, **self._card}))
+        return Response.json({"object": "list", "data": list(cards.values())})
 
     async def _health(self, request: Incoming, held: contextlib.AsyncExitStack) -> Response:
         request.outcome = None

@@ -32,7 +32,7 @@ _SWITCHES = """
     disable-mm-preprocessor-cache disable-uvicorn-access-log enable-auto-tool-choice enable-chunked-prefill enable-dbo
     enable-ep-weight-filter enable-eplb enable-expert-parallel enable-flashinfer-autotune enable-log-requests
     enable-prompt-tokens-details enable-reasoning enable-request-id-headers enable-server-load-tracking enforce-eager
-    numa-bind skip-mm-profiling trust-remote-code use-tqdm-on-load
+    fully-sharded-loras numa-bind skip-mm-profiling trust-remote-code use-tqdm-on-load
 """
 _VALUED = """
     additional-config all2all-backend api-server-count attention-backend attention-config
@@ -40,7 +40,7 @@ _VALUED = """
     distributed-executor-backend eplb-config gdn-prefill-backend guided-decoding-backend kernel-config
     kv-offloading-backend linear-backend long-prefill-token-threshold
     mamba-backend mamba-block-size mamba-cache-mode master-addr master-port
-    max-cudagraph-capture-size max-log-len max-num-partial-prefills max-parallel-loading-workers
+    max-cpu-loras max-cudagraph-capture-size max-log-len max-num-partial-prefills max-parallel-loading-workers
     max-seq-len-to-capture mm-encoder-attn-backend mm-encoder-tp-mode mm-processor-cache-gb
     mm-processor-cache-type model-impl model-loader-extra-config moe-backend optimization-level
     performance-mode prefix-caching-hash-algo reasoning-parser safetensors-load-strategy stream-interval
@@ -50,6 +50,7 @@ _LISTS = "cuda-graph-sizes cudagraph-capture-sizes"
 _WHY = {
     "trust-remote-code": "no code from a checkpoint is ever run",
     "block-size": f"a page has {BLOCK} tokens, and --num-gpu-blocks-override is converted to those",
+    "max-cpu-loras": "every loaded adapter stays in the host's memory",
     "swap-space": "see --kv-offloading-size",
     "uvicorn-log-level": "see --log-level",
     **dict.fromkeys(
@@ -73,9 +74,8 @@ _REFUSED: dict[str, tuple[Any, ...]] = {
     "logprobs-mode": ("raw_logprobs",),
     "response-role": ("assistant",),
     **dict.fromkeys(("tokenizer", "tokenizer-revision", "hf-config-path", "skip-tokenizer-init", "headless"), ()),
-    **dict.fromkeys(
-        ("enable-lora", "lora-modules", "logits-processors", "enable-prompt-embeds", "kv-transfer-config"), ()
-    ),
+    "lora-dtype": ("auto",),
+    **dict.fromkeys(("logits-processors", "enable-prompt-embeds", "kv-transfer-config", "default-mm-loras"), ()),
     **dict.fromkeys(("tool-parser-plugin", "reasoning-parser-plugin", "reasoning-config", "middleware"), ()),
     **dict.fromkeys(("exclude-tools-when-tool-choice-none", "enable-ssl-refresh", "uds"), ()),
 }

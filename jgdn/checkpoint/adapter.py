@@ -102,7 +102,7 @@ class Adapter(struct.PyTreeNode):
         given = Fields("Adapter.new", {"r": r, "lora_alpha": lora_alpha})
         scale = given.get("lora_alpha", Positive) / given.get("r", Size)
         checkpoint = open_base(base)
-        chosen = _chosen(available := _targets(checkpoint), target_modules)
+        chosen = chosen_targets(available := all_targets(checkpoint), target_modules)
         stacks = [target.name for target in chosen if target.is_experts]
         prefix = "model.language_model." if _has_text_config(checkpoint) else "model."
 
@@ -132,10 +132,15 @@ class Adapter(struct.PyTreeNode):
     @classmethod
     def load(cls, folder: Name, *, base: Name) -> "Adapter":
         """The adapter that PEFT or `save` wrote. One with any tensor that cannot be applied to `base` is refused."""
+        return jax.device_put(cls.read(folder, open_base(base), os.fspath(base)))
+
+    @classmethod
+    def read(cls, folder: Name, checkpoint: Checkpoint, base: str) -> "Adapter":
+        """As `load`, into the host's memory. `base` names the checkpoint in a refusal."""
         folder = Path(os.path.expanduser(folder))
         content = settings.read_json(folder / CONFIG)
         (config := Fields(folder / CONFIG, content)).require(_PLAIN_LORA)
-        left, available = safetensors.read_header(folder / WEIGHTS), _targets(open_base(base))
+        left, available = safetensors.read_header(folder / WEIGHTS), all_targets(checkpoint)
         targets, factors = [], {}
         for key in [name.removesuffix(".lora_A.weight") for name in left if name.endswith(".lora_A.weight")]:
             a, b = left[f"{key}.lora_A.weight"], left.get(f"{key}.lora_B.weight")
@@ -151,7 +156,7 @@ class Adapter(struct.PyTreeNode):
         if left or not targets:
             names = first_few(name.removeprefix(_ROOT) for name in left) or "it has no tensors"
             raise CheckpointError(f"{folder} cannot be applied to {base}. Only its layers' matrices take LoRA: {names}")
-        return cls(jax.device_put(factors), tuple(targets), json.dumps(content))
+        return cls(factors, tuple(targets), json.dumps(content))
 
     def apply(self, params: Params) -> Params:
         """`params` with this adapter, for `model.apply` and `jgdn.save`. The large matrices are not copied."""
@@ -192,25 +197,29 @@ def _has_text_config(base: Checkpoint) -> bool:
     return "text_config" in settings.scopes(base.folder)[0].values
 
 
-def _targets(base: Checkpoint) -> dict[str, Target]:
+def all_targets(base: Checkpoint) -> dict[str, Target]:
     """All that can be adapted: the matrices between the embedding and the output head."""
 
     def modules(parameter: Parameter) -> Iterator[Target]:
-        assert base.matrices
         if len(parameter.shape) == 3:  # transformers stacks the experts, however they are stored
             name = parameter.prefix + (parameter.fused_name or parameter.sections[0].name)
             yield Target(name, parameter, parameter.shape, ((0, parameter.shape[1]),))
             return
-        ranges = base.matrices[parameter.path].ranges
-        for name, shape in {each.tensor.name: each.tensor.shape for each in ranges}.items():
-            runs = tuple((start if tensor.name == name else None, rows) for tensor, start, rows in ranges)
-            yield Target(safetensors.short_name(name).removesuffix(".weight"), parameter, shape, runs)
+        ranges = base.matrices[parameter.path].ranges if base.matrices else ()
+        if parameter.fused_name and ranges and f".{parameter.fused_name}." in ranges[0].tensor.name:
+            runs = tuple((start, rows) for _, start, rows in ranges)
+            yield Target(parameter.prefix + parameter.fused_name, parameter, parameter.shape, runs)
+            return
+        modules = parameter.modules()
+        for name, rows in modules.items():
+            own = tuple((0 if other == name else None, count) for other, count in modules.items())
+            yield Target(parameter.prefix + name, parameter, (rows, parameter.shape[1]), own)
 
     matrices = [p for p in parameters(base.config) if p.kind in (Kind.LINEAR, Kind.MATRIX)]
     return {target.name: target for p in matrices if not p.in_mtp for target in modules(p)}
 
 
-def _chosen(available: Mapping[str, Target], wanted: Iterable[str] | str) -> list[Target]:
+def chosen_targets(available: Mapping[str, Target], wanted: Iterable[str] | str) -> list[Target]:
     """A name such as "down_proj" leaves the routed experts out, as in PEFT."""
     chosen: set[str] = set()
     modules = {name: target for name, target in available.items() if not target.is_router}

@@ -15,6 +15,7 @@ from jgdn.checkpoint.formats.config import QuantConfig
 from jgdn.checkpoint.stored import Matrix
 from jgdn.checkpoint.tensor import FLOAT32, FP8
 from jgdn.model import sharding
+from jgdn.model.adapter_slots import AdapterSlots
 from jgdn.model.architectures import parameters
 from jgdn.model.config import ModelConfig
 from jgdn.model.parameter import COLUMNS, KeyPath, Kind, Parameter, Params
@@ -32,18 +33,22 @@ class Checkpoint:
     matrices: dict[KeyPath, Matrix] | None = field(default=None, repr=False)  # None for random weights
     schemes: dict[KeyPath, Scheme] = field(default_factory=dict, repr=False)  # of weights that stay in groups
     tables_on_host: bool = False  # whether the n-gram tables are to be loaded into the host's memory
+    adapter_slots: AdapterSlots = field(default_factory=AdapterSlots)  # the room for LoRA adapters beside its weights
 
     def abstract(self, dtype: DTypeLike, quantization: str | None, mesh: Mesh, mtp: bool = True) -> Params:
         """The shapes, types and shardings of what `load` returns."""
         dtypes = self.dtypes(dtype, quantization, mesh.size, mtp)
-        return unflatten_dict({p.path: p.abstract(own, mesh) for p, own in dtypes.items()})
+        params = unflatten_dict({p.path: p.abstract(own, mesh) for p, own in dtypes.items()})
+        return self.adapter_slots.added(params, dtype, mesh)
 
     def load(self, dtype: DTypeLike, quantization: str | None, mesh: Mesh, mtp: bool = True) -> Params:
         """The parameter tree, each device holding its shard. `quantization` quantises the large matrices."""
         dtypes = self.dtypes(dtype, quantization, mesh.size, mtp)
         if self.matrices is None:
-            return dummy.generate(self.config, dtypes, mesh)
-        return stream.load(dtypes, self.matrices, mesh)
+            params = dummy.generate(self.config, dtypes, mesh)
+        else:
+            params = stream.load(dtypes, self.matrices, mesh)
+        return self.adapter_slots.added(params, dtype, mesh, _zeros)
 
     def unplaced(self, dtypes: stream.Dtypes) -> Params:
         """The parameter tree in these types, on the first device and on no mesh."""
@@ -90,3 +95,7 @@ class Checkpoint:
             )
 
         return {placed(p): choose(p) for p in parameters(self.config) if mtp or not p.in_mtp}
+
+
+def _zeros(like: jax.ShapeDtypeStruct) -> jax.Array:
+    return jax.device_put(np.zeros(like.shape, like.dtype), like.sharding, may_alias=False)

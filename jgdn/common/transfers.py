@@ -1,6 +1,6 @@
 """Transfers: copies that the host asks for between two steps. The device does them in order. No jax here."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -53,5 +53,19 @@ class PlaceImage(NamedTuple):
     rows: int
 
 
-Transfer = CopyPage | SaveState | LoadState | ToHost | FromHost | EncodeImage | PlaceImage
+class WriteAdapter(NamedTuple):
+    """Puts an adapter's factors in their place on the device, over those of the one that had it."""
+
+    columns: range
+    factors: Any  # as `device/adapters.py` arranges them
+
+
+class UseAdapter(NamedTuple):
+    """Gives the request in a slot the adapter in these columns. With none, it runs on the base model."""
+
+    slot: int
+    columns: range
+
+
+Transfer = CopyPage | SaveState | LoadState | ToHost | FromHost | EncodeImage | PlaceImage | WriteAdapter | UseAdapter
 PAGES_PER_COPY = 8  # pages go to the host and back so many at a time

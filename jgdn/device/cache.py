@@ -44,6 +44,7 @@ class Cache(struct.PyTreeNode):
     penalties: Penalties
     image_rows: Any = None  # [N, D]  the embeddings of the next step's image tokens, if there is a tower
     history: Any = None  # i32[S, N]  each request's tokens, for `lookup.py`, if any bucket has a tree
+    adapter_columns: Any = None  # [S, W]  each request's row of `Updates.columns`, if there is room for adapters
 
     @property
     def pages(self) -> Pages:
@@ -64,6 +65,7 @@ class CacheLayout:
     numerics: Numerics = FAST
     image_rows: int = 0
     history: int = 0  # tokens for each slot
+    adapter_columns: int = 0
 
     @property
     def kinds(self) -> dict[str, type[Mixer]]:
@@ -72,7 +74,7 @@ class CacheLayout:
     @property
     def specs(self) -> Cache:
         layers = {name: kind.CACHE_SPECS for name, kind in self.kinds.items()}
-        optional = (P() if size else None for size in (self.image_rows, self.history))
+        optional = (P() if size else None for size in (self.image_rows, self.history, self.adapter_columns))
         return Cache(layers, Progress(P(), P(), P(), P(), P()), Penalties(P(), P()), *optional)
 
     def empty(self) -> Cache:
@@ -93,6 +95,7 @@ class CacheLayout:
             Penalties(by_slot(config.vocab_size), by_slot(config.vocab_size, dtype=jnp.float32)),
             jnp.zeros((self.image_rows, config.hidden_size), sizes.dtype) if self.image_rows else None,
             by_slot(self.history) if self.history else None,
+            by_slot(self.adapter_columns, dtype=sizes.dtype) if self.adapter_columns else None,
         )
 
 

@@ -14,7 +14,7 @@ from jax.sharding import PartitionSpec as P
 from jgdn.common.sizes import BLOCK
 from jgdn.common.table import DEFAULT_MAX_LOGPROBS, MAX_NAMED_TOKENS, ROW, Bucket
 from jgdn.common.transfers import PAGES_PER_COPY
-from jgdn.device import paging, tower
+from jgdn.device import adapters, paging, tower
 from jgdn.device.cache import Cache, CacheLayout, Penalties, Progress, load_history, load_penalties
 from jgdn.device.compiler import Program
 from jgdn.device.drafter import Drafter
@@ -75,6 +75,7 @@ class Shapes:
     max_logprobs: int = DEFAULT_MAX_LOGPROBS
     tower: Params | None = None
     image_sizes: tuple[int, ...] = ()  # the buckets of the tower's programs, in tokens
+    adapter_rank: int = 0  # the columns that one adapter has in the parameters' `Updates`
 
     @property
     def width(self) -> int:
@@ -90,7 +91,8 @@ class Shapes:
         image_rows = self.buckets[-1].image_rows if self.tower else 0
         history = self.max_pages * BLOCK * any(bucket.is_tree for bucket in self.buckets)
         layers = self.drafter.ATTENTION_LAYERS
-        return CacheLayout(self.config, sizes, self.mesh.size, layers, self.numerics, image_rows, history)
+        columns = max((each.b.shape[-1] for each in adapters.updates_in(self.params).values()), default=0)
+        return CacheLayout(self.config, sizes, self.mesh.size, layers, self.numerics, image_rows, history, columns)
 
     def segments(self, bucket: Bucket) -> list[range]:
         """The layers of each segment, and then those of `forward`. The host launches a layer somewhat sooner than the
@@ -254,6 +256,13 @@ def _transfers(shapes: Shapes, cache: Cache) -> Iterator[Program]:
     yield in_place("load_penalties", load_penalties, integers(), integers(vocab), shapes.array(jnp.float32, vocab))
     if layout.history:
         yield in_place("load_history", load_history, integers(), integers(layout.history))
+    if layout.adapter_columns:
+        yield in_place("use_adapter", adapters.use, integers(3))
+    for kind, held in {path[1:]: each for path, each in adapters.updates_in(shapes.params).items()}.items():
+        inputs = held, adapters.one_of(held, shapes.adapter_rank), integers()
+        specs = jax.tree.map(lambda leaf: leaf.sharding.spec, inputs)
+        write = _without_kernels(on_shards(shapes.mesh, adapters.write, specs, specs[0]))
+        yield Program(("write_adapter", kind), write, inputs, shardings(held), (0,))
     if shapes.prefix_caching:
         transfer = integers(2 + paging.pages_for_state(layout))
         yield in_place("copy_page", paging.copy_page, integers(2))

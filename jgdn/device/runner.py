@@ -9,7 +9,8 @@ from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, as_completed
 from dataclasses import dataclass
-from functools import partial
+from functools import partial, reduce
+from operator import getitem
 from typing import Any
 
 import jax
@@ -29,11 +30,13 @@ from jgdn.common.transfers import (
     SaveState,
     ToHost,
     Transfer,
+    UseAdapter,
+    WriteAdapter,
 )
 from jgdn.device.cache import Cache
 from jgdn.device.compiler import Compiler
 from jgdn.device.packing import Verified
-from jgdn.device.programs import Shapes, only_layers, programs
+from jgdn.device.programs import Shapes, only_layers, programs, shardings
 from jgdn.device.sampler import Needs, Scores
 from jgdn.device.sampling import SHORTLIST
 from jgdn.device.sharded import Params
@@ -229,6 +232,10 @@ class Runner:
             case PlaceImage():
                 rows = self.program("place_image")(self.cache.image_rows, self.encoded, np.array(transfer, np.int32))
                 self.cache = self.cache.replace(image_rows=rows)
+            case WriteAdapter():
+                self._write_adapter(transfer)
+            case UseAdapter(slot, columns):
+                self._update("use_adapter", np.array([slot, columns.start, columns.stop], np.int32))
 
     def load_penalties(self, slot: int, seen: np.ndarray, bias: np.ndarray) -> None:
         self._update("load_penalties", np.int32(slot), seen, bias)
@@ -245,6 +252,15 @@ class Runner:
 
     def _update(self, name: str, *arguments: Any) -> None:
         self.cache = self.program(name)(self.cache, *arguments)
+
+    def _write_adapter(self, adapter: WriteAdapter) -> None:
+        first = self._constant(("index", adapter.columns.start), partial(np.int32, adapter.columns.start))
+        for path, factors in adapter.factors.items():
+            node = reduce(getitem, path[:-1], self.params)
+            held = node[path[-1]].updates
+            new = jax.tree.map(self._moved, factors, shardings(held))
+            written = self.program("write_adapter", path[1:])(held, new, first)
+            node[path[-1]] = node[path[-1]].replace(updates=written)
 
     def _encode(self, image: EncodeImage) -> None:
         vision = self.shapes.config.vision

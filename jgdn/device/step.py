@@ -7,7 +7,7 @@ The host takes several milliseconds to launch all the layers, and a prefill may 
 layers are programs of their own, the segments, which the device runs while the host launches the rest.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -16,7 +16,7 @@ from jax import lax
 from jax.sharding import PartitionSpec as P
 
 from jgdn.common.table import Bucket, StepResult
-from jgdn.device import sampling
+from jgdn.device import adapters, sampling
 from jgdn.device.cache import Cache, CacheLayout
 from jgdn.device.drafter import Drafter
 from jgdn.device.packing import Packed, Verified
@@ -42,7 +42,11 @@ class Step:
     ) -> tuple[Cache, jax.Array]:
         """Runs some of the layers on the residual `stream`. From the first layer on, it takes the tokens instead."""
         step, specs = Packed.of(self.layout, self.bucket, cache, table, tables), self.layout.specs.layers
-        run = self.model.method("step", (P(), specs, P()), (P(), specs), layers=layers)
+        model = self.model
+        if cache.adapter_columns is not None:
+            columns = cache.adapter_columns[step.rows.slot[step.batch.row]]
+            model = replace(model, params=adapters.with_columns(model.params, columns))
+        run = model.method("step", (P(), specs, P()), (P(), specs), layers=layers)
         batch = step.batch.replace(ids=step.tokens) if self.layout.config.ngrams else step.batch
         stream, caches = run(stream if layers.start else step.tokens, cache.layers, batch)
         return cache.replace(layers=caches), stream

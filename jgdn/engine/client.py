@@ -83,7 +83,8 @@ class Client:
         self, request: GenerationRequest, sink: Sink, constraint: Constraint | None, origin: Origin | None = None
     ) -> Request:
         """Puts one request in the engine's queue."""
-        queued = Request(request.prompt, request.params, self._limits, request.images, origin, request.prediction)
+        optional = request.images, origin, request.prediction, request.adapter
+        queued = Request(request.prompt, request.params, self._limits, *optional)
         if request.restriction:
             constraint = RestrictedConstraint(request.restriction, constraint)
         self._loop.submit(Output(queued, self._tokenizer, sink, constraint))

@@ -15,6 +15,7 @@ from tqdm.auto import tqdm
 from jgdn.checkpoint import Checkpoint, CheckpointError, open_checkpoint, settings
 from jgdn.common.table import MAX_END_TOKENS
 from jgdn.device.drafter import Drafter
+from jgdn.engine.adapters import Adapters
 from jgdn.engine.client import Client
 from jgdn.engine.options import Options
 from jgdn.engine.prompts import Call, Prompt, Sampling
@@ -51,6 +52,8 @@ class Engine:
         )
         self.config = checkpoint.config
         defaults, max_new_tokens = _sampling_defaults(checkpoint, chosen)
+        self._adapters = Adapters(checkpoint, os.fspath(model), chosen)
+        checkpoint = replace(checkpoint, adapter_slots=self._adapters.slots)
         with ThreadPoolExecutor(1, "jgdn-tokenizer") as beside:  # it takes seconds, as does starting the device
             loading = beside.submit(_load_tokenizer, checkpoint, chosen)
             found = chosen_tower(checkpoint, chosen)
@@ -60,6 +63,7 @@ class Engine:
         self.end_tokens = _end_tokens(checkpoint, self.tokenizer)
         self._close = weakref.finalize(self, self._loop.close)
         self._weights = Weights(checkpoint, chosen, self._loop.runner, self._loop.scheduler)
+        self._adapters.start(self._loop.runner.shapes)
         vision = self._loop.runner.shapes.config.vision or str(found)
         folder = media_folder(chosen.allowed_local_media_path)
         most_images, most_videos = most_media(chosen.limit_mm_per_prompt)
@@ -69,7 +73,7 @@ class Engine:
         sizes = self.max_model_len, self.config.vocab_size
         builder = RequestBuilder(self.tokenizer, *sizes, self.end_tokens, images, defaults, max_new_tokens)
         by_priority, most = chosen.scheduling_policy == "priority", chosen.most_logprobs(self.config.vocab_size)
-        self._connect(replace(builder, takes_priority=by_priority, max_logprobs=most))
+        self._connect(replace(builder, takes_priority=by_priority, max_logprobs=most, adapters=self._adapters.loaded))
 
     def _connect(self, builder: RequestBuilder) -> None:
         self.builder, self.tokenizer = builder, builder.tokenizer
@@ -131,6 +135,14 @@ class Engine:
             async for update in updates:
                 for token in update.tokens:
                     yield token
+
+    def load_lora_adapter(self, name: str, path: str | os.PathLike[str], *, load_inplace: bool = False) -> None:
+        """Reads one of PEFT's folders, for requests whose `lora_request` is this name. With `load_inplace` it may
+        replace an adapter of that name. Open requests go on with the one that they began with."""
+        self._adapters.load(name, os.fspath(path), load_inplace)
+
+    def unload_lora_adapter(self, name: str) -> None:
+        self._adapters.unload(name)
 
     # These four wait for the engine's open requests. A request that comes meanwhile waits for them.
 

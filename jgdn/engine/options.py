@@ -43,9 +43,23 @@ def json_object(text: str) -> dict[str, Any]:
     return value
 
 
-def _option(default: Any, parse: Callable[[str], Any], text: str) -> Any:
-    """`parse` reads the flag's text. The field's annotation then checks the value, wherever it came from."""
-    return field(default=default, hash=parse is not json_object, metadata={"parse": parse, "help": text})
+def lora_module(text: str) -> tuple[str, str]:
+    """NAME=PATH, or vLLM's JSON with a name and a path."""
+    given = (
+        json_object(text)
+        if text.lstrip().startswith("{")
+        else dict(zip(("name", "path"), text.split("=", 1), strict=False))
+    )
+    if not all(isinstance(given.get(key), str) for key in ("name", "path")):
+        raise argparse.ArgumentTypeError(f"must be NAME=PATH, or JSON with a name and a path, not {text!r}")
+    return given["name"], given["path"]
+
+
+def _option(default: Any, parse: Callable[[str], Any], text: str, each: str = "") -> Any:
+    """`parse` reads the flag's text. The field's annotation then checks the value, wherever it came from.
+    A flag that takes several values says what `each` is."""
+    metadata = {"parse": parse, "help": text, "each": each}
+    return field(default=default, hash=parse not in (json_object, lora_module), metadata=metadata)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -74,6 +88,13 @@ class Options:
         None, json_object, "how images and videos are sized and sampled, as JSON: min_pixels, max_pixels, fps"
     )
     allowed_local_media_path: str | None = _option(None, str, "read media that messages name under this folder")
+    enable_lora: bool = _option(False, bool, "keep room for LoRA adapters; lora_modules implies it")
+    lora_modules: Mapping[str, str] | None = _option(None, lora_module, "PEFT's adapters to serve", "NAME=PATH")
+    max_loras: Positive | None = _option(None, int, "adapters in a step; by default as many as have 64 ranks in all")
+    max_lora_rank: Annotated[int, Meta(ge=1, le=512)] = _option(16, int, "the highest rank of an adapter")
+    lora_target_modules: tuple[str, ...] | None = _option(
+        None, str, "what adapters may change; by default all-linear, and all that lora_modules change", "MODULE"
+    )
     max_model_len: Positive | None = _option(
         None, count, "prompt plus output, as 32768 or 32K; auto is the longest that fits"
     )
@@ -117,6 +138,11 @@ class Options:
     warmup: bool = _option(True, bool, "compile every program at start-up, not at its first use")
 
     def __post_init__(self) -> None:
+        if isinstance(self.lora_modules, Mapping):
+            paths = {
+                name: str(path) if isinstance(path, os.PathLike) else path for name, path in self.lora_modules.items()
+            }
+            object.__setattr__(self, "lora_modules", paths)
         for option in fields(self):
             value = getattr(self, option.name)
             if (choices := _choices(option.type)) and value not in choices:
@@ -150,6 +176,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         how: dict[str, Any] = {"type": option.metadata["parse"], "choices": _choices(option.type)}
         if not how["choices"]:
             how["metavar"] = {str: "TEXT", json_object: "JSON", json.loads: "JSON"}.get(how["type"], "N")
+        if option.metadata["each"]:
+            how |= {"nargs": "+", "metavar": option.metadata["each"]}
         if option.type is bool:
             how = {"action": argparse.BooleanOptionalAction}
         flag = "--" + option.name.replace("_", "-")
@@ -158,4 +186,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def from_arguments(arguments: argparse.Namespace) -> dict[str, Any]:
-    return {option.name: getattr(arguments, option.name) for option in fields(Options)}
+    options = {option.name: getattr(arguments, option.name) for option in fields(Options)}
+    if pairs := options["lora_modules"]:
+        options["lora_modules"] = dict(pairs)
+        if len(options["lora_modules"]) < len(pairs):
+            raise ValueError("--lora-modules gives one name to two adapters")
+    return options

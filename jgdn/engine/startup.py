@@ -78,6 +78,7 @@ def start(
     planned = plan_with_tower(checkpoint, tower, options, drafter) if tower else plan(checkpoint, options, drafter)
     announce(planned, checkpoint, options)
     shapes, sizes, card, host_pages, most_steps = planned
+    shapes = replace(shapes, adapter_rank=checkpoint.adapter_slots.rank)
     mesh, dtype, buckets = shapes.mesh, shapes.dtype, shapes.buckets
     device, checkpoint = mesh.devices.flat[0], replace(checkpoint, tables_on_host=shapes.tables_on_host)
     compiler = _compiler(shapes, card, strict=options.kernels != "auto")
@@ -120,6 +121,7 @@ def start(
         most_steps=most_steps,
         message_start=message_start,
         tower=TowerCost(tower.vision.depth, block_cost, marked) if tower else None,
+        adapters=checkpoint.adapter_slots.columns,
     )
     counter = StepCounter(most_steps, fixed=options.num_scheduler_steps is not None)
     return Loop(runner, scheduler, counter, options.step_timeout or (600 if device.platform == "cpu" else 60)), sizes

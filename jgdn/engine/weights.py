@@ -14,6 +14,7 @@ from jgdn.checkpoint.vision import Tower
 from jgdn.device.runner import Runner
 from jgdn.engine.options import Options
 from jgdn.errors import EngineError
+from jgdn.pallas.weights import Adapted
 from jgdn.schedule.scheduler import Scheduler
 
 ASLEEP = "The engine is asleep. Call wake_up() first."
@@ -78,8 +79,10 @@ class Weights:
         for parameter in new.dtypes:
             *parents, name = parameter.path
             node = reduce(getitem, parents, runner.params)
-            node[name] = None
-            node[name] = new.made(parameter, self._shapes.mesh)
+            adapted = node[name].replace(base=None) if isinstance(node[name], Adapted) else None
+            node[name] = adapted
+            made = new.made(parameter, self._shapes.mesh)
+            node[name] = adapted.replace(base=made) if adapted else made
         if new.tower:
             runner.tower = None
             tower = new.tower.load(self._shapes.dtype) if isinstance(new.tower, Tower) else new.tower

@@ -29,7 +29,7 @@ from jgdn.pallas.move_lines import move_lines
 from jgdn.pallas.norm import gate_heads, gated_norm
 from jgdn.pallas.rows import DecodeRows
 from jgdn.pallas.sequences import conv_sequences, delta_sequences
-from jgdn.pallas.weights import Dense
+from jgdn.pallas.weights import typed
 
 BY_CHANNEL, BY_HEAD = P(None, None, None, AXIS), P(None, None, AXIS)
 
@@ -73,7 +73,7 @@ class GatedDeltaNet(Mixer):
         return {"eps": self.config.rms_norm_eps, "gate": self.config.output_gate_type}
 
     def __call__(self, x: Activation, state: Any, batch: ForwardBatch | Sequences) -> tuple[jax.Array, Any]:
-        qkvz, ba = self.run(delta_projection, x, self.qkvz, Dense(self.ba))
+        qkvz, ba = self.run(delta_projection, x, self.qkvz, typed(self.ba))
         if isinstance(batch, Sequences):
             gated = Activation(gate_heads(self._forward(qkvz, ba, batch), qkvz, self.norm, **self.gating))
         else:

@@ -4,14 +4,16 @@ from typing import Any
 
 import flax.linen as nn
 import jax
+import jax.numpy as jnp
 
 from jgdn.model.parameter import COLUMNS, Kind, Parameter, Section
 from jgdn.model.part import Members, Part
 from jgdn.pallas.activation import Activation
 from jgdn.pallas.experts import experts
 from jgdn.pallas.linear import output_projection, swiglu
+from jgdn.pallas.lora import lora_experts, lora_logits
 from jgdn.pallas.sequences import experts_sequences
-from jgdn.pallas.weights import Experts, Mlp
+from jgdn.pallas.weights import Adapted, Experts, Mlp, typed, unadapted
 
 
 def _swiglu(width: int, inner: int, *experts: int) -> Members:
@@ -52,4 +54,21 @@ class MoE(Part):
             y, logits = self.run(experts_sequences, x.dense(), weights, top_k=self.config.num_experts_per_tok)
             self.sow("intermediates", "router_logits", logits)
             return y[None]
+        if any(isinstance(w, Adapted) for w in (self.router, self.shared_gate, *weights.routed, *weights.shared)):
+            return self._adapted(x, weights, live)
         return self.run(experts, x, weights, live, top_k=self.config.num_experts_per_tok)
+
+    def _adapted(self, x: Activation, weights: Experts, live: jax.Array) -> jax.Array:
+        """The shared expert runs as a dense MLP. The others keep their usual kernels if no adapter can reach them."""
+        top_k, values = self.config.num_experts_per_tok, x.dense()
+
+        def logits(w: Any) -> jax.Array:
+            return self.run(lora_logits, values, unadapted(w), getattr(w, "updates", None))
+
+        if any(isinstance(w, Adapted) for w in (self.router, *weights.routed)):
+            routed = self.run(lora_experts, x, logits(self.router), weights.routed, live, top_k=top_k)
+        else:
+            plain = Mlp(*(typed(unadapted(w)) for w in weights.shared))
+            routed = self.run(experts, x, weights._replace(shared_gate=None, shared=plain), live, top_k=top_k)
+        shared = jax.nn.sigmoid(logits(self.shared_gate)) * self.shared(x, live)
+        return jnp.concatenate([routed, shared.astype(routed.dtype)])

@@ -15,7 +15,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jgdn.model.config import FP8_BLOCK
 from jgdn.model.sharding import AXIS
 from jgdn.pallas.grouped import Grouped, Scheme
-from jgdn.pallas.weights import FP8, BlockFP8, RowFP8
+from jgdn.pallas.weights import FP8, Adapted, BlockFP8, RowFP8
 
 KeyPath = tuple[str, ...]  # the keys that lead to a parameter in the tree
 Params = dict[str, Any]
@@ -72,6 +72,15 @@ class Parameter:
     def in_mtp(self) -> bool:
         return self.path[0] == "mtp"
 
+    def modules(self, devices: int = 1) -> dict[str, int]:
+        """The rows that a device holds of each module of a checkpoint that is fused into this matrix, in order."""
+        if self.split != ROWS:
+            return {self.sections[0].name: self.shape[ROWS]}
+        rows = dict.fromkeys((section.name for section in self.sections), 0)
+        for section, own in zip(self.sections, self.shard(0, devices), strict=True):
+            rows[section.name] += len(own)
+        return rows
+
     def shard(self, rank: int, devices: int) -> list[range]:
         """The ranges of the split axis that one device holds, in order. So its shard of q | k | v is q | k | v too."""
         ranges, offset = [], 0
@@ -90,7 +99,12 @@ class Parameter:
             axis = ROWS + COLUMNS - self.split if path and path[0].name in Grouped.TRANSPOSED else self.split
             return PartitionSpec(*[None] * (leaf.ndim + axis), AXIS)
 
-        return jax.tree.map_with_path(spec, weight)
+        if not isinstance(weight, Adapted):
+            return jax.tree.map_with_path(spec, weight)
+        # Of an update b a, the factor that has the split axis is split, and every device holds the other.
+        whole, name = jax.tree.map(lambda _: PartitionSpec(), weight.updates), "b" if self.split == ROWS else "a"
+        updates = whole.replace(**{name: spec((), getattr(weight.updates, name))})
+        return weight.replace(base=self.specs(weight.base), updates=updates)
 
     def abstract(self, dtype: Any, mesh: Mesh) -> Any:
         """The weight that holds it on a mesh: an array, FP8 values with their scales, or a `Scheme`'s `Grouped`."""
@@ -102,14 +116,18 @@ class Parameter:
             own = RowFP8(own, jax.ShapeDtypeStruct((shape[0], 1), "float32"))
         elif is_fp8(dtype):
             own = BlockFP8(own, jax.ShapeDtypeStruct(scale_shape(own.shape), "float32"))
+        return self.on_mesh(own, mesh)
 
-        def on_mesh(leaf: Any, spec: PartitionSpec) -> jax.ShapeDtypeStruct:
+    def on_mesh(self, own: Any, mesh: Mesh) -> Any:
+        """The abstract weight of which each device holds `own`."""
+
+        def whole(leaf: Any, spec: PartitionSpec) -> jax.ShapeDtypeStruct:
             """All the shards side by side, even where they are copies, as KV heads may be."""
             shape = [size * mesh.size if split else size for size, split in zip_longest(leaf.shape, spec)]
             sharding = NamedSharding(mesh, spec, memory_kind=HOST_MEMORY if self.on_host else None)
             return jax.ShapeDtypeStruct(shape, leaf.dtype, sharding=sharding)
 
-        return jax.tree.map(on_mesh, own, self.specs(own))
+        return jax.tree.map(whole, own, self.specs(own))
 
 
 def is_on_host(array: Any) -> bool:

@@ -11,9 +11,10 @@ import jax.numpy as jnp
 from jgdn.model.config import ModelConfig
 from jgdn.model.numerics import FAST, Numerics
 from jgdn.model.parameter import Kind, Parameter
+from jgdn.pallas import lora
 from jgdn.pallas.kernels import REFERENCES, Kernels
 from jgdn.pallas.op import Op
-from jgdn.pallas.weights import Dense, LowRank, RowFP8, Weight
+from jgdn.pallas.weights import Adapted, Dense, LowRank, RowFP8, Weight
 
 Members = dict[str, "Parameter | tuple[str, Part]"]  # a submodule comes with the prefix of its names in a checkpoint
 
@@ -51,7 +52,13 @@ class Part(nn.Module):
     @nn.nowrap
     def run(self, op: Op, *arguments: Any, **constants: Any) -> Any:
         """Runs an op on the best kernel for this call, or else on its reference."""
+        if any(isinstance(each, Adapted) for each in arguments):
+            return lora.matmul_with_updates(self, op, *arguments, **constants)
         return self.kernels(self.numerics.ops.get(op.name, op), *arguments, **constants)
+
+    @nn.nowrap
+    def has_kernel(self, op: Op, *arguments: Any, **constants: Any) -> bool:
+        return self.kernels.serves(self.numerics.ops.get(op.name, op), *arguments, **constants)
 
     @nn.nowrap
     def _declare(self, key: str, parameter: Parameter) -> Any:
@@ -60,7 +67,7 @@ class Part(nn.Module):
         if parameter.kind is Kind.SMALL:
             return self.param(key, parameter.init, shape, jnp.float32)
         held: Any = self.get_variable("params", key)
-        if not isinstance(held, Weight | LowRank | RowFP8):
+        if not isinstance(held, Weight | LowRank | Adapted | RowFP8):
             dtype = self.dtype if self.param_dtype is None else self.param_dtype
             matrix = self.param(key, nn.initializers.normal(parameter.gain * shape[-1] ** -0.5), shape, dtype)
             return matrix if parameter.kind is Kind.MATRIX else Dense(matrix)

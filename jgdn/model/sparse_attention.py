@@ -31,7 +31,7 @@ from jgdn.pallas.linear import linear
 from jgdn.pallas.pages import Pages
 from jgdn.pallas.recent import empty_ring
 from jgdn.pallas.sparse_attention import TILE, attend_groups
-from jgdn.pallas.weights import Dense
+from jgdn.pallas.weights import typed
 
 
 class SparseAttention(GatedAttention):
@@ -55,7 +55,7 @@ class SparseAttention(GatedAttention):
         }
 
     def __call__(self, x: Activation, cache: Any, batch: ForwardBatch | Sequences) -> tuple[jax.Array, Any]:
-        qkv, qk = self.run(linear, x, self.qkv), self.run(linear, x, Dense(self.index_qk))
+        qkv, qk = self.run(linear, x, self.qkv), self.run(linear, x, typed(self.index_qk))
         index = qk, (self.index_q_norm, self.index_k_norm), batch.cos, batch.sin
         eps, count, size = self.config.rms_norm_eps, self.indexer.groups, self.indexer.group_size
         if isinstance(batch, Sequences):

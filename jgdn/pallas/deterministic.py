@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 
 from jgdn.common.sizes import round_up
-from jgdn.pallas import attention, conv_prefill, experts, kv_write, linear, ngrams, norm, portable, streams
+from jgdn.pallas import attention, conv_prefill, experts, kv_write, linear, lora, ngrams, norm, portable, streams
 from jgdn.pallas.activation import Activation
 from jgdn.pallas.common import flash
 from jgdn.pallas.common.conv_prefill import conv_prefill_needs, exact_conv_prefill
@@ -32,7 +32,7 @@ from jgdn.pallas.portable import deterministic as any_card
 from jgdn.pallas.portable import linear as portable_linear
 from jgdn.pallas.portable.experts import experts_needs as portable_experts_needs
 from jgdn.pallas.rows import DecodeRows, PrefillRows
-from jgdn.pallas.weights import Dense, Experts, Weight
+from jgdn.pallas.weights import Dense, Experts, Mlp, Updates, Weight
 
 
 def _matmul(reference: Callable[..., Any], out_axis: int = 0) -> Callable[..., Any]:
@@ -52,6 +52,31 @@ def _experts(a: Activation, moe: Experts, live: jax.Array, *, top_k: int) -> jax
         return experts.experts_reference(Activation(x), moe, live, top_k=top_k)
 
     return in_tiles(tile, a.dense(), live, out_axis=1)
+
+
+def _lora_expand(op: Op) -> Op:
+    def tiled(y: jax.Array, h: jax.Array, updates: Updates, **constants: Any) -> Any:
+        def tile(y: jax.Array, h: jax.Array, columns: jax.Array) -> Any:
+            return op.reference(y, h, updates.replace(columns=columns), **constants)
+
+        return in_tiles(tile, y, h, updates.columns, axes=(1, 1))
+
+    return dataclasses.replace(op, reference=tiled)
+
+
+def _lora_logits(x: jax.Array, w: jax.Array, updates: Updates | None) -> jax.Array:
+    def tile(x: jax.Array, columns: Any = None) -> jax.Array:
+        return lora.lora_logits_reference(x, w, updates and updates.replace(columns=columns))
+
+    return in_tiles(tile, x, *([updates.columns] if updates else []))
+
+
+def _lora_experts(a: Activation, logits: jax.Array, routed: Mlp, live: jax.Array, *, top_k: int) -> jax.Array:
+    def tile(x: jax.Array, logits: jax.Array, live: jax.Array, token: jax.Array) -> jax.Array:
+        own = Mlp(*(lora.of_tokens(w, token) for w in routed))
+        return lora.lora_experts_reference(Activation(x), logits, own, live, top_k=top_k)
+
+    return in_tiles(tile, a.dense(), logits, live, jnp.arange(len(live)), out_axis=1)
 
 
 def _add_norm(x: jax.Array, residual: jax.Array, weight: jax.Array, **constants: Any) -> Any:
@@ -185,7 +210,12 @@ TWINS = {
             reference=partial(conv_prefill.conv_prefill_reference, convolve=_convolve),
             candidates=on_every_card(exact_conv_prefill, conv_prefill_needs),
         ),
+        _twin(lora.lora_shrink, candidates=()),  # so that the base's matmul and A's each run as their own twins
+        _twin(lora.lora_logits, reference=_lora_logits, candidates=(lora.on_xla(_lora_logits),)),
         # These ops' kernels already take each token on its own.
+        _lora_expand(lora.lora_expand),
+        _lora_expand(lora.lora_swiglu),
+        _twin(lora.lora_experts, reference=_lora_experts),
         _twin(norm.add_norm, reference=_add_norm),
         _twin(norm.gated_heads, reference=_gated_heads),
         _twin(kv_write.kv_write, reference=_kv_write),

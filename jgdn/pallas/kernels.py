@@ -55,6 +55,11 @@ class Kernels:
         self.fallbacks.setdefault(op.name, "; ".join(reasons) or "no kernel is written for this card")
         return op.reference(*arguments, **constants)
 
+    def serves(self, op: Op, *arguments: Any, **constants: Any) -> bool:
+        """Whether a kernel would take this call."""
+        usable = (each for each in op.candidates if self.card and each.runs_on(self.card) and each not in self.failed)
+        return any(not candidate.unmet(*arguments, **constants) for candidate in usable)
+
     def _run(self, op: Op, candidate: Candidate, arguments: Any, constants: dict[str, Any]) -> Any:
         assert self.card is not None
         kernel = lowered_once(candidate.run, self.card.processors if candidate.is_portable else None)

@@ -115,9 +115,41 @@ class LowRank(struct.PyTreeNode):
         return (self.base.dense(jnp.float32) + jnp.matmul(self.b, self.a, precision="highest")).astype(dtype)
 
 
-def typed(param: Any) -> Weight:
+class Updates(struct.PyTreeNode):
+    """The LoRA factors of several adapters for one matrix, side by side along the rank. Each has some of its W columns.
+
+    A fused matrix has a part for each of PEFT's modules: a run of B's rows, which multiplies that part's rows of A.
+    """
+
+    a: Any  # [..., parts × W, in]
+    b: Any  # [..., out rounded up to GROUP, W]  times the adapter's scale
+    parts: tuple[int, ...] = struct.field(pytree_node=False)  # the rows of each
+    columns: Any = None  # [T, W]  in a step: not 0 where a column is of that token's adapter
+
+
+class Adapted(struct.PyTreeNode):
+    """A weight to which each token of a step adds its own adapter's update. `pallas/lora.py` multiplies by it."""
+
+    base: Any  # as it is in a parameter tree
+    updates: Updates
+    may_round: bool = struct.field(pytree_node=False, default=True)  # what feeds it can give FP8 beside the values
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.base.shape
+
+    @property
+    def takes_fp8(self) -> bool:
+        return self.may_round and typed(self.base).takes_fp8
+
+
+def typed(param: Any) -> Any:
     """In a parameter tree a dense weight is a bare array, as the tools of JAX's users expect."""
-    return param if isinstance(param, Weight) else Dense(param)
+    return param if isinstance(param, Weight | Adapted) else Dense(param)
+
+
+def unadapted(param: Any) -> Any:
+    return param.base if isinstance(param, Adapted) else param
 
 
 class Mlp(NamedTuple):
@@ -127,6 +159,6 @@ class Mlp(NamedTuple):
 
 class Experts(NamedTuple):
     router: Any  # [E, D]
-    shared_gate: Any  # [1, D]
+    shared_gate: Any  # [1, D]. Without it the shared expert adds nothing
     routed: Mlp  # with a leading E
     shared: Mlp

@@ -6,6 +6,7 @@ KV pages below it. A state is as large as thousands of tokens' keys, so what is 
 
 import itertools
 from collections import OrderedDict
+from collections.abc import Hashable
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any
@@ -61,7 +62,7 @@ class PrefixCache:
         self._host_room, self._host_pages, self._host_keys = host_pages, host_pages, itertools.count()
         self._clock = 0
 
-    def match(self, salt: str | None, tokens: np.ndarray) -> tuple[list[Snapshot], int]:
+    def match(self, salt: Hashable, tokens: np.ndarray) -> tuple[list[Snapshot], int]:
         """The snapshots that `tokens` extends, shortest first, and where it leaves all that is cached."""
         return self._tree.along(salt, tokens)
 
@@ -80,7 +81,7 @@ class PrefixCache:
         return best
 
     def remember(
-        self, salt: str | None, tokens: np.ndarray, slot: int, pages: np.ndarray, use: Use, *, ends_reply: bool = False
+        self, salt: Hashable, tokens: np.ndarray, slot: int, pages: np.ndarray, use: Use, *, ends_reply: bool = False
     ) -> None:
         """Keep the state in `slot`, which has read all of `tokens` but the last, if there is room for its worth."""
         (path, _), position = self._tree.along(salt, tokens), len(tokens) - 1

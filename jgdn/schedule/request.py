@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jgdn.common.table import ROW, STOP_TOKENS
+from jgdn.schedule.adapters import LoadedAdapter
 from jgdn.schedule.images import NO_IMAGES, PromptImages
 from jgdn.schedule.prefix_cache import Use
 from jgdn.schedule.sampling_params import SamplingParams
@@ -55,7 +56,10 @@ class Request:
         images: PromptImages = NO_IMAGES,
         origin: Origin | None = None,
         prediction: Sequence[int] = (),
+        adapter: LoadedAdapter | None = None,
     ) -> None:
+        self.adapter = adapter
+        self.cache_key = params.cache_salt, adapter and adapter.number  # it shares prefixes only where this is equal
         self.origin, self.priority = origin or Origin.new(), params.priority
         self.params, self.limits, self.images, self._prediction = params, limits, images, prediction
         self.prompt_length = self.length = len(prompt)

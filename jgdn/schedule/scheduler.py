@@ -1,6 +1,7 @@
 """Chooses each step's rows: every decoding request, then prefill chunks as the policy orders them. No jax here."""
 
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -9,6 +10,7 @@ import numpy as np
 from jgdn.common.sizes import BLOCK, MAX_ACCEPTED, pages_for, round_up
 from jgdn.common.table import DECODE, PREFILL, Bucket, Table
 from jgdn.common.transfers import CopyPage, LoadState, Transfer
+from jgdn.schedule.adapters import Residents
 from jgdn.schedule.images import ImageFeed, TowerCost
 from jgdn.schedule.policy import Policy
 from jgdn.schedule.pool import Pool
@@ -44,7 +46,7 @@ class ScheduledStep:
 
 
 def _can_follow(request: Request, leader: Request) -> bool:
-    alike = request.length == leader.length > BLOCK and request.params.cache_salt == leader.params.cache_salt
+    alike = request.length == leader.length > BLOCK and request.cache_key == leader.cache_key
     peers = request.priority == leader.priority and request.origin.caller == leader.origin.caller
     return alike and peers and not request.scores_prompt and np.array_equal(request.keys, leader.keys)
 
@@ -60,7 +62,9 @@ class Scheduler:
         most_steps: int = 1,
         message_start: int | None = None,
         tower: TowerCost | None = None,
+        adapters: Sequence[range] = (),
     ) -> None:
+        """`adapters` has the columns of each that the device has room for."""
         self.pool, self.cache, self.buckets = pool, cache, buckets
         self.width, self.max_prompt_tokens = max(bucket.width for bucket in buckets), max_prompt_tokens
         self.message_start = message_start
@@ -71,6 +75,7 @@ class Scheduler:
         self._admitted: list[Request] = []
         self._latest: Request | None = None
         self._images = ImageFeed(self.stats, tower or TowerCost())
+        self._adapters = Residents(adapters)
         # Each step of the call in flight and of the next may accept its most, and then come the last one's drafts.
         self._look_ahead = 2 * most_steps * self._most_accepted + self.width
         self._past_limit = max(bucket.width * bucket.is_tree for bucket in buckets)  # a tree is wider than it is deep
@@ -101,7 +106,7 @@ class Scheduler:
             return
         # The step in flight finds it done, so folds its last accepted tokens into the state and reads no more.
         if remember and self.cache and request.in_flight and request.length > BLOCK:
-            use, salt = Use.TURN if request.keeps_replies else Use.SPARE, request.params.cache_salt
+            use, salt = Use.TURN if request.keeps_replies else Use.SPARE, request.cache_key
             keys = request.keys[: request.length]
             self.cache.remember(salt, keys, request.slot, request.pages, use, ends_reply=True)
         self.pool.free_slots.append(request.slot)
@@ -177,7 +182,9 @@ class Scheduler:
     def _make_way(self) -> None:
         """Preempts a request for the next to be admitted, if the policy would and there is no room otherwise."""
         new = self.waiting.next_to_admit(self.running) if self.running else None
-        if new and (victim := self.waiting.displaced_by(new, self.running)) and not self._room_for(new):
+        if not new or not self._has_room_for_adapter(new):  # one request that gives way would seldom make that
+            return
+        if (victim := self.waiting.displaced_by(new, self.running)) and not self._room_for(new):
             new.has_displaced = True
             self._preempt(victim)
 
@@ -215,11 +222,14 @@ class Scheduler:
     def _match(self, request: Request) -> tuple[list[Snapshot], int]:
         if self.cache is None or request.scores_prompt:
             return [], 0
-        return self.cache.match(request.params.cache_salt, request.keys)
+        return self.cache.match(request.cache_key, request.keys)
+
+    def _has_room_for_adapter(self, request: Request) -> bool:
+        return self._adapters.has_room(request.adapter, (each.adapter for each in self.running))
 
     def _room_for(self, request: Request) -> tuple[list[Snapshot], int] | None:
         """Its match in the prefix cache, if there is a row for it and pages for its whole prompt."""
-        if len(self.running) == self.buckets[-1].rows:
+        if len(self.running) == self.buckets[-1].rows or not self._has_room_for_adapter(request):
             return None
         (path, parted), pool = self._match(request), self.pool
         whole = path[-1].pages[: path[-1].position // BLOCK] if path and path[-1].host_key is None else request.pages
@@ -233,6 +243,7 @@ class Scheduler:
         (path, parted), pool, needed = match, self.pool, self._pages_needed(request)
         snapshot = self.cache.resume(path) if self.cache and not request.scores_prompt else None
         request.slot = pool.free_slots.pop()
+        pool.transfers += self._adapters.admit(request.slot, request.adapter, (each.adapter for each in self.running))
         position, kept = (snapshot.position, snapshot.key_pages) if snapshot else (0, request.pages)
         if snapshot:  # before its pages are taken for anything else, which `_take_pages` may do
             pool.transfers.append(LoadState(request.slot, position, snapshot.state_pages))
@@ -299,4 +310,4 @@ class Scheduler:
                 if read < length:
                     table.snapshot[block] = next(staging, -1)
                 if (slot := int(table.snapshot[block]) if read < length else request.slot) >= 0:
-                    self.cache.remember(request.params.cache_salt, tokens, slot, request.pages, use)
+                    self.cache.remember(request.cache_key, tokens, slot, request.pages, use)

@@ -14,6 +14,7 @@ import numpy as np
 
 from jgdn.common.table import DEFAULT_MAX_LOGPROBS
 from jgdn.errors import ContextLengthError, RequestError, refusal, validate
+from jgdn.schedule.adapters import LoadedAdapter
 from jgdn.schedule.images import NO_IMAGES, PromptImages
 from jgdn.schedule.request import Limits
 from jgdn.schedule.sampling_params import MAX_BIAS, SamplingParams
@@ -34,8 +35,10 @@ from jgdn.text.tokenizer import Tokenizer
 from jgdn.text.tools import ToolUse
 
 MAX_PROMPT_TOKENS = 2**20  # no text is tokenised beyond this, unless the context is longer
+ADAPTER = "lora_request"
 SAMPLING_FIELDS = SamplingParams.__dataclass_fields__.keys()
 FIELDS = {*SAMPLING_FIELDS, *CHAT_FIELDS, *FORMAT_FIELDS, *ToolFields.__struct_fields__, BOUNDS, MEDIA_IO, PREDICTION}
+FIELDS.add(ADAPTER)
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,6 +55,7 @@ class GenerationRequest:
     restriction: Restriction | None = None
     caller: str | None = None
     prediction: Sequence[int] = ()  # what the caller expects the reply to hold, for drafts to be looked up in
+    adapter: LoadedAdapter | None = None
 
     def copies(self, n: int) -> list["GenerationRequest"]:
         """`n` samples of this prompt, with consecutive seeds."""
@@ -92,6 +96,7 @@ class RequestBuilder:
     max_logprobs: int = DEFAULT_MAX_LOGPROBS
     takes_priority: bool = False
     documents: DocumentReader = field(default_factory=DocumentReader)
+    adapters: Mapping[str, LoadedAdapter] = field(default_factory=dict)  # by name. The engine loads more into it
     # The server makes a copy for each HTTP request, with these three.
     caller: str | None = None  # the scheduler shares the engine fairly among callers
     cache_scope: str | None = None  # requests share the prefix and image caches only if this is equal
@@ -122,6 +127,7 @@ class RequestBuilder:
         format = grammar_format(fields, answer_format(fields), ToolUse())
         restriction = self._restriction(params, format)
         shared: Json = {"restriction": restriction, "prediction": predicted_ids(fields, self.tokenizer, self.limits)}
+        shared["adapter"] = self._adapter(fields)
         for prompt in prompts:
             ids = self.tokenizer.encode(prompt, self._max_encoded(params)) if isinstance(prompt, str) else prompt
             ids = self._truncated(ids, params)
@@ -131,7 +137,7 @@ class RequestBuilder:
     def chat(self, conversation: Conversation, fields: Json, *, clip_max_tokens: bool = False) -> GenerationRequest:
         """The request for a reply to messages. `clip_max_tokens` cuts a limit that the context has no room for."""
         use, answer, added = conversation.use, answer_format(fields, conversation.answer), self.tokenizer.added
-        params = self._params(fields | {"thinking_token_budget": None})
+        params, adapter = self._params(fields | {"thinking_token_budget": None}), self._adapter(fields)
         options, (whole, decode_images) = self.encode_messages(conversation, fields, self._max_encoded(params))
         ids = self._truncated(whole, params)
         chat_format, thinking = self.tokenizer.chat_format, self.limits.ends_in_thinking(ids)
@@ -155,7 +161,7 @@ class RequestBuilder:
         warnings = [*chat_format.warnings(options, thinking), *warnings_of(conversation.left_out)]
         reply = new_parser, options.shown, warnings, restriction, self.caller
         prediction = predicted_ids(fields, self.tokenizer, self.limits)
-        return GenerationRequest(np.array(ids, np.int32), params, format, images, *reply, prediction)
+        return GenerationRequest(np.array(ids, np.int32), params, format, images, *reply, prediction, adapter)
 
     def encode_messages(self, chat: Conversation, fields: Json, most: int) -> tuple[ChatOptions, EncodedChat]:
         """Its options, and its token ids, which are cut short once there are more than `most`."""
@@ -185,6 +191,15 @@ class RequestBuilder:
         for name in ("logit_bias", "stop_token_ids", "allowed_token_ids", "logprob_token_ids"):
             self._check_token_ids(list(getattr(params, name) or ()), name)
         return params if scope is None else params.changed(cache_salt=repr((scope, params.cache_salt)))
+
+    def _adapter(self, fields: Json) -> LoadedAdapter | None:
+        if (name := fields.get(ADAPTER)) is None:
+            return None
+        if (adapter := self.adapters.get(validate(name, str, ADAPTER))) is None:
+            raise refusal(
+                ADAPTER, f"the name of a loaded adapter ({', '.join([*self.adapters]) or 'there is none'})", name
+            )
+        return adapter
 
     def _max_encoded(self, params: SamplingParams) -> int:
         """Tokenising a prompt stops here, where it is clearly too long."""

@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Annotated, Any
 
@@ -10,7 +10,7 @@ from msgspec import Meta
 
 from jgdn.errors import RequestError, validate
 from jgdn.text.attachments import forgiving
-from jgdn.text.builder import Conversation, GenerationRequest, RequestBuilder
+from jgdn.text.builder import ADAPTER, Conversation, GenerationRequest, RequestBuilder
 from serve.api.errors import HttpError, too_large
 from serve.api.protocol import Json, refuse_unsupported
 from serve.api.stored import Storage
@@ -34,15 +34,21 @@ class ServedModel:
     tokens_as_ids: bool = False  # the default of return_tokens_as_token_ids
     always_usage: bool = False  # in every event of a chat's or a completion's stream
     storage: Storage = field(default_factory=Storage)
+    adapter: str | None = None  # that the request names in place of the model
 
     @property
     def names(self) -> Sequence[str]:
-        return self.served_names or ("default",)
+        """Replies carry the first."""
+        return (self.adapter,) if self.adapter else self.served_names or ("default",)
 
-    def check_name(self, name: Any) -> None:
-        if validate(name, str, "model") and self.served_names and name not in self.served_names:
-            message = f"The model {name[:200]!r} does not exist. This server has {', '.join(self.names)}."
-            raise HttpError(404, message, "model", "model_not_found")
+    def named(self, name: Any) -> "ServedModel":
+        """The model, or the adapter, that a request names."""
+        if validate(name, str, "model") in self.builder.adapters:
+            return replace(self, adapter=name)
+        if name and self.served_names and name not in self.served_names:
+            message = f"The model {name[:200]!r} does not exist. This server has {', '.join(self.names)}"
+            raise HttpError(404, ", ".join([message, *self.builder.adapters]) + ".", "model", "model_not_found")
+        return self
 
     def completions(self, prompts: Iterable[Any], fields: Json, n: int, **own: Any) -> Requests:
         """`n` requests for each prompt in turn. `own` are the fields that the dialect has translated."""
@@ -71,7 +77,7 @@ class ServedModel:
     def _fields(self, fields: Json, own: Json) -> Json:
         refuse_unsupported(fields, UNSUPPORTED)
         seed = {"seed": self.seeds.getrandbits(64)} if self.seeds and "seed" not in fields else {}
-        return fields | seed | _DIALECT_FIELDS | own
+        return fields | seed | _DIALECT_FIELDS | own | {ADAPTER: self.adapter}
 
     def _copies(self, requests: Iterable[GenerationRequest], n: int) -> Requests:
         copies: Requests = []

@@ -255,7 +255,10 @@ def test_data_parallelism_means_replicas():
     ("line", "words"),
     [
         ("--kv-cache-dtype fp8_e5m2", "--kv-cache-dtype"),
-        ("--enable-lora", "--enable-lora is not supported"),
+        ("--lora-dtype float16", "--lora-dtype float16 is not supported"),
+        ("--lora-modules sql", "must be NAME=PATH"),
+        ("--lora-modules a=x a=y", "one name to two adapters"),
+        ("--served-model-name a --lora-modules a=x", "the model's own name"),
         ("--tokenizer other/model", "--tokenizer other/model is not supported"),
         ("--ssl-keyfile key.pem", "--ssl-keyfile"),
         ("""--hf-overrides '{"a": 1}' --hf-overrides.b 2""", "both whole and by its keys"),

@@ -68,7 +68,7 @@ def _take_places(counters: Any, which: jax.Array) -> jax.Array:
 def choose(
     logits: jax.Array,
     x: jax.Array,
-    shared_gate: jax.Array,
+    shared_gate: jax.Array | None,
     live: jax.Array,
     top_k: int,
     prefetch: Prefetch | None = None,
@@ -86,8 +86,9 @@ def choose(
         mine = pl.ds(lax.axis_index("tokens") * WARPS, WARPS)
         left = functools.reduce(lax.add, [load(logits.at[i, mine], layout) for i in range(splits)])
         alive = spread(load(live.at[mine], layout.reduce(1)), shape, 0, layout) != 0
-        gate = spread(load(shared_gate.at[0], wide.reduce(0)), (WARPS, x.shape[1]), 1, wide)
-        gate = plgpu.layout_cast((f32(gate) * f32(load(x.at[mine], wide))).sum(1), layout.reduce(1))
+        if shared_gate is not None:
+            gate = spread(load(shared_gate.at[0], wide.reduce(0)), (WARPS, x.shape[1]), 1, wide)
+            gate = plgpu.layout_cast((f32(gate) * f32(load(x.at[mine], wide))).sum(1), layout.reduce(1))
 
         # Integers that sort as the logits do: a warp finds their maximum in one instruction.
         keys = flip_negative(lax.bitcast_convert_type(left, jnp.int32))
@@ -106,9 +107,9 @@ def choose(
         _, experts, best = lax.fori_loop(0, top_k, pick, (keys, jnp.where(place != top_k, 0 * place - 1, count), place))
         best = jnp.where(place < top_k, lax.bitcast_convert_type(flip_negative(best), jnp.float32), -jnp.inf)
         odds = lax.exp(best - spread(best.max(1), shape, 0, layout))
-        gate = spread(1 / (1 + lax.exp(-gate)), shape, 0, layout)
+        shared = 0 * odds if shared_gate is None else spread(1 / (1 + lax.exp(-gate)), shape, 0, layout)
         out.expert[mine] = experts = jnp.where(alive, experts, -1)
-        out.weight[mine] = jnp.where(place == top_k, gate, odds / spread(odds.sum(1), shape, 0, layout))
+        out.weight[mine] = jnp.where(place == top_k, shared, odds / spread(odds.sum(1), shape, 0, layout))
         if ranked:
             out.rank[mine] = _take_places(counters, experts)
         else:
