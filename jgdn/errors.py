@@ -36,6 +36,10 @@ class EngineError(RuntimeError):
     """The engine could not start, has failed or is closed, or could not finish one request."""
 
 
+class Aborted(EngineError):
+    """A request was dropped when the engine was paused, and may be sent again."""
+
+
 def refusal(name: str, expected: str, value: object) -> RequestError:
     return RequestError(f"{name} must be {expected}, not {reprlib.repr(value)}.", name)
 

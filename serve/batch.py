@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 
 from jgdn.common.progress import progress_bar
 from jgdn.engine.command import interruptible, leave
+from jgdn.engine.options import Options
 from jgdn.errors import EngineError
 from serve import access_log, flags, process
 from serve.api.protocol import to_json
@@ -30,7 +31,6 @@ _LINES_PER_SLOT = 3  # open at a time, so that the next is tokenised and queued 
 # The engine's options that decide what a reply says, and so must be the same when a run resumes.
 _ANSWER_OPTIONS = """
     revision load_format quantization hf_overrides generation_config override_generation_config chat_template
-    lora_modules
 """
 
 
@@ -70,6 +70,8 @@ def _run(launch: flags.Launch, source: Path, destination: Path) -> BatchFiles:
 def _identity(launch: flags.Launch) -> str:
     model, settings = os.path.realpath(launch.model) if os.path.isdir(launch.model) else launch.model, launch.settings
     options = [launch.options[name] for name in _ANSWER_OPTIONS.split()]
+    if launch.options["lora_modules"] or launch.options["logprobs_mode"] != Options.logprobs_mode:
+        options += [launch.options["lora_modules"], launch.options["logprobs_mode"]]
     return repr((model, options, settings.template_defaults, settings.seed))
 
 

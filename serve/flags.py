@@ -16,11 +16,12 @@ from jgdn.engine.command import version
 from jgdn.engine.options import Options, add_arguments, from_arguments, json_object
 from jgdn.model.config import SHAPES
 from jgdn.text.thinking import default_settings
-from serve import tls, vllm_flags
+from serve import rollouts, tls, vllm_flags
 from serve.settings import Settings, environment_keys
 
 # The flags whose own values may look like a model's name.
 _TAKE_PATHS = {"config", "allowed_local_media_path", "allowed_origins", "ray_address", "lora_modules"}
+_TAKE_PATHS |= {"allowed_local_weights_path"}
 _TAKE_PATHS |= {"mtp_model", "chat_template", "generation_config", "num_speculative_tokens_per_batch_size"}
 _TAKE_PATHS |= {"input_file", "output_file", "root_path", "ssl_certfile", "ssl_keyfile", "ssl_ca_certs"}
 _LOG_LEVELS = "debug", "info", "warning", "error", "critical"
@@ -53,6 +54,10 @@ def parse(argv: Sequence[str] | None = None, *, replicated: bool = False) -> Lau
         count, context = args.num_replicas if replicated or args.num_replicas > 1 else 0, tls.context_of(args)
         if count and context:
             raise ValueError("--ssl-certfile is not supported with replicas. Put a proxy in front for TLS")
+        if settings.allowed_local_weights_path is not None:
+            rollouts.allowed_folder(settings)
+            if count:
+                raise ValueError("--allowed-local-weights-path is not supported with replicas. Run a server for each")
     except ValueError as error:
         parser.error(str(error))
     if args.ssl_ca_certs and not args.ssl_cert_reqs:
@@ -175,6 +180,11 @@ def _parser(replicated: bool) -> argparse.ArgumentParser:
     add("--allowed-hosts", **several, help="names that clients may reach it by, besides local ones; * is a wildcard")
     add("--root-path", default="", metavar="/PREFIX", help="the path under which a proxy offers the routes")
     add("--disable-fastapi-docs", dest="openapi", action="store_false", help="leave out /openapi.json")
+    add(
+        "--allowed-local-weights-path",
+        metavar="FOLDER",
+        help="let those who have a key pause the engine, and load adapters and weights from under this folder",
+    )
     add("--shared-prefix-cache", action="store_true", help="let API keys share the prefix and image caches")
     add(
         "--max-concurrent-requests",

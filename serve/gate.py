@@ -42,6 +42,7 @@ class Incoming:
     path: str
     headers: Mapping[str, str]  # looked up by lower-case names
     body: AsyncIterable[bytes]  # read only after the key has been checked
+    query: Mapping[str, str] = field(default_factory=dict)
     id: str = field(init=False)
     key_id: str | None = field(default=None, init=False)  # the digest of its API key, once that has been checked
     had_body: bool = field(default=False, init=False)  # one has been read to its end

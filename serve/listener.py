@@ -133,7 +133,7 @@ class _Server(web.Server):
         self._busy.add(request.protocol)
 
     async def _handle(self, request: web.BaseRequest) -> web.StreamResponse:
-        incoming = Incoming(request.method, request.path, request.headers, self._body(request))
+        incoming = Incoming(request.method, request.path, request.headers, self._body(request), request.query)
         try:
             async with self._gate.respond(incoming) as response:
                 return await _send(request, response)

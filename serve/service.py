@@ -26,6 +26,7 @@ from serve.gate import Gate, Incoming, Response, Route
 from serve.media import Fetcher, Found, media_parts
 from serve.metrics import HttpMetrics, Metrics
 from serve.page import routes as page
+from serve.rollouts import Rollouts
 from serve.settings import Settings
 from serve.worker import Worker
 
@@ -73,6 +74,7 @@ class Service:
             "/v1/models": ("GET", self._models),
             **dict.fromkeys(GENERATING, ("POST", self._generate)),
             **dict.fromkeys(COMPUTING, ("POST", self._compute)),
+            **(Rollouts(engine, settings).routes if settings.allowed_local_weights_path is not None else {}),
         }
 
     def check_health(self, *, generating: bool = True) -> None:

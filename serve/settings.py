@@ -25,6 +25,7 @@ class Settings:
     return_tokens_as_token_ids: bool = False  # the default of that field
     enable_force_include_usage: bool = False  # whatever a request's stream_options say
     allowed_media_domains: tuple[str, ...] = ()  # the only hosts that images are fetched from
+    allowed_local_weights_path: str | None = None  # turns on the routes of `rollouts.py`, which read only under it
     shared_prefix_cache: bool = False  # all API keys share the prefix and image caches
     seed: int | None = None  # makes the seeds of requests that bring none
     root_path: str = ""  # the prefix under which a proxy offers the routes, whether or not it takes that off

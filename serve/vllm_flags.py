@@ -32,7 +32,7 @@ _SWITCHES = """
     disable-mm-preprocessor-cache disable-uvicorn-access-log enable-auto-tool-choice enable-chunked-prefill enable-dbo
     enable-ep-weight-filter enable-eplb enable-expert-parallel enable-flashinfer-autotune enable-log-requests
     enable-prompt-tokens-details enable-reasoning enable-request-id-headers enable-server-load-tracking enforce-eager
-    fully-sharded-loras numa-bind skip-mm-profiling trust-remote-code use-tqdm-on-load
+    enable-sleep-mode fully-sharded-loras numa-bind skip-mm-profiling trust-remote-code use-tqdm-on-load
 """
 _VALUED = """
     additional-config all2all-backend api-server-count attention-backend attention-config
@@ -51,6 +51,7 @@ _WHY = {
     "trust-remote-code": "no code from a checkpoint is ever run",
     "block-size": f"a page has {BLOCK} tokens, and --num-gpu-blocks-override is converted to those",
     "max-cpu-loras": "every loaded adapter stays in the host's memory",
+    "enable-sleep-mode": "an engine can always sleep. Over HTTP, see --allowed-local-weights-path",
     "swap-space": "see --kv-offloading-size",
     "uvicorn-log-level": "see --log-level",
     **dict.fromkeys(
@@ -71,7 +72,6 @@ _REFUSED: dict[str, tuple[Any, ...]] = {
     "task": ("auto", "generate"),
     "runner": ("auto", "generate"),
     "convert": ("auto", "none"),
-    "logprobs-mode": ("raw_logprobs",),
     "response-role": ("assistant",),
     **dict.fromkeys(("tokenizer", "tokenizer-revision", "hf-config-path", "skip-tokenizer-init", "headless"), ()),
     "lora-dtype": ("auto",),

@@ -10,7 +10,7 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from jgdn.engine.results import Update
-from jgdn.errors import EngineError
+from jgdn.errors import Aborted, EngineError
 from serve.api.errors import HttpError
 from serve.api.handler import ApiHandler
 from serve.metrics import Metrics
@@ -145,6 +145,8 @@ class Worker:
             job.receive(choice, replace(update, error=self._blame(update.error)) if update.error else update, now)
 
     def _blame(self, error: BaseException) -> BaseException:
-        """An EngineError is a 503 only if /health says the same. One that ended this request alone is a 500."""
-        alone = isinstance(error, EngineError) and not self._engine.unavailable_reason
+        """An EngineError is a 503 only if /health says the same, or if a pause caused it. Any other is a 500."""
+        alone = (
+            isinstance(error, EngineError) and not isinstance(error, Aborted) and not self._engine.unavailable_reason
+        )
         return HttpError(500, str(error), code="generation_failed") if alone else error

@@ -1,7 +1,8 @@
 """New weights for `update_weights`. All are checked first, and then loaded one parameter at a time."""
 
 import os
-from collections.abc import Mapping
+import re
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
@@ -48,27 +49,36 @@ class Replacement:
 
 
 def replacement(
-    source: Any, config: ModelConfig, dtypes: stream.Dtypes, tower: Any, overrides: Mapping[str, Any] | None
+    source: Any,
+    config: ModelConfig,
+    dtypes: stream.Dtypes,
+    tower: Any,
+    overrides: Mapping[str, Any] | None,
+    is_part: bool = False,
 ) -> Replacement:
     """Checks `source` against a loaded model: its parameters' types, and its abstract vision tower if it has one."""
     on_device: dict[KeyPath, Any] = {}
     new_tower: Any
+    if isinstance(source, Iterable) and not isinstance(source, str | Mapping):
+        source = _gathered(source)
     if isinstance(source, str | os.PathLike):
         matrices, new_tower = _from_checkpoint(source, config, overrides, with_tower=tower is not None)
     elif not isinstance(source, Mapping) or not all(isinstance(name, str) for name in source):
-        raise CheckpointError(f"New weights are a folder, a tree of parameters or arrays by name, not {source!r:.80}")
+        raise _unknown(source)
     elif any(isinstance(value, Mapping) for value in source.values()):
         tree = dict(source["params"] if source.keys() == {"params"} else source)
         new_tower, leaves = tree.pop("visual", None), flatten_dict(tree)
         wanted = parameters(replace(config, mtp="mtp" in tree))
-        matrices = _from_tree(leaves, {p.path: p for p in wanted})
+        matrices = _from_tree(leaves, {p.path: p for p in wanted if p.path in leaves or not is_part})
         on_device = {path: leaf for path, leaf in leaves.items() if isinstance(leaf, jax.Array)}
         if tower is not None and new_tower is not None:
             _from_tree(flatten_dict({"visual": new_tower}), flatten_dict({"visual": tower}))
     else:
-        matrices, new_tower = _from_names(source, config, with_tower=tower is not None)
+        matrices, new_tower = _from_names(source, config, is_part, with_tower=tower is not None)
 
     replaced = {parameter: dtype for parameter, dtype in dtypes.items() if parameter.path in matrices}
+    if not replaced and new_tower is None:
+        raise CheckpointError("The source has none of the engine's weights")
     for parameter, dtype in replaced.items():
         stored = matrices[parameter.path].scheme(parameter.shape[-2]) if isinstance(dtype, Scheme) else None
         if isinstance(dtype, Scheme) and dtype not in (ROUNDED_INT4, ROUNDED_INT8, stored):
@@ -82,6 +92,23 @@ def replacement(
     if isinstance(source, str | os.PathLike):
         stream.check(replaced, matrices)
     return Replacement(replaced, matrices, on_device, None if tower is None else new_tower)
+
+
+def _unknown(source: Any) -> CheckpointError:
+    return CheckpointError(f"New weights are a folder, a tree of parameters or arrays by name, not {source!r:.80}")
+
+
+def _gathered(pairs: Iterable[Any]) -> dict[str, Any]:
+    """Each array is copied to the host as it comes, so that its maker may free or reuse it for the next."""
+    arrays: dict[str, Any] = {}
+    for pair in pairs:
+        if not isinstance(pair, tuple | list) or len(pair) != 2 or not isinstance(pair[0], str):
+            raise _unknown(pair)
+        name, values = pair
+        if name in arrays:
+            raise CheckpointError(f"The source has {name} twice")
+        arrays[name] = values.detach().to("cpu", copy=True) if hasattr(values, "detach") else np.array(values)
+    return arrays
 
 
 def _from_checkpoint(source: Any, config: ModelConfig, overrides: Any, with_tower: bool) -> _Found:
@@ -102,7 +129,7 @@ def _from_tree(leaves: Mapping[KeyPath, Any], wanted: Mapping[KeyPath, Any]) -> 
     return {path: Matrix.of(tensor) for path, tensor in tensors.items()}
 
 
-def _from_names(arrays: Mapping[str, Any], config: ModelConfig, with_tower: bool) -> _Found:
+def _from_names(arrays: Mapping[str, Any], config: ModelConfig, is_part: bool, with_tower: bool) -> _Found:
     constants = tables.hash_tensors(config)
     for name, values in arrays.items():
         if (own := constants.get(safetensors.short_name(name))) is not None and values.tolist() != own.tolist():
@@ -110,9 +137,10 @@ def _from_names(arrays: Mapping[str, Any], config: ModelConfig, with_tower: bool
     arrays = huggingface.without_hashes(arrays, config)
     tensors: dict[str, Tensor] = {name: InMemory.of(name, values) for name, values in arrays.items()}
     text = {name: tensor for name, tensor in tensors.items() if safetensors.is_wanted(name, tower=False)}
-    matrices = huggingface.find_matrices(_SOURCE, text, stored_parameters(config, text), QuantConfig())
-    embed = matrices["embed",]
-    if config.tie_word_embeddings and ("head",) in matrices and not equal(embed, matrices["head",], config.vocab_size):
+    wanted = _named_in(text, config) if is_part else stored_parameters(config, text)
+    matrices = huggingface.find_matrices(_SOURCE, text, wanted, QuantConfig())
+    embed, head = matrices.get(("embed",)), matrices.get(("head",))
+    if config.tie_word_embeddings and head and not (embed and equal(embed, head, config.vocab_size)):
         raise CheckpointError("lm_head.weight differs from the embedding, and the engine's model ties the two")
     visual = {
         safetensors.short_name(name): tensor
@@ -120,6 +148,17 @@ def _from_names(arrays: Mapping[str, Any], config: ModelConfig, with_tower: bool
         if safetensors.is_wanted(name, tower=True)
     }
     return matrices, Tower.of(config, _SOURCE, visual, QuantConfig()) if visual and with_tower else None
+
+
+def _named_in(names: Iterable[str], config: ModelConfig) -> list[Parameter]:
+    """The parameters of which any tensor is among these. Each must then be there whole."""
+    plain = (re.sub(r"experts\.\d+\.", "experts.", safetensors.short_name(name)).split(".") for name in names)
+    modules = {".".join(parts[:end]) for parts in plain for end in range(1, len(parts) + 1)}
+    return [
+        p
+        for p in parameters(replace(config, mtp=True, tie_word_embeddings=False))
+        if modules & {p.prefix + name for name in (p.fused_name, *(section.name for section in p.sections))}
+    ]
 
 
 def _compare(given: Mapping[KeyPath, Any], wanted: Mapping[KeyPath, Any]) -> None:

@@ -75,6 +75,7 @@ class Shapes:
     max_logprobs: int = DEFAULT_MAX_LOGPROBS
     tower: Params | None = None
     image_sizes: tuple[int, ...] = ()  # the buckets of the tower's programs, in tokens
+    processed_logprobs: bool = False  # a drawn token's are those that it was drawn with, and not the model's own
     adapter_rank: int = 0  # the columns that one adapter has in the parameters' `Updates`
 
     @property
@@ -169,9 +170,8 @@ def _steps(shapes: Shapes, bucket: Bucket, cache: Cache) -> Iterator[Program]:
             shard = shapes.config.shard(shapes.mesh.size)
             module = model_class(shard)(shard, shapes.dtype, kernels, AXIS, shapes.numerics)
             model = ShardedModel(module, shapes.mesh, params)
-            return method(
-                Step(bucket, shapes.cache_layout, model, shapes.drafter, draft_weights), *arguments, *constants
-            )
+            step = Step(bucket, shapes.cache_layout, model, shapes.drafter, draft_weights, shapes.processed_logprobs)
+            return method(step, *arguments, *constants)
 
         return run
 
@@ -209,6 +209,9 @@ def _samplers(shapes: Shapes, bucket: Bucket, cache: Cache) -> Iterator[Program]
         own = sampler(*inputs)
         return own.draw_with_options(Needs.of(own.rows), penalties, masks)[0]
 
+    def processed_logprobs(_: Kernels, tokens: Any, named: Any, penalties: Penalties, masks: Any, *inputs: Any) -> Any:
+        return score(sampler(*inputs).processed(tokens, penalties, masks), tokens, named, shapes.max_logprobs)
+
     size, whole = (bucket.rows, bucket.width), NamedSharding(shapes.mesh, P())
     _, logits, _, words = shapes.verified(bucket)
     masks = shapes.array(jnp.int32, *size, -(-shapes.config.vocab_size // 32))
@@ -216,8 +219,12 @@ def _samplers(shapes: Shapes, bucket: Bucket, cache: Cache) -> Iterator[Program]
     yield Program(("draw", *size), draw, inputs, whole)
     inputs = cache.penalties, masks, *inputs
     yield Program(("draw_with_options", *size), draw_with_options, inputs, whole, is_loop=True)
-    inputs = logits, shapes.drawn(bucket).tokens, shapes.named(bucket)
-    yield Program(("logprobs", *size), _without_kernels(partial(score, count=shapes.max_logprobs)), inputs, whole)
+    scored = shapes.drawn(bucket).tokens, shapes.named(bucket)
+    if shapes.processed_logprobs:
+        yield Program(("processed_logprobs", *size), processed_logprobs, (*scored, *inputs), whole, is_loop=True)
+    else:
+        raw = _without_kernels(partial(score, count=shapes.max_logprobs))
+        yield Program(("logprobs", *size), raw, (logits, *scored), whole)
 
 
 def _images(shapes: Shapes, cache: Cache) -> Iterator[Program]:

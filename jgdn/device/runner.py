@@ -178,15 +178,20 @@ class Runner:
         size, inputs = (bucket.rows, bucket.width), (logits, words, self.cache.progress)
 
         has_options = masks is not None or needs.penalties or needs.wide_filter
-        if everything or has_options:
+        is_scored, processed = everything or needs.logprobs, self.shapes.processed_logprobs
+        if everything or has_options or (is_scored and processed):
             allowed = self._constant(("masks", size), lambda: self.all_allowed(bucket)) if masks is None else masks
+        if everything or has_options:
             drawn = self.program("draw_with_options", *size)(self.cache.penalties, allowed, *inputs)
         if not has_options:
             drawn = self.program("draw", *size)(*inputs)
+        if is_scored and processed:  # before the penalties count this step's tokens
+            scored = drawn.tokens, self._upload_named(bucket, named), self.cache.penalties, allowed
+            flight.logprobs = self.program("processed_logprobs", *size)(*scored, *inputs)
         self.cache, flight.result = self.program("finish", bucket)(
             params, self.draft_weights, self.cache, *self._upload(table), flight.verified, drawn
         )
-        if everything or needs.logprobs:
+        if is_scored and not processed:
             flight.logprobs = self.program("logprobs", *size)(logits, drawn.tokens, self._upload_named(bucket, named))
         if bucket.prefill and (everything or table.rows["prompt_logprobs"].any()):
             following = np.where(table.following < 0, table.placeholders, table.following)

@@ -42,7 +42,7 @@ class Needs(NamedTuple):
 
 
 class Scores(NamedTuple):
-    """Log-probabilities after each node, before any penalty or filter. They travel as one int32 array."""
+    """Log-probabilities after each node: raw, or as `Sampler.processed` has them. They travel as one int32 array."""
 
     values: Any  # f32[..., 1 + N]  of the token drawn, and of the N likeliest
     ids: Any  # i32[..., N]  of those
@@ -82,7 +82,7 @@ class Sampler:
 
     def draw_with_options(self, needs: Needs, penalties: Penalties, masks: jax.Array | None) -> tuple[Drawn, Filters]:
         positions = draw_positions(self.before)
-        logits = sampling.penalise(self.logits, self.rows, positions, drafts_before(self.before), penalties, masks)
+        logits = self._penalised(positions, penalties, masks)
         filters = sampling.short_floor(logits, self.rows)
         tokens = lax.cond(
             needs.wide_filter,
@@ -91,8 +91,19 @@ class Sampler:
         )
         return _drawn(tokens, filters), filters
 
+    def processed(self, tokens: jax.Array, penalties: Penalties, masks: jax.Array | None) -> jax.Array:
+        """The logits after all that the rows ask for, from which these tokens were drawn."""
+        logits = self._penalised(draw_positions(self.before), penalties, masks)
+        return sampling.as_drawn_from(logits, tokens, self.rows, self.numerics)
+
     def draw_and_score(
-        self, needs: Needs, penalties: Penalties, named: jax.Array, scores: jax.Array, index: jax.Array
+        self,
+        needs: Needs,
+        penalties: Penalties,
+        named: jax.Array,
+        scores: jax.Array,
+        index: jax.Array,
+        processed: bool = False,
     ) -> tuple[Drawn, jax.Array]:
         """Takes any rows that have no grammar. If one wants them, `scores[index]` becomes the words of `Scores`."""
         count = (scores.shape[-1] - Scores.words(0)) // 2
@@ -101,6 +112,9 @@ class Sampler:
             drawn, filters = self.draw_with_options(needs, penalties, None)
 
             def scored() -> jax.Array:
+                if processed:
+                    words = score(self.processed(drawn.tokens, penalties, None), drawn.tokens, named, count)
+                    return lax.dynamic_update_index_in_dim(scores, words, index, 0)
                 shortlists = filters.largest, filters.ids
                 top = lax.cond(
                     needs.penalties, lambda: sampling.largest(self.logits, sampling.SHORTLIST), lambda: shortlists
@@ -112,6 +126,9 @@ class Sampler:
             return drawn, lax.cond(needs.logprobs, scored, lambda: scores)
 
         return lax.cond(needs.any_option, with_options, lambda: (self.draw(), scores))
+
+    def _penalised(self, positions: jax.Array, penalties: Penalties, masks: jax.Array | None) -> jax.Array:
+        return sampling.penalise(self.logits, self.rows, positions, drafts_before(self.before), penalties, masks)
 
 
 def _drawn(tokens: jax.Array, filters: Filters) -> Drawn:

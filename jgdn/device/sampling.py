@@ -188,6 +188,14 @@ def top_k_floor(logits: jax.Array, rows: Rows) -> jax.Array:
     return _from_key(lax.while_loop(lambda search: search[2].any(), refine, first)[0])
 
 
+def _floor_before_wide_top_p(logits: jax.Array, filters: Filters, rows: Rows) -> jax.Array:
+    return lax.cond(
+        has_wide_top_k(rows).any(),
+        lambda: jnp.maximum(filters.floor, jnp.fmin(top_k_floor(logits, rows), filters.largest[..., 0])),
+        lambda: filters.floor,
+    )
+
+
 def draw_wide(
     logits: jax.Array, filters: Filters, rows: Rows, positions: jax.Array, numerics: Numerics = FAST
 ) -> jax.Array:
@@ -198,11 +206,7 @@ def draw_wide(
     halves the range in which the floor may lie, so that no logits need more than 33.
     """
     peak, applies = filters.largest[..., 0], has_wide_top_p(rows)[:, None]
-    floor = lax.cond(
-        has_wide_top_k(rows).any(),
-        lambda: jnp.maximum(filters.floor, jnp.fmin(top_k_floor(logits, rows), peak)),
-        lambda: filters.floor,
-    )
+    floor = _floor_before_wide_top_p(logits, filters, rows)
 
     def again(search: jax.Array) -> jax.Array:
         """One array, which is one kernel to update: the token, whether it failed, and the keys of the highest logit
@@ -223,6 +227,32 @@ def draw_wide(
     zeros = jnp.zeros(peak.shape, jnp.uint32)
     first = jnp.stack([zeros, zeros + 1, zeros, _key(peak)])
     return lax.while_loop(lambda search: search[1].any(), again, first)[0].astype(jnp.int32)
+
+
+def as_drawn_from(logits: jax.Array, drawn: jax.Array, rows: Rows, numerics: Numerics) -> jax.Array:
+    """Logits whose softmax is what the tokens i32[R, W] were drawn from: filtered, and over the temperature.
+
+    Unlike a draw, this needs a wide top-p's floor, which it finds by bisection.
+    """
+    filters = short_floor(logits, rows)
+    peak, floor = filters.largest[..., 0], _floor_before_wide_top_p(logits, filters, rows)
+
+    def with_top_p() -> jax.Array:
+        odds = jnp.where(logits >= floor[..., None], _odds(logits, peak[..., None], rows), 0)
+        most = rows.top_p[:, None] * numerics.sum_probabilities(odds)
+
+        def halve(_: jax.Array, ends: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+            middle = ends[0] + (ends[1] - ends[0]) // 2
+            fails = numerics.sum_probabilities(jnp.where(logits > _from_key(middle)[..., None], odds, 0)) >= most
+            return jnp.where(fails, middle, ends[0]), jnp.where(fails, ends[1], middle)
+
+        least = _from_key(lax.fori_loop(0, 32, halve, (0 * _key(peak), _key(peak)))[1])
+        own = jnp.take_along_axis(logits, drawn[..., None], axis=-1, mode="clip")[..., 0]  # its sum may round otherwise
+        return jnp.where(has_wide_top_p(rows)[:, None], jnp.maximum(floor, jnp.minimum(least, own)), floor)
+
+    least = lax.cond(has_wide_top_p(rows).any(), with_top_p, lambda: floor)
+    scaled = (logits - peak[..., None]) / jnp.where(rows.temperature > 0, rows.temperature, 1)[:, None, None]
+    return jnp.where(logits >= least[..., None], scaled, -jnp.inf)
 
 
 def apply_penalties(logits: jax.Array, seen: jax.Array, bias: jax.Array, rows: Rows) -> jax.Array:

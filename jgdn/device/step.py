@@ -36,6 +36,7 @@ class Step:
     model: ShardedModel
     drafter: Drafter
     draft_weights: Any
+    processed_logprobs: bool = False
 
     def segment(
         self, cache: Cache, table: jax.Array, tables: jax.Array, stream: Any, layers: range
@@ -80,7 +81,9 @@ class Step:
             cache, verified = self.forward(cache, table, tables)
             step = Packed.of(self.layout, self.bucket, cache, table, tables)
             sampler = Sampler(verified.logits, step.rows, step.before, self.layout.numerics)
-            drawn, scores = sampler.draw_and_score(needs, cache.penalties, named, scores, index)
+            drawn, scores = sampler.draw_and_score(
+                needs, cache.penalties, named, scores, index, self.processed_logprobs
+            )
             cache, result = self.finish(cache, table, tables, verified, drawn)
             return cache, results.at[index].set(result), scores
 

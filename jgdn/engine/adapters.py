@@ -9,7 +9,7 @@ from jgdn.common.sizes import BLOCK, round_up
 from jgdn.device.adapters import arranged
 from jgdn.device.programs import Shapes
 from jgdn.engine.options import Options
-from jgdn.errors import EngineError, RequestError, refusal
+from jgdn.errors import RequestError, refusal
 from jgdn.model.adapter_slots import RANK_STEP, AdapterSlots, takes_adapters
 from jgdn.schedule.adapters import LoadedAdapter
 
@@ -36,7 +36,7 @@ class Adapters:
 
     def load(self, name: str, path: str, inplace: bool) -> None:
         if not self.slots.count:
-            raise EngineError("The engine has no room for adapters. Start it with enable_lora.")
+            raise RequestError("The engine has no room for adapters. Start it with enable_lora.")
         with self._lock:
             if _checked(name) in self.loaded and not inplace:
                 raise RequestError(f"The adapter {name!r} is loaded already. load_inplace replaces it.", "lora_name")

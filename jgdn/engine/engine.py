@@ -4,11 +4,11 @@ import asyncio
 import contextlib
 import os
 import weakref
-from collections.abc import AsyncGenerator, Callable, Generator, Mapping, Sequence
+from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from tqdm.auto import tqdm
 
@@ -22,8 +22,8 @@ from jgdn.engine.prompts import Call, Prompt, Sampling
 from jgdn.engine.results import Token
 from jgdn.engine.startup import start
 from jgdn.engine.vision import chosen_tower
-from jgdn.engine.weights import Weights
-from jgdn.errors import EngineError, RequestError
+from jgdn.engine.weights import ASLEEP, Weights
+from jgdn.errors import EngineError, RequestError, refusal
 from jgdn.schedule.sampling_params import SamplingParams
 from jgdn.schedule.stats import Stats
 from jgdn.text.builder import RequestBuilder
@@ -35,7 +35,7 @@ from jgdn.text.tokenizer import Tokenizer
 class Engine:
     """Loads `model`, which is "demo", a folder or a hub id. The keywords are the fields of `options.Options`."""
 
-    _paused: str | None = None  # why requests are refused for now, as while it is asleep
+    _refusing: str | None = None  # why requests are refused for now, as while it is asleep
 
     def __init__(
         self, model: str | os.PathLike[str] = "demo", *, drafter: Drafter | None = None, **options: Any
@@ -95,7 +95,7 @@ class Engine:
         """A `Completion` for a prompt, or a list of them for many prompts, which run together. With `n`, a prompt gets
         a list of that many.
 
-        The keywords are `n` and the request builder's `FIELDS`. `sampling_params` has more of them for each prompt.
+        The keywords are `n`, `lora_request` and the request builder's `FIELDS`. `sampling_params` has more for each.
         By default, long work shows its progress on a terminal.
         """
         call = Call(self.builder, prompts, sampling_params, sampling)
@@ -144,12 +144,33 @@ class Engine:
     def unload_lora_adapter(self, name: str) -> None:
         self._adapters.unload(name)
 
-    # These four wait for the engine's open requests. A request that comes meanwhile waits for them.
+    def pause_generation(self, mode: Literal["abort", "wait", "keep"] = "abort") -> None:
+        """Returns once nothing runs, and holds new requests until `resume_generation`. The open ones are ended, are
+        finished first, or are kept: those go on afterwards, with the weights that the engine has by then."""
+        if mode not in ("abort", "wait", "keep"):
+            raise refusal("mode", "abort, wait or keep", mode)
+        self._loop.pause(mode)
 
-    def update_weights(self, source: str | os.PathLike[str] | Mapping[str, Any]) -> None:
-        """Replaces the weights with a checkpoint's, `jgdn.load`'s parameters, or arrays under Hugging Face names.
-        An MTP head or a vision tower that the source lacks is kept. If the source is refused, nothing changes."""
-        self._when_idle(self._weights.replacement(source))
+    def resume_generation(self) -> None:
+        self._loop.resume()
+
+    @property
+    def is_paused(self) -> bool:
+        return self._loop.scheduler.is_paused
+
+    @property
+    def is_sleeping(self) -> bool:
+        return self._refusing == ASLEEP
+
+    # Unless it is paused, these four wait for the open requests. A request that comes meanwhile waits for them.
+
+    def update_weights(
+        self, source: str | os.PathLike[str] | Mapping[str, Any] | Iterable[tuple[str, Any]], *, partial: bool = False
+    ) -> None:
+        """Replaces the weights with a checkpoint's, `jgdn.load`'s parameters, or arrays under Hugging Face names, which
+        may come one by one as pairs. An MTP head or a vision tower that the source lacks is kept, and with `partial` so
+        is any other weight. If the source is refused, nothing changes."""
+        self._when_idle(self._weights.replacement(source, partial))
 
     def sleep(self) -> None:
         """Moves the weights to the host and frees the rest. Requests are refused until `wake_up`."""
@@ -182,7 +203,7 @@ class Engine:
     @property
     def unavailable_reason(self) -> str | None:
         """Why a new request would be refused, if it would."""
-        return str(self.error) if self.error else self._paused
+        return str(self.error) if self.error else self._refusing
 
     def stats(self) -> Stats:
         stats, held_back = self._loop.stats, self.client.held_back
@@ -193,7 +214,7 @@ class Engine:
             try:
                 action()
             finally:  # only now, since a request that comes during an update waits and is served
-                self._paused = self._loop.runner.unavailable_reason
+                self._refusing = self._loop.runner.unavailable_reason
 
         self._loop.when_idle(run)
 

@@ -67,19 +67,44 @@ class Loop:
     def cancel(self, request: Request) -> None:
         self.call(partial(self._stepper.remove, request))
 
-    def when_idle(self, action: Callable[[], None]) -> None:
-        """Have the engine's thread do this once the requests so far have ended, and wait for it."""
+    def when_idle(self, action: Callable[[], None], first: Callable[[], None] = lambda: None) -> None:
+        """Have the engine's thread do this once the requests so far have ended, and wait for it. `first` is
+        done at once, and may end them sooner."""
         if threading.current_thread() is self._thread:
             raise EngineError("The engine's own thread cannot wait for the engine.")
         task = _IdleTask(action, Future())
         self._refuse_if_failed()
-        self.call(partial(self._queue, task))
+
+        def ask() -> None:
+            first()
+            self._queue(task)
+
+        self.call(ask)
         try:
             while not futures.wait([task.done], 0.1).done:
                 self._refuse_if_failed()
         finally:
             task.done.cancel()  # if it has not begun
         task.done.result()
+
+    def pause(self, mode: str) -> None:
+        """Returns once nothing runs. The open requests are ended ("abort"), finished ("wait") or preempted ("keep")."""
+
+        def abort() -> None:
+            for output in list(self._outputs.values()):
+                self._stepper.abort(output)
+
+        first = {"abort": abort, "keep": self.scheduler.pause, "wait": lambda: None}[mode]
+        self.when_idle(self.scheduler.pause, first)
+
+    def resume(self) -> None:
+        def resume() -> None:
+            if self.runner.unavailable_reason:  # the requests that it holds could not run
+                raise EngineError(self.runner.unavailable_reason)
+            self.scheduler.is_paused = False
+
+        if self.scheduler.is_paused:
+            self.when_idle(resume)
 
     def call(self, action: Callable[[], None]) -> None:
         """Have the engine's thread do this between two turns."""

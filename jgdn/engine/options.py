@@ -118,6 +118,9 @@ class Options:
     max_logprobs: Annotated[int, Meta(ge=-1)] = _option(
         DEFAULT_MAX_LOGPROBS, int, "the most alternatives that a request may ask for; -1 is the whole vocabulary"
     )
+    logprobs_mode: Literal["raw_logprobs", "processed_logprobs"] = _option(
+        "raw_logprobs", str, "processed_logprobs are those that a token was drawn with: after penalties and filters"
+    )
     gpu_memory_utilization: Annotated[float, Meta(gt=0, le=1)] = _option(
         0.9, float, "fraction of each device's memory to use"
     )

@@ -22,6 +22,7 @@ class Output:
         self.parents: list[int] = []
         self.prompt_logprobs: list[Logprobs | None] | None = [None] if request.scores_prompt else None
         self.stopped_by_host = False  # for a reason that the device does not see
+        self.is_aborted = False  # it is to end with its next token
         self._stop_reason: str | int | None = None
         thinking = not request.params.stop_in_thinking and request.limits.ends_in_thinking(request.tokens)
         self._detokenizer = Detokenizer(tokenizer, request.params, thinking=thinking)
@@ -80,6 +81,9 @@ class Output:
             return text, "stop"
         if self.request.length == self.request.limit:
             return text + self._detokenizer.flush(), "length"
+        if self.is_aborted:
+            self.stopped_by_host = True
+            return text + self._detokenizer.flush(), "abort"
         request = self.request
         repeats = self._repetition and self._repetition.push(request.tokens[request.prompt_length :])
         if repeats and request.generated >= params.min_tokens:

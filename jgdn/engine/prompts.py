@@ -16,7 +16,7 @@ import numpy as np
 from jgdn.engine.client import Client
 from jgdn.engine.results import Completion, Update, reply_events
 from jgdn.errors import RequestError, validate
-from jgdn.text.builder import FIELDS, Conversation, GenerationRequest, RequestBuilder
+from jgdn.text.builder import ADAPTER, FIELDS, Conversation, GenerationRequest, RequestBuilder
 from jgdn.text.events import CallCutOff, CallOpened, Deltas, Text, join_deltas
 from jgdn.text.formats import ToolFields
 from jgdn.text.reply import ReplyParser
@@ -116,7 +116,7 @@ class Call:
 
 def build(builder: RequestBuilder, prompt: Any, keywords: Sampling) -> GenerationRequest:
     """The request for one prompt. Unlike the server, this refuses a field that it does not know."""
-    for name in keywords.keys() - FIELDS:
+    for name in keywords.keys() - FIELDS - {ADAPTER}:
         raise RequestError(f"{name} is not a sampling option.", name)
     fields = {name: v.tolist() if hasattr(v, "tolist") else v for name, v in keywords.items() if v is not None}
     if isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], Mapping):

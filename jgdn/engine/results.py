@@ -21,7 +21,7 @@ class Token:
     text: str  # the text that this token releases: none while a character or a stop string is incomplete
     drafted: bool = False  # it was a draft that the model accepted
     logprobs: Logprobs | None = None
-    finish_reason: str | None = None  # "stop", "length" or "repetition", on the last token
+    finish_reason: str | None = None  # "stop", "length", "repetition" or "abort", on the last token
 
 
 @dataclass(frozen=True, slots=True)

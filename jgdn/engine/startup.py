@@ -42,9 +42,8 @@ SELDOM = 50_000  # new objects between two collections
 def _compiler(shapes: Shapes, card: Card | None, strict: bool) -> Compiler:
     # A drafter may be defined outside the package, whose source is all that the store knows.
     source = inspect.getsource(sys.modules[type(shapes.drafter).__module__])
-    identity = repr(
-        (shapes.config, shapes.numerics, shapes.max_logprobs, shapes.drafter, source, shapes.tables_on_host)
-    )
+    logprobs = shapes.max_logprobs, shapes.processed_logprobs
+    identity = repr((shapes.config, shapes.numerics, logprobs, shapes.drafter, source, shapes.tables_on_host))
     exact = shapes.dtype == jnp.float32
     return Compiler(
         shapes.mesh,
@@ -78,7 +77,8 @@ def start(
     planned = plan_with_tower(checkpoint, tower, options, drafter) if tower else plan(checkpoint, options, drafter)
     announce(planned, checkpoint, options)
     shapes, sizes, card, host_pages, most_steps = planned
-    shapes = replace(shapes, adapter_rank=checkpoint.adapter_slots.rank)
+    processed = options.logprobs_mode == "processed_logprobs"
+    shapes = replace(shapes, processed_logprobs=processed, adapter_rank=checkpoint.adapter_slots.rank)
     mesh, dtype, buckets = shapes.mesh, shapes.dtype, shapes.buckets
     device, checkpoint = mesh.devices.flat[0], replace(checkpoint, tables_on_host=shapes.tables_on_host)
     compiler = _compiler(shapes, card, strict=options.kernels != "auto")

@@ -17,7 +17,7 @@ from jgdn.device.sampler import Scores
 from jgdn.engine.multi_step import StepCounter
 from jgdn.engine.output import DEAD_END, Output
 from jgdn.engine.results import Logprobs, Update
-from jgdn.errors import EngineError, RequestError
+from jgdn.errors import Aborted, EngineError, RequestError
 from jgdn.schedule.request import Request
 from jgdn.schedule.scheduler import ScheduledStep, Scheduler
 
@@ -53,7 +53,8 @@ class Stepper:
 
     @property
     def is_idle(self) -> bool:
-        return not (self._launched or self.scheduler.running or self.scheduler.waiting)
+        scheduler = self.scheduler
+        return not (self._launched or scheduler.running or (scheduler.waiting and not scheduler.is_paused))
 
     def add(self, output: Output) -> None:
         if self.runner.unavailable_reason:
@@ -66,6 +67,13 @@ class Stepper:
         self.scheduler.remove(request, remember=remember)
         self._outputs.pop(request, None)
         self._publish()
+
+    def abort(self, output: Output) -> None:
+        """A reply that is under way ends with its next token. Any other request fails."""
+        if output.request.slot >= 0 and output.request.generated:
+            output.is_aborted = True
+        else:
+            self._fail(output, Aborted("The engine was paused before this request could go on. Send it again."))
 
     def turn(self) -> bool:
         """False if there was nothing to do."""

@@ -31,11 +31,10 @@ class Weights:
         self._on_host: Any = None  # the parameters and the tower's, while it is asleep
         self._unfinished: set[Any] = set()  # what an update that failed had yet to replace
 
-    def replacement(self, source: Any) -> Callable[[], None]:
+    def replacement(self, source: Any, is_part: bool) -> Callable[[], None]:
         """Checks the source, and gives what puts it in place."""
-        return partial(
-            self._replace, replacement(source, self._shapes.config, self._dtypes, self._shapes.tower, self._overrides)
-        )
+        new = replacement(source, self._shapes.config, self._dtypes, self._shapes.tower, self._overrides, is_part)
+        return partial(self._replace, new)
 
     def forget(self) -> None:
         self._scheduler.forget()
@@ -73,7 +72,7 @@ class Weights:
         if self._on_host is not None:
             raise EngineError(ASLEEP)
         if not self._unfinished <= paths:
-            raise EngineError(f"{HALF_UPDATED} The source must have the MTP head and the tower if that one had them.")
+            raise EngineError(f"{HALF_UPDATED} The source must have all that that one had, such as an MTP head.")
         self.forget()
         self._unfinished, runner.unavailable_reason = paths, HALF_UPDATED
         for parameter in new.dtypes:

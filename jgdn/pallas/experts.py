@@ -81,9 +81,15 @@ def add_routed(
 def _example(noise: Noise, a: Activation, moe: Experts, live: Any) -> Example:
     """Tokens and router are small multiples of powers of two, so the logits are exact and no near-tie can flip."""
     unit = 2.0 ** -(moe.router.shape[1].bit_length() // 2 + 3)
-    gates = (x if x is None else jnp.round(noise.like(x, 8)) * unit for x in (moe.router, moe.shared_gate))
+    router, shared_gate = (
+        x if x is None else jnp.round(noise.like(x, 8)) * unit for x in (moe.router, moe.shared_gate)
+    )
     x = jnp.round(noise(a.shape, size=8)) / 8
-    arguments = a.holding(x), Experts(*gates, *random_like(noise, moe.routed, moe.shared)), jnp.ones(live.shape, bool)
+    arguments = (
+        a.holding(x),
+        Experts(router, shared_gate, *random_like(noise, moe.routed, moe.shared)),
+        jnp.ones(live.shape, bool),
+    )
     return Example(arguments, lambda partials: partials.sum(0))
 
 

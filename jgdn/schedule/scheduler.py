@@ -72,6 +72,7 @@ class Scheduler:
         self.stats = Stats(accepted_by_position=[0] * (self._most_accepted - 1))
         self.waiting = Policy()
         self.running: list[Request] = []  # oldest first
+        self.is_paused = False  # then nothing runs, and requests wait
         self._admitted: list[Request] = []
         self._latest: Request | None = None
         self._images = ImageFeed(self.stats, tower or TowerCost())
@@ -97,6 +98,12 @@ class Scheduler:
         self._images = ImageFeed(self.stats, self._images.cost)
         if self.cache:
             self.cache.clear()
+
+    def pause(self) -> None:
+        """The running requests are preempted, so they go on with whatever weights the engine has by then."""
+        self.is_paused = True
+        for request in self.running[::-1]:
+            self._preempt(request)
 
     def remove(self, request: Request, *, remember: bool = False) -> None:
         """Take a request out, wherever it is. With `remember`, the device stopped on its last token too."""
@@ -125,6 +132,8 @@ class Scheduler:
         return bool(self.waiting) and len(self.running) == self.buckets[-1].rows and all(ending)
 
     def plan(self) -> ScheduledStep | None:
+        if self.is_paused:
+            return None
         self._admitted = []
         self._grow()
         self._make_way()

@@ -35,10 +35,9 @@ from jgdn.text.tokenizer import Tokenizer
 from jgdn.text.tools import ToolUse
 
 MAX_PROMPT_TOKENS = 2**20  # no text is tokenised beyond this, unless the context is longer
-ADAPTER = "lora_request"
+ADAPTER = "lora_request"  # a field too. Over HTTP the server sets it, from the name of the model
 SAMPLING_FIELDS = SamplingParams.__dataclass_fields__.keys()
 FIELDS = {*SAMPLING_FIELDS, *CHAT_FIELDS, *FORMAT_FIELDS, *ToolFields.__struct_fields__, BOUNDS, MEDIA_IO, PREDICTION}
-FIELDS.add(ADAPTER)
 
 
 @dataclass(frozen=True, eq=False)

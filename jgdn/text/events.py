@@ -38,7 +38,7 @@ class CallCutOff(Struct, frozen=True):
 
 
 class End(Struct, frozen=True):
-    reason: str  # "stop", "tool_calls", "length" or "repetition"
+    reason: str  # "stop", "tool_calls", "length", "repetition" or "abort"
 
 
 Event = Thinking | Text | CallOpened | Arguments | CallClosed | CallCutOff | End

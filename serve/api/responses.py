@@ -32,7 +32,7 @@ _ITEMS = {
     "custom_tool_call": ("ctc", "custom_tool_call_input", "input"),
 }
 _ECHOED = ("instructions", "max_output_tokens", "metadata", "reasoning", "temperature", "text", "top_p")
-_CUT_SHORT = "length", "repetition"
+_CUT_SHORT = "length", "repetition", "abort"
 _ECHOED_CHECKED = ("parallel_tool_calls", "previous_response_id", "top_logprobs", "truncation")
 
 

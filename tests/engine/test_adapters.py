@@ -7,7 +7,7 @@ import pytest
 import jgdn
 from jgdn.checkpoint import CheckpointError
 from jgdn.common.transfers import WriteAdapter
-from jgdn.errors import EngineError, RequestError
+from jgdn.errors import RequestError
 from tests.checkpoints import BLOCK_SHAPE, TWO_LAYERS, write_checkpoint
 from tests.engine.conftest import HOT, start
 from tests.engine.driver import prompt_of
@@ -177,7 +177,7 @@ def test_an_adapter_that_does_not_fit_is_refused_by_name(engine, folders, solo, 
         start(base, lora_modules={"b": adapters["b"]}, lora_target_modules=["v_proj", "up_proj"])
     with pytest.raises(CheckpointError, match=r"adapter_config\.json"):
         engine.load_lora_adapter("x", tmp_path)
-    with pytest.raises(EngineError, match="enable_lora"):
+    with pytest.raises(RequestError, match="enable_lora"):
         solo.load_lora_adapter("a", adapters["a"])
     assert list(engine.builder.adapters) == ["a", "b", "c"]
 

@@ -64,6 +64,28 @@ def test_replies_are_then_transformers_on_the_new_weights(engine, other, kind):
     )
 
 
+def test_an_iterator_may_reuse_its_buffer_and_parts_add_up_to_the_whole(engine, other, tiny):
+    model, params = jgdn.load(other)
+    names, buffer = named_tensors(model.config, params), np.empty(2**16, np.float32)
+
+    def pairs(is_wanted):
+        for name in filter(is_wanted, names):
+            (view := buffer[: names[name].size].reshape(names[name].shape))[...] = names[name]
+            yield name, view
+
+    before = answer(engine).logprobs
+    engine.update_weights(pairs(bool))
+    whole = answer(engine).logprobs
+    engine.update_weights(tiny)
+    for source, words in [({}, "none of"), (pairs(lambda name: "3.self_attn.q_proj" in name), "missing.*k_proj")]:
+        with pytest.raises(CheckpointError, match=words):
+            engine.update_weights(source, partial=True)
+    engine.update_weights(pairs(lambda name: "layers.2." not in name), partial=True)
+    assert answer(engine).logprobs not in (before, whole)
+    engine.update_weights({"layers_2": params["layers_2"]}, partial=True)
+    assert answer(engine).logprobs == whole != before
+
+
 def test_the_drafter_is_renewed_too(engine, other):
     def drafter(engine):
         return jax.tree.map(np.asarray, (engine._loop.runner.draft_weights, engine._loop.runner.params["mtp"]))

@@ -95,6 +95,7 @@ def test_other_keys_are_trimmed_and_must_not_be_empty(tmp_path, capsys):
 
 
 TAKING_SEVERAL = [action.option_strings[0] for action in flags._parser(False)._actions if action.nargs == "+"]
+TAKING_SEVERAL.remove("--lora-modules")  # which refuses a value that is not NAME=PATH
 
 
 @pytest.mark.parametrize("flag", TAKING_SEVERAL)
@@ -256,7 +257,7 @@ def test_data_parallelism_means_replicas():
     [
         ("--kv-cache-dtype fp8_e5m2", "--kv-cache-dtype"),
         ("--lora-dtype float16", "--lora-dtype float16 is not supported"),
-        ("--lora-modules sql", "must be NAME=PATH"),
+        ("--lora-modules a=x Qwen/X", "must be NAME=PATH"),
         ("--lora-modules a=x a=y", "one name to two adapters"),
         ("--served-model-name a --lora-modules a=x", "the model's own name"),
         ("--tokenizer other/model", "--tokenizer other/model is not supported"),
