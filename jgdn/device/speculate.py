@@ -34,9 +34,10 @@ def speculate(
     rows, before, width = step.rows, step.before, step.bucket.width
 
     # A row that is allowed no token is waiting for its grammar, and takes the same step again later.
-    drawn, waits = draws
-    failed = (before.count > 0) & ~verified.finite[:, 0]
-    waits &= ~failed
+    # So does one whose logits are not finite, without its drafts: a mask does not keep a draft's NaN from the others.
+    (drawn, waits), is_finite = draws, verified.finite[:, 0]
+    failed, again = (before.count == 1) & ~is_finite, jnp.where(is_finite, before.count, 1)
+    waits = jnp.where(is_finite, waits, before.count > 1)
 
     # Accept the path of drafts that were drawn after their parents. A stop ends it, as do logits that are not finite.
     stops, parents = (drawn[..., None] == rows.stop[:, None]).any(axis=-1), tree.parents_of(before.ancestors)
@@ -61,7 +62,7 @@ def speculate(
     drafts, cache = drafter.propose(model, draft_weights, Outcome(step, hidden, drawn, accepted, after), cache)
     ancestors = tree.chain(width) if drafts.parents is None else tree.ancestors_from(drafts.parents)
     after = after.replace(
-        count=jnp.where(waits, before.count, jnp.minimum(count, 1 + leading(drafts.tokens >= 0))),
+        count=jnp.where(waits, again, jnp.minimum(count, 1 + leading(drafts.tokens >= 0))),
         tokens=jnp.where(waits[:, None], before.tokens, jnp.concatenate([after.tokens, drafts.tokens], axis=1)),
         ancestors=jnp.where(waits[:, None], before.ancestors, ancestors),
     )
