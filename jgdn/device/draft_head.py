@@ -32,7 +32,6 @@ OUTLIERS = 8  # the channels that the final norm amplifies most, where hidden st
 COMPONENTS = 8  # the leading principal components of the head's other channels
 SAMPLED_ROWS = 4_096  # from which the head's statistics are estimated
 ERROR = 0.6  # the scale of the drafter's errors, in logits: a lead of this much makes a draft e times as likely
-FILTERED = 1.0  # how far behind the first choice a token that the filters drop is put, at least
 
 
 class DraftHead(struct.PyTreeNode):
@@ -132,7 +131,9 @@ def draw(logits: jax.Array, ids: jax.Array, rows: Rows, position: jax.Array, cou
     allowed = jnp.where(kept, scores, -jnp.inf)
     if count == 1:
         return jnp.take_along_axis(ids, allowed.argmax(axis=1, keepdims=True), axis=1), jnp.ones_like(peak)
-    best = allowed.max(axis=1, keepdims=True)
-    odds = jnp.exp((jnp.where(kept, scores, jnp.minimum(scores, best) - FILTERED) - best) / ERROR)
+    # A token that the filters drop must first take the place of the last that they keep, and then beat the others.
+    floor = jnp.where(kept, logits, jnp.inf).min(axis=1, keepdims=True)
+    best, rival = (x.max(axis=1, keepdims=True) for x in (allowed, jnp.where(logits > floor, scores, -jnp.inf)))
+    odds = jnp.exp(jnp.where(kept, scores - best, logits - floor + jnp.minimum(scores - rival, 0)) / ERROR)
     chosen, index = sampling.top_k_by_rank(odds, count)
     return jnp.take_along_axis(ids, index, axis=1), chosen / odds.sum(axis=1, keepdims=True)
