@@ -12,6 +12,7 @@ from jgdn.schedule.sampling_params import Count, SamplingParams
 from jgdn.text.formats import FORMAT_TYPES, ToolFields
 from jgdn.text.image_options import BOUNDS, MEDIA_IO
 from jgdn.text.messages import Message
+from jgdn.text.prediction import PREDICTION, Predicted
 from jgdn.text.thinking import CHAT_TYPES
 from serve.api.chat import ChatHandler
 from serve.api.completions import CompletionHandler
@@ -63,7 +64,7 @@ def _bodies() -> dict[str, tuple[str, str, Fields]]:
     for name in ("max_tokens", "logprobs", "prompt_logprobs"):  # each dialect declares its own
         del sampling[name]
     model = _optional(model=str)
-    generating = model | _optional(**sampling) | _fields(*FORMAT_TYPES)
+    generating = model | _optional(**sampling, **{PREDICTION: Predicted}) | _fields(*FORMAT_TYPES)
     template = _fields(*CHAT_TYPES) | _optional(**{BOUNDS: Json, MEDIA_IO: Json})
     chat = template | _fields(ToolFields) | {"messages": (list[Message], True)}
     messages = template | generating | _fields(MessagesHandler.body_type)

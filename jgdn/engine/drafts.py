@@ -25,7 +25,8 @@ from jgdn.pallas.weights import Weight, typed
 MAX_DRAFTS = MAX_ACCEPTED - 1  # in a chain
 MOST_PASSES = 8  # of the MTP head, by default
 MOST_TREE_TOKENS = 96  # in a step
-RIGHT = (0.8, 0.1, 0.04, 0.02)  # how often the drafter's first, second... choice is taken to be the model's
+# How often the drafter's first, second... choice is taken to be the model's. The others share its misses as on `demo`.
+RIGHT = (0.8, 0.088, 0.035, 0.015)
 CONTEXT = 2048  # tokens that a request is taken to have
 
 

@@ -22,9 +22,12 @@ class _Prediction(msgspec.Struct):
     type: Literal["content"] = "content"
 
 
+Predicted = _Prediction | str
+
+
 def predicted_ids(fields: Json, tokenizer: Tokenizer, limits: Limits) -> list[int]:
     """The field may also be the text alone. What is longer than any reply could be is left unread."""
-    given = validate(fields.get(PREDICTION), _Prediction | str | None, PREDICTION) or ""
+    given = validate(fields.get(PREDICTION), Predicted | None, PREDICTION) or ""
     content = given if isinstance(given, str) else given.content
     text = content if isinstance(content, str) else "".join(part.text for part in content)
     try:

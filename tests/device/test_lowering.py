@@ -19,12 +19,13 @@ slow = pytest.mark.slow
 SHAPES = {name: replace(shape, layer_types=shape.layer_types[:4]) for name, shape in published.SHAPES.items()}
 QWEN4 = SHAPES.pop("Qwen4-35B-A3B")
 DECODE, MIXED = Bucket(72, 8, False, 9), Bucket(2048, 32, True, 9)
+TREE = Bucket(32, 1, False, 30, 7)
 
 
 @pytest.mark.parametrize(
     ("shape", "quantization", "devices", "bucket"),
     [
-        ("27B", "fp8", 1, DECODE),
+        ("27B", "fp8", 1, TREE),
         *(pytest.param("27B", "fp8", n, b, marks=slow) for n in (2, 4, 8) for b in (DECODE, MIXED)),
         pytest.param("35B-A3B", "fp8", 4, DECODE, marks=slow),
         *(pytest.param(shape, None, 1, MIXED, marks=slow) for shape in SHAPES),
@@ -41,7 +42,7 @@ def test_it_lowers(shape, quantization, devices, bucket):
     for kernel in mixers + ["conv_prefill", "delta_scan", "attention_prefill"] * bucket.prefill:
         assert kernel in forward
     assert "rough_logits" in finish and "mosaic_gpu" in finish
-    assert "griddepcontrol" in forward
+    assert "griddepcontrol" in forward and ("move_lines" in finish) == bucket.is_tree
     assert ("all_reduce" in forward) == (devices > 1)
 
 

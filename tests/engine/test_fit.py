@@ -66,8 +66,8 @@ def test_few_requests_get_a_tree_and_many_a_short_chain():
 
 def test_a_number_of_drafts_is_a_chain_at_every_load_and_a_table_leaves_other_loads_to_the_engine():
     assert {bucket[3:] for bucket in fit("27B", 79, "fp8", num_speculative_tokens=5).buckets} == {(6, 0)}
-    by_load = decode_buckets("27B", 79, "fp8", num_speculative_tokens_per_batch_size=[[2, 5, 7], [33, 64, 0]])
-    assert by_load[1].is_tree and by_load[5][3:] == (8, 0) and by_load[64].width == 1
+    by_load = decode_buckets("27B", 79, "fp8", num_speculative_tokens_per_batch_size=[[2, 2, 7], [33, 64, 0]])
+    assert by_load[1].is_tree and by_load[2][3:] == (8, 0) and by_load[64].width == 1
 
 
 def test_a_large_card_keeps_the_full_defaults_and_what_was_asked_for_stands():
@@ -82,7 +82,7 @@ def test_a_large_card_keeps_the_full_defaults_and_what_was_asked_for_stands():
 def test_experts_get_larger_steps_only_where_that_costs_no_context():
     assert fit("35B-A3B", 79, "fp8").buckets[-1][:2] == (4096, 128)
     assert fit("35B-A3B", 31.4, quantization="int4").buckets[-1][:2] == (2048, 32)
-    assert fit("35B-A3B", 79, "fp8", max_num_batched_tokens=512).buckets[-1].tokens == 512
+    assert fit("35B-A3B", 79, "fp8", max_num_seqs=32, max_num_batched_tokens=512).buckets[-1].tokens == 512
 
 
 def test_an_fp8_cache_holds_twice_the_tokens():

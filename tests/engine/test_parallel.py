@@ -42,7 +42,7 @@ def test_shares(alone, devices):
         replies = on_its_thread(many, lambda: [submit(many, p, **sampling, max_tokens=25) for p, sampling in REQUESTS])
         for want, reply in zip(answers, replies, strict=True):
             assert reply.wait().ids == want
-        assert max(replies[0].runs) > 3
+        assert max(replies[0].runs) > 3 and (many._loop.scheduler.buckets[0].is_tree or many.config.num_experts)
 
         runner, whole = many._loop.runner, one._loop.runner
 
@@ -66,5 +66,5 @@ def test_shares(alone, devices):
                 assert min(reduced) == rows * key[1].width
                 assert max(reduced) == key[1].tokens * many.config.hidden_size
             elif key[0] != "draft_weights":  # at most the sampler's candidates: 64 groups of 64 a position
-                assert max(reduced + gathered, default=0) <= rows * 9 * 64 * 64, key
-                assert max(gathered, default=0) <= rows * 9 * VOCAB // 64, key
+                assert max(reduced + gathered, default=0) <= rows * many._loop.scheduler.width * 64 * 64, key
+                assert max(gathered, default=0) <= rows * many._loop.scheduler.width * VOCAB // 64, key

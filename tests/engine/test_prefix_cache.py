@@ -54,7 +54,7 @@ def test_a_system_prompt_is_kept_from_its_first_use(crowded, solo):
 
 def test_plain_prompts_are_kept_where_two_of_them_parted(crowded, solo):
     for ending in (60, 61):
-        crowded.generate(prompt_of(140) + prompt_of(ending), **SAMPLING)
+        crowded.generate(prompt_of(140) + prompt_of(ending), max_tokens=1)
     assert cached_tokens(crowded, solo, prompt_of(140) + prompt_of(5)) == 128
 
 

@@ -89,6 +89,14 @@ def test_a_copy_is_drafted_further_than_the_head_reaches(crowded, solo):
     assert crowded.generate([1], **sampling, prediction="wrong " * 9999).token_ids == plain.token_ids
 
 
+def test_each_node_of_a_tree_gets_the_grammars_mask_for_its_own_path(crowded, solo):
+    """Each letter decides what may follow it. Lookup learns the pairs, so long paths are accepted."""
+    fields = {"temperature": 5, "seed": 2, "structured_outputs": {"regex": "(ab|cde|f[gh]i){60}"}}
+    reply = crowded.generate([1], **fields)
+    assert reply.token_ids == solo.generate([1], **fields).token_ids
+    assert set(reply.text) == set("abcdefghi") and reply.tokens_per_step > 1.5
+
+
 def test_logits_that_are_not_finite_end_their_own_request_with_an_error(crowded, solo):
     sampling, params = HOT | {"seed": 9, "max_tokens": 40}, crowded._loop.runner.params
     healthy, whole = solo.generate([2], **sampling).token_ids, solo.generate([1], **sampling).token_ids

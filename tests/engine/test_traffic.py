@@ -172,6 +172,7 @@ def test_every_accepted_length_crosses_a_page_boundary_and_the_last_step_may_hav
     crossing, ends_bare = set(), False
     for seed in range(200):
         prompt, sampling = prompt_of(59 + seed % 5, seed), HOT | {"seed": seed, "max_tokens": 10 + seed % 7}
+        sampling["temperature"] /= 1 + seed % 3 * 4  # a tree that is hot nearly always has its first draft right
         reply, position = submit(crowded, prompt, **sampling).wait(), len(prompt)
         assert reply.ids == solo.generate(prompt, **sampling).token_ids
         for run in reply.runs:

@@ -45,9 +45,9 @@ def test_a_short_prompt_passes_a_long_one(crowded, solo):
             seen.append(sum(request.to_prefill for request in scheduler.running))
 
     with before_each_plan(crowded, arrive):
-        long = submit(crowded, prompt_of(500), **sampling).wait()
+        long = submit(crowded, prompt_of(400), **sampling).wait()
     assert seen[0] > 0
-    assert [long.ids, short[0].wait().ids] == [solo.generate(prompt_of(n), **sampling).token_ids for n in (500, 20)]
+    assert [long.ids, short[0].wait().ids] == [solo.generate(prompt_of(n), **sampling).token_ids for n in (400, 20)]
 
 
 def test_a_priority_is_refused_without_the_policy_and_obeyed_with_it(crowded, solo, tiny):

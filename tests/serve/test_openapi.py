@@ -27,6 +27,7 @@ def fits(document, schema, value):
     [
         ("/v1/chat/completions", HELLO | {"tools": TOOLS, "stop": "x", "logprobs": True}, {"temperature": -1}),
         ("/v1/chat/completions", HELLO | {"logit_bias": {"5": 1}, "reasoning_effort": "low"}, {"n": 129}),
+        ("/v1/chat/completions", HELLO | {"prediction": {"type": "content", "content": "x"}}, {"prediction": 1}),
         ("/v1/completions", {"prompt": [[1], [2]], "logprobs": 2, "max_tokens": 3}, {"top_p": 2}),
         ("/v1/responses", {"input": "Hi", "max_output_tokens": 3}, {"instructions": 1}),
         ("/v1/messages", HELLO | {"max_tokens": 3, "system": "x"}, {"stop_sequences": 1}),
