@@ -184,7 +184,7 @@ def top_k_floor(logits: jax.Array, rows: Rows) -> jax.Array:
         return key, unit >> DIGIT, is_open & (spare != 0).all(axis=-1) & (unit > 1)
 
     is_open = jnp.broadcast_to(has_wide_top_k(rows)[:, None], logits.shape[:2])
-    first = jnp.zeros(is_open.shape, jnp.uint32), jnp.uint32(1 << 32 - DIGIT), is_open
+    first: tuple[jax.Array, ...] = jnp.zeros(is_open.shape, jnp.uint32), jnp.uint32(1 << 32 - DIGIT), is_open
     return _from_key(lax.while_loop(lambda search: search[2].any(), refine, first)[0])
 
 

@@ -56,7 +56,7 @@ def decode_bucket(rows: int, width: int, tree_passes: int = 0) -> Bucket:
 
 def expected_tokens(bucket: Bucket) -> float:
     """That a row gets from a step, if the drafter's choices are right as often as `RIGHT` says."""
-    (size, children), beam, chances = beam_shape(bucket), [1.0], []
+    (size, children), beam, chances = beam_shape(bucket), [1.0], list[float]()
     for _ in range(bucket.passes):
         level = sorted((parent * right for parent in beam for right in RIGHT[:children]), reverse=True)
         beam, chances = level[:size], chances + level

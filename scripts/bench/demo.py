@@ -38,7 +38,9 @@ class RunnerUp(MTPDrafter):
     rank: int = 0
 
     def sample(self, *arguments: Any) -> tuple[jax.Array, jax.Array]:
-        tokens, chances = super().sample(*(*arguments[:-1], CHILDREN))
+        *inputs, _ = arguments
+        inputs.append(CHILDREN)
+        tokens, chances = super().sample(*inputs)
         return tokens[:, self.rank, None], chances[:, :1]
 
 

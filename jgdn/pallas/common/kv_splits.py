@@ -52,7 +52,7 @@ class TreeMask(NamedTuple):
 
     @classmethod
     def of(cls, rows: DecodeRows, how: Tiling) -> "TreeMask | None":
-        return rows.tree and cls.tiled(rows.tree.root, rows.tree.visible(rows.position), how)
+        return cls.tiled(rows.tree.root, rows.tree.visible(rows.position), how) if rows.tree else None
 
     @classmethod
     def tiled(cls, root: jax.Array, visible: jax.Array, how: Tiling) -> "TreeMask":

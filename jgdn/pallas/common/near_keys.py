@@ -100,7 +100,8 @@ class _Shared(NamedTuple):
     def part(self) -> tuple[Tally, jax.Array]:
         """A thread has two columns of every head."""
         layout, shape = column_layout(2), self.q.shape
-        values, weighted = self.stored.at[1] if self.values is None else self.values, 0.0
+        values = self.stored.at[1] if self.values is None else self.values
+        weighted: Any = 0.0
         for key in range(NEAR):
             weight = spread(load(self.scores.at[: shape[0], key], layout.reduce(1)), shape, 0, layout)
             weighted = fma(

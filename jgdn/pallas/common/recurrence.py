@@ -131,7 +131,7 @@ def recurrence_prefill(
         qkv: Any, ba: Any, weights: Any, rows: PrefillRows, layer: Any, recurrent: Any, out: Any, run: _Tokens, *_: Any
     ) -> None:
         share, layer = lax.axis_index("share"), layer[0]
-        gates = [x[lax.div(share, HEAD // own_rows)] for x in (weights.A_log, weights.dt_bias)]
+        A_log, dt_bias = (x[lax.div(share, HEAD // own_rows)] for x in (weights.A_log, weights.dt_bias))
 
         def stored(slot: Any) -> Any:
             return _share_of(recurrent, layer, slot, share, own_rows)
@@ -142,7 +142,7 @@ def recurrence_prefill(
             def next_run(index: Array, carry: tuple[Array, Any]) -> tuple[Array, Any]:
                 (state, fetched), first, left = carry, start + index * RUN, length - index * RUN
                 synchronise()
-                run.fill(fetched, *gates, left)
+                run.fill(fetched, A_log, dt_bias, left)
                 synchronise()
                 fetched = run.fetch(qkv, ba, jnp.minimum(first + RUN, qkv.shape[0] - RUN), share)
                 snapshot = rows.snapshot[lax.div(first, BLOCK)]
