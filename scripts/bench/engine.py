@@ -2,9 +2,11 @@
 
 import argparse
 import gc
+import inspect
 import json
 import statistics
 import time
+import urllib.request
 from collections.abc import Iterable, Iterator
 from functools import partial
 
@@ -13,6 +15,7 @@ import numpy as np
 import psutil
 
 from jgdn.engine.engine import Engine
+from jgdn.engine.prompts import build
 from scripts.bench import Row, forced, in_subprocess, measure
 from scripts.bench.profile import profile
 from serve.app import serving
@@ -52,6 +55,41 @@ def http(engine: Engine, args: argparse.Namespace) -> Iterator[Row]:
     after = engine.stats()
     accepted = (after.accepted_tokens - before.accepted_tokens) / max(after.drafts - before.drafts, 1)
     yield {"Tokens a step": 1 + accepted, "Engine, tokens/s": own, "HTTP, tokens/s": served, "Ratio": served / own}
+
+
+def turn(engine: Engine, args: argparse.Namespace) -> Iterator[Row]:
+    """An agent's next turn, by default 500 tokens after 100,000 cached: over HTTP, and from its token ids.
+
+    For a real vocabulary, --shape must be a folder with a tokenizer.
+    """
+    ids, size = engine.tokenizer.encode(inspect.getsource(argparse)), args.prompt_tokens // 2
+    messages, fields = list[dict[str, str]](), {"max_tokens": 1, "chat_template_kwargs": {"enable_thinking": False}}
+
+    def add_turn() -> None:
+        code = engine.tokenizer.decode(ids[len(messages) :][:size])
+        messages.extend(
+            [{"role": "assistant", "content": "Done."}] * bool(messages) + [{"role": "user", "content": code}]
+        )
+
+    def posted() -> float:
+        body, start = json.dumps({"messages": messages, **fields}).encode(), time.perf_counter()
+        urllib.request.urlopen(f"{url}/v1/chat/completions", body).read()
+        return time.perf_counter() - start
+
+    while not messages or len(build(engine.builder, messages, fields).prompt) < 98 * args.prompt_tokens:
+        add_turn()
+    served, own = [], []
+    with serving(engine, Settings()) as url:
+        posted()
+        for _ in range(3):
+            add_turn()
+            prompt, start = build(engine.builder, messages, fields).prompt, time.perf_counter()
+            usage = engine.generate(prompt, max_tokens=1).usage
+            own.append(time.perf_counter() - start)
+            add_turn()
+            served.append(posted())
+    times = {"Over HTTP, ms": statistics.median(served) * 1e3, "From ids, ms": statistics.median(own) * 1e3}
+    yield {"Cached tokens": usage.cached_tokens, "New": usage.prompt_tokens - usage.cached_tokens} | times
 
 
 def prefix(engine: Engine, args: argparse.Namespace) -> Iterator[Row]:
@@ -99,7 +137,7 @@ def busy(engine: Engine, args: argparse.Namespace) -> Iterator[Row]:
         assert engine.stats().running, "the load ended before the profile did"
 
 
-PARTS = {part.__name__: part for part in (batch, http, prefix, scaling, sweep, chats, busy)}
+PARTS = {part.__name__: part for part in (batch, http, turn, prefix, scaling, sweep, chats, busy)}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

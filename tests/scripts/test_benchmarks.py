@@ -86,12 +86,13 @@ def test_starts_are_timed_apart_from_the_users_stored_programs(shape, tmp_path, 
 
 
 def test_engine_measures_each_part(shape, tmp_path):
-    flags = "--only batch http prefix scaling sweep chats --users 2 --rate 8 --seconds 1"
+    flags = "--only batch http turn prefix scaling sweep chats --users 2 --rate 8 --seconds 1"
     flags += " --prompt-tokens 32 --max-tokens 16 --kernels xla"
     flags += f" --max-num-seqs 4 --max-num-batched-tokens 128 --no-warmup --plot {tmp_path}/plot.png"
-    _, batch, http, prefix, *scaling, sweep, chats, _ = bench(["engine", "--shape", shape, *flags.split()])
+    _, batch, http, turn, prefix, *scaling, sweep, chats, _ = bench(["engine", "--shape", shape, *flags.split()])
     assert http["Tokens a step"] > 2 and prefix["Ratio"] > 0 and len(scaling) == 6
     assert batch["A batch, tokens/s"] > 0 and sweep["done"] == 8 and chats["prompts reused"] > 0.7
+    assert turn["Cached tokens"] > 20 * turn["New"] > 0
     assert (tmp_path / "plot.png").stat().st_size
 
 
