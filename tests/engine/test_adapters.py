@@ -169,6 +169,19 @@ def test_over_a_quantised_base_on_two_devices(tmp_path, quantization, moe):
         Trained(base, quantization=quantization).check(mixed(engine, ["a"])[0], folder)
 
 
+@pytest.mark.slow
+def test_under_deterministic_its_bits_depend_on_no_other_adapter_and_on_no_slot(tmp_path):
+    base = write_checkpoint(tmp_path / "base", moe=True, mtp=False, **TWO_LAYERS)
+    targets = {"target_modules": ["all-linear", *EXPERTS]}
+    modules = {name: write_adapter(tmp_path / name, base, seed, **targets) for seed, name in enumerate("ab")}
+    options = {"deterministic": True, "max_num_seqs": 3, "enable_prefix_caching": False}
+    with start(base, lora_modules=modules, **options) as engine:
+        alone = mixed(engine, ["a"], 20)[0]
+        engine.load_lora_adapter("again", modules["a"])
+        assert scores(mixed(engine, ["b", None, "again"], 20)[2]) == scores(alone)
+    Trained(base).check(alone, modules["a"], 20)
+
+
 def test_an_adapter_that_does_not_fit_is_refused_by_name(engine, folders, solo, tmp_path):
     base, adapters = folders
     with pytest.raises(CheckpointError, match=r"rank 17 in layers\.1\.self_attn\.q_proj, and max_lora_rank is 16"):

@@ -22,6 +22,7 @@ from tests.engine.conftest import HOT, PLAIN, start
 from tests.engine.driver import assert_all_memory_is_back, before_each_plan, on_its_thread, poisoner, submit
 from tests.engine.probe import Probe
 from tests.engine.same_bits import ALONE, cases_alone, differing
+from tests.engine.test_adapters import Trained, mixed, write_adapter
 from tests.engine.test_images import NO_PAD, SEVERAL, SMALL, error_of
 
 TOLERANCE = 1e-3
@@ -160,3 +161,12 @@ def test_deterministic_has_the_same_bits(moe):
     crowded = {"max_num_seqs": 4, "num_gpu_blocks_override": 24, "num_speculative_tokens": GAMMA}
     with start(moe.folder, **crowded, **options) as engine:
         assert not differing(engine, cases, meddle=poisoner(engine))
+
+
+@slow
+def test_adapters_reach_the_index_and_those_of_the_stream_mixers_are_refused(moe, tmp_path):
+    served = write_adapter(tmp_path / "a", moe.folder, 0, target_modules=["index_qk_proj", "q_proj", "up_proj"])
+    with start(moe.folder, lora_modules={"a": served}, **PLAIN, **TEXT_ONLY) as engine:
+        Trained(moe.folder).check(mixed(engine, ["a"])[0], served)
+        with pytest.raises(ValueError, match=r"only merged.*hyper_connection"):
+            engine.load_lora_adapter("all", write_adapter(tmp_path / "all", moe.folder, 0))
