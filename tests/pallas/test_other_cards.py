@@ -28,7 +28,7 @@ def run(*arguments):
 def every_op():
     modules = (importlib.import_module(found.name) for found in pkgutil.iter_modules(pallas.__path__, "jgdn.pallas."))
     ops = [value for module in modules for value in vars(module).values() if isinstance(value, Op)]
-    return {op.name for op in ops if op.candidates}
+    return {op.name for op in ops if any(each.is_portable and each.run is not op.reference for each in op.candidates)}
 
 
 @pytest.fixture(scope="module")
