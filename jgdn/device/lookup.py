@@ -5,6 +5,7 @@ Edits and tool calls mostly copy from the context, and a copy can be drafted muc
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 LONGEST_MATCH = 32  # a longer one is hardly more telling
 # The length of a match, and how often its next token was the right one in recorded sessions of coding agents.
@@ -31,7 +32,8 @@ def continuation(history: jax.Array, position: jax.Array, count: int) -> tuple[j
 
     period = jnp.where(end < here, here - end, count)  # a match that runs into the present goes on repeating
     tokens = jnp.where(length > 0, _at(history, end + 1 + ahead % period, missing=-1), -1)
-    return tokens, jnp.interp(length + ahead, jnp.array(MATCHED), jnp.array(FOLLOWED))
+    chances = np.interp(np.arange(LONGEST_MATCH + count), MATCHED, FOLLOWED)  # jnp.interp would be a loop
+    return tokens, jnp.float32(chances).at[length + ahead].get(mode="promise_in_bounds")
 
 
 def _at(history: jax.Array, index: jax.Array, missing: int) -> jax.Array:

@@ -107,6 +107,9 @@ def absent_devices(card, count):
             feature_extension: {"ACCELERATED_FEATURES" if card >= 90 else "NONE"} }}
         shared_memory_per_block_optin: {SHARED_BYTES} device_memory_size: {24 << 30}
         threads_per_warp: 32 threads_per_block_limit: 1024 threads_per_core_limit: 1536 core_count: 80
+        fpus_per_core: 128 clock_rate_ghz: 1.9 memory_bandwidth: 3000000000000 l2_cache_size: {50 << 20}
+        shared_memory_per_block: 49152 shared_memory_per_core: {SHARED_BYTES}
+        registers_per_core_limit: 65536 registers_per_block_limit: 65536
         block_dim_limit_x: 2147483647 block_dim_limit_y: 65535 block_dim_limit_z: 65535 }}"""
     return topologies.get_topology_desc("", "cuda", target_config=target, topology=f"1x1x{count}").devices
 
