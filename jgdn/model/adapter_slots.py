@@ -9,7 +9,7 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 from jax.sharding import Mesh
 
 from jgdn.common.sizes import BLOCK, GROUP, round_up
-from jgdn.model.parameter import COLUMNS, ROWS, Parameter, Params
+from jgdn.model.parameter import COLUMNS, Parameter, Params
 from jgdn.pallas.weights import Adapted, Updates
 
 RANK_STEP = 16  # columns that the tensor cores add at once, so an adapter's bits are the same in any slot
@@ -41,6 +41,5 @@ class AdapterSlots:
             b = *experts, round_up(sum(parts), GROUP), width
             own = Updates(jax.ShapeDtypeStruct(a, dtype), jax.ShapeDtypeStruct(b, dtype), parts)
             updates = jax.tree.map(make, parameter.on_mesh(Adapted(None, own), mesh).updates)
-            is_gated_by_a_mixer = parameter.split != ROWS and parameter.path[1] in ("attention", "delta")
-            leaves[parameter.path] = Adapted(leaves[parameter.path], updates, may_round=not is_gated_by_a_mixer)
+            leaves[parameter.path] = Adapted(leaves[parameter.path], updates)
         return unflatten_dict(leaves) if self.parameters else params

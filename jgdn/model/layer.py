@@ -17,7 +17,7 @@ from jgdn.model.numerics import Numerics
 from jgdn.model.parameter import Parameter
 from jgdn.model.part import Members, Part
 from jgdn.pallas.norm import add_norm
-from jgdn.pallas.weights import Adapted, Weight
+from jgdn.pallas.weights import Weight
 
 MANY_TOKENS = 256  # from here on, a norm that writes only FP8 is worth a kernel of its own
 
@@ -67,7 +67,7 @@ class Layer(Part):
         def norm(x: jax.Array, residual: jax.Array, weight: jax.Array, first: Weight, is_sole_reader: bool) -> Any:
             """Add and RMSNorm, for the matmul with `first`. The delta rule's gates and a router need bfloat16 too."""
             forms = {"fp8": first.takes_fp8}
-            if first.takes_fp8 and is_sole_reader and not isinstance(first, Adapted) and len(residual) >= MANY_TOKENS:
+            if first.takes_fp8 is True and is_sole_reader and len(residual) >= MANY_TOKENS:
                 forms["values"] = False
             return self.run(add_norm, x, residual, weight, eps=c.rms_norm_eps, **forms)
 

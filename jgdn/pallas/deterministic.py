@@ -32,7 +32,7 @@ from jgdn.pallas.portable import deterministic as any_card
 from jgdn.pallas.portable import linear as portable_linear
 from jgdn.pallas.portable.experts import experts_needs as portable_experts_needs
 from jgdn.pallas.rows import DecodeRows, PrefillRows
-from jgdn.pallas.weights import Dense, Experts, Mlp, Updates, Weight
+from jgdn.pallas.weights import Dense, Experts, Mlp, Shrunk, Updates, Weight
 
 
 def _matmul(reference: Callable[..., Any], out_axis: int = 0) -> Callable[..., Any]:
@@ -55,11 +55,14 @@ def _experts(a: Activation, moe: Experts, live: jax.Array, *, top_k: int) -> jax
 
 
 def _lora_expand(op: Op) -> Op:
-    def tiled(y: jax.Array, h: jax.Array, updates: Updates, **constants: Any) -> Any:
+    def one(whole: Shrunk, **constants: Any) -> Any:
         def tile(y: jax.Array, h: jax.Array, columns: jax.Array) -> Any:
-            return op.reference(y, h, updates.replace(columns=columns), **constants)
+            return op.reference(Shrunk(y, h, whole.updates.replace(columns=columns)), **constants)
 
-        return in_tiles(tile, y, h, updates.columns, axes=(1, 1))
+        return in_tiles(tile, whole.y, whole.h, whole.updates.columns, axes=(1, 1))
+
+    def tiled(*matmuls: Shrunk, **constants: Any) -> Any:
+        return [one(each)[0] for each in matmuls] if op is lora.lora_expand else one(*matmuls, **constants)
 
     return dataclasses.replace(op, reference=tiled)
 

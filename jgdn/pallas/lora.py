@@ -17,30 +17,33 @@ from jax import lax
 
 from jgdn.pallas import portable
 from jgdn.pallas.activation import Activation
+from jgdn.pallas.common import lora as common
 from jgdn.pallas.experts import add_routed
+from jgdn.pallas.hopper import CARDS
+from jgdn.pallas.hopper import linear as hopper
 from jgdn.pallas.linear import gate, linear, matmul, output_projection, project, swiglu
 from jgdn.pallas.noise import Noise
-from jgdn.pallas.op import ROUNDED, Candidate, Example, Op, random_like
-from jgdn.pallas.weights import Adapted, Dense, Mlp, Updates, Weight, typed, unadapted
+from jgdn.pallas.op import ROUNDED, Candidate, Example, Op, on_every_card, random_like
+from jgdn.pallas.portable import experts as any_card
+from jgdn.pallas.weights import Adapted, Dense, Mlp, Shrunk, Updates, Weight, typed, unadapted
 
 
 def matmul_with_updates(part: Any, op: Op, x: Activation, *weights: Any, **constants: Any) -> Any:
     """What an op of `linear.py` gives, where some of its weights are `Adapted`. The model's `part` runs each step."""
     bases, split = tuple(typed(unadapted(w)) for w in weights), op is output_projection
-    factors = tuple(Dense(w.updates.a) for w in weights if isinstance(w, Adapted))
+    adapted = {index: w.updates for index, w in enumerate(weights) if isinstance(w, Adapted)}
+    factors = tuple(Dense(updates.a) for updates in adapted.values())
     if part.has_kernel(lora_shrink, x, bases, factors, split=split):
         ys, hs = part.run(lora_shrink, x, bases, factors, split=split)
     else:
         outputs = part.run(linear if op is swiglu else op, x, *bases)
         ys = [y if split else y[None] for y in jax.tree.leaves(outputs)]
         hs = [part.run(output_projection, x, a) for a in factors]
+    shrunk = [Shrunk(ys[index], h, updates) for (index, updates), h in zip(adapted.items(), hs, strict=True)]
     if op is swiglu:
-        return part.run(lora_swiglu, ys[0], hs[0], weights[0].updates, **constants)
-    shrunk = iter(hs)
-    results = [
-        part.run(lora_expand, y, next(shrunk), w.updates) if isinstance(w, Adapted) else y[0]
-        for y, w in zip(ys, weights, strict=True)
-    ]
+        return part.run(lora_swiglu, *shrunk, **constants)
+    expanded = dict(zip(adapted, part.run(lora_expand, *shrunk), strict=True))
+    results = [expanded.get(index, y[0]) for index, y in enumerate(ys)]
     return results[0][None] if split else results[0] if op is linear else tuple(results)
 
 
@@ -57,15 +60,18 @@ def _update(h: jax.Array, updates: Updates) -> jax.Array:
     return jnp.concatenate(terms, axis=1)
 
 
-def lora_expand_reference(y: jax.Array, h: jax.Array, updates: Updates) -> jax.Array:
-    """[T, N], from partial sums of x Wᵀ and of x Aᵀ."""
+def _expanded(y: jax.Array, h: jax.Array, updates: Updates) -> jax.Array:
     update = _update(h.sum(0, dtype=jnp.float32).astype(h.dtype), updates)
     return (y.sum(0, dtype=jnp.float32) + update).astype(y.dtype)
 
 
-def lora_swiglu_reference(y: jax.Array, h: jax.Array, updates: Updates, *, fp8: bool) -> Activation:
-    """Its result has values even where it has FP8, since the next A multiplies those."""
-    return Activation(gate(lora_expand_reference(y, h, updates)))
+def lora_expand_reference(*matmuls: Shrunk) -> list[jax.Array]:
+    """[T, N] for each."""
+    return [_expanded(*each) for each in matmuls]
+
+
+def lora_swiglu_reference(gate_up: Shrunk, *, fp8: bool) -> Activation:
+    return Activation(gate(_expanded(*gate_up)))
 
 
 def lora_logits_reference(x: jax.Array, w: jax.Array, updates: Updates | None) -> jax.Array:
@@ -89,7 +95,7 @@ def lora_experts_reference(a: Activation, logits: jax.Array, routed: Mlp, live: 
             if not isinstance(w, Adapted):
                 return y
             own = of_tokens(w, token).updates
-            return lora_expand_reference(y[None], matmul(x, own.a[expert])[None], own.replace(b=own.b[expert]))
+            return _expanded(y[None], matmul(x, own.a[expert])[None], own.replace(b=own.b[expert]))
 
         return times(gate(times(x[token], routed.gate_up)), routed.down).astype(jnp.float32)
 
@@ -106,8 +112,8 @@ def _shrink_example(noise: Noise, *arguments: Any) -> Example:
     return Example(random_like(noise, *arguments), lambda outputs: jax.tree.map(lambda y: y.sum(0), outputs))
 
 
-def _expand_example(noise: Noise, y: Any, h: Any, updates: Updates) -> Example:
-    return Example((noise.like(y), noise.like(h), _random_updates(noise, updates)))
+def _expand_example(noise: Noise, *matmuls: Shrunk) -> Example:
+    return Example(tuple(Shrunk(noise.like(y), noise.like(h), _random_updates(noise, each)) for y, h, each in matmuls))
 
 
 def _experts_example(noise: Noise, a: Activation, logits: Any, routed: Mlp, live: Any) -> Example:
@@ -123,8 +129,31 @@ def on_xla(reference: Callable[..., Any]) -> Candidate:
     return Candidate(reference, portable.CARDS, lambda *_: {})
 
 
-lora_shrink = Op("lora_shrink", lora_shrink_reference, (), ROUNDED, _shrink_example)
-lora_expand = Op("lora_expand", lora_expand_reference, (), example=_expand_example)
-lora_swiglu = Op("lora_swiglu", lora_swiglu_reference, (), ROUNDED, _expand_example)
+lora_shrink = Op(
+    "lora_shrink",
+    lora_shrink_reference,
+    (Candidate(hopper.lora_shrink, CARDS, hopper.shrink_needs),),
+    ROUNDED,
+    _shrink_example,
+)
+lora_expand = Op(
+    "lora_expand",
+    lora_expand_reference,
+    on_every_card(common.lora_expand, common.expand_needs),
+    example=_expand_example,
+)
+lora_swiglu = Op(
+    "lora_swiglu",
+    lora_swiglu_reference,
+    on_every_card(common.lora_swiglu, common.swiglu_needs),
+    ROUNDED,
+    _expand_example,
+)
 lora_logits = Op("lora_logits", lora_logits_reference, (on_xla(lora_logits_reference),))
-lora_experts = Op("lora_experts", lora_experts_reference, (), ROUNDED, _experts_example)
+lora_experts = Op(
+    "lora_experts",
+    lora_experts_reference,
+    (Candidate(any_card.lora_experts, portable.CARDS, any_card.lora_experts_needs),),
+    ROUNDED,
+    _experts_example,
+)

@@ -11,6 +11,7 @@ from jgdn.pallas.grouped import Grouped
 from jgdn.pallas.noise import Noise
 
 FP8 = jnp.float8_e4m3fn
+WITH_VALUES = 2  # in place of True, as the `fp8` of an op that makes an activation: it is to have both forms
 
 
 class Dense(struct.PyTreeNode):
@@ -127,20 +128,28 @@ class Updates(struct.PyTreeNode):
     columns: Any = None  # [T, W]  in a step: not 0 where a column is of that token's adapter
 
 
+class Shrunk(NamedTuple):
+    """A matmul by an `Adapted` weight, with B still to be applied."""
+
+    y: Any  # [splits, T, out]  partial sums of x Wᵀ
+    h: Any  # [splits, T, parts × W]  and of x Aᵀ
+    updates: Updates
+
+
 class Adapted(struct.PyTreeNode):
     """A weight to which each token of a step adds its own adapter's update. `pallas/lora.py` multiplies by it."""
 
     base: Any  # as it is in a parameter tree
     updates: Updates
-    may_round: bool = struct.field(pytree_node=False, default=True)  # what feeds it can give FP8 beside the values
 
     @property
     def shape(self) -> tuple[int, ...]:
         return self.base.shape
 
     @property
-    def takes_fp8(self) -> bool:
-        return self.may_round and typed(self.base).takes_fp8
+    def takes_fp8(self) -> int:
+        """The factors multiply the values that were not rounded."""
+        return typed(self.base).takes_fp8 and WITH_VALUES
 
 
 def typed(param: Any) -> Any:

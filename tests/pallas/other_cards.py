@@ -21,7 +21,7 @@ from jax.experimental.mosaic.gpu import core
 from jgdn.common.table import Bucket
 from jgdn.device.compiler import GPU_OPTIONS
 from jgdn.model.config import SHAPES, interleave_layers
-from jgdn.pallas import linear, reuse
+from jgdn.pallas import linear, lora, reuse
 from jgdn.pallas.activation import Activation
 from jgdn.pallas.cards import Card
 from jgdn.pallas.conv_decode import conv_decode
@@ -34,7 +34,7 @@ from jgdn.pallas.recurrence import recurrence_decode, recurrence_prefill
 from jgdn.pallas.rows import DecodeRows, PrefillRows
 from jgdn.pallas.tree import TreeRows
 from jgdn.pallas.vision_attention import vision_attention
-from jgdn.pallas.weights import FP8, BlockFP8, Dense
+from jgdn.pallas.weights import FP8, Adapted, BlockFP8, Dense, Mlp, Shrunk, Updates
 from tests.device.shapes import abstract_programs
 from tests.pallas.conftest import delta_shapes
 
@@ -63,7 +63,19 @@ def calls():
     halves = state.replace(update=array((2, 9, 48, 16, 384), jnp.bfloat16), decay=array((2, 9, 96, 16), jnp.float32))
     table, (qkv, o) = array((1,), jnp.int32), (x.update(shape=(64, n)) for n in (10_240, 6144))
     rows, ba = DecodeRows(*[table] * 5, 8, TreeRows(table, array((1, 8), jnp.int32))), ba.update(shape=(64, 96))
+    updates = Updates(x, array((1024, 128), jnp.bfloat16), (512, 512), array((32, 128), jnp.bfloat16))
+    shrunk = Shrunk(array((1, 32, 1024), jnp.bfloat16), array((2, 32, 256), jnp.bfloat16), updates)
+
+    def adapted_experts(out, inner):
+        factors = (array((64, *sizes), jnp.bfloat16) for sizes in ((128, inner), (out, 128)))
+        return Adapted(array((64, out, inner), jnp.bfloat16), Updates(*factors, (out,), updates.columns))
+
+    routing = Activation(array((32, 2048), jnp.bfloat16)), array((32, 64), jnp.float32)
+    routed = Mlp(adapted_experts(1024, 2048), adapted_experts(2048, 512))
     others = [
+        (lora.lora_expand, (shrunk,)),
+        (lora.lora_swiglu, (shrunk,), {"fp8": False}),
+        (lora.lora_experts, (*routing, routed, array((32,), bool)), {"top_k": 8}),
         (linear.head_logits, (x, Scheme(E2M1, 16, np.dtype(FP8), factor=True).abstract(shape))),
         (linear.linear, (Activation(x), Scheme(INT8, 128, np.dtype(np.float16), zeros=True).abstract(shape))),
         (linear.linear, (Activation(x), BlockFP8(array(shape, FP8), array((8, 40), jnp.float32)))),

@@ -180,8 +180,9 @@ class Head:
         tokens, x, z = pl.ds(self.start + own.start, own.size), load(self.smem.outputs.at[own], layout), f32(z)
         size = spread(lax.rsqrt((x * x).sum(axis=1) * (1 / HEAD) + eps), x.shape, 0, layout)
         x *= times_gate(size * spread(gain, x.shape, 1, layout), z, self.gate)
-        if out.fp8 is None:
+        if out.values is not None:
             out.values[tokens, span] = x.astype(out.values.dtype)
+        if out.fp8 is None:
             return
         peak = jnp.maximum(jnp.abs(x).max(axis=1), 1e-30)
         out.fp8[tokens, span] = (x * spread(FP8_MAX / peak, x.shape, 0, layout)).astype(out.fp8.dtype)
@@ -277,7 +278,7 @@ def delta_decode(
     out = launching.kernel(
         body,
         starts_early=True,
-        out_type=activation_type(len(qkvz), heads * HEAD, values=not fp8, fp8=fp8),
+        out_type=activation_type(len(qkvz), heads * HEAD, values=fp8 is not True, fp8=fp8),
         scratch_types={
             **kind.scratch(),
             "operands": swizzled((round_up(2 * width, 32) + 2 * MAX_ACCEPTED, HEAD), qkvz.dtype, 32),

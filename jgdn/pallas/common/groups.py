@@ -102,8 +102,8 @@ def map_groups(
     def visit(tokens: Any, group: jax.Array, inputs: Any, out: Activation) -> None:
         store_group(compute(tokens, group, *inputs), out, tokens, group)
 
-    fp8 = fp8 and not is_portable()  # no portable matmul takes it
-    return _over_groups(visit, shape, name, activation_type(*shape, values=not fp8, fp8=fp8))(operands)
+    fp8 = not is_portable() and fp8  # no portable matmul takes it
+    return _over_groups(visit, shape, name, activation_type(*shape, values=fp8 is not True, fp8=fp8))(operands)
 
 
 def map_owned_groups(

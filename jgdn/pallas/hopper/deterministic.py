@@ -56,7 +56,7 @@ def delta_projection(a: Activation, qkvz: Weight, ba: Dense) -> tuple[jax.Array,
 
 def swiglu(a: Activation, gate_up: Weight, *, fp8: bool) -> Activation:
     source = operands(a, gate_up)
-    return gated_matmul(source, tilings.for_gated_matmul(source, fp8), fp8)
+    return gated_matmul(source, tilings.for_gated_matmul(source, fp8 is True), fp8)
 
 
 def head_logits_needs(hidden: jax.Array, head: Weight) -> dict[str, bool]:

@@ -10,7 +10,7 @@ from jgdn.pallas.common.groups import activation_needs, with_fp8
 from jgdn.pallas.common.tilings import MEMORY_BOUND
 from jgdn.pallas.grouped import Grouped
 from jgdn.pallas.hopper import tilings
-from jgdn.pallas.hopper.matmul import float32_matmul, gate, gated_matmul, matmul
+from jgdn.pallas.hopper.matmul import float32_matmul, gate, gated_matmul, matmul, matmuls
 from jgdn.pallas.hopper.pipeline import ROWS, Operands
 from jgdn.pallas.weights import BlockFP8, Dense, Weight
 
@@ -57,6 +57,26 @@ def delta_projection(a: Activation, qkvz: Weight, ba: Dense) -> tuple[jax.Array,
     return main[0], small[0]
 
 
+def shrink_needs(a: Activation, bases: Any, factors: Any, *, split: bool) -> dict[str, bool]:
+    needs = matmul_needs(a, bases[0])
+    needs["small weights of whole tiles"] = all(w.shape[0] % (16 if w.shape[0] < ROWS else 8) == 0 for w in bases[1:])
+    if not all(needs.values()):
+        return needs
+    x = jax.ShapeDtypeStruct(a.shape, a.dtype)
+
+    def shapes(weights: Any) -> list[Operands]:
+        return [Operands(w if isinstance(w, Grouped) else w.w, x, getattr(w, "scale", None)) for w in weights]
+
+    return {"room beside the large matmul": tilings.with_factors(shapes(bases), shapes(factors), split) is not None}
+
+
+def lora_shrink(a: Activation, bases: tuple[Weight, ...], factors: tuple[Dense, ...], *, split: bool) -> Any:
+    """The A matrices are further blocks of the base's launch."""
+    sources = tuple(operands(a, w) for w in (*bases, *factors))
+    outputs = matmuls(sources, tilings.with_factors(sources[: len(bases)], sources[len(bases) :], split))
+    return tuple(outputs[: len(bases)]), tuple(outputs[len(bases) :])
+
+
 def head_logits_needs(hidden: jax.Array, head: Weight) -> dict[str, bool]:
     return matmul_needs(Activation(hidden), head) | {"grouped weights": isinstance(head, Grouped)}
 
@@ -70,4 +90,4 @@ def swiglu(a: Activation, gate_up: Weight, *, fp8: bool) -> Activation:
     source = operands(a, gate_up)
     if tiling := tilings.for_gate_apart(source):
         return gate(matmul(source, tiling), fp8)
-    return gated_matmul(source, tilings.for_gated_matmul(source, fp8, may_split=True), fp8)
+    return gated_matmul(source, tilings.for_gated_matmul(source, fp8 is True, may_split=True), fp8)

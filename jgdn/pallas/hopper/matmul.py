@@ -110,41 +110,42 @@ def _write_first(tiling: Tiling, out: Ref, totals: list[jax.Array], at: Place, w
     pl.when(warpgroup == 0)(lambda: _write_staged(tiling, out, totals, at, 0, staging))
 
 
-@functools.partial(jax.jit, static_argnames=("tiling", "side_tiling"))
+def _run(block: jax.Array, source: Operands, out: Ref, tiling: Tiling) -> None:
+    if tiling.blocks:
+        shape = 2, ROWS if tiling.tokens_left else tiling.tokens, ROWS
+        staging = swizzled(shape, jnp.bfloat16, 2 * math.gcd(out.shape[2], ROWS))  # a copy stops at the edge
+        write = _write_first if out.shape[2] == ROWS else _write_staged
+        _multiply(tiling, source, block, functools.partial(write, tiling, out), staging)
+    elif out.shape[2] < ROWS:
+        staging = plgpu.SMEM((tiling.tokens, ROWS), jnp.bfloat16)
+        _multiply(tiling, source, block, functools.partial(_write_narrow, out), staging)
+    else:
+        _multiply(tiling, source, block, lambda totals, at, _: _write_directly(out.at[at.k_split], totals, at))
+
+
+@functools.partial(jax.jit, static_argnames="tilings")
+def matmuls(sources: tuple[Operands, ...], tilings: tuple[Tiling, ...]) -> tuple[jax.Array, ...]:
+    """bf16[split, T, N] for each, in one launch. The first is the large one, and the small ones' blocks start first."""
+    pairs, main = list(zip(sources, tilings, strict=True)), sources[0]
+    blocks = [block_count(tiling, len(source.x), source.w.shape[0]) for source, tiling in pairs]
+    out_types = tuple(jax.ShapeDtypeStruct((t.split, len(each.x), each.w.shape[0]), jnp.bfloat16) for each, t in pairs)
+
+    def body(block: jax.Array, *refs: Any, last: int = len(pairs) - 1) -> None:
+        own = functools.partial(_run, block, refs[last], refs[len(pairs) + last], tilings[last])
+        if not last:
+            return own()
+        lax.cond(block < blocks[last], own, lambda: body(block - blocks[last], *refs, last=last - 1))
+
+    kind = "grouped" if isinstance(main.w, Grouped) else "fp8" if main.w.dtype == FP8 else "bf16"
+    name = ("expert_linear" if main.tiles else f"{kind}_matmul") + "_pair" * (len(pairs) > 1)
+    return _launch(body, tilings[0], sum(blocks), out_types, name)(*sources)
+
+
 def matmul(source: Operands, tiling: Tiling, side: Operands | None = None, side_tiling: Tiling | None = None) -> Any:
     """bf16[split, T, N], and the same of a small side matmul that further blocks compute meanwhile."""
-
-    def out_type(source: Operands, tiling: Tiling) -> Any:
-        return jax.ShapeDtypeStruct((tiling.split, source.x.shape[0], source.w.shape[0]), jnp.bfloat16)
-
-    def run(block: jax.Array, source: Operands, out: Ref, tiling: Tiling) -> None:
-        if tiling.blocks:
-            shape = 2, ROWS if tiling.tokens_left else tiling.tokens, ROWS
-            staging = swizzled(shape, jnp.bfloat16, 2 * math.gcd(out.shape[2], ROWS))  # a copy stops at the edge
-            write = _write_first if out.shape[2] == ROWS else _write_staged
-            _multiply(tiling, source, block, functools.partial(write, tiling, out), staging)
-        elif out.shape[2] < ROWS:
-            staging = plgpu.SMEM((tiling.tokens, ROWS), jnp.bfloat16)
-            _multiply(tiling, source, block, functools.partial(_write_narrow, out), staging)
-        else:
-            _multiply(tiling, source, block, lambda totals, at, _: _write_directly(out.at[at.k_split], totals, at))
-
-    kind = "grouped" if isinstance(source.w, Grouped) else "fp8" if source.w.dtype == FP8 else "bf16"
-    name = "expert_linear" if source.tiles else f"{kind}_matmul"
-    blocks = block_count(tiling, len(source.x), source.w.shape[0])
     if side is None or side_tiling is None:
-        return _launch(functools.partial(run, tiling=tiling), tiling, blocks, out_type(source, tiling), name)(source)
-    side_blocks = block_count(side_tiling, len(side.x), len(side.w))
-
-    def both(block: jax.Array, source: Operands, side: Operands, out: Ref, side_out: Ref) -> None:
-        lax.cond(
-            block < side_blocks,
-            lambda: run(block, side, side_out, side_tiling),
-            lambda: run(block - side_blocks, source, out, tiling),
-        )
-
-    out_types = out_type(source, tiling), out_type(side, side_tiling)
-    return _launch(both, tiling, blocks + side_blocks, out_types, name + "_pair")(source, side)
+        return matmuls((source,), (tiling,))[0]
+    return matmuls((source, side), (tiling, side_tiling))
 
 
 def float32_matmul(source: Operands, tiling: Tiling) -> jax.Array:
@@ -227,7 +228,7 @@ def gated_matmul(source: Operands, tiling: Tiling, fp8: bool) -> Activation:
         _multiply(tiling, source, block, either, *scratch, parts=2)
 
     sums_type = jax.ShapeDtypeStruct((tiling.split, tokens, 2 * split_width), jnp.bfloat16) if split_width else None
-    out_type = activation_type(tokens, width, values=not fp8, fp8=fp8), sums_type
+    out_type = activation_type(tokens, width, values=fp8 is not True, fp8=fp8), sums_type
     name = "expert_swiglu" if source.tiles else "swiglu"
     out, sums = _launch(body, tiling, block_count(tiling, tokens, width), out_type, name)(source)
     if not split_width:

@@ -9,18 +9,22 @@ kernels --only linear`, and fit the terms by least squares. Confirm on a whole s
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
+
+import jax
 
 from jgdn.common.sizes import GROUP
 from jgdn.pallas.common.formats import scales_and_zeros
 from jgdn.pallas.grouped import Grouped
 from jgdn.pallas.hopper import PROCESSORS
-from jgdn.pallas.hopper.pipeline import ROWS, SWIZZLE, Operands, Tiling, tile_count
+from jgdn.pallas.hopper.pipeline import ROWS, SWIZZLE, Operands, Tiling, block_count, tile_count
 
 KIB = 1024
 FEW = 72  # up to this many tokens, a block of one warpgroup keeps up with memory
 STREAMED = 2 * FEW  # and in FP8 two such blocks, which read the same weights, still do
 SIDE_BLOCKS = 4  # with fewer, a side matmul would end after the main one
+MOST_FACTOR_SPLITS = 6  # every block of the expand reads them all
 EXPERT_TILES = {8: 3, 16: 6, 32: 16, 64: 36, 80: 72}  # tokens of a tile: the highest mean load that it serves
 CROWDED_TILE = 96  # at higher loads experts need several tiles, since the registers hold no larger one
 
@@ -117,7 +121,7 @@ def with_split(source: Operands, split: int, tokens_left: bool = True) -> Tiling
 
 
 def for_gated_matmul(source: Operands, tokens_left: bool, may_split: bool = False) -> Tiling:
-    """The tokens may be the left operand only if the result is FP8."""
+    """The tokens may be the left operand only if the result is FP8 alone."""
     if isinstance(source.w, Grouped):
         return _for_grouped(source, parts=2)
     tokens = len(source.x)
@@ -159,6 +163,45 @@ def for_side(source: Operands, main: Tiling) -> Tiling | None:
     tiling = Tiling(GROUP, _even_tile(tokens, -(-tokens // SIDE_BLOCKS)), 0, depth=2, batch=2)
     blocks = tile_count(tiling, tokens, len(source.w))
     return _with_stages(replace(tiling, blocks=blocks), source, 200 * KIB)
+
+
+def with_factors(bases: Sequence[Operands], factors: Sequence[Operands], may_split: bool) -> tuple[Tiling, ...] | None:
+    """For a large matmul, perhaps a small one, and LoRA's A matrices, all in one launch, if that leaves room for them.
+
+    An A is split so that its blocks end before the others. Blocks of one warpgroup are made to fit the card at once.
+    """
+    (large, *small), tokens = bases, len(bases[0].x)
+    main, rows = for_matmul(large, may_split), large.w.shape[0]
+    most_together = 3 if main.tokens <= 48 else 2  # that an SM's registers hold
+    if not main.blocks and tokens > 48 and tile_count(main, tokens, rows) > most_together * PROCESSORS:
+        main = _persistent(large, 1, range(main.split, main.split + 1), tokens_left=True)
+    found = [main, *filter(None, (for_side(source, main) for source in small))]
+    if len(found) < len(bases) or tokens > SIDE_BLOCKS * FEW:
+        return None
+
+    size = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(large.w))
+    block_bytes = size * math.ceil(tokens / main.tokens) / block_count(main, tokens, rows)
+    for source in factors:
+        tile_bytes = (GROUP if main.blocks else ROWS) * _groups(source) * SWIZZLE
+        split = max(1, min(math.ceil(1.5 * tile_bytes / block_bytes), MOST_FACTOR_SPLITS, _groups(source) // 4))
+        if main.blocks:
+            tiling = Tiling(GROUP, _even_tile(tokens, STREAMED), 0, depth=2, split=split, batch=2)
+            tiling = _with_stages(replace(tiling, blocks=tile_count(tiling, tokens, len(source.w))), source, 180 * KIB)
+        else:
+            tiling = _streaming(source, ROWS, split)
+        found.append(tiling)
+
+    pairs = list(zip(found, (*bases, *factors), strict=True))
+    blocks = sum(block_count(tiling, tokens, source.w.shape[0]) for tiling, source in pairs)
+    if main.blocks or blocks <= PROCESSORS:
+        return tuple(found)
+    room = 225 * KIB // min(math.ceil(blocks / PROCESSORS), most_together) - 2 * KIB
+    return tuple(_within(tiling, source, room) for tiling, source in pairs)
+
+
+def _within(tiling: Tiling, source: Operands, room: int) -> Tiling:
+    room -= tiling.tokens * 2 * ROWS * (len(source.w) < ROWS)  # for staging a narrow result
+    return _with_stages(replace(tiling, depth=1) if _stages_in(room, tiling, 1) < 3 else tiling, source, room)
 
 
 def expert_tile(load: float) -> int:
