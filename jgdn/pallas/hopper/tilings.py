@@ -171,10 +171,7 @@ def with_factors(bases: Sequence[Operands], factors: Sequence[Operands], may_spl
     An A is split so that its blocks end before the others. Blocks of one warpgroup are made to fit the card at once.
     """
     (large, *small), tokens = bases, len(bases[0].x)
-    main, rows = for_matmul(large, may_split), large.w.shape[0]
-    most_together = 3 if main.tokens <= 48 else 2  # that an SM's registers hold
-    if not main.blocks and tokens > 48 and tile_count(main, tokens, rows) > most_together * PROCESSORS:
-        main = _persistent(large, 1, range(main.split, main.split + 1), tokens_left=True)
+    main, rows = _beside_factors(large, may_split), large.w.shape[0]
     found = [main, *filter(None, (for_side(source, main) for source in small))]
     if len(found) < len(bases) or tokens > SIDE_BLOCKS * FEW:
         return None
@@ -195,8 +192,21 @@ def with_factors(bases: Sequence[Operands], factors: Sequence[Operands], may_spl
     blocks = sum(block_count(tiling, tokens, source.w.shape[0]) for tiling, source in pairs)
     if main.blocks or blocks <= PROCESSORS:
         return tuple(found)
+    most_together = 3 if main.tokens <= 48 else 2  # that an SM's registers hold
     room = 225 * KIB // min(math.ceil(blocks / PROCESSORS), most_together) - 2 * KIB
     return tuple(_within(tiling, source, room) for tiling, source in pairs)
+
+
+def _beside_factors(source: Operands, may_split: bool) -> Tiling:
+    """The usual tiling, unless that would leave the A matrices no room."""
+    usual, tokens = for_matmul(source, may_split), len(source.x)
+    tiles = tile_count(usual, tokens, source.w.shape[0])
+    if not usual.blocks and tiles > 2 * PROCESSORS:
+        if tokens <= FEW:
+            return _on_blocks(Tiling(GROUP, tokens, 0), source, 1)
+        return _persistent(source, 1, range(usual.split, usual.split + 1), tokens_left=True)
+    is_one_full_wave = usual.tokens_left and PROCESSORS - 3 * SIDE_BLOCKS < tiles <= PROCESSORS
+    return _on_blocks(replace(usual, rows=2 * GROUP), source, 1) if is_one_full_wave else usual
 
 
 def _within(tiling: Tiling, source: Operands, room: int) -> Tiling:
