@@ -93,7 +93,7 @@ def test_drafts_match_after_every_accepted_length(tmp_path):
 def test_plain_decoding_matches_transformers(tmp_path, model_type):
     """The same models as above, as transformers leaves them: without a head. So speculation changes no token."""
     model = reference.build(model_type)
-    with Probe(reference.save(model, tmp_path), **OPTIONS) as probe:
+    with Probe(reference.save(model, tmp_path), **OPTIONS, num_speculative_tokens=None) as probe:
         assert probe.num_speculative_tokens == 0
         check_target(model, *probe.run(PROMPT, **GREEDY)[:2])
 

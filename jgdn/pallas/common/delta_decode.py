@@ -71,7 +71,7 @@ class Head:
     pending: jax.Array
     folds: jax.Array
     gate: str  # the output gate's function
-    tree: Any  # i32[(2 + HISTORY) * W] or None: each node's ancestors, twice, and the inputs that its convolution reads
+    tree: Any  # i32[(2 + HISTORY) * W] or None: each node's path as bits, twice, and its convolution's inputs
 
     @property
     def width(self) -> int:
@@ -141,22 +141,43 @@ class Head:
         old_w[...] = jnp.where(accepted, spread(since, w.shape, 0, layout) * f32(w), 0).astype(w.dtype)
         return kept
 
+    def alpha(self, token: int) -> jax.Array:
+        return self.smem.gates[0, self.start - self.first_gate + token]
+
+    def follow_tree(self) -> None:
+        """Decays each token's dot products along its path to the nodes below it, and makes the others 0.
+
+        A lane has one node, so `recur` is left with one operation for each pair of tokens.
+        """
+        smem, width, lanes = self.smem, self.width, lane_layout(self.smem.pair_dots.shape[1])
+        paths = load(self.tree.at[: smem.pair_dots.shape[1]], lanes)
+        dots, since = [load(smem.pair_dots.at[i], lanes) for i in range(width)], 1 + 0 * f32(paths)
+        self.synchronise()
+        for i in reversed(range(width)):
+            is_below = paths & (1 << i) != 0
+            smem.pair_dots[i] = jnp.where(is_below, since * dots[i], 0)
+            since = jnp.where(is_below, since * self.alpha(i), since)
+        smem.path_decay[...] = since
+        self.synchronise()
+
     def recur(self, v: jax.Array, at: jax.Array) -> None:
         """Leaves the new tokens' α and w pending from `at` on, and their outputs in shared memory."""
         smem, width, head, layout = self.smem, self.width, self.head, column_layout()
-        recalled = load(smem.recalled.at[:, : 2 * width].T, layout)  # [2 W, V]  M k, then M q
-        outputs, updates = [], []
+
+        def by_token(line: Any) -> jax.Array:
+            return spread(load(line.at[: 2 * width], layout.reduce(1)), (2 * width, HEAD), 0, layout)
+
         if self.tree is not None:
-            ancestors = spread(load(self.tree.at[: 2 * width], layout.reduce(1)), recalled.shape, 0, layout)
+            self.follow_tree()
+        recalled = load(smem.recalled.at[:, : 2 * width].T, layout)  # [2 W, V]  M k, then M q
+        recalled, outputs, updates = recalled if self.tree is None else recalled * by_token(smem.path_decay), [], []
         for i in range(width):
-            alpha, beta = (smem.gates[kind, self.start - self.first_gate + i] for kind in range(2))
+            alpha, beta = self.alpha(i), smem.gates[1, self.start - self.first_gate + i]
             k_norm, q_norm = (lax.rsqrt(smem.pair_dots[j, j] + L2_EPSILON) for j in (i, width + i))
-            after = recalled * alpha
-            updates.append((k_norm * beta * (f32(take(v, i)) - k_norm * take(after, i))).astype(v.dtype))
-            dots = spread(load(smem.pair_dots.at[i, : 2 * width], layout.reduce(1)), recalled.shape, 0, layout)
-            after += dots * lax.concatenate([f32(updates[-1])] * (2 * width), 0)
-            outputs.append(q_norm * HEAD**-0.5 * take(after, width + i))
-            recalled = after if self.tree is None else lax.select(ancestors & (1 << i) != 0, after, recalled)
+            recalled = recalled * alpha if self.tree is None else recalled
+            updates.append((k_norm * beta * (f32(take(v, i)) - k_norm * take(recalled, i))).astype(v.dtype))
+            recalled += by_token(smem.pair_dots.at[i]) * lax.concatenate([f32(updates[-1])] * (2 * width), 0)
+            outputs.append(q_norm * HEAD**-0.5 * take(recalled, width + i))
             self.state.decay[head, at + i] = alpha
         smem.outputs[:width] = lax.concatenate(outputs, 0)
         self.state.update[head, pl.ds(at, width), HEAD:] = lax.concatenate(updates, 0)
@@ -249,7 +270,7 @@ def delta_decode(
     heads, width, row_count, trees = state.decay.shape[2], rows.width, len(rows.slot), None
     if rows.tree:
         lines = [HISTORY + node for node in predecessors(rows.tree.ancestors, HISTORY)]
-        trees = jnp.concatenate([rows.tree.ancestors] * 2 + lines, axis=1)
+        trees = jnp.concatenate([rows.tree.ancestors | 1 << jnp.arange(width)] * 2 + lines, axis=1)
 
     def body(
         qkvz: Any, ba: Any, weights: Any, rows: Any, trees: Any, layer: Any, pool: Any, out: Activation, **smem: Any
@@ -284,6 +305,7 @@ def delta_decode(
             "operands": swizzled((round_up(2 * width, 32) + 2 * MAX_ACCEPTED, HEAD), qkvz.dtype, 32),
             "gates": plgpu.SMEM((2, round_up(width, 8)), jnp.float32),
             "pair_dots": plgpu.SMEM((HALF, padded), jnp.float32),
+            **({} if trees is None else {"path_decay": plgpu.SMEM((padded,), jnp.float32)}),
             "recalled": plgpu.SMEM((HEAD, padded + 2), jnp.float32),
             "outputs": plgpu.SMEM((width + HISTORY * (trees is not None), HEAD), jnp.float32),
         },
