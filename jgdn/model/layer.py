@@ -16,6 +16,7 @@ from jgdn.model.mlp import MLP, MoE
 from jgdn.model.numerics import Numerics
 from jgdn.model.parameter import Parameter
 from jgdn.model.part import Members, Part
+from jgdn.pallas.activation import Activation
 from jgdn.pallas.norm import add_norm
 from jgdn.pallas.weights import Weight
 
@@ -72,18 +73,27 @@ class Layer(Part):
             return self.run(add_norm, x, residual, weight, eps=c.rms_norm_eps, **forms)
 
         normed, residual = norm(x, residual, self.input_norm, getattr(mixer, mixer.INPUT), not mixer.READS_BFLOAT16)
-        if keep is None or isinstance(batch, Sequences):
-            x, cache = mixer(normed, cache, batch)
-            live = batch.live if isinstance(batch, ForwardBatch) else None
-        elif batch.prefill is None:
-            x, cache = mixer(normed, cache, batch)
-            x, residual, live = x[:, keep], residual[keep], batch.live[keep]
-        else:  # of a prompt's other tokens, only the keys and values are needed
-            (rows, live), residual = batch.alone(keep), residual[keep]
-            x, cache = mixer.for_last_tokens(normed, cache, batch, keep, rows)
+        x, residual, live, cache = self.run_mixer(normed, residual, cache, batch, keep)
         x = self.all_reduce(x)
         normed, residual = norm(x, residual, self.post_norm, mlp.gate_up, not c.num_experts)
         return self.all_reduce(mlp(normed, live)), residual, cache
+
+    @nn.nowrap
+    def run_mixer(
+        self, x: Activation, residual: Any, cache: Any, batch: ForwardBatch | Sequences, keep: jax.Array | None
+    ) -> tuple[jax.Array, Any, jax.Array | None, Any]:
+        """For the tokens that are kept: the mixer's output, the residual and whether they are live. Then its cache."""
+        mixer = self.blocks[0]
+        if keep is None or isinstance(batch, Sequences):
+            y, cache = mixer(x, cache, batch)
+            return y, residual, batch.live if isinstance(batch, ForwardBatch) else None, cache
+        if batch.prefill is None:
+            y, cache = mixer(x, cache, batch)
+            return y[:, keep], jax.tree.map(lambda part: part[keep], residual), batch.live[keep], cache
+        # Of a prompt's other tokens, only the keys and values are needed.
+        (rows, live), residual = batch.alone(keep), jax.tree.map(lambda part: part[keep], residual)
+        y, cache = mixer.for_last_tokens(x, cache, batch, keep, rows)
+        return y, residual, live, cache
 
     @nn.nowrap
     def traced_once(self, *inputs: Any) -> tuple[jax.Array, jax.Array, Any]:

@@ -19,7 +19,7 @@ from jgdn.pallas.activation import Activation
 from jgdn.pallas.linear import linear
 from jgdn.pallas.ngrams import ngram_gate, ngram_lookup
 from jgdn.pallas.recent import earlier_in_document, empty_ring
-from jgdn.pallas.streams import Streams
+from jgdn.pallas.stream_state import Streams
 from jgdn.pallas.weights import Dense
 
 NGRAMS = "ngrams"  # the key of its cache

@@ -23,7 +23,8 @@ from jgdn.model.transformer import Transformer, at_layer
 from jgdn.pallas.activation import Activation
 from jgdn.pallas.linear import linear, output_projection
 from jgdn.pallas.norm import normalize
-from jgdn.pallas.streams import MixWeights, Streams, mix_streams
+from jgdn.pallas.stream_state import MixWeights, Streams
+from jgdn.pallas.streams import mix_streams
 from jgdn.pallas.weights import Dense
 
 
@@ -86,10 +87,7 @@ class StreamLayer(Layer):
             values, ngram_state = self.ngrams(y, streams, ngram_state, batch)
             y, streams = jnp.zeros_like(y[:1]), streams._replace(values=values)
         x, streams = self.input_mixer(y, streams, getattr(mixer, mixer.INPUT).takes_fp8)
-        y, cache = mixer(x, cache, batch)
-        live = batch.live if isinstance(batch, ForwardBatch) else None
-        if keep is not None and live is not None:
-            y, streams, live = y[:, keep], Streams(*(part[keep] for part in streams)), live[keep]
+        y, streams, live, cache = self.run_mixer(x, streams, cache, batch, keep)
         x, streams = self.post_mixer(self.all_reduce(y), streams, mlp.gate_up.takes_fp8)
         return self.all_reduce(mlp(x, live)), streams, (cache, ngram_state)
 

@@ -3,7 +3,6 @@
 A query that has no more groups than the budget sees them all, so it is left to the dense ops.
 """
 
-from functools import partial
 from typing import Any
 
 import flax.linen as nn
@@ -19,17 +18,18 @@ from jgdn.model.mixer import CacheSizes
 from jgdn.model.parameter import Kind, Parameter
 from jgdn.model.part import Members
 from jgdn.pallas.activation import Activation
+from jgdn.pallas.common.choose_groups import SCORE_BYTES
 from jgdn.pallas.index import (
     PAGES_PER_PASS,
-    IndexedPages,
     choose_groups,
     choose_sequences,
     first_sparse_position,
     index_write,
 )
 from jgdn.pallas.linear import linear
-from jgdn.pallas.pages import Pages
+from jgdn.pallas.pages import IndexedPages, Pages
 from jgdn.pallas.recent import empty_ring
+from jgdn.pallas.rows import DecodeRows
 from jgdn.pallas.sparse_attention import TILE, attend_groups
 from jgdn.pallas.weights import typed
 
@@ -55,28 +55,51 @@ class SparseAttention(GatedAttention):
         }
 
     def __call__(self, x: Activation, cache: Any, batch: ForwardBatch | Sequences) -> tuple[jax.Array, Any]:
-        qkv, qk = self.run(linear, x, self.qkv), self.run(linear, x, typed(self.index_qk))
-        index = qk, (self.index_q_norm, self.index_k_norm), batch.cos, batch.sin
-        eps, count, size = self.config.rms_norm_eps, self.indexer.groups, self.indexer.group_size
-        if isinstance(batch, Sequences):
-            # Over whole sequences, the MTP head's later drafts keep the choice of its first.
-            passes, chosen = cache or ((), None)
-            if chosen is None and batch.position.shape[1] > first_sparse_position(count, size):
-                chosen = self.run(choose_sequences, *index, batch.position, count=count, group_size=size, eps=eps)
-            o, passes = self._forward(qkv, passes, batch, chosen=chosen, group_size=size)
-            return self._output(o, qkv), (passes, chosen)
+        qkv, count, size = self.run(linear, x, self.qkv), self.indexer.groups, self.indexer.group_size
+        if isinstance(batch, ForwardBatch):
+            o, cache = self._sparse_step(x, qkv, cache, batch, batch, slice(None))
+            return self._output(o, qkv), cache
+        # Over whole sequences, the MTP head's later drafts keep the choice of its first.
+        passes, chosen = cache or ((), None)
+        if chosen is None and batch.position.shape[1] > first_sparse_position(count, size):
+            constants = {"count": count, "group_size": size, "eps": self.config.rms_norm_eps}
+            chosen = self.run(choose_sequences, *self._index_inputs(x, batch), batch.position, **constants)
+        o, passes = self._forward(qkv, passes, batch, chosen=chosen, group_size=size)
+        return self._output(o, qkv), (passes, chosen)
 
-        queries, cache = self.run(index_write, *index, batch.destination, batch.places, cache, eps=eps)
-        chosen = self.run(choose_groups, queries, cache, batch.tables, batch.decode, batch.prefill, count=count)
-        o, pages = self._step(qkv, Pages(cache.data, cache.layer), batch, partial(self._attend_to, chosen))
-        return self._output(o, qkv), cache.replace(data=pages.data)
+    def for_last_tokens(
+        self, x: Activation, pages: Pages, batch: ForwardBatch, last: jax.Array, rows: DecodeRows
+    ) -> tuple[jax.Array, Pages]:
+        own = {"live": batch.alone(last)[1], "row": batch.row[last], "position": batch.position[last]}
+        qkv = self.run(linear, x, self.qkv)
+        o, pages = self._sparse_step(x, qkv, pages, batch, batch.replace(decode=rows, prefill=None, **own), last)
+        return self._output(o, qkv[last]), pages
+
+    def _index_inputs(self, x: Activation, batch: ForwardBatch | Sequences) -> tuple[Any, ...]:
+        return self.run(linear, x, typed(self.index_qk)), (self.index_q_norm, self.index_k_norm), batch.cos, batch.sin
+
+    def _sparse_step(
+        self, x: Activation, qkv: jax.Array, cache: Any, batch: ForwardBatch, asking: ForwardBatch, tokens: Any
+    ) -> tuple[jax.Array, Any]:
+        """Caches all of the batch, and attends from these of its `tokens`, which make up the batch `asking`."""
+        inputs, eps, count = self._index_inputs(x, batch), self.config.rms_norm_eps, self.indexer.groups
+        queries, cache = self.run(index_write, *inputs, batch.destination, batch.places, cache, eps=eps)
+        rows = asking.tables, asking.decode, asking.prefill
+        chosen = self.run(choose_groups, queries[tokens], cache, *rows, count=count)
+
+        def attend(q: jax.Array, pages: Pages, _: ForwardBatch) -> jax.Array:
+            return self._attend_to(chosen, q[tokens], pages, asking)
+
+        o, pages = self._step(qkv, Pages(cache.data, cache.layer), batch, attend)
+        return o, cache.replace(data=pages.data)
 
     def _attend_to(self, chosen: jax.Array, q: jax.Array, pages: Pages, batch: ForwardBatch) -> jax.Array:
         size = self.indexer.group_size
         first = first_sparse_position(self.indexer.groups, size)
         dense, position = self._attend(q, pages, _before(first, batch)), batch.position
         position = jnp.where(batch.live & (position >= first), position, -1)
-        return self.run(attend_groups, q, pages, batch.tables, batch.row, position, chosen, dense, group_size=size)
+        arguments = q, pages, batch.tables, batch.row, position, chosen, dense, batch.prefill
+        return self.run(attend_groups, *arguments, group_size=size)
 
     @staticmethod
     def empty_cache(config: ModelConfig, layers: int, sizes: CacheSizes) -> IndexedPages:
@@ -91,11 +114,12 @@ class SparseAttention(GatedAttention):
 
     @staticmethod
     def workspace(config: ModelConfig, rows: int, dtype: Any) -> int:
-        """A few copies of a tile's gathered keys and values, and of a pass's scores."""
+        """The kernels' scores. Or, on XLA, a few copies of a tile's gathered keys and values and of a pass's scores."""
         c = config.indexer
         assert c
         gathered = TILE * (c.budget + c.group_size) * 2 * config.num_key_value_heads * config.head_dim
-        return 12 * (gathered + BLOCK * c.heads * PAGES_PER_PASS * BLOCK // c.group_size)
+        on_xla = 12 * (gathered + BLOCK * c.heads * PAGES_PER_PASS * BLOCK // c.group_size)
+        return max(on_xla, SCORE_BYTES)
 
     @staticmethod
     def snapshot(cache: IndexedPages, slot: jax.Array, position: jax.Array) -> tuple[jax.Array, ...]:

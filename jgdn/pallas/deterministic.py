@@ -16,22 +16,25 @@ from jgdn.common.sizes import round_up
 from jgdn.pallas import attention, conv_prefill, experts, kv_write, linear, lora, ngrams, norm, portable, streams
 from jgdn.pallas.activation import Activation
 from jgdn.pallas.common import flash
+from jgdn.pallas.common.attend_groups import attend_groups_needs, attend_groups_unsplit
 from jgdn.pallas.common.conv_prefill import conv_prefill_needs, exact_conv_prefill
 from jgdn.pallas.common.fixed_splits import NEAR
 from jgdn.pallas.common.near_keys import NearKeys
+from jgdn.pallas.common.streams import mix_streams_in_tiles, mix_streams_needs
 from jgdn.pallas.conv_decode import convolve_taps
 from jgdn.pallas.delta_state import HISTORY
 from jgdn.pallas.hopper import CARDS
 from jgdn.pallas.hopper import deterministic as hopper
-from jgdn.pallas.hopper.experts import experts_needs as hopper_experts_needs
 from jgdn.pallas.index import index_heads, index_write
 from jgdn.pallas.isolation import TILE, in_tiles
-from jgdn.pallas.op import Candidate, Op, on_every_card
+from jgdn.pallas.op import Candidate, Op, on_every_card, on_xla
 from jgdn.pallas.pages import Pages
 from jgdn.pallas.portable import deterministic as any_card
 from jgdn.pallas.portable import linear as portable_linear
 from jgdn.pallas.portable.experts import experts_needs as portable_experts_needs
 from jgdn.pallas.rows import DecodeRows, PrefillRows
+from jgdn.pallas.sparse_attention import attend_groups
+from jgdn.pallas.stream_state import Streams
 from jgdn.pallas.weights import Dense, Experts, Mlp, Shrunk, Updates, Weight
 
 
@@ -100,16 +103,16 @@ def _kv_write(
     return kv_write.write_heads(in_tiles(tile, qkv, cos, sin), destination, pages)
 
 
-def _mix_streams(y: jax.Array, old: streams.Streams, weights: Any, **constants: Any) -> Any:
+def _mix_streams(y: jax.Array, old: Streams, weights: Any, **constants: Any) -> Any:
     def tile(y: jax.Array, *own: jax.Array) -> Any:
-        return streams.mix_streams_reference(y, streams.Streams(*own), weights, **constants)
+        return streams.mix_streams_reference(y, Streams(*own), weights, **constants)
 
     return in_tiles(tile, y, *old, axes=(1,))
 
 
-def _ngram_gate(y: jax.Array, old: streams.Streams, keys: Any, value: Any, norms: Any, *, eps: float) -> Any:
+def _ngram_gate(y: jax.Array, old: Streams, keys: Any, value: Any, norms: Any, *, eps: float) -> Any:
     def tile(y: jax.Array, keys: jax.Array, value: jax.Array, *own: jax.Array) -> Any:
-        return ngrams.ngram_gate_reference(y, streams.Streams(*own), keys, value, norms, eps=eps)
+        return ngrams.ngram_gate_reference(y, Streams(*own), keys, value, norms, eps=eps)
 
     return in_tiles(tile, y, keys, value, *old, axes=(1,))
 
@@ -201,12 +204,17 @@ TWINS = {
             experts.experts,
             reference=_experts,
             candidates=(
-                Candidate(hopper.experts, CARDS, hopper_experts_needs),
+                Candidate(hopper.experts, CARDS, hopper.experts_needs),
                 Candidate(any_card.experts, portable.CARDS, portable_experts_needs),
             ),
         ),
-        _twin(streams.mix_streams, reference=_mix_streams),
-        _twin(ngrams.ngram_gate, reference=_ngram_gate),
+        _twin(
+            streams.mix_streams,
+            reference=_mix_streams,
+            candidates=on_every_card(mix_streams_in_tiles, mix_streams_needs),
+        ),
+        _twin(attend_groups, candidates=on_every_card(attend_groups_unsplit, attend_groups_needs)),
+        _twin(ngrams.ngram_gate, reference=_ngram_gate, candidates=on_xla(_ngram_gate)),
         _twin(index_write, reference=partial(index_write.reference, heads=_index_heads)),
         _twin(
             conv_prefill.conv_prefill,

@@ -12,36 +12,22 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from jgdn.common.sizes import BLOCK
+from jgdn.pallas.common import choose_groups as choosing
+from jgdn.pallas.common import index_write as writing
 from jgdn.pallas.kv_write import norm_and_rotate
 from jgdn.pallas.linear import matmul
-from jgdn.pallas.op import Op
-from jgdn.pallas.pages import Pages, with_rows
+from jgdn.pallas.noise import Noise
+from jgdn.pallas.op import Example, Op, on_every_card
+from jgdn.pallas.pages import IndexedPages, with_rows
 from jgdn.pallas.recent import Places, earlier_in_document
-from jgdn.pallas.rows import DecodeRows, PrefillRows
+from jgdn.pallas.rows import DecodeRows, PrefillRows, Row, Runs, prefill_rows
 from jgdn.pallas.sequences import QUERY_CHUNK, in_chunks
 
 PAGES_PER_PASS = 512
-
-
-class IndexedPages(Pages):
-    """KV pages with the index's keys in them, and for each slot what its unfinished group needs."""
-
-    index: Any = None  # [L, P, groups in a page, index width]  a group's key is written when it is complete
-    recent: Any = None  # a ring f32[L, S, N, C] of `index_inputs`
-
-    @property
-    def group_size(self) -> int:
-        return BLOCK // self.index.shape[2]
-
-    @property
-    def pools(self) -> tuple[Any, ...]:
-        return self.data, self.index
-
-    def with_pools(self, *pools: Any) -> "IndexedPages":
-        return self.replace(data=pools[0], index=pools[1])
 
 
 def first_sparse_position(count: int, group_size: int) -> int:
@@ -107,7 +93,7 @@ def choose_groups_reference(
     Scoring and choosing are one op, since all the scores of a long prompt's step would take gigabytes. Every run of
     queries is padded to a block, so a token's bits depend on no other.
     """
-    runs = _runs(decode, prefill)
+    runs = Runs.of(decode, prefill, BLOCK)
     *_, position, length = runs
     needed = (length > 0) & (position + length > first_sparse_position(count, pages.group_size))
     (order,), lane = jnp.nonzero(needed, size=len(needed)), jnp.arange(BLOCK)
@@ -119,23 +105,6 @@ def choose_groups_reference(
         return chosen.at[jnp.where(lane < length, start + lane, len(queries))].set(best, mode="drop")
 
     return lax.fori_loop(0, needed.sum(), one_run, jnp.zeros((len(queries), count), jnp.int32))
-
-
-def _runs(decode: DecodeRows, prefill: PrefillRows | None) -> list[jax.Array]:
-    """Each decode row and each block of a prefill row: its row, start in the buffer, position and length."""
-    rows = jnp.arange(len(decode.slot))
-    runs = [rows, rows * decode.width, decode.position, jnp.where(decode.slot >= 0, decode.count, 0)]
-    if prefill is None:
-        return runs
-    row, start = prefill.owner, jnp.arange(len(prefill.owner)) * BLOCK
-    done = start - prefill.start[row]
-    blocks = (
-        row,
-        start,
-        prefill.position[row] + done,
-        jnp.where(row >= 0, jnp.minimum(prefill.length[row] - done, BLOCK), 0),
-    )
-    return [jnp.concatenate(pair) for pair in zip(runs, blocks, strict=True)]
 
 
 def _best_groups(queries: jax.Array, pages: IndexedPages, table: jax.Array, complete: jax.Array, count: int) -> Any:
@@ -190,6 +159,50 @@ def choose_sequences_reference(
     return jax.vmap(one_sequence)(queries, keys, position)
 
 
+def _write_example(noise: Noise, qk: Any, norms: Any, cos: Any, sin: Any, _: Any, __: Any, pages: Any) -> Example:
+    """A decode row whose group began in its ring, dead tokens, and a chunk of a prompt that leaves a snapshot."""
+    counts, before = [5, 3, 8], np.r_[0:5, 0:3, 0:8]
+    slot, first, snapshot = (np.repeat(x, counts) for x in ([2, -1, 0], [BLOCK - 2, 0, 3 * BLOCK - 7], [-1, -1, 1]))
+    places = Places(*map(jnp.asarray, (first + before, slot, before, np.repeat(counts, counts) - 1 - before, snapshot)))
+    angles, destination = noise((len(slot), cos.shape[1]), jnp.float32, 2), jnp.where(slot >= 0, places.position, -1)
+    index, recent = (
+        jnp.zeros((2, 4, *pages.index.shape[2:]), qk.dtype),
+        noise((2, 3, *pages.recent.shape[2:]), qk.dtype),
+    )
+    pages = IndexedPages(None, jnp.ones(1, jnp.int32), index, recent.astype(jnp.float32))
+    tokens, norms = noise((len(slot), qk.shape[1]), qk.dtype), tuple(noise.like(x, 0.3) for x in norms)
+    return Example(
+        (tokens, norms, jnp.cos(angles), jnp.sin(angles), destination, places, pages),
+        lambda out: (out[0], out[1].index, out[1].recent - recent),
+    )
+
+
+def _choice_example(noise: Noise, queries: Any, pages: IndexedPages, _: Any, decode: DecodeRows, __: Any) -> Example:
+    """A decode row and the end of a prompt. Small integers make the scores exact, and many of them equal."""
+    length, width = 300 * BLOCK, decode.width
+    tables = np.random.default_rng(0).permutation(2 * length // BLOCK).reshape(2, -1)
+    keys = jnp.round(noise((2, tables.size, *pages.index.shape[2:]), queries.dtype))
+    none, tokens = jnp.zeros(2, jnp.int32), np.r_[:width, BLOCK : BLOCK + 11]
+    decode = DecodeRows(jnp.array([0, -1]), none + length - width, none + width, none, none, width)
+    prefill = prefill_rows(2, [Row(0, 0, -1, -1), Row(block=1, length=11, source=1, slot=1, position=length - 11)])[0]
+    queries = jnp.round(noise((2 * BLOCK, *queries.shape[1:]), queries.dtype))
+    pages = IndexedPages(None, jnp.ones(1, jnp.int32), keys)
+    return Example((queries, pages, jnp.asarray(tables, jnp.int32), decode, prefill), lambda chosen: chosen[tokens])
+
+
 choose_sequences = Op("choose_sequences", choose_sequences_reference, ())
-index_write = Op("index_write", index_write_reference, ())
-choose_groups = Op("choose_groups", choose_groups_reference, ())
+index_write = Op(
+    "index_write",
+    index_write_reference,
+    on_every_card(writing.index_write, writing.index_write_needs),
+    example=_write_example,
+    variant=lambda qk, *_: qk.shape[1],
+)
+choose_groups = Op(
+    "choose_groups",
+    choose_groups_reference,
+    on_every_card(choosing.choose_groups, choosing.choose_groups_needs),
+    tolerance=1e-9,  # the choice is exact
+    example=_choice_example,
+    variant=lambda queries, *_: queries.shape[1:],
+)

@@ -17,8 +17,9 @@ import numpy as np
 from jax import lax
 
 from jgdn.jax_internals import computed_on_host
-from jgdn.pallas.op import Op
-from jgdn.pallas.streams import Streams, norm_each
+from jgdn.pallas.op import Op, on_xla
+from jgdn.pallas.stream_state import Streams
+from jgdn.pallas.streams import norm_each
 from jgdn.pallas.weights import Dense, RowFP8
 
 
@@ -95,5 +96,6 @@ def ngram_gate_reference(
     return (values + gated).astype(values.dtype), normed.astype(values.dtype)
 
 
-ngram_lookup = Op("ngram_lookup", ngram_lookup_reference, ())
-ngram_gate = Op("ngram_gate", ngram_gate_reference, ())
+# They run in one layer only, so kernels would gain little.
+ngram_lookup = Op("ngram_lookup", ngram_lookup_reference, on_xla(ngram_lookup_reference))
+ngram_gate = Op("ngram_gate", ngram_gate_reference, on_xla(ngram_gate_reference))

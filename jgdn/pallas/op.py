@@ -41,6 +41,11 @@ def on_every_card(run: Callable[..., Any], needs: Callable[..., dict[str, bool]]
     return Candidate(run, hopper.CARDS, needs), Candidate(run, portable.CARDS, needs)
 
 
+def on_xla(reference: Callable[..., Any]) -> tuple[Candidate]:
+    """For an op that is meant to run its reference, which is then no fallback."""
+    return (Candidate(reference, portable.CARDS, lambda *_, **__: {}),)
+
+
 class Example(NamedTuple):
     arguments: tuple[Any, ...]
     defined: Callable[[Any], Any] = lambda outputs: outputs  # the part of the outputs that the op's contract fixes

@@ -9,7 +9,7 @@ from flax import struct
 from jax import lax
 from jax.experimental.layout import Layout, with_layout_constraint
 
-from jgdn.common.sizes import FP8_MAX
+from jgdn.common.sizes import BLOCK, FP8_MAX
 from jgdn.pallas.noise import Noise
 from jgdn.pallas.weights import FP8
 
@@ -87,3 +87,21 @@ class Pages(struct.PyTreeNode):
             written[1, table[np.arange(length) // self.page_size], 0, 0, np.arange(length) % self.page_size] = True
         data = self.stored(jnp.where(written, noise((2, tables.size, *self.data.shape[2:]), jnp.float32), jnp.nan))
         return Pages(data, jnp.ones(1, jnp.int32)), jnp.asarray(tables, jnp.int32)
+
+
+class IndexedPages(Pages):
+    """KV pages with the index's keys in them, and for each slot what its unfinished group needs."""
+
+    index: Any = None  # [L, P, groups in a page, index width]  a group's key is written when it is complete
+    recent: Any = None  # a ring f32[L, S, N, C] of `index_inputs`
+
+    @property
+    def group_size(self) -> int:
+        return BLOCK // self.index.shape[2]
+
+    @property
+    def pools(self) -> tuple[Any, ...]:
+        return self.data, self.index
+
+    def with_pools(self, *pools: Any) -> "IndexedPages":
+        return self.replace(data=pools[0], index=pools[1])

@@ -46,6 +46,32 @@ class PrefillRows(struct.PyTreeNode):
         return self.replace(length=length, owner=jnp.where(is_kept, self.owner, -1))
 
 
+class Runs(NamedTuple):
+    """All of a step's rows, cut into runs of neighbouring tokens. Every field is i32[N]."""
+
+    row: jax.Array
+    start: jax.Array  # in the buffer
+    position: jax.Array  # of its first token
+    length: jax.Array  # 0 if it is dead
+
+    @classmethod
+    def of(cls, decode: DecodeRows, prefill: PrefillRows | None, size: int) -> "Runs":
+        """Of at most `size` tokens, which divides BLOCK."""
+        pieces = -(-decode.width // size)
+        row, done = np.divmod(np.arange(len(decode.slot) * pieces * size, step=size), pieces * size)
+        left = jnp.where(decode.slot >= 0, decode.count, 0)[row] - done
+        runs = cls(
+            jnp.array(row), jnp.array(row * decode.width + done), decode.position[row] + done, left.clip(0, size)
+        )
+        if prefill is None:
+            return runs
+        owner, start = jnp.repeat(prefill.owner, BLOCK // size), jnp.arange(0, len(prefill.owner) * BLOCK, size)
+        before = start - prefill.start[owner]
+        left = jnp.where(owner >= 0, prefill.length[owner] - before, 0)
+        prompts = cls(owner, start, prefill.position[owner] + before, left.clip(0, size))
+        return cls(*(jnp.concatenate(pair) for pair in zip(runs, prompts, strict=True)))
+
+
 class Row(NamedTuple):
     block: int  # its first
     length: int

@@ -1,13 +1,22 @@
 """Attention over the groups of tokens that each query has chosen, and over its own unfinished group."""
 
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
-from jgdn.pallas.op import Op
+from jgdn.common.sizes import BLOCK
+from jgdn.pallas import portable
+from jgdn.pallas.common import attend_groups as common
+from jgdn.pallas.hopper import CARDS
+from jgdn.pallas.hopper import attend_groups as hopper
+from jgdn.pallas.noise import Noise
+from jgdn.pallas.op import Candidate, Example, Op
 from jgdn.pallas.pages import Pages
+from jgdn.pallas.rows import PrefillRows, Row, prefill_rows
 
 TILE = 16  # queries whose keys are gathered together. It is fixed, so a token's bits depend on no other
 
@@ -20,10 +29,14 @@ def attend_groups_reference(
     position: jax.Array,  # i32[T]  -1 for a token to leave as it is
     chosen: jax.Array,  # i32[T, K]  distinct groups, all complete at that position
     out: jax.Array,  # [T, Hq * d]
+    prefill: PrefillRows | None,
     *,
     group_size: int,
 ) -> jax.Array:
-    """`out`, with the tokens that have a position replaced."""
+    """`out`, with the tokens that have a position replaced.
+
+    A token of a `prefill` row that has none must have its dense attention there, which a kernel may compute again.
+    """
     precision = "highest" if q.dtype == jnp.float32 else None
     einsum = partial(jnp.einsum, precision=precision, preferred_element_type=jnp.float32)
     (wanted,) = jnp.nonzero(position >= 0, size=len(q) + -len(q) % TILE, fill_value=len(q))
@@ -47,4 +60,34 @@ def attend_groups_reference(
     return lax.fori_loop(0, -(-(position >= 0).sum() // TILE), one_tile, out)
 
 
-attend_groups = Op("attend_groups", attend_groups_reference, ())
+def _example(noise: Noise, q: Any, pages: Pages, *rest: Any) -> Example:
+    """Eight tokens attend, with unfinished groups of every length. If there are prefill rows, the last four are one."""
+    *_, chosen, out, prefill = rest
+    (tokens, count), rng = chosen.shape, np.random.default_rng(0)
+    lengths = 10 * count + 4, 10 * count + BLOCK + 6  # room for groups of up to 8 tokens
+    pages, tables = pages.example(noise, lengths)
+    second, defined = tokens - 4, np.ones(tokens, bool)
+    if prefill is not None:
+        second = tokens - BLOCK
+        rows = [Row(0, 0, -1, -1), Row(second // BLOCK, 4, source=1, slot=1, position=lengths[1] - 4)]
+        prefill, defined[second + 4 :] = prefill_rows(tokens // BLOCK, rows)[0], False
+    row, position = np.zeros(tokens, np.int32), np.full(tokens, -1, np.int32)
+    for i, (start, length) in enumerate(zip((0, second), lengths, strict=True)):
+        row[start:][:4], position[start:][:4] = i, range(length - 4, length)
+    live = np.flatnonzero(position >= 0)
+    groups = np.array([rng.permutation(count * 5 // 4)[:count] for _ in live], np.int32)
+    chosen, out = jnp.zeros((tokens, count), jnp.int32).at[live].set(groups), noise.like(out, 1e-3)
+    arguments = noise.like(q, 2), pages, tables, jnp.asarray(row), jnp.asarray(position), chosen, out, prefill
+    return Example(arguments, lambda o: jnp.where(defined[:, None], o, 0))
+
+
+attend_groups = Op(
+    "attend_groups",
+    attend_groups_reference,
+    (
+        Candidate(hopper.attend_groups, CARDS, hopper.attend_groups_needs),
+        Candidate(common.attend_groups, portable.CARDS, common.attend_groups_needs),
+    ),
+    example=_example,
+    variant=lambda q, pages, *rest: (q.shape[1], common.split_count(q, pages), rest[-1] is None),
+)

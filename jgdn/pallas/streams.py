@@ -6,37 +6,18 @@ x = mean over the streams of n · sigmoid(up(silu(down(n) / S)))                
 inject ← 2 · sigmoid(W n / S)
 """
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from jgdn.pallas.activation import Activation
+from jgdn.pallas.common import streams as common
 from jgdn.pallas.linear import matmul
+from jgdn.pallas.noise import Noise
 from jgdn.pallas.norm import normalize
-from jgdn.pallas.op import ROUNDED, Op
-
-
-class Streams(NamedTuple):
-    values: Any  # [T, S * D]
-    inject: Any  # f32[T, S]  how much of the running block's output each stream will take
-
-    @classmethod
-    def of(cls, values: jax.Array, count: int) -> "Streams":
-        """Streams that take the whole of the next output."""
-        return cls(values, jnp.ones((len(values), count), jnp.float32))
-
-    def plus(self, y: jax.Array) -> jax.Array:
-        """The values, with a block's split-K partials [splits, T, D] added."""
-        added = self.inject[..., None] * y.sum(0, dtype=jnp.float32)[:, None]
-        return (self.values + added.reshape(self.values.shape)).astype(self.values.dtype)
-
-
-class MixWeights(NamedTuple):
-    norm: Any  # f32[S * D]
-    down: Any  # [rank, S * D]
-    up: Any  # [S * D, rank]
-    inject: Any = None  # [S, S * D]. The mixer before the output head has none
+from jgdn.pallas.op import ROUNDED, Example, Op, on_every_card
+from jgdn.pallas.stream_state import MixWeights, Streams
 
 
 def norm_each(x: jax.Array, weight: jax.Array, count: int, eps: float) -> jax.Array:
@@ -57,4 +38,14 @@ def mix_streams_reference(
     return Activation((gates * normed).mean(axis=1).astype(values.dtype)), Streams(values, inject)
 
 
-mix_streams = Op("mix_streams", mix_streams_reference, (), ROUNDED)
+def _example(noise: Noise, y: Any, streams: Streams, weights: MixWeights) -> Example:
+    """The weights are of the size at which no gate saturates."""
+    count, matrices = streams.inject.shape[1], weights._replace(norm=None)
+    matrices = jax.tree.map(lambda w: noise.like(w, count * w.shape[1] ** -0.5 / 2), matrices)
+    streams = Streams(noise.like(streams.values), 1 + noise.like(streams.inject, 0.5))
+    return Example((noise.like(y, 0.5), streams, matrices._replace(norm=noise.like(weights.norm, 0.3))))
+
+
+mix_streams = Op(
+    "mix_streams", mix_streams_reference, on_every_card(common.mix_streams, common.mix_streams_needs), ROUNDED, _example
+)

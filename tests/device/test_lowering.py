@@ -8,6 +8,7 @@ import pytest
 from jgdn.common.table import Bucket
 from jgdn.model import config as published
 from jgdn.model.deterministic import DETERMINISTIC
+from jgdn.model.numerics import FAST
 from jgdn.pallas.cards import H100
 from jgdn.pallas.deterministic import TWINS
 from jgdn.pallas.kernels import Kernels
@@ -82,13 +83,16 @@ def test_each_kernel_that_a_step_runs_is_checked_at_its_own_widths(shape):
 
 
 @slow
-def test_qwen4_leaves_only_its_own_ops_to_xla():
-    bucket, kernels = MIXED, Kernels(H100)
-    programs = abstract_programs(QWEN4, [bucket], quantization="fp8")
-    for name in ("forward", "finish"):
-        programs[name, bucket].trace(kernels).lower(lowering_platforms=("cuda",))
-    own = {"mix_streams", "ngram_lookup", "ngram_gate", "index_write", "choose_groups", "attend_groups"}
-    assert set(kernels.fallbacks) == own and not kernels.failed
+@pytest.mark.parametrize(("bucket", "numerics"), [(MIXED, FAST), (DECODE, DETERMINISTIC)])
+def test_qwen4_has_a_kernel_for_each_op_but_the_n_grams(bucket, numerics):
+    kernels, programs = Kernels(H100), abstract_programs(QWEN4, [bucket], quantization="fp8", numerics=numerics)
+    forward, _ = (
+        programs[name, bucket].trace(kernels).lower(lowering_platforms=("cuda",)).as_text()
+        for name in ("forward", "finish")
+    )
+    assert not kernels.fallbacks and not kernels.failed
+    assert all(name in forward for name in ("streams_norm", "index_write", "index_scores", "attend_groups"))
+    assert ("group_mask" in forward) == (numerics is FAST) == ("dot_general" in forward)
     assert {choice.constants.get("gate") for choice in kernels.choices.values()} == {None, "sigmoid"}
     for choice in kernels.choices.values():
         assert jax.eval_shape(choice.error).shape == ()

@@ -57,6 +57,11 @@ def calls():
         programs = abstract_programs(config, [bucket], quantization="int4", fp8_pages=fp8_pages)
         for name in ("forward", "finish"):
             programs[name, bucket].trace(note)
+    config, chain = (
+        dataclasses.replace(SHAPES["Qwen4-35B-A3B"], layer_types=config.layer_types),
+        Bucket(128, 2, True, 4),
+    )
+    abstract_programs(config, [chain], quantization="int4", fp8_pages=True)["forward", chain].trace(note)
     array, shape = jax.ShapeDtypeStruct, (1024, 5120)
     x, patches = array((8, 5120), jnp.bfloat16), array((8192, 16, 72), jnp.bfloat16)
     qkvz, ba, weights, state = delta_shapes(16, 48, 8, 8)

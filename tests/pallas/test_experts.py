@@ -31,7 +31,8 @@ def matrix(weight, *expert):
 
 
 def random_experts(*shape, fp8):
-    moe = random_like(Noise(), *abstract_experts(*shape, fp8=fp8))
+    """With `fp8` "routed", the shared expert is dense."""
+    moe = random_like(Noise(), *abstract_arguments(8, *shape, fp8=fp8)[1])
     return Experts(*(gate * shape[1] ** -0.5 for gate in moe[:2]), *moe[2:])
 
 
@@ -123,8 +124,10 @@ def test_a_tile_takes_its_experts_weights_and_writes_only_its_rows(tiling):
         pytest.param((128, 512, 64), False, 16, [0, 9, 15], 1e-2, marks=pytest.mark.slow),
         pytest.param((64, 256, 128), True, 40, [3, 4, 39], 7e-2, marks=pytest.mark.slow),
         pytest.param((64, 128, 64), False, 40, [*range(1, 20), 39], 1e-2, marks=pytest.mark.slow),
+        pytest.param((64, 128, 128), "routed", 8, [1, 6], 7e-2, marks=pytest.mark.slow),
+        pytest.param((64, 256, 128), "routed", 40, [3, 39], 7e-2, marks=pytest.mark.slow),
     ],
-    ids=["few-fp8", "few-bf16", "many-fp8", "many-bf16"],
+    ids=["few-fp8", "few-bf16", "many-fp8", "many-bf16", "few-mixed", "many-mixed"],
 )
 def test_kernel_follows_the_definition(shape, fp8, tokens, live, tolerance):
     compare(run_kernel, experts_kernel, shape, fp8, tokens, live, 2, jnp.bfloat16, tolerance)
@@ -132,7 +135,7 @@ def test_kernel_follows_the_definition(shape, fp8, tokens, live, tolerance):
 
 @needs_mosaic
 @pytest.mark.skipif(jax.default_backend() != "gpu", reason="too large to interpret")
-@pytest.mark.parametrize(("inner", "fp8"), [(512, True), (128, True), (512, False), (64, False)])
+@pytest.mark.parametrize(("inner", "fp8"), [(512, True), (128, True), (512, False), (64, False), (512, "routed")])
 @pytest.mark.parametrize("tokens", [8, 32, 64, 288, 1024, 4096])
 def test_start_up_check(tokens, inner, fp8):
     assert start_up_error(experts, *abstract_arguments(tokens, 256, 2048, inner, fp8=fp8), top_k=8) < 6e-2
@@ -152,7 +155,9 @@ def test_no_bit_depends_on_the_size_of_a_tile(fp8):
 
 
 def abstract_arguments(tokens, *shape, fp8):
-    moe = abstract_experts(*shape, fp8=fp8)
+    moe = abstract_experts(*shape, fp8=bool(fp8))
+    if fp8 == "routed":
+        moe = moe._replace(shared=abstract_experts(*shape, fp8=False).shared)
     return (
         Activation(jax.ShapeDtypeStruct((tokens, shape[1]), jnp.bfloat16)),
         moe,

@@ -103,16 +103,18 @@ def dispatch(
     return kernel(prefetch, source, routes)
 
 
-def combine(y: jax.Array, rows: jax.Array, weight: jax.Array) -> jax.Array:
-    """The weighted sum of each token's rows of y."""
+def combine(y: jax.Array, rows: jax.Array, weight: jax.Array, shared: jax.Array | None = None) -> jax.Array:
+    """The weighted sum of each token's rows of y, and of its `shared` output [T, D] if that is not among them."""
     (tokens, choices), width = rows.shape, y.shape[1]
     layout = _row_layout(width, y.dtype.itemsize)
 
-    def body(y: Any, rows: Any, weight: Any, out: Any) -> None:
+    def body(y: Any, rows: Any, weight: Any, shared: Any, out: Any) -> None:
         token = lax.axis_index("token")
         parts = [load(y.at[pl.ds(lax.max(rows[token, j], 0), 1)], layout) for j in range(choices)]
+        if shared is not None:
+            parts.append(load(shared.at[pl.ds(token, 1)], layout))
         first, *rest = (weight[token, j] * f32(part) for j, part in enumerate(parts))
         out[pl.ds(token, 1)] = sum(rest, first).astype(out.dtype)
 
     out_type = jax.ShapeDtypeStruct((tokens, width), y.dtype)
-    return launch("expert_combine", body, {"token": tokens}, out_type, brief=True)(y, rows, weight)
+    return launch("expert_combine", body, {"token": tokens}, out_type, brief=True)(y, rows, weight, shared)

@@ -95,7 +95,7 @@ def _over_groups(visit: Callable[..., None], shape: tuple[int, ...], name: str, 
 
 
 def map_groups(
-    compute: Callable[..., jax.Array], *operands: jax.Array, shape: tuple[int, ...], fp8: bool, name: str
+    compute: Callable[..., jax.Array], *operands: jax.Array, shape: tuple[int, ...], fp8: int, name: str
 ) -> Activation:
     """Makes an activation from `compute(tokens, group, *refs) -> f32[tokens, GROUP]`."""
 

@@ -4,10 +4,13 @@ Grid: (blocks of 64 tokens, pairs of query heads on one KV head). Warpgroup 2, t
 and 1 each attend for one head. Shared memory: a `Ring`, and each consumer's queries with a barrier for their arrival.
 """
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from flax import struct
 from jax import lax
 
 from jgdn.common.sizes import BLOCK
@@ -16,27 +19,57 @@ from jgdn.pallas.common.fixed_splits import NEAR, Merged
 from jgdn.pallas.common.flash import HEAD, PAGE, TILE
 from jgdn.pallas.common.launching import compiler_params
 from jgdn.pallas.common.mosaic import pl, plgpu
-from jgdn.pallas.common.registers import swizzled
+from jgdn.pallas.common.registers import iota, load, per_row, swizzled
 from jgdn.pallas.hopper.page_ring import Ring
 from jgdn.pallas.hopper.wgmma import scale_rows
 from jgdn.pallas.pages import Pages
 from jgdn.pallas.rows import PrefillRows
 
+Hide = Callable[[jax.Array], jax.Array]  # from a page's scores to those that count
 
-def _attend_in_turn(ring: Ring, steps: jax.Array, q: Any, first: jax.Array) -> flash.Softmax:
+
+class GroupMask(struct.PyTreeNode):
+    """The groups of keys that each query sees."""
+
+    words: Any  # i32[T, pages]  a bit for each group of a page
+    size: int = struct.field(pytree_node=False)  # of a group
+
+    def for_page(self, tokens: Any, page: Any) -> Hide:
+        """Within a kernel. The words are asked for at once, so that they arrive while the scores are computed."""
+        words = load(self.words.at[tokens, page], plgpu.Layout.WGMMA.reduce(1))
+
+        def hide(scores: jax.Array) -> jax.Array:
+            # Of a key's place, only the last three bits differ among threads. The rest are constants.
+            key, shift = iota(scores.shape, 1, plgpu.Layout.WGMMA), self.size.bit_length() - 1
+            own, bit = per_row(words, PAGE) >> ((key & 7) >> shift), (0 * key + 1) << ((key & -8) >> shift)
+            return jnp.where(own & bit != 0, scores, -jnp.inf)
+
+        return hide
+
+
+def _unmasked(_page: Any) -> Hide:
+    return lambda scores: scores
+
+
+def _attend_in_turn(
+    ring: Ring, steps: jax.Array, q: Any, first: jax.Array, mask: Callable[[Any], Hide] = _unmasked
+) -> flash.Softmax:
     def add_keys(i: jax.Array, state: flash.Softmax) -> flash.Softmax:
-        return ring.attend(i, q, state, first - i * PAGE)
+        hide, query_offset, stage = mask(i), first - i * PAGE, lax.rem(i, ring.k.shape[0])
+        return ring.add_values(stage, *state.weigh(hide(ring.score(stage, q)), query_offset, 1))
 
     return lax.fori_loop(0, steps, add_keys, flash.Softmax.empty())
 
 
-def _attend_overlapped(ring: Ring, steps: jax.Array, q: Any, first: jax.Array) -> flash.Softmax:
+def _attend_overlapped(
+    ring: Ring, steps: jax.Array, q: Any, first: jax.Array, mask: Callable[[Any], Hide] = _unmasked
+) -> flash.Softmax:
     """The same bits, but a softmax runs while the tensor cores add the last page's values. It needs two stages."""
-    scores, empty = ring.score(0, q), flash.Softmax.empty()
+    scores, empty = mask(0)(ring.score(0, q)), flash.Softmax.empty()
     peak, total, _, weights = empty.tally(scores, first, 1)
 
     def add_keys(i: jax.Array, carry: tuple[flash.Softmax, jax.Array]) -> tuple[flash.Softmax, jax.Array]:
-        (state, last_weights), now, last = carry, lax.rem(i, 2), lax.rem(i - 1, 2)
+        (state, last_weights), now, last, hide = carry, lax.rem(i, 2), lax.rem(i - 1, 2), mask(i)
 
         def matmuls(scores: Any, weighted: Any) -> tuple[jax.Array, ...]:
             weighted[...] = state.weighted
@@ -44,7 +77,7 @@ def _attend_overlapped(ring: Ring, steps: jax.Array, q: Any, first: jax.Array) -
             plgpu.wgmma(weighted, last_weights, ring.v.at[last])
             scores = plgpu.wgmma_accumulator_load(scores, wait_n=1)
             plgpu.barrier_arrive(ring.k_free.at[now])
-            peak, total, fade, weights = state.tally(scores, first - i * PAGE, 1)
+            peak, total, fade, weights = state.tally(hide(scores), first - i * PAGE, 1)
             return peak, total, fade, weights.astype(jnp.bfloat16), weighted[...]
 
         plgpu.barrier_wait(ring.k_full.at[now])
@@ -63,19 +96,34 @@ def attention_prefill(q: jax.Array, pages: Pages, tables: jax.Array, rows: Prefi
     return jax.freeze(result)
 
 
+def masked_prefill(
+    q: jax.Array, pages: Pages, tables: jax.Array, rows: PrefillRows, mask: GroupMask, out: jax.Array
+) -> jax.Array:
+    _launch(q, pages, tables, rows, result := jax.new_ref(out), mask=mask)
+    return jax.freeze(result)
+
+
 def far_prefill(q: jax.Array, pages: Pages, tables: jax.Array, rows: PrefillRows) -> Merged:
     """Only the far keys, over the splits of `common/fixed_splits.py`."""
     return _launch(q, pages, tables, rows.replace(position=rows.position - NEAR), out_type=[Merged.like(q)])[0]
 
 
-def _launch(q: jax.Array, pages: Pages, tables: jax.Array, rows: PrefillRows, *result: Any, out_type: Any = ()) -> Any:
+def _launch(
+    q: jax.Array,
+    pages: Pages,
+    tables: jax.Array,
+    rows: PrefillRows,
+    *result: Any,
+    out_type: Any = (),
+    mask: GroupMask | None = None,
+) -> Any:
     group = flash.group_size(q, pages)
     blocks, pairs = q.shape[0] // BLOCK, pl.cdiv(group, 2)
     attend = _attend_in_turn if pages.is_fp8 else _attend_overlapped
     producer_registers, consumer_registers = (40, 232) if pages.is_fp8 else (24, 240)
 
     def body(*refs: Any) -> None:
-        q, pages, tables, start, lengths, position, owner, out, ring, tiles, loaded = refs
+        q, pages, tables, start, lengths, position, owner, mask, out, ring, tiles, loaded = refs
         block = blocks - 1 - lax.axis_index("block")  # a row's later blocks see more keys, so they go first
         kv_head, pair = lax.div(lax.axis_index("pair"), pairs), lax.rem(lax.axis_index("pair"), pairs)
         warpgroup = lax.axis_index("warpgroup")
@@ -103,7 +151,7 @@ def _launch(q: jax.Array, pages: Pages, tables: jax.Array, rows: PrefillRows, *r
                     return out.fill(
                         block, head, member < group, steps, lambda i, end: attend(ring, end - i, tile, first - i * PAGE)
                     )
-                state = attend(ring, steps, tile, first)
+                state = attend(ring, steps, tile, first, partial(mask.for_page, mine[0]) if mask else _unmasked)
 
                 @pl.when(member < group)
                 def _() -> None:
@@ -128,4 +176,4 @@ def _launch(q: jax.Array, pages: Pages, tables: jax.Array, rows: PrefillRows, *r
         thread_name="warpgroup",
         kernel_name="attention_prefill",
         compiler_params=compiler_params(),
-    )(q, pages, tables, rows.start, rows.length, rows.position, rows.owner, *result)
+    )(q, pages, tables, rows.start, rows.length, rows.position, rows.owner, mask, *result)

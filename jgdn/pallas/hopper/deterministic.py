@@ -15,7 +15,8 @@ from jgdn.pallas.common.tilings import fixed_split
 from jgdn.pallas.hopper import PROCESSORS, tilings
 from jgdn.pallas.hopper.attention_decode import attend_splits
 from jgdn.pallas.hopper.attention_prefill import far_prefill
-from jgdn.pallas.hopper.experts import sorted_experts
+from jgdn.pallas.hopper.experts import experts_needs as usual_experts_needs
+from jgdn.pallas.hopper.experts import is_mixed, sorted_experts
 from jgdn.pallas.hopper.linear import operands
 from jgdn.pallas.hopper.matmul import float32_matmul, gated_matmul, matmul
 from jgdn.pallas.hopper.router import partial_logits
@@ -74,6 +75,10 @@ def attention_decode(q: jax.Array, pages: Pages, tables: jax.Array, rows: Decode
 
 def attention_prefill(q: jax.Array, pages: Pages, tables: jax.Array, rows: PrefillRows, out: jax.Array) -> jax.Array:
     return near_keys.finish_prefill(q, pages, tables, rows, far_prefill(q, pages, tables, rows), out)
+
+
+def experts_needs(a: Activation, moe: Experts, live: jax.Array, *, top_k: int) -> dict[str, bool]:
+    return usual_experts_needs(a, moe, live, top_k=top_k) | {"a shared expert of the others' format": not is_mixed(moe)}
 
 
 def experts(a: Activation, moe: Experts, live: jax.Array, *, top_k: int) -> jax.Array:

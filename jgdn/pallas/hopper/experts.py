@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from jgdn.common.sizes import GROUP
 from jgdn.pallas.activation import Activation
@@ -13,20 +14,25 @@ from jgdn.pallas.common.groups import activation_needs, with_fp8
 from jgdn.pallas.common.prefetch import Prefetch, from_the_start
 from jgdn.pallas.common.registers import TILE, f32
 from jgdn.pallas.hopper import tilings
-from jgdn.pallas.hopper.fused_experts import fused_experts
+from jgdn.pallas.hopper.fused_experts import Format, fused_experts
 from jgdn.pallas.hopper.matmul import gated_matmul, matmul
 from jgdn.pallas.hopper.pipeline import TOKEN_RUN, Operands
 from jgdn.pallas.hopper.router import partial_logits
-from jgdn.pallas.weights import BlockFP8, Dense, Experts
+from jgdn.pallas.weights import BlockFP8, Dense, Experts, Mlp
 
 FEW = 32  # tokens that one tile holds without being sorted
 MANY = 512  # with more, cuBLAS is quicker at the router's matmul
 
 
+def is_mixed(moe: Experts) -> bool:
+    """Whether only the shared expert is dense, as in Qwen4's FP8 release."""
+    return {type(w) for w in moe.routed} == {BlockFP8} and {type(w) for w in moe.shared} == {Dense}
+
+
 def experts_needs(a: Activation, moe: Experts, live: jax.Array, *, top_k: int) -> dict[str, bool]:
     (count, width, inner), formats = moe.routed.down.shape, {type(w) for w in (*moe.routed, *moe.shared)}
     return activation_needs(a) | {
-        "all weights dense or all in block FP8": formats in ({Dense}, {BlockFP8}),
+        "all weights dense or all in block FP8": formats in ({Dense}, {BlockFP8}) or is_mixed(moe),
         f"a multiple of {TILE} experts": count % TILE == 0,
         f"at most {expert_routing.CHOICES - 2} of them a token": top_k <= expert_routing.CHOICES - 2,
         "whole tiles of weights": inner % (GROUP if BlockFP8 in formats else TILE) == 0,
@@ -49,17 +55,30 @@ def experts(a: Activation, moe: Experts, live: jax.Array, *, top_k: int) -> jax.
         first, second, third = (from_the_start(moe.routed.gate_up, turn) for turn in range(3))
         routes = choose(partial_logits(x, moe.router, first), prefetch=second)
         return sorted_experts(a, moe, routes, top_k, third)
-    tokens, (gate_up, down) = _tokens(a, moe), zip(moe.routed, moe.shared, strict=True)
-    routes = choose(partial_logits(x, moe.router), ranked=False)
-    return fused_experts(tokens, gate_up, down, routes, top_k + 1)
+    tokens, routes = _tokens(a, moe), choose(partial_logits(x, moe.router), ranked=False)
+    if not is_mixed(moe):
+        return fused_experts([Format(tokens, *zip(moe.routed, moe.shared, strict=True))], routes, top_k + 1)
+    routed = Format(tokens, *zip(moe.routed, _unread_shared(moe), strict=True))
+    shared = Format(expert_routing.Tokens(x), *((Dense(w.w[None]), w) for w in moe.shared))
+    return fused_experts([routed, shared], routes, top_k + 1)
+
+
+def _unread_shared(moe: Experts) -> Mlp:
+    """A shared expert in the routed ones' format, for kernels that take its shape and give it no tokens."""
+    return jax.tree.map(lambda w: lax.empty(w.shape[1:], w.dtype), moe.routed)
 
 
 def sorted_experts(
     a: Activation, moe: Experts, routes: expert_routing.Routes, top_k: int, prefetch: Prefetch | None = None
 ) -> jax.Array:
     ordered = sort_tokens(a, moe, routes, top_k, prefetch)
+    shared = None
+    if is_mixed(moe):  # it is cuBLAS's
+        gate, up = jnp.split(f32(a.dense() @ moe.shared.gate_up.w.T), 2, axis=1)
+        shared = (jax.nn.silu(gate) * up).astype(a.dtype) @ moe.shared.down.w.T
+        moe = moe._replace(shared=_unread_shared(moe))
     y = sorted_matmuls(ordered, moe, mean_load(a, moe, top_k))
-    return expert_sort.combine(y, ordered.rows, routes.weight)[None]
+    return expert_sort.combine(y, ordered.rows, routes.weight, shared)[None]
 
 
 def mean_load(a: Activation, moe: Experts, top_k: int) -> float:
@@ -71,7 +90,7 @@ def sort_tokens(
     a: Activation, moe: Experts, routes: expert_routing.Routes, top_k: int, prefetch: Prefetch | None = None
 ) -> expert_sort.Sorted:
     tile = tilings.expert_tile(mean_load(a, moe, top_k))
-    return expert_sort.dispatch(_tokens(a, moe), routes, top_k, tile, TOKEN_RUN, prefetch, shared=True)
+    return expert_sort.dispatch(_tokens(a, moe), routes, top_k, tile, TOKEN_RUN, prefetch, shared=not is_mixed(moe))
 
 
 def sorted_matmuls(ordered: expert_sort.Sorted, moe: Experts, load: float) -> jax.Array:

@@ -7,7 +7,7 @@ expert's (`signals`). Shared memory: the ticket, and the ring of `expert_tile`.
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -22,6 +22,23 @@ from jgdn.pallas.hopper.expert_tile import Weights, by_token, gated_hidden, hidd
 from jgdn.pallas.hopper.signals import signal, take_ticket, wait_for
 
 NextUser = Callable[[Any], jax.Array]  # from a place in the routing table on, the first that names the same expert
+
+
+class Format(NamedTuple):
+    """Experts whose weights have one format, and the tokens as those take them."""
+
+    x: Tokens
+    gate_up: Weights
+    down: Weights
+
+
+def _in_its_format(formats: list[Format], hidden: list[Tokens], expert: jax.Array, use: Callable[..., None]) -> None:
+    """Calls `use(format, hidden)`. A second format is the shared expert's."""
+    first, *second = (functools.partial(use, *own) for own in zip(formats, hidden, strict=True))
+    if second:
+        lax.cond(expert < formats[0].down[0].w.shape[0], first, *second)
+    else:
+        first()
 
 
 def _serve_expert(experts: jax.Array, place: jax.Array, serve: Callable[[jax.Array, NextUser], None]) -> None:
@@ -51,14 +68,15 @@ def _write_weighted(
     lax.while_loop(lambda carry: carry[0] < weight.shape[0], one, first)
 
 
-def fused_experts(x: Tokens, gate_up: Weights, down: Weights, routes: Routes, choices: int) -> jax.Array:
+def fused_experts(formats: list[Format], routes: Routes, choices: int) -> jax.Array:
     """The weighted output of each token's each choice: [choices, T, D].
 
     It is one launch, so that the second matmuls' weights are on their way while the last of the first ones end.
     """
-    (tokens, width), jobs = x.values.shape, len(x.values) * choices
-    hidden_type = hidden_type_of(jobs * tokens, down)
-    firsts, seconds = hidden_type.values.shape[1] // TILE, width // GROUP  # an expert's blocks in each matmul
+    tokens, width = formats[0].x.values.shape
+    jobs = tokens * choices
+    hidden_type = [hidden_type_of(jobs * tokens, own.down) for own in formats]
+    firsts, seconds = hidden_type[0].values.shape[1] // TILE, width // GROUP  # an expert's blocks in each matmul
 
     def locate(index: jax.Array, blocks: int) -> tuple[jax.Array, Any, jax.Array]:
         """A block's place in the routing table, that place's hidden rows, and which of its blocks this is."""
@@ -66,8 +84,8 @@ def fused_experts(x: Tokens, gate_up: Weights, down: Weights, routes: Routes, ch
         place = lax.div(job, choices) * CHOICES + lax.rem(job, choices)
         return place, pl.ds(job * tokens, tokens), lax.rem(index, blocks)
 
-    def body(tables: tuple[Any, Any], x: Tokens, matrices: Any, signals: Any, outputs: Any, ticket: Any) -> None:
-        (table, weight), (gate_up, down), (out, hidden) = tables, matrices, outputs
+    def body(tables: tuple[Any, Any], formats: list[Format], signals: Any, outputs: Any, ticket: Any) -> None:
+        (table, weight), (out, hidden) = tables, outputs
         experts = load(table, lane_layout(CHOICES))  # in flight while the ticket is taken
         index = take_ticket(signals, signals.shape[0] - 1, ticket)  # no choice has a token's last column
 
@@ -75,7 +93,10 @@ def fused_experts(x: Tokens, gate_up: Weights, down: Weights, routes: Routes, ch
             place, rows, block = locate(index, firsts)
 
             def serve(expert: jax.Array, _: Any) -> None:
-                gated_hidden(gate_up, expert, block, x, hidden, rows)
+                def up(own: Format, hidden: Tokens) -> None:
+                    gated_hidden(own.gate_up, expert, block, own.x, hidden, rows)
+
+                _in_its_format(formats, hidden, expert, up)
                 signal(signals, place)
 
             _serve_expert(experts, place, serve)
@@ -89,7 +110,11 @@ def fused_experts(x: Tokens, gate_up: Weights, down: Weights, routes: Routes, ch
                 write = functools.partial(
                     _write_weighted, out, pl.ds(row, GROUP), weight, (place, own_weight), next_user
                 )
-                by_token(multiply(down, expert, (row, row + TILE), hidden, rows, wait), write)
+
+                def down(own: Format, hidden: Tokens) -> None:
+                    by_token(multiply(own.down, expert, (row, row + TILE), hidden, rows, wait), write)
+
+                _in_its_format(formats, hidden, expert, down)
 
             _serve_expert(experts, place, serve)
 
@@ -100,4 +125,4 @@ def fused_experts(x: Tokens, gate_up: Weights, down: Weights, routes: Routes, ch
     kernel = launch(
         "expert_matmuls", body, {"block": jobs * (firsts + seconds)}, out_type, [plgpu.SMEM((1,), jnp.int32)]
     )
-    return kernel((table, weight), x, (gate_up, down), jax.new_ref(signals))[0]
+    return kernel((table, weight), formats, jax.new_ref(signals))[0]

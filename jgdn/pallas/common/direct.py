@@ -1,0 +1,66 @@
+"""Matmuls by `mma` whose operands go from global memory straight to registers, 16 bytes at a time.
+
+A thread then has eight neighbouring columns, where `mma` expects pairs that lie apart. Both operands have the inner
+dimension in that same order, so their product is right without a pass through shared memory.
+"""
+
+import itertools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jgdn.jax_internals import from_registers
+from jgdn.pallas.common.mosaic import inline, ir, llvm, mgpu, plgpu
+from jgdn.pallas.common.registers import TILE, WARPS
+
+DEPTH, TOKENS = 32, 8  # the inner dimension, and the rows of a right operand, are multiples of these
+_MMA = "mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {$0,$1,$2,$3}, {$4,$5,$6,$7}, {$8,$9}, {$10,$11,$12,$13};"
+
+
+def left_layout(dimensions: int = 2) -> Any:
+    """For [n * TILE, K], or for one tile that lies in four pieces, [WARPS, 16, K]."""
+    if dimensions == 2:
+        return plgpu.Layout.TILED(plgpu.Tiling(((TILE, DEPTH), (16, DEPTH), (8, DEPTH), (8,))), (-7,), (-3, -2), -1)
+    return plgpu.Layout.TILED(plgpu.Tiling(((WARPS, 16, DEPTH), (8, DEPTH), (8,))), (-6,), (-3, -2), -1)
+
+
+def right_layout() -> Any:
+    """For [N, K]. Every warp has all of it."""
+    return plgpu.Layout.TILED(plgpu.Tiling(((TOKENS, DEPTH), (8,))), (plgpu.Replicated(WARPS),), (-3, -2), -1)
+
+
+def times_transposed(a: jax.Array, b: jax.Array) -> jax.Array:
+    """a bᵀ, as float32 in `Layout.WGMMA`, for bfloat16 operands in the layouts above."""
+    shape, steps = (a.size // b.shape[1], len(b)), b.shape[1] // DEPTH
+
+    def emit(_: Any, a: Any, b: Any) -> Any:
+        word, number, layout = ir.IntegerType.get_signless(32), ir.F32Type.get(), plgpu.Layout.WGMMA.to_mgpu()
+
+        def pairs(register: Any) -> list[Any]:
+            words = mgpu.utils.bitcast(register, ir.VectorType.get((4,), word))
+            return [llvm.extractelement(words, mgpu.c(i, word)) for i in range(4)]
+
+        # A thread has two rows of each tile of `a`, 8 apart, and one of each tile of `b`.
+        left, right = a.registers.reshape(-1, steps, 2), b.registers.reshape(-1, steps)
+        result = np.empty((len(left), len(right), 2), object)
+        for m, n in itertools.product(range(len(left)), range(len(right))):
+            sums = [mgpu.c(0, number)] * 4
+            for k in range(steps):
+                upper, lower, other = map(pairs, (*left[m, k], right[n, k]))
+                for i in (0, 2):
+                    operands = upper[i], lower[i], upper[i + 1], lower[i + 1], other[i], other[i + 1], *sums
+                    sums = mgpu.utils.inline_ptx(_MMA, *operands, result_types=[number] * 4, convergent=True)
+            for half in range(2):
+                vector = llvm.mlir_undef(ir.VectorType.get((2,), number))
+                for i in range(2):
+                    vector = llvm.insertelement(vector, sums[2 * half + i], mgpu.c(i, word))
+                result[m, n, half] = vector
+        return from_registers(result.reshape(layout.registers_shape(shape)), layout)
+
+    def meaning(a: jax.Array, b: jax.Array) -> jax.Array:
+        return a.reshape(shape[0], -1).astype(jnp.float32) @ b.astype(jnp.float32).T
+
+    result = plgpu.ShapeDtypeStruct(shape, jnp.float32, layout=plgpu.Layout.WGMMA)
+    return inline(emit, meaning, left_layout(a.ndim), right_layout(), result=result)(a, b)

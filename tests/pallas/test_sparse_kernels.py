@@ -1,0 +1,139 @@
+"""The kernels of sparse attention: the index's write, the choice of groups, and attention over those."""
+
+from functools import partial
+from unittest import mock
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from jgdn.common.sizes import BLOCK
+from jgdn.pallas.attention import attention_prefill
+from jgdn.pallas.common import attend_groups as attending
+from jgdn.pallas.common import choose_groups as choosing
+from jgdn.pallas.common import direct
+from jgdn.pallas.common.indexed import thread_runs
+from jgdn.pallas.common.mosaic import plgpu
+from jgdn.pallas.hopper import attend_groups as hopper
+from jgdn.pallas.index import choose_groups, first_sparse_position, index_write
+from jgdn.pallas.noise import Noise
+from jgdn.pallas.pages import IndexedPages, Pages
+from jgdn.pallas.recent import Places
+from jgdn.pallas.rows import DecodeRows, Row, prefill_rows
+from jgdn.pallas.sparse_attention import attend_groups
+from tests.pallas.conftest import SECOND, as_second, needs_mosaic, portable, relative_error, run_kernel, start_up_error
+
+pytestmark = needs_mosaic
+array = partial(jax.ShapeDtypeStruct, dtype=jnp.bfloat16)
+
+
+def test_the_index_is_written_as_the_start_up_check_expects():
+    pages = IndexedPages(None, SECOND, array((2, 9, 16, 128)), array((2, 9, 74, 192)))
+    norm, angles = array((128,), dtype=jnp.float32), array((8, 32))
+    assert (
+        start_up_error(index_write, array((8, 3 * 128)), (norm, norm), angles, angles, None, None, pages, eps=1e-6)
+        < 5e-3
+    )
+
+
+def test_a_chunk_longer_than_the_ring_reads_it_before_it_overwrites_it():
+    noise, token = Noise(), jnp.arange(16)
+    places = Places(token + 7, 0 * token, token, 15 - token, 0 * token - 1)
+    ring = noise((2, 1, 6, 192)).astype(jnp.float32)
+    pages, norm = IndexedPages(None, SECOND, jnp.zeros((2, 1, 16, 128), jnp.bfloat16), ring), jnp.zeros(128)
+    arguments = noise((16, 256)), (norm, norm), *noise((2, 16, 32), jnp.float32), places.position, places, pages
+    got = run_kernel(portable(index_write.candidates[1].run, eps=1e-6), *arguments)[1]
+    want = index_write.reference(*arguments, eps=1e-6)[1]
+    assert relative_error(got.index, want.index) < 5e-3
+    np.testing.assert_array_equal(got.recent, want.recent)
+
+
+@pytest.mark.parametrize("values", ["tied", "close", "zero"])
+def test_the_choice_is_exact(monkeypatch, values):
+    """A decode row of two runs with several steps of every pass, and a prompt that crosses the budget, in two turns.
+    Scores are exact in float32, and groups that are not complete hold NaN."""
+    monkeypatch.setattr(choosing, "SCORE_BYTES", 12 * 8 * 8192 * 4)
+    monkeypatch.setattr(choosing, "BLOCKS", 24)
+    monkeypatch.setattr(choosing, "KEYS", 128 if jax.default_backend() == "gpu" else 1024)
+    rng, count, first = np.random.default_rng(0), 128, first_sparse_position(128, 4)
+    lengths, most = (4 * 4100 + 2, first + 3), {"tied": 1, "close": 120, "zero": 0}[values]
+    queries, keys = (rng.integers(-most, most + 1, shape).astype("f") for shape in [(2 * BLOCK, 2, 32), (2, 4160, 32)])
+    tables, pool = rng.permutation(520).reshape(2, -1).astype("i"), np.empty((520, 16, 32), "f")
+    for own, table, length in zip(keys, tables, lengths, strict=True):
+        pool[table] = np.where(np.arange(4160)[:, None] < length // 4, own, np.nan).reshape(-1, 16, 32)
+    none, width = jnp.zeros(2, jnp.int32), 9 if values == "tied" else 2
+    decode = DecodeRows(jnp.array([0, -1]), none + lengths[0] - width, none + width, none, none, 9)
+    prefill = prefill_rows(2, [Row(0, 0, -1, -1), Row(block=1, length=12, source=1, slot=1, position=first - 9)])[0]
+    pages = IndexedPages(None, SECOND, jnp.array(as_second(pool), jnp.bfloat16))
+    arguments = jnp.array(queries, jnp.bfloat16), pages, tables, decode, prefill
+    chosen = run_kernel(partial(choose_groups.candidates[0].run, count=count), *arguments)
+
+    sparse = [(0, i, lengths[0] - width + i) for i in range(width)] + [(1, BLOCK + 9 + i, first + i) for i in range(3)]
+    for row, token, position in sparse:
+        scores = np.maximum(queries[token] @ keys[row, : (position + 1) // 4].T, 0).sum(axis=0)
+        assert chosen[token].tolist() == sorted(np.argsort(-scores, kind="stable")[:count])
+
+
+@pytest.mark.parametrize(
+    ("kernel", "kv_heads", "group", "dtype"),
+    [(attending.attend_groups, 2, 2, jnp.bfloat16), (attending.attend_groups_unsplit, 1, 12, jnp.uint8)],
+    ids=["split", "unsplit on FP8 pages"],
+)
+def test_attention_matches_the_reference_and_leaves_other_tokens_alone(kernel, kv_heads, group, dtype):
+    """The pages hold NaN past each row's end. Without an unfinished group, the last split has no keys."""
+    q, pages = array((10, kv_heads * group * 256)), Pages(array((2, 9, 2, kv_heads, BLOCK, 256), dtype=dtype))
+    arguments = attend_groups.example(Noise(), q, pages, None, None, None, array((10, 16)), q, None).arguments
+    got, want = run_kernel(partial(kernel, group_size=4), *arguments), attend_groups.reference(*arguments, group_size=4)
+    position, before = np.asarray(arguments[4]), np.asarray(arguments[6])
+    assert set(position[position >= 0] % 4) == {0, 1, 2, 3} and (position < 0).any()
+    assert max(map(relative_error, got, want)) < 1e-2
+    np.testing.assert_array_equal(got[position < 0], before[position < 0])
+
+
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, pytest.param(jnp.uint8, marks=pytest.mark.slow)])
+def test_on_hopper_the_start_of_a_prompt_is_masked_and_the_rest_gathered(monkeypatch, dtype):
+    """One prompt crosses the budget within a block. The other lies beyond what is masked."""
+    monkeypatch.setattr(hopper, "MASKED_BUDGETS", 2)
+    noise, rng, count, size, starts = Noise(), np.random.default_rng(0), 128, 2, (250, 510)
+    pages, tables = Pages(array((2, 9, 2, 1, BLOCK, 256), dtype=dtype)).example(noise, (starts[0] + 40, starts[1] + 3))
+    rows, owned = prefill_rows(2, [Row(0, 40, 0, 0, starts[0]), Row(1, 3, 1, 1, starts[1])])
+    row, q = np.repeat(np.int32([0, 1]), BLOCK), noise((2 * BLOCK, 2 * 256), size=2)
+    position = np.concatenate([start + np.arange(BLOCK, dtype="i") for start in starts])
+    chosen = np.int32([rng.permutation(max((own + 1) // size, count))[:count] for own in position])
+    position = np.where(owned & (position >= first_sparse_position(count, size)), position, -1)
+    arguments = q, pages, tables, row, position, chosen, attention_prefill.reference(q, pages, tables, rows, q), rows
+
+    def without_gathering(*arguments):
+        with mock.patch.object(attending, "attend_groups", lambda *own, **_: (own[6], own[4])):
+            return hopper.attend_groups(*arguments, group_size=size)
+
+    got, left = run_kernel(without_gathering, *arguments)
+    assert max(map(relative_error, got[:40], attend_groups.reference(*arguments, group_size=size)[:40])) < 1e-2
+    assert position[0] < 0 <= position[39] and left[left >= 0].tolist() == [510, 511, 512]
+
+
+def held(x, layout):
+    """[warp, lane, value]: what each thread has of an array, in the order of its registers."""
+    layout = layout.to_mgpu()
+    tiled = np.lib.stride_tricks.as_strided(x, layout.tiling.tile_shape(x.shape), layout.tiling.tile_strides(x.strides))
+    threads = [axis for axis in (*layout.warp_dims, *layout.lane_dims) if isinstance(axis, int)]
+    warps = 4 if isinstance(layout.warp_dims[0], int) else 1
+    return np.moveaxis(tiled, threads, range(len(threads))).reshape(warps, 32, -1)
+
+
+@pytest.mark.parametrize("shape", [(128, 64), (4, 16, 64)])
+def test_direct_operands_lie_where_the_inline_code_takes_them(shape):
+    """The interpreter takes that on trust. By PTX's `mma`, lane 4 g + t has the rows g and g + 8 of the left operand
+    and the row g of the right, the same columns of each, and the columns 2 t and 2 t + 1 of the result."""
+    rng = np.random.default_rng(0)
+    a, b = rng.integers(-9, 9, shape), rng.integers(-9, 9, (16, 64))
+    left = held(a, direct.left_layout(a.ndim)).reshape(4, 8, 4, -1, 2, 2, 8)
+    right = held(b, direct.right_layout()).reshape(8, 4, 2, 2, 8)
+    result = np.einsum("wgtmkhi,ctnki->wgcmnh", left, right).reshape(4, 8, 4, 2, -1, 2, 2)
+    want = held(a.reshape(-1, 64) @ b.T, plgpu.Layout.WGMMA)
+    np.testing.assert_array_equal(np.moveaxis(result, 3, -1).reshape(want.shape), want)
+
+
+def test_a_prefix_sums_threads_have_neighbouring_runs():
+    np.testing.assert_array_equal(held(np.arange(2048), thread_runs(16)).ravel(), np.arange(2048))
