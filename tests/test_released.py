@@ -31,7 +31,7 @@ FLAGS = {
 def test_the_python_names():
     options = {"dtype": "float32", "max_num_seqs": 1, "max_model_len": 2048, "warmup": False}
     with jgdn.Engine(model="demo", **options) as engine:
-        assert (engine.backend, engine.max_model_len, engine.num_speculative_tokens) == ("xla", 2048, 29)
+        assert (engine.backend, engine.max_model_len, engine.num_speculative_tokens) == ("xla", 2048, 19)
         (out,) = engine.generate(prompts=["import os"], **SAMPLING)
         tokens = list(engine.stream(prompt="import os", **SAMPLING))
         with pytest.raises(jgdn.RequestError) as refusal:

@@ -4,7 +4,7 @@ BLOCK = 64  # tokens in one tile of the tensor cores, one chunk of the delta rul
 GROUP = 128  # the side of a block of FP8 weights, and the columns of an FP8 activation that share a scale
 FP8_MAX = 448.0  # e4m3's largest value
 MAX_ACCEPTED = 16  # tokens that a request gains in a step, and the most that are pending beside its recurrent state
-MAX_WIDTH = 30  # tokens in a decode row: a tree has a bit for each in an int32
+MAX_WIDTH = 20  # tokens in a decode row. With more, the delta rule's kernel spills its registers
 GIB = 2**30
 
 

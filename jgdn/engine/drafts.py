@@ -46,7 +46,7 @@ RATES = {
 }
 OTHER_RATES = Rates(1e12, 9e13, 9e13)  # only their ratio matters much, and most cards are near it
 LAYER_SECONDS, PASS_SECONDS = 15e-6, 100e-6  # that kernels spend starting and ending
-BEAM_SECONDS, NODE_SECONDS = 30e-6, 0.1e-6  # a tree's extra cost: for each pass, and for each node in each layer
+BEAM_SECONDS, NODE_SECONDS = 50e-6, 0.3e-6  # a tree's extra cost: for each pass, and for each node in each layer
 HOST_SECONDS = 3e-3  # for each step, where there is no multi-step decoding
 
 

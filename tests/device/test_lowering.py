@@ -20,7 +20,7 @@ slow = pytest.mark.slow
 SHAPES = {name: replace(shape, layer_types=shape.layer_types[:4]) for name, shape in published.SHAPES.items()}
 QWEN4 = SHAPES.pop("Qwen4-35B-A3B")
 DECODE, MIXED = Bucket(72, 8, False, 9), Bucket(2048, 32, True, 9)
-TREE = Bucket(32, 1, False, 30, 7)
+TREE = Bucket(24, 1, False, 20, 7)
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,7 @@ def gpu():
 @pytest.fixture
 def deep_drafts(monkeypatch):
     """A model of four layers would get few drafts. This gives it the whole 27B's: a tree for one or two requests."""
-    monkeypatch.setattr(StepCost, "best", lambda _, rows, trees: decode_bucket(rows, *((30, 7) if rows <= 2 else (9,))))
+    monkeypatch.setattr(StepCost, "best", lambda _, rows, trees: decode_bucket(rows, *((20, 7) if rows <= 2 else (9,))))
 
 
 @pytest.fixture

@@ -14,7 +14,7 @@ from tests.engine.same_bits import ALONE, HOT, cases_alone, differing, differing
 pytestmark = pytest.mark.usefixtures("gpu")
 OPTIONS = {"load_format": "dummy", "kernels": "pallas", "num_gpu_blocks_override": 128, "warmup": False}
 CROWDED = {"max_num_seqs": 8, "num_scheduler_steps": 3}
-DRAFTS = [[3, 3, 0], [5, 8, 3]]  # by the number of requests. One or two get a tree, and four get 8
+DRAFTS = [[1, 1, 0], [5, 8, 3]]  # by the number of requests. Two get a tree, and up to four get 8
 
 
 def shorten(monkeypatch, shape):
@@ -36,7 +36,7 @@ def test_no_bit_depends_on_the_traffic(monkeypatch, deep_drafts, shape, weights,
             assert not differing(engine, cases)
         assert not differing_when_scored(engine, cases)
         assert engine.backend == "pallas"
-    assert {call.args[0].width - 1 for call in tables.call_args_list} == {29, 0, 8, 3}
+    assert {call.args[0].width - 1 for call in tables.call_args_list} == {19, 0, 8, 3}
 
 
 def test_without_the_option_some_do(monkeypatch, deep_drafts):

@@ -51,7 +51,7 @@ def calls():
         chosen.setdefault((op, on_fp8), (op, abstract, constants))
         return op.reference(*arguments, **constants)
 
-    note.card, bucket = RTX_3090, Bucket(2048, 2, True, 30, 7)
+    note.card, bucket = RTX_3090, Bucket(2048, 2, True, 20, 7)
     for shape, fp8_pages in [("27B", False), ("35B-A3B", True)]:
         config = dataclasses.replace(SHAPES[shape], layer_types=interleave_layers(2, 2))
         programs = abstract_programs(config, [bucket], quantization="int4", fp8_pages=fp8_pages)

@@ -151,7 +151,7 @@ def through_a_tree(width):
     ]
 
 
-@pytest.mark.parametrize("width", [10, 30])
+@pytest.mark.parametrize("width", [10, 20])
 def test_reference_follows_the_definition_along_each_path_of_a_tree(width):
     play(reference, (2, 6), np.float32, width, through_a_tree(width), 1e-5, head=16, tree=True)
 
@@ -191,10 +191,10 @@ def test_portable_kernel_follows_the_definition(width, script):
 
 
 @needs_mosaic
-@pytest.mark.parametrize(("width", "is_portable"), [(30, False), (10, False), (20, True)])
+@pytest.mark.parametrize(("width", "is_portable"), [(20, False), (10, False), (20, True)])
 def test_kernels_follow_the_definition_along_each_path_of_a_tree(width, is_portable):
     run = kernel_runner(portable(portable_kernel, eps=EPS, fp8=False)) if is_portable else kernel(True)
-    play(run, (1, 2 if width < 30 else 1), jnp.bfloat16, width, through_a_tree(width), 1e-2, tree=True)
+    play(run, (1, 2 if width < 20 else 1), jnp.bfloat16, width, through_a_tree(width), 1e-2, tree=True)
 
 
 def arguments(heads, width, **shape):
@@ -219,7 +219,7 @@ def test_kernel_lowers_in_place(heads, width):
 
 
 @pytest.mark.parametrize(
-    ("width", "shape", "need"), [(9, {"head": 64}, "heads"), (33, {}, "tokens a row"), (9, {"dtype": "f"}, "bfloat16")]
+    ("width", "shape", "need"), [(9, {"head": 64}, "heads"), (21, {}, "tokens a row"), (9, {"dtype": "f"}, "bfloat16")]
 )
 def test_kernel_refuses_what_it_cannot_serve(width, shape, need):
     assert need in unmet(delta_decode, *arguments((1, 2), width, **shape))
