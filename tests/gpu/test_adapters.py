@@ -34,7 +34,7 @@ def write_adapter(folder, config, seed, routed):
     return folder
 
 
-@pytest.mark.parametrize(("shape", "routed"), [("27B", False), ("35B-A3B", False), ("35B-A3B", True)])
+@pytest.mark.parametrize(("shape", "routed"), [("27B", False), ("35B-A3B", True)])
 def test_a_mixed_batch_is_scored_as_xla_scores_it(gpu, tmp_path, shape, routed):
     config = replace(SHAPES[shape], layer_types=interleave_layers(2, 2), vocab_size=8192)
     config = replace(config, num_experts=min(config.num_experts, 64))

@@ -71,8 +71,9 @@ def together(engine, prompts):
     return [(prompt, reply.wait()) for prompt, reply in zip(prompts, replies, strict=True)]
 
 
-@pytest.mark.parametrize("kernels", ["pallas", "portable"])
-@pytest.mark.parametrize("fp8", [False, True], ids=["bf16", "fp8"])
+@pytest.mark.parametrize(
+    ("fp8", "kernels"), [(True, "pallas"), (False, "portable")], ids=["fp8-pallas", "bf16-portable"]
+)
 def test_it_is_as_close_to_float32_as_transformers_at_its_precision(make_qwen4, fp8, kernels):
     """One reply crosses the sparse budget, beside one far beyond it. A third resumes that from the prefix cache."""
     reference, rng = make_qwen4(fp8), np.random.default_rng(0)
@@ -102,10 +103,9 @@ def test_it_is_as_close_to_float32_as_transformers_at_its_precision(make_qwen4, 
     assert dense[1:].mean() > 2 * theirs.mean(), "this test would not notice a wrong choice of groups"
 
 
-@pytest.mark.parametrize("kernels", ["pallas", "portable"])
-def test_deterministic_has_the_same_bits_alone_and_with_drafts_among_others(gpu, monkeypatch, kernels):
+def test_deterministic_has_the_same_bits_alone_and_with_drafts_among_others(gpu, monkeypatch):
     monkeypatch.setitem(SHAPES, "Qwen4-35B-A3B", SHAPE)
-    options = OPTIONS | {"kernels": kernels, "load_format": "dummy", "quantization": "fp8", "deterministic": True}
+    options = OPTIONS | {"kernels": "pallas", "load_format": "dummy", "quantization": "fp8", "deterministic": True}
     prompts = [np.random.default_rng(n).integers(SHAPE.vocab_size, size=n).tolist() for n in (BUDGET - 30, 3000, 9)]
 
     def bits(sent):

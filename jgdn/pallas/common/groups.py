@@ -29,7 +29,7 @@ def activation_needs(x: Any) -> dict[str, bool]:
     }
 
 
-def activation_type(tokens: int, width: int, *, values: bool, fp8: bool) -> Activation:
+def activation_type(tokens: int, width: int, *, values: bool, fp8: int) -> Activation:
     return Activation(
         jax.ShapeDtypeStruct((tokens, width), jnp.bfloat16) if values else None,
         jax.ShapeDtypeStruct((tokens, width), FP8) if fp8 else None,
