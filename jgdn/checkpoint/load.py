@@ -2,7 +2,7 @@
 
 import os
 from dataclasses import replace
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -21,6 +21,8 @@ from jgdn.model.config import FP8_BLOCK
 from jgdn.model.parameter import ROWS, Kind, Parameter, Params, Section, is_fp8
 from jgdn.model.transformer import Transformer
 from jgdn.pallas.grouped import Scheme
+from jgdn.pallas.kernels import REFERENCES
+from jgdn.pallas.training import training_kernels
 
 FSDP = "fsdp"  # the mesh axis that parameters are sharded over
 
@@ -32,6 +34,7 @@ def load(
     param_dtype: DTypeLike = "auto",
     quantization: str | None = None,
     mesh: Mesh | None = None,
+    kernels: Literal["auto", "xla"] = "auto",
 ) -> tuple[Transformer, Params]:
     """The Flax module and the parameters of "demo", a folder or a hub id.
 
@@ -39,7 +42,10 @@ def load(
     `auto` is `dtype` if one is given, and else float32, since bfloat16 would lose an optimiser's small updates.
     Quantised weights are dequantised, unless `quantization` is "auto" to keep them or "fp8" or "int4" to round them.
     The large matrices are sharded over the `mesh`'s axis "fsdp", and copied along its other axes.
+    On a GPU the mixers and their gradients run on the Pallas kernels, unless `kernels` is "xla".
     """
+    if kernels not in ("auto", "xla"):
+        raise ValueError(f"kernels must be auto or xla, not {kernels!r}")
     param_dtype = float_type("param_dtype", param_dtype, float_type("dtype", dtype, jnp.float32))
     dtype = float_type("dtype", dtype, jnp.float32 if jax.default_backend() == "cpu" else jnp.bfloat16)
     if mesh is not None and mesh.is_multi_process:
@@ -54,7 +60,9 @@ def load(
             tower.config,
             tower.load(param_dtype, None if mesh is None else NamedSharding(mesh, P())),
         )
-    return model_class(config)(config, dtype, param_dtype=param_dtype), params
+    device = jax.tree.leaves(params)[0].addressable_shards[0].device
+    chosen = REFERENCES if kernels == "xla" else training_kernels(device, dtype)
+    return model_class(config)(config, dtype, chosen, param_dtype=param_dtype), params
 
 
 def float_type(name: str, given: DTypeLike, auto: DTypeLike) -> np.dtype:

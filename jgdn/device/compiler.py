@@ -19,23 +19,10 @@ from jgdn.pallas import reuse
 from jgdn.pallas.cards import Card
 from jgdn.pallas.kernels import KernelCall, Kernels
 from jgdn.pallas.op import Candidate
+from jgdn.pallas.xla import GPU_OPTIONS
 
 log = logging.getLogger("jgdn")
 
-GPU_OPTIONS: dict[str, Any] = {
-    # cuBLAS is as fast at these shapes, and tuning Triton's matmuls takes minutes.
-    "xla_gpu_enable_triton_gemm": False,
-    # What is left to XLA is small. Timing its variants would slow the start and take memory while the weights load.
-    "xla_gpu_autotune_level": 0,
-    # Capture the whole step as one CUDA graph, however few kernels stand between two library calls.
-    "xla_gpu_graph_min_graph_size": 1,
-    # Merged matmuls concatenate their operands, and XLA has miscompiled that for grouped heads.
-    "xla_gpu_dot_merger_threshold_mb": 0,
-    # It would hand a kernel a slice of the step's table where it lies, which is not aligned as Mosaic GPU needs.
-    "xla_gpu_enable_dynamic_slice_fusion": False,
-    # This pass counts a pool that is updated in place several times over, and warns that it cannot fit.
-    "xla_disable_hlo_passes": "rematerialization",
-}
 _CAPTURED = "xla_gpu_enable_command_buffer"
 
 
@@ -158,14 +145,8 @@ class Compiler:
             return self._checks[key]
 
     def _check(self, choice: KernelCall) -> None:
-        """A kernel fails by a wrong result, or by a refusal of the compiler or the device. Other errors are bugs."""
-        try:
-            if (error := self._measure(choice)) < choice.op.tolerance:
-                return
-            cause = f"its result is off by {error:.2g} of the reference's"
-        except (reuse.Refused, jax.errors.JaxRuntimeError) as refusal:
-            cause = str(refusal)
-        self._failed.setdefault(choice.candidate, f"{choice.candidate.name} failed its check: {cause}")
+        if fault := choice.fault(self._measure):
+            self._failed.setdefault(choice.candidate, fault)
 
     def _measure(self, choice: KernelCall) -> float:
         whole = NamedSharding(self._mesh, P())

@@ -17,13 +17,13 @@ from jgdn.model.part import Members
 from jgdn.model.sharding import AXIS
 from jgdn.pallas.activation import Activation
 from jgdn.pallas.attention import attention_decode, attention_prefill
+from jgdn.pallas.attention_sequences import attention_sequences
 from jgdn.pallas.kv_write import kv_write, rotated_heads
 from jgdn.pallas.linear import linear, output_projection
 from jgdn.pallas.move_lines import move_lines
 from jgdn.pallas.norm import gated_output
 from jgdn.pallas.pages import Pages
 from jgdn.pallas.rows import DecodeRows
-from jgdn.pallas.sequences import attention_sequences
 
 Passes = tuple[tuple[jax.Array, jax.Array], ...]  # keys and values [B, length, H, d] of each pass over the sequences
 

@@ -20,15 +20,16 @@ from jgdn.model.part import Members
 from jgdn.model.sharding import AXIS
 from jgdn.pallas.activation import Activation
 from jgdn.pallas.conv_prefill import conv_prefill
+from jgdn.pallas.conv_sequences import conv_sequences
 from jgdn.pallas.delta_chunk import delta_chunk
 from jgdn.pallas.delta_decode import delta_decode
+from jgdn.pallas.delta_sequences import delta_sequences
 from jgdn.pallas.delta_state import HISTORY, DeltaState, DeltaWeights, pending_capacity
 from jgdn.pallas.kernels import REFERENCES
 from jgdn.pallas.linear import delta_projection, output_projection
 from jgdn.pallas.move_lines import move_lines
 from jgdn.pallas.norm import gate_heads, gated_norm
 from jgdn.pallas.rows import DecodeRows
-from jgdn.pallas.sequences import conv_sequences, delta_sequences
 from jgdn.pallas.weights import typed
 
 BY_CHANNEL, BY_HEAD = P(None, None, None, AXIS), P(None, None, AXIS)
@@ -92,7 +93,7 @@ class GatedDeltaNet(Mixer):
     def _forward(self, qkvz: jax.Array, ba: jax.Array, batch: Sequences) -> jax.Array:
         """The convolution and the delta rule over whole sequences: their output [T, Hv V], before the gate."""
         c, position = self.config, batch.position
-        qkv = self.run(conv_sequences, batch.unflatten(qkvz[:, : c.conv_channels]), self.conv, position)
+        qkv = self.run(conv_sequences, batch.unflatten(qkvz), self.conv, position)
         o = self.run(delta_sequences, qkv, batch.unflatten(ba), self.small, position, key_dim=c.linear_key_head_dim)
         return o.reshape(len(qkvz), -1)
 

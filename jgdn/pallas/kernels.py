@@ -1,6 +1,7 @@
 """Chooses what runs each op while a program is traced, and notes what it chose."""
 
 from collections.abc import Callable, Hashable, Mapping
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -8,6 +9,7 @@ import jax.numpy as jnp
 
 from jgdn.pallas import portable
 from jgdn.pallas.cards import Card
+from jgdn.pallas.gradients import differentiable
 from jgdn.pallas.op import Candidate, Op
 from jgdn.pallas.reuse import Refused, lowered_once
 
@@ -23,6 +25,16 @@ class KernelCall(NamedTuple):
 
     def error(self, seed: Any = 0) -> jax.Array:
         return self.op.error(self.kernel, *self.arguments, seed=seed, **self.constants)
+
+    def fault(self, measure: Callable[["KernelCall"], float]) -> str | None:
+        """A kernel fails by a wrong result, or by a refusal of the compiler or the device. Other errors are bugs."""
+        try:
+            if (error := measure(self)) < self.op.tolerance:
+                return None
+            cause = f"its result is off by {error:.2g} of the reference's"
+        except (Refused, jax.errors.JaxRuntimeError) as refusal:
+            cause = str(refusal)
+        return f"{self.candidate.name} failed its check: {cause}"
 
 
 class Kernels:
@@ -62,7 +74,10 @@ class Kernels:
 
     def _run(self, op: Op, candidate: Candidate, arguments: Any, constants: dict[str, Any]) -> Any:
         assert self.card is not None
-        kernel = lowered_once(candidate.run, self.card.processors if candidate.is_portable else None)
+        lowered = partial(lowered_once, processors=self.card.processors if candidate.is_portable else None)
+        kernel = lowered(candidate.run)
+        if candidate.gradient:
+            kernel = differentiable(kernel, *map(lowered, candidate.gradient))
         outputs = kernel(*arguments, **constants)
         abstract = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), arguments)
         variant = op.variant(*abstract) if op.variant else repr(abstract)

@@ -10,9 +10,17 @@ import jax.numpy as jnp
 from jgdn.pallas import hopper, portable
 from jgdn.pallas.activation import Activation
 from jgdn.pallas.cards import Card
+from jgdn.pallas.gradients import with_gradients
 from jgdn.pallas.noise import Noise
 
 ROUNDED = 6e-2  # the tolerance where activations pass through FP8: each rounding costs about 2.7%
+
+
+class Gradient(NamedTuple):
+    """A kernel's two passes, as `jax.custom_vjp` has them. Each also takes the call's constants."""
+
+    forward: Callable[..., Any]  # (*arguments) -> the output, and what it keeps for `backward`
+    backward: Callable[..., Any]  # (what was kept, the output's gradient, *arguments) -> theirs, or None for zeros
 
 
 @dataclass(frozen=True)
@@ -20,6 +28,7 @@ class Candidate:
     run: Callable[..., Any]  # has the reference's signature
     cards: tuple[str, ...]  # the compute capabilities that it runs on
     needs: Callable[..., dict[str, bool]]  # for a call: each thing that it needs, and whether the call has it
+    gradient: Gradient | None = None
 
     @property
     def is_portable(self) -> bool:
@@ -36,9 +45,11 @@ class Candidate:
         return [need for need, met in self.needs(*arguments, **constants).items() if not met]
 
 
-def on_every_card(run: Callable[..., Any], needs: Callable[..., dict[str, bool]]) -> tuple[Candidate, Candidate]:
+def on_every_card(
+    run: Callable[..., Any], needs: Callable[..., dict[str, bool]], gradient: Gradient | None = None
+) -> tuple[Candidate, Candidate]:
     """One kernel, lowered for Hopper and as a portable one. It can tell which by `cards.is_portable`."""
-    return Candidate(run, hopper.CARDS, needs), Candidate(run, portable.CARDS, needs)
+    return Candidate(run, hopper.CARDS, needs, gradient), Candidate(run, portable.CARDS, needs, gradient)
 
 
 def on_xla(reference: Callable[..., Any]) -> tuple[Candidate]:
@@ -77,11 +88,18 @@ class Op:
     # Calls that agree in this share one check. By default they must agree in every shape.
     variant: Callable[..., Hashable] | None = None
 
+    @property
+    def has_backward_kernel(self) -> bool:
+        return any(candidate.gradient for candidate in self.candidates)
+
     def error(self, run: Callable[..., Any], *abstract: Any, seed: Any = 0, **constants: Any) -> jax.Array:
-        """The worst relative error among the outputs of `run` on an example."""
+        """The worst relative error among the outputs of `run` on an example, and its gradients if it has a kernel."""
+        reference = self.reference
+        if self.has_backward_kernel:
+            reference, run = with_gradients(reference, seed + 1), with_gradients(run, seed + 1)
         arguments, defined = self.example(Noise(seed), *abstract)
         arguments = jax.lax.optimization_barrier(arguments)  # or XLA would make the noise again wherever it is read
-        want = defined(_widened(self.reference(*arguments, **constants)))
+        want = defined(_widened(reference(*arguments, **constants)))
         # The reference goes first: a kernel may read weights without waiting for whatever has just made them.
         arguments, want = jax.lax.optimization_barrier((arguments, want))
         got = defined(_widened(run(*arguments, **constants)))

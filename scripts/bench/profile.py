@@ -11,8 +11,8 @@ from pathlib import Path
 
 import jax
 
-from jgdn.device.compiler import GPU_OPTIONS
 from jgdn.engine.engine import Engine
+from jgdn.pallas.xla import GPU_OPTIONS
 from scripts.bench import Row
 
 # By default XLA gives up its graphs under a profiler, which would time another engine than the one that users run.

@@ -14,8 +14,7 @@ state off by a fifth. In P and M the cancelling is already done, so those are sa
 """
 
 import math
-from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -24,6 +23,7 @@ from jax import Array, lax
 from jgdn.common.sizes import BLOCK
 from jgdn.pallas.cards import H100
 from jgdn.pallas.common import launching
+from jgdn.pallas.common.instructions import Instructions
 from jgdn.pallas.common.launching import compiler_params
 from jgdn.pallas.common.mosaic import pl, plgpu
 from jgdn.pallas.common.registers import swizzled
@@ -43,6 +43,13 @@ class Factors(NamedTuple):
     to_output: Any  # bf16[T / BLOCK, Hv, BLOCK, BLOCK]  P
     to_state: Any  # bf16[T / BLOCK, Hv, BLOCK, K]  M
     scales: Any  # f32[T / BLOCK, Hv, 3, BLOCK]  d/|k|, d/(|q|·√K) and d: the scan multiplies q and k as they are stored
+
+
+class Solution(NamedTuple):
+    """What the gradient needs beside the factors."""
+
+    inverse: Any  # f16[T / BLOCK, Hv, BLOCK, BLOCK]  Z
+    log_decay: Any  # f32[T / BLOCK, Hv, BLOCK]  log₂ d
 
 
 def index(axis: int, shape: tuple[int, ...] = SQUARE) -> Array:
@@ -100,21 +107,6 @@ def _band(first: Array, width: Array | int) -> Array:
     return jnp.clip(reach.astype(jnp.float16) - distance, 0.0, 1.0)
 
 
-class Instructions(Protocol):
-    """The steps that differ between Hopper and other cards."""
-
-    def publish(self) -> None:
-        """Lets the tensor cores read what was just put in shared memory."""
-
-    def fetch(self, source: Any, target: Any, loaded: Any) -> None: ...
-    def wait(self, loaded: Any) -> None: ...
-    def send(self, source: Any, target: Any) -> None: ...
-    def wait_until_sent(self, *, only_read: bool) -> None: ...
-    def times(self, a: Any, b: Any, *, a_transposed: bool = False, b_transposed: bool = False) -> Array: ...
-    def merged(self, z: Array, corners: Callable[[], Array], gram: Any, inverse: Any) -> Array:
-        """z + (corners ∘ (z gram)) z, with z left in `inverse`."""
-
-
 def _invert(use: Instructions, beta: Array, gram: Any, inverse: Any) -> None:
     """Leaves Z in `inverse`, given β and `gram` = −tril(K Kᵀ, −1).
 
@@ -133,6 +125,21 @@ def _invert(use: Instructions, beta: Array, gram: Any, inverse: Any) -> None:
 
 
 def delta_factors(qkv: Array, ba: Array, A_log: Array, dt_bias: Array, rows: PrefillRows, use: Instructions) -> Factors:
+    return Factors(*_launch(qkv, ba, A_log, dt_bias, rows, use))
+
+
+def factors_and_solution(
+    qkv: Array, ba: Array, A_log: Array, dt_bias: Array, rows: PrefillRows, use: Instructions
+) -> tuple[Factors, Solution]:
+    shape, array = (len(ba) // BLOCK, len(A_log), BLOCK), jax.ShapeDtypeStruct
+    solution = Solution(array((*shape, BLOCK), jnp.float16), array(shape, jnp.float32))
+    *factors, solution = _launch(qkv, ba, A_log, dt_bias, rows, use, solution)
+    return Factors(*factors), solution
+
+
+def _launch(
+    qkv: Array, ba: Array, A_log: Array, dt_bias: Array, rows: PrefillRows, use: Instructions, *kept: Solution
+) -> Any:
     """One warpgroup takes one key head of one block, and the value heads that share it in turn: only one of them if
     blocks are too few to fill the card."""
     blocks, heads = ba.shape[0] // BLOCK, ba.shape[1] // 2
@@ -142,9 +149,9 @@ def delta_factors(qkv: Array, ba: Array, A_log: Array, dt_bias: Array, rows: Pre
 
     def body(
         qkv: Any, ba: Any, A_log: Any, dt_bias: Any, rows: PrefillRows,
-        to_output: Any, to_state: Any, scales: Any, *scratch: Any,
+        to_output: Any, to_state: Any, scales: Any, *others: Any,
     ) -> None:  # fmt: skip
-        wide, square, k, gram, inverse, turn, loaded = scratch
+        *kept, wide, square, k, gram, inverse, turn, loaded = others
         # Last block first: the scan starts with the factors that were written last, and are still in the L2 cache.
         block, first_head = blocks - 1 - lax.axis_index("block"), lax.axis_index("heads") * each
         row, first, key_head = rows.owner[block], block * BLOCK, lax.div(first_head, group)
@@ -185,6 +192,8 @@ def delta_factors(qkv: Array, ba: Array, A_log: Array, dt_bias: Array, rows: Pre
                 scales[block, head, DECAY] = decay
 
                 _invert(use, jnp.where(is_live, lax.logistic(b), 0.0), gram, inverse)
+                for solution in kept:
+                    solution.inverse[block, head], solution.log_decay[block, head] = inverse[...], total
 
                 use.wait_until_sent(only_read=True)
                 spans = jnp.minimum(by_row(total) - turned(total), 0.0)
@@ -201,12 +210,13 @@ def delta_factors(qkv: Array, ba: Array, A_log: Array, dt_bias: Array, rows: Pre
 
             use.wait_until_sent(only_read=False)
 
-    factors = launching.kernel(
+    return launching.kernel(
         body,
         out_type=(
             jax.ShapeDtypeStruct((blocks, heads, *SQUARE), qkv.dtype),
             jax.ShapeDtypeStruct((blocks, heads, BLOCK, HEAD), qkv.dtype),
             jax.ShapeDtypeStruct((blocks, heads, 3, BLOCK), jnp.float32),
+            *kept,
         ),
         scratch_types=(
             swizzled((BLOCK, HEAD)),  # k as it arrives, then each M as it leaves
@@ -222,7 +232,6 @@ def delta_factors(qkv: Array, ba: Array, A_log: Array, dt_bias: Array, rows: Pre
         kernel_name="delta_factors",
         compiler_params=compiler_params(reduction_scratch_bytes=0),
     )(qkv, ba, A_log, dt_bias, rows)
-    return Factors(*factors)
 
 
 def delta_chunk_needs(qkv: Array, ba: Array, weights: Any, state: DeltaState, _: Any) -> dict[str, bool]:

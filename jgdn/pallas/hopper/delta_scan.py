@@ -33,42 +33,10 @@ from jgdn.pallas.common.mosaic import pl, plgpu
 from jgdn.pallas.common.registers import swizzled
 from jgdn.pallas.delta_state import DeltaState, DeltaWeights
 from jgdn.pallas.hopper import PROCESSORS
-from jgdn.pallas.hopper.wgmma import times
+from jgdn.pallas.hopper.instructions import HopperInstructions
 from jgdn.pallas.rows import PrefillRows
 
 STAGES = 3
-
-
-class _Instructions:
-    def publish(self) -> None:
-        plgpu.commit_smem()
-
-    def fetch(self, source: Any, target: Any, loaded: Any) -> None:
-        plgpu.copy_gmem_to_smem(source, target, loaded)
-
-    def wait(self, loaded: Any) -> None:
-        plgpu.barrier_wait(loaded)
-
-    def send(self, source: Any, target: Any) -> None:
-        plgpu.copy_smem_to_gmem(source, target)
-
-    def wait_until_sent(self, *, only_read: bool) -> None:
-        plgpu.wait_smem_to_gmem(0, wait_read_only=only_read)
-
-    def times(self, a: Any, b: Any, *, a_transposed: bool = False, b_transposed: bool = False) -> Array:
-        return times(a.transpose((1, 0)) if a_transposed else a, b.transpose((1, 0)) if b_transposed else b)
-
-    def merged(self, z: Array, corners: Callable[[], Array], gram: Any, inverse: Any) -> Array:
-        def multiply(left: Any, merged: Any) -> Array:
-            plgpu.wgmma(left, z, gram)
-            inverse[...] = z
-            self.publish()
-            masked = corners() * left[...]
-            merged[...] = z
-            plgpu.wgmma(merged, masked, inverse)
-            return merged[...]
-
-        return pl.run_scoped(multiply, *[plgpu.ACC(SQUARE, jnp.float16)] * 2)
 
 
 def _clear_dead_tokens(live: Array, *refs: Any) -> None:
@@ -125,15 +93,18 @@ def _fetch(source: Any, block: Array, m_block: Array, head: Array, part: Array, 
 
 def _emit(staging: Any, out: Any, block: Array, channel: Array, output: Array) -> None:
     plgpu.wait_smem_to_gmem(0, wait_read_only=True)
-    staging.transpose((1, 0))[...] = output.astype(staging.dtype)
-    plgpu.commit_smem()
-    plgpu.copy_smem_to_gmem(staging, out.at[pl.ds(block * BLOCK, BLOCK), pl.ds(channel, PART)])
+    HopperInstructions().send_transposed(output, staging, out.at[pl.ds(block * BLOCK, BLOCK), pl.ds(channel, PART)])
 
 
 def delta_chunk(
     qkv: Array, ba: Array, weights: DeltaWeights, state: DeltaState, rows: PrefillRows
 ) -> tuple[Array, DeltaState]:
-    factors = delta_factors(qkv, ba, weights.A_log, weights.dt_bias, rows, _Instructions())
+    factors = delta_factors(qkv, ba, weights.A_log, weights.dt_bias, rows, HopperInstructions())
+    return delta_scan(qkv, factors, state, rows)
+
+
+def delta_scan(qkv: Array, factors: Factors, state: DeltaState, rows: PrefillRows) -> tuple[Array, DeltaState]:
+    """The states are stored in the type of their pool."""
     heads, parts = state.recurrent.shape[2], HEAD // PART
     # Rows are dealt out to as many lanes as fit the card at once. A grid over all rows would be mostly dead.
     table_size = rows.length.size
@@ -184,14 +155,15 @@ def delta_chunk(
 
                 @pl.when(snapshot_slot >= 0)
                 def _() -> None:
-                    stored(snapshot_slot)[...] = state
+                    stored(snapshot_slot)[...] = state.astype(slots.dtype)
 
                 return state
 
             state = plgpu.load(
                 stored(lax.select(origin >= 0, origin, own_slot)), layout=plgpu.Layout.WGMMA, optimized=False
             )
-            stored(own_slot)[...] = lax.fori_loop(0, blocks, one_block, jnp.where(origin >= 0, state, 0.0))
+            state = lax.fori_loop(0, blocks, one_block, jnp.where(origin >= 0, state.astype(jnp.float32), 0.0))
+            stored(own_slot)[...] = state.astype(slots.dtype)
 
         @pl.when(lax.axis_index("warpgroup") == 0)
         def _() -> None:

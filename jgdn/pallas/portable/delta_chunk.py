@@ -5,7 +5,6 @@ state in registers. Shared memory has room for one block's inputs, so q, k and v
 are in use, and the reverse. Mosaic GPU places the barriers.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -21,6 +20,7 @@ from jgdn.pallas.common.delta_factors import (
     KEY_SCALE,
     PART,
     QUERY_SCALE,
+    Factors,
     by_column,
     delta_factors,
     index,
@@ -30,40 +30,21 @@ from jgdn.pallas.common.launching import compiler_params
 from jgdn.pallas.common.mosaic import pl, plgpu
 from jgdn.pallas.common.registers import copy_tiles, load, store_transposed
 from jgdn.pallas.delta_state import DeltaState, DeltaWeights
+from jgdn.pallas.portable.instructions import PortableInstructions
 from jgdn.pallas.portable.pipeline import start, wait
 from jgdn.pallas.rows import PrefillRows
-
-
-class _Instructions:
-    def publish(self) -> None:
-        """Mosaic GPU has put a barrier after the store."""
-
-    def fetch(self, source: Any, target: Any, loaded: Any) -> None:
-        start([(source, target)])
-
-    def wait(self, loaded: Any) -> None:
-        wait()
-
-    def send(self, source: Any, target: Any) -> None:
-        target[...] = plgpu.load(source, layout=plgpu.Layout.SMEM_GMEM_COPY(source.shape, source.dtype, swizzle=128))
-
-    def wait_until_sent(self, *, only_read: bool) -> None:
-        """`send` has stored it already."""
-
-    def times(self, a: Any, b: Any, *, a_transposed: bool = False, b_transposed: bool = False) -> Array:
-        a = mma.left(a.T) if a_transposed else mma.as_left(a) if mma.in_registers(a) else a
-        return mma.times(a, b, transposed=b_transposed)
-
-    def merged(self, z: Array, corners: Callable[[], Array], gram: Any, inverse: Any) -> Array:
-        inverse[...] = z
-        masked = corners() * self.times(z, gram).astype(z.dtype)
-        return mma.plus_matmul(z.astype(jnp.float32), mma.as_left(masked), inverse).astype(z.dtype)
 
 
 def delta_chunk(
     qkv: Array, ba: Array, weights: DeltaWeights, state: DeltaState, rows: PrefillRows
 ) -> tuple[Array, DeltaState]:
-    to_output, to_state, scales = delta_factors(qkv, ba, weights.A_log, weights.dt_bias, rows, _Instructions())
+    factors = delta_factors(qkv, ba, weights.A_log, weights.dt_bias, rows, PortableInstructions())
+    return delta_scan(qkv, factors, state, rows)
+
+
+def delta_scan(qkv: Array, factors: Factors, state: DeltaState, rows: PrefillRows) -> tuple[Array, DeltaState]:
+    """The states are stored in the type of their pool."""
+    to_output, to_state, scales = factors
     heads, parts, row_count = state.recurrent.shape[2], HEAD // PART, rows.length.size
     key_heads = (qkv.shape[1] // HEAD - heads) // 2
     lanes = max(1, min(processors() // (heads * parts), row_count))
@@ -107,14 +88,14 @@ def delta_chunk(
 
                 @pl.when(rows.snapshot[block] >= 0)
                 def _() -> None:
-                    stored(rows.snapshot[block])[...] = state
+                    stored(rows.snapshot[block])[...] = state.astype(recurrent.dtype)
 
                 return state
 
             fetch_tokens(first)
             source, slot = rows.source[row], rows.slot[row]
             state = jnp.where(source >= 0, load(stored(lax.select(source >= 0, source, slot)), plgpu.Layout.WGMMA), 0.0)
-            stored(slot)[...] = lax.fori_loop(0, blocks, one_block, state)
+            stored(slot)[...] = lax.fori_loop(0, blocks, one_block, state.astype(jnp.float32)).astype(recurrent.dtype)
 
         @pl.loop(0, lax.div(row_count - lane + lanes - 1, lanes))
         def _(turn: Array) -> None:

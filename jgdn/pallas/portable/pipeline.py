@@ -1,21 +1,21 @@
 """A multi-stage `cp.async` pipeline: copies from global to shared memory that run while the warpgroup computes."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jgdn.pallas.common.instructions import Carry, Copy
 from jgdn.pallas.common.mosaic import arith, inline, ir, llvm, mgpu, nvvm, pl, plgpu
 from jgdn.pallas.common.registers import THREADS
 
-Carry = TypeVar("Carry")
-Copy = tuple[Any, Any]  # a slice of a matrix in global memory, and `copy_tiles` of its shape
 PIECE = 16  # bytes that a thread copies at once
 
 
 def start(copies: Sequence[Copy]) -> None:
+    """Each target is `copy_tiles` of its source's shape."""
     for source, target in copies:
         plgpu.copy_gmem_to_smem(source, target, oob_mode=plgpu.OOBFillMode.PROMISE_IN_BOUNDS)
 
