@@ -35,6 +35,7 @@ def load(
     quantization: str | None = None,
     mesh: Mesh | None = None,
     kernels: Literal["auto", "xla"] = "auto",
+    remat: bool = True,
 ) -> tuple[Transformer, Params]:
     """The Flax module and the parameters of "demo", a folder or a hub id.
 
@@ -43,6 +44,7 @@ def load(
     Quantised weights are dequantised, unless `quantization` is "auto" to keep them or "fp8" or "int4" to round them.
     The large matrices are sharded over the `mesh`'s axis "fsdp", and copied along its other axes.
     On a GPU the mixers and their gradients run on the Pallas kernels, unless `kernels` is "xla".
+    Without `remat`, a gradient keeps each layer's activations, which is faster and takes far more memory.
     """
     if kernels not in ("auto", "xla"):
         raise ValueError(f"kernels must be auto or xla, not {kernels!r}")
@@ -62,7 +64,7 @@ def load(
         )
     device = jax.tree.leaves(params)[0].addressable_shards[0].device
     chosen = REFERENCES if kernels == "xla" else training_kernels(device, dtype)
-    return model_class(config)(config, dtype, chosen, param_dtype=param_dtype), params
+    return model_class(config)(config, dtype, chosen, param_dtype=param_dtype, remat=remat), params
 
 
 def float_type(name: str, given: DTypeLike, auto: DTypeLike) -> np.dtype:

@@ -99,14 +99,14 @@ class Layer(Part):
     def traced_once(self, *inputs: Any) -> tuple[jax.Array, jax.Array, Any]:
         """`__call__` under jit, so that layers of a kind share one trace. Unrolled, they run far faster than a scan.
 
-        Over whole sequences it is rematerialised: its gradient keeps only its inputs, and computes the rest again.
+        Over whole sequences and with `remat`, its gradient keeps only its inputs, and computes the rest again.
         """
         if self.is_initializing():
             return self(*inputs)
         layer, variables = self.unbind()
         if not any(isinstance(each, Sequences) for each in inputs):
             return _apply(layer, variables, *inputs)
-        outputs, sown = _rematerialised(layer, variables["params"], *inputs)
+        outputs, sown = _apply_to_sequences(layer, variables["params"], *inputs)
         for logits in jax.tree.leaves(sown):
             self.sow("intermediates", "router_logits", logits)
         return outputs
@@ -118,6 +118,8 @@ def _apply(layer: Layer, variables: Any, *inputs: Any) -> Any:
 
 
 @partial(jax.jit, static_argnums=0)
-@partial(jax.checkpoint, static_argnums=0)
-def _rematerialised(layer: Layer, params: Any, *inputs: Any) -> Any:
-    return layer.apply({"params": gathered(params)}, *inputs, mutable="intermediates")
+def _apply_to_sequences(layer: Layer, params: Any, *inputs: Any) -> Any:
+    def apply(params: Any, *inputs: Any) -> Any:
+        return layer.apply({"params": gathered(params)}, *inputs, mutable="intermediates")
+
+    return (jax.checkpoint(apply) if layer.remat else apply)(params, *inputs)

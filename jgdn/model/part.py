@@ -26,6 +26,7 @@ class Part(nn.Module):
     axis: str | None = None  # the mesh axis that the weights are split over
     numerics: Numerics = FAST
     param_dtype: Any = None  # of the matrices that `init` makes, if it is not `dtype`
+    remat: bool = True  # whether a layer's gradient computes it again, from its input
 
     @nn.nowrap
     def describe(self) -> Members:
@@ -46,7 +47,8 @@ class Part(nn.Module):
     @nn.nowrap
     def child(self, module: Any, /, **fields: Any) -> Any:
         """A submodule with this one's settings, unless `fields` has others."""
-        settings = {name: getattr(self, name) for name in ("dtype", "kernels", "axis", "numerics", "param_dtype")}
+        names = "dtype", "kernels", "axis", "numerics", "param_dtype", "remat"
+        settings = {name: getattr(self, name) for name in names}
         return module(self.config, **(settings | fields))
 
     @nn.nowrap

@@ -234,6 +234,7 @@ class Transformer(Part):
             layer, kind = getattr(self, f"layers_{index}"), types[index]
             if caches is None:
                 x, residual, _ = layer.traced_once(x, residual, (), batch)
+                x, residual = x[:0], x.sum(axis=0) + residual  # so that the next layer's gradient keeps one array
                 continue
             x, residual, cache = layer.traced_once(
                 x, residual, at_layer(caches[kind], types[:index].count(kind)), batch

@@ -5,7 +5,7 @@ forgets all, and the states that the gradient needs are the scan's snapshots.
 """
 
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -48,58 +48,55 @@ def delta_sequences_reference(qkv: Array, ba: Array, weights: DeltaWeights, posi
     return jax.vmap(one_sequence)(qkv, g, beta)
 
 
-class _Kept(NamedTuple):
-    factors: Factors
-    solution: Solution
-    states: Array  # bf16[T / BLOCK * Hv * V, K]  after each block
-
-
 def _flattened(qkv: Array, ba: Array, position: Array) -> tuple[Array, Array]:
     """[T, ...], with the gates that start the documents."""
     forgets = (flat_positions(position)[:, None] == 0) & (jnp.arange(ba.shape[2]) >= ba.shape[2] // 2)
     return qkv.reshape(position.size, -1), jnp.where(forgets, _FORGETTING_GATE, ba.reshape(position.size, -1))
 
 
-def _rows(position: Array, heads: int, *, snapshots: bool) -> tuple[DeltaState, PrefillRows]:
-    """An empty pool with a slot for each sequence, or with `snapshots` for each block, and the rows that fill it."""
+def _rows(position: Array, *, snapshots: bool) -> PrefillRows:
+    """For a pool with a slot for each sequence, or with `snapshots` for each block."""
     (count, length), block = position.shape, jnp.arange(position.size // BLOCK)
-    row, each = jnp.arange(count), length // BLOCK if snapshots else 1
-    rows = PrefillRows(
+    row, slots = jnp.arange(count), length // BLOCK if snapshots else 1
+    return PrefillRows(
         start=row * length,
         length=jnp.full(count, length),
         position=jnp.zeros_like(row),
         source=jnp.full(count, -1),
-        slot=(row + 1) * each - 1,
+        slot=(row + 1) * slots - 1,
         owner=block // (length // BLOCK),
         snapshot=block if snapshots else jnp.full_like(block, -1),
     )
-    pool = jnp.zeros((1, count * each, heads, HEAD, HEAD), jnp.bfloat16)
-    return DeltaState(None, pool, None, None, jnp.zeros(1, jnp.int32)), rows
+
+
+def _scan(qkv: Array, factors: Factors, states: Array, rows: PrefillRows) -> tuple[Array, Array]:
+    pool = states.reshape(1, -1, factors.scales.shape[1], HEAD, HEAD)
+    out, state = family().delta_scan(qkv, factors, DeltaState(None, pool, None, None, jnp.zeros(1, jnp.int32)), rows)
+    return out.reshape(len(rows.start), -1, out.shape[1]), state.recurrent.reshape(states.shape)
 
 
 def delta_forward(qkv: Array, ba: Array, weights: DeltaWeights, position: Array, *, key_dim: int) -> Array:
-    (use, scan), (qkv, ba) = family(), _flattened(qkv, ba, position)
-    pool, rows = _rows(position, len(weights.A_log), snapshots=False)
-    factors = delta_factors(qkv, ba, weights.A_log, weights.dt_bias, rows, use)
-    return scan(qkv, factors, pool, rows)[0].reshape(*position.shape, -1)
+    (qkv, ba), rows = _flattened(qkv, ba, position), _rows(position, snapshots=False)
+    factors = delta_factors(qkv, ba, weights.A_log, weights.dt_bias, rows, family().instructions)
+    return _scan(qkv, factors, jnp.zeros((len(position), len(weights.A_log), HEAD, HEAD), qkv.dtype), rows)[0]
 
 
 def delta_keeping(
     qkv: Array, ba: Array, weights: DeltaWeights, position: Array, *, key_dim: int
-) -> tuple[Array, _Kept]:
-    (use, scan), (qkv, ba) = family(), _flattened(qkv, ba, position)
-    pool, rows = _rows(position, len(weights.A_log), snapshots=True)
-    factors, solution = factors_and_solution(qkv, ba, weights.A_log, weights.dt_bias, rows, use)
-    out, pool = scan(qkv, factors, pool, rows)
-    return out.reshape(*position.shape, -1), _Kept(factors, solution, pool.recurrent.reshape(-1, HEAD))
+) -> tuple[Array, tuple[Factors, Solution]]:
+    (qkv, ba), rows = _flattened(qkv, ba, position), _rows(position, snapshots=True)
+    factors, solution = factors_and_solution(qkv, ba, weights.A_log, weights.dt_bias, rows, family().instructions)
+    out, states = _scan(qkv, factors, solution.states, rows)
+    return out, (factors, solution._replace(states=states))
 
 
 def delta_backward(
-    kept: _Kept, d_out: Array, qkv: Array, ba: Array, weights: DeltaWeights, position: Array, *, key_dim: int
+    kept: Any, d_out: Array, qkv: Array, ba: Array, weights: DeltaWeights, position: Array, *, key_dim: int
 ) -> tuple[Any, ...]:
-    use, (qkv, ba), d_out = family().instructions, _flattened(qkv, ba, position), d_out.reshape(position.size, -1)
-    d_qkv, d_states = scan_backward(qkv, d_out, kept.factors, len(position), use)
-    d_qkv, sums = token_gradients(qkv, d_out, kept.solution, kept.states, d_states, d_qkv, use)
+    (factors, solution), use = kept, family().instructions
+    (qkv, ba), d_out = _flattened(qkv, ba, position), d_out.reshape(position.size, -1)
+    d_qkv, d_states = scan_backward(qkv, d_out, factors, len(position), use)
+    d_qkv, sums = token_gradients(qkv, d_out, solution, d_states, d_qkv, use)
 
     (g, beta), through_gates = jax.vjp(gates, ba, weights)
     d_g = lax.cumsum(sums.net, axis=2, reverse=True) + sums.carried.sum(axis=2, keepdims=True)

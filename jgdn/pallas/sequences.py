@@ -6,14 +6,16 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.ad_checkpoint import checkpoint_name
 
 from jgdn.pallas.experts import apply_mlp, route
-from jgdn.pallas.linear import head_logits_reference
+from jgdn.pallas.linear import matmul
 from jgdn.pallas.op import Op
 from jgdn.pallas.weights import Experts, Weight
 
 QUERY_CHUNK = 256  # queries whose attention scores are held at once
 LOGIT_CHUNK = 1024  # rows of logits that are held at once
+_NORMALISER = "normaliser"  # of a softmax. It is kept for the gradient, which would else read the logits twice more
 
 
 def in_chunks(function: Callable[..., Array], most: int, *arrays: Any) -> Array:
@@ -24,7 +26,9 @@ def in_chunks(function: Callable[..., Array], most: int, *arrays: Any) -> Array:
     def chunked(x: Array) -> Array:
         return jnp.pad(x, [(0, -rows % chunks)] + [(0, 0)] * (x.ndim - 1)).reshape(chunks, -1, *x.shape[1:])
 
-    out = lax.map(jax.checkpoint(lambda chunk: function(*chunk), prevent_cse=False), jax.tree.map(chunked, arrays))
+    policy = jax.checkpoint_policies.save_only_these_names(_NORMALISER)
+    one_chunk = jax.checkpoint(lambda chunk: function(*chunk), prevent_cse=False, policy=policy)
+    out = lax.map(one_chunk, jax.tree.map(chunked, arrays))
     return out.reshape(-1, *out.shape[2:])[:rows]
 
 
@@ -52,12 +56,36 @@ def experts_sequences_reference(x: Array, moe: Experts, *, top_k: int) -> tuple[
     return (shared + (weights[..., None] * routed).sum(axis=1)).astype(x.dtype), logits
 
 
+@jax.custom_jvp
+def _logits(hidden: Array, head: Array) -> Array:
+    """In float32, but differentiated in the type of `hidden`: or the gradient's matmuls would be in float32."""
+    return matmul(hidden, head, jnp.float32)
+
+
+_logits.defjvps(
+    lambda tangent, _, hidden, head: matmul(tangent, head).astype(jnp.float32),
+    lambda tangent, _, hidden, head: matmul(hidden, tangent).astype(jnp.float32),
+)
+
+
+@jax.custom_jvp
+def _logsumexp(logits: Array) -> Array:
+    return jax.nn.logsumexp(logits, axis=-1, keepdims=True)
+
+
+@_logsumexp.defjvp
+def _logsumexp_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    total = checkpoint_name(_logsumexp(*primals), _NORMALISER)
+    return total, (jnp.exp(primals[0] - total) * tangents[0]).sum(axis=-1, keepdims=True)
+
+
 def token_logprobs_reference(hidden: Array, head: Weight, ids: Array) -> Array:
     """f32[T]: the log-probability of each id under the logits of its hidden state [T, D]."""
 
     def logprobs(hidden: Array, ids: Array) -> Array:
-        logits = head_logits_reference(hidden, head)
-        return jnp.take_along_axis(logits, ids[:, None], axis=1)[:, 0] - jax.nn.logsumexp(logits, axis=1)
+        logits = _logits(hidden, head.dense(hidden.dtype))
+        chosen = jnp.arange(logits.shape[1]) == ids[:, None]  # a gather's gradient would be one more array of logits
+        return (logits * chosen).sum(axis=1) - _logsumexp(logits)[:, 0]
 
     return in_chunks(logprobs, LOGIT_CHUNK, hidden, ids)
 
@@ -66,7 +94,8 @@ def draft_divergence_reference(hidden: Array, drafts: Array, head: Weight) -> Ar
     """f32[T, N]: KL(model ‖ draft), from the model's hidden states [T, D] and those of N drafts [T, N, D]."""
 
     def divergence(hidden: Array, drafts: Array) -> Array:
-        wanted, got = (jax.nn.log_softmax(head_logits_reference(x, head)) for x in (hidden[:, None], drafts))
+        logits = (_logits(x, head.dense(x.dtype)) for x in (hidden[:, None], drafts))
+        wanted, got = (x - _logsumexp(x) for x in logits)
         return (jnp.exp(wanted) * (wanted - got)).sum(axis=-1)
 
     return in_chunks(divergence, max(1, LOGIT_CHUNK // drafts.shape[1]), hidden, drafts)

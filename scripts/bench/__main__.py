@@ -11,7 +11,7 @@ from typing import Any
 
 from scripts.bench import Row
 
-SUBCOMMANDS = "table", "decode", "kernels", "engine", "serve", "images", "weights", "demo"
+SUBCOMMANDS = "table", "decode", "kernels", "engine", "serve", "images", "weights", "training", "demo"
 
 
 def cell(value: Any) -> str:

@@ -33,7 +33,7 @@ def chain_seconds(chain: Callable[..., Any], state: Any, *inputs: Any) -> float:
         nonlocal state
         state = compiled(state, *inputs)
 
-    return _steady_seconds(launch, lambda: jax.block_until_ready(state))
+    return steady_seconds(launch, lambda: jax.block_until_ready(state))
 
 
 def torch_seconds(call: Callable[[], Any], repeats: int = 10) -> float:
@@ -45,10 +45,10 @@ def torch_seconds(call: Callable[[], Any], repeats: int = 10) -> float:
     with torch.cuda.graph(graph):
         for _ in range(repeats):
             call()
-    return _steady_seconds(graph.replay, torch.cuda.synchronize) / repeats
+    return steady_seconds(graph.replay, torch.cuda.synchronize) / repeats
 
 
-def _steady_seconds(launch: Callable[[], Any], wait: Callable[[], Any]) -> float:
+def steady_seconds(launch: Callable[[], Any], wait: Callable[[], Any]) -> float:
     """The median of five batches launched back to back, after a rest.
 
     At its power limit a card slows by a tenth within milliseconds, so kernels and peers must run for equally long.

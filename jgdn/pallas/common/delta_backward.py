@@ -136,9 +136,9 @@ def scan_backward(qkv: Array, d_out: Array, factors: Factors, sequences: int, us
 
 
 def token_gradients(
-    qkv: Array, d_out: Array, solution: Solution, states: Array, d_states: Array, d_qkv: Array, use: Instructions
+    qkv: Array, d_out: Array, solution: Solution, d_states: Array, d_qkv: Array, use: Instructions
 ) -> tuple[Array, GateSums]:
-    """Adds dQ and dK to `d_qkv`. `states` is like `d_states`, with the state after each block.
+    """Adds dQ and dK to `d_qkv`.
 
     A sequence's first token forgets all, so its block may start from any finite state.
     """
@@ -147,7 +147,7 @@ def token_gradients(
     group = heads // key_heads
 
     def body(
-        qkv: Any, d_out: Any, solution: Solution, states: Any, d_states: Any, d_qkv: Any, sums: GateSums, *scratch: Any
+        qkv: Any, d_out: Any, solution: Solution, d_states: Any, d_qkv: Any, sums: GateSums, *scratch: Any
     ) -> None:
         (q, k, u), state, (a, b), turn, tokens_arrived, state_arrived = scratch
         block, key_head, result = lax.axis_index("block"), lax.axis_index("key_head"), plgpu.Layout.WGMMA
@@ -163,7 +163,7 @@ def token_gradients(
         def _(member: Array) -> None:
             head = key_head * group + member
             value_head, log_decay = 2 * key_heads + head, solution.log_decay.at[block, head]
-            before = states.at[pl.ds((jnp.maximum(block - 1, 0) * heads + head) * HEAD, HEAD)]
+            before = solution.states.at[pl.ds((jnp.maximum(block - 1, 0) * heads + head) * HEAD, HEAD)]
 
             def decays() -> Array:
                 spans = per_row(total, BLOCK) - by_column(load_for_columns(log_decay))
@@ -194,11 +194,11 @@ def token_gradients(
             b[...] = _rounded(pairs(use.times(d_o, u, b_transposed=True), q_scale))
             use.publish()
             d_q = _scaled(use.times(d_o, state), entry * q_scale)
-            d_v = load(_tile(d_qkv, block, value_head), result)
             d_q = use.plus(d_q, b, k)
             queried = _dot(q, d_q)
             finish(key_head, q, q_norm, d_q, queried)
 
+            d_v = load(_tile(d_qkv, block, value_head), result)
             products = use.times(d_v, u, b_transposed=True)
             sums.own[block, head] = jnp.sum(jnp.where(index(0) == index(1), products, 0.0), axis=1)
             a[...] = _rounded(jnp.where(index(0) > index(1), pairs(products, -k_norm), 0.0))
@@ -234,5 +234,5 @@ def token_gradients(
         grid_names=("block", "key_head"),
         kernel_name="delta_token_gradients",
         compiler_params=compiler_params(reduction_scratch_bytes=0),
-    )(qkv, d_out, solution, states, d_states, d_qkv)
+    )(qkv, d_out, solution, d_states, d_qkv)
     return jax.freeze(d_qkv), sums

@@ -50,6 +50,9 @@ class Solution(NamedTuple):
 
     inverse: Any  # f16[T / BLOCK, Hv, BLOCK, BLOCK]  Z
     log_decay: Any  # f32[T / BLOCK, Hv, BLOCK]  log₂ d
+    # bf16[T / BLOCK * Hv * V, K]  after each block. Here it is only room for the scan's snapshots: an array that no
+    # kernel had made, XLA would make at the start of a program, for all layers at once.
+    states: Any
 
 
 def index(axis: int, shape: tuple[int, ...] = SQUARE) -> Array:
@@ -132,7 +135,8 @@ def factors_and_solution(
     qkv: Array, ba: Array, A_log: Array, dt_bias: Array, rows: PrefillRows, use: Instructions
 ) -> tuple[Factors, Solution]:
     shape, array = (len(ba) // BLOCK, len(A_log), BLOCK), jax.ShapeDtypeStruct
-    solution = Solution(array((*shape, BLOCK), jnp.float16), array(shape, jnp.float32))
+    states = array((shape[0] * shape[1] * HEAD, HEAD), qkv.dtype)
+    solution = Solution(array((*shape, BLOCK), jnp.float16), array(shape, jnp.float32), states)
     *factors, solution = _launch(qkv, ba, A_log, dt_bias, rows, use, solution)
     return Factors(*factors), solution
 
