@@ -12,8 +12,20 @@ if TYPE_CHECKING:
     from jgdn.checkpoint.save import save
     from jgdn.engine.engine import Engine
     from jgdn.engine.oneshot import generate
+    from jgdn.pallas.xla import GPU_OPTIONS
 
-__all__ = ["Adapter", "Completion", "Engine", "EngineError", "RequestError", "Token", "generate", "load", "save"]
+__all__ = [
+    "GPU_OPTIONS",
+    "Adapter",
+    "Completion",
+    "Engine",
+    "EngineError",
+    "RequestError",
+    "Token",
+    "generate",
+    "load",
+    "save",
+]
 
 # These bring in jax, which the tokenizer, the scheduler and a command's --help do without.
 _LAZY = {
@@ -22,6 +34,7 @@ _LAZY = {
     "load": "jgdn.checkpoint.load",
     "save": "jgdn.checkpoint.save",
     "Adapter": "jgdn.checkpoint.adapter",
+    "GPU_OPTIONS": "jgdn.pallas.xla",
 }
 
 

@@ -87,7 +87,7 @@ def _run(args: argparse.Namespace) -> Path:
     out, folder = new_folder(args.out), locate(args.model)[0]
     most = args.max_length or settings.read_config(folder).max_position_embeddings
     tokenizer = Tokenizer(folder)
-    ends = {*settings.read_end_tokens(folder), tokenizer.end_token or -1}
+    ends = {*settings.read_end_tokens(folder), -1 if tokenizer.end_token is None else tokenizer.end_token}
     chats = data.read_chats(args.data.expanduser(), tokenizer.caching("train"), ends, most)
     open_base(args.model)  # refuses now what could not be saved at the end
 

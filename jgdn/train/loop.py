@@ -24,6 +24,7 @@ def train(args: Namespace, rows: Rows, held_out: Rows, checkpoints: ocp.Checkpoi
     """Trains from the latest of the `checkpoints`, if there is one, and writes the model to `out`."""
     adapter = None if args.full else jgdn.Adapter.new(args.model, r=args.lora_r, lora_alpha=args.lora_alpha)
     dtype = "float32" if jax.default_backend() == "cpu" else "bfloat16"
+    jit = partial(jax.jit, compiler_options=jgdn.GPU_OPTIONS if jax.default_backend() == "gpu" else None)
     types = {"param_dtype": "float32"} if args.full else {"quantization": args.quantization}
     mesh = jax.make_mesh((jax.device_count(),), ("fsdp",))
     model, params = jgdn.load(args.model, dtype=dtype, mesh=mesh, **types)
@@ -37,7 +38,6 @@ def train(args: Namespace, rows: Rows, held_out: Rows, checkpoints: ocp.Checkpoi
     def assembled(weights: Any, frozen: Any) -> Any:
         return (weights["model"] if args.full else weights["model"].apply(frozen)) | weights["head"]
 
-    @jax.jit
     def sums(weights: Any, frozen: Any, batch: Rows) -> jax.Array:
         """The model's loss over the assistant's tokens, and the MTP head's over all: it learns from the model, so any
         text serves, and more of it keeps the head general."""
@@ -62,7 +62,7 @@ def train(args: Namespace, rows: Rows, held_out: Rows, checkpoints: ocp.Checkpoi
     rates = {"model": args.learning_rate, "head": args.mtp_learning_rate}
     optimizer = optax.partition({part: adamw(rate) for part, rate in rates.items()}, {part: part for part in rates})
 
-    @partial(jax.jit, donate_argnums=(0, 1))
+    @partial(jit, donate_argnums=(0, 1))
     def update(weights: Any, state: Any, frozen: Any, batch: Rows) -> tuple[Any, Any, jax.Array]:
         def loss(weights: Any) -> tuple[jax.Array, jax.Array]:
             means = sums(weights, frozen, batch) / _counts(batch)
@@ -72,9 +72,11 @@ def train(args: Namespace, rows: Rows, held_out: Rows, checkpoints: ocp.Checkpoi
         updates, state = optimizer.update(gradients, state, weights)
         return optax.apply_updates(weights, updates), state, jnp.append(means, optax.tree.norm(gradients))
 
+    score = jit(sums)
+
     def evaluate(weights: Any) -> None:
         if batches := list(held_out.batches(args.batch_size, np.arange(len(held_out.ids)))):
-            loss, mtp = sum(np.asarray(sums(weights, frozen, batch)) for batch in batches) / _counts(held_out)
+            loss, mtp = sum(np.asarray(score(weights, frozen, batch)) for batch in batches) / _counts(held_out)
             print(f"held out: loss {loss:.4f}  MTP loss {mtp:.4f}", flush=True)
 
     with jax.set_mesh(mesh):

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import jgdn
-from tests.model.test_transformer import named_tensors
+from jgdn.checkpoint.huggingface import named_tensors
 from tests.pallas.conftest import relative_error
 
 LENGTHS = [1, 190, 65, 333]  # of documents, which jgdn takes packed and transformers one by one
@@ -24,7 +24,6 @@ def test_gradients_are_as_close_to_float32_as_transformers_in_bfloat16(make_refe
         return {name: weight.grad.float().cpu().numpy() for name, weight in model.named_parameters()}
 
     model, params = jgdn.load(reference.folder, dtype="bfloat16", param_dtype="float32")
-    del params["mtp"]
 
     def loss(params):
         return -model.apply({"params": params}, ids, segment_ids=segments, method="logprobs").sum()

@@ -28,7 +28,9 @@ def run(*arguments):
 def every_op():
     modules = (importlib.import_module(found.name) for found in pkgutil.iter_modules(pallas.__path__, "jgdn.pallas."))
     ops = [value for module in modules for value in vars(module).values() if isinstance(value, Op)]
-    return {op.name for op in ops if any(each.is_portable and each.run is not op.reference for each in op.candidates)}
+    portable = [(op, each) for op in ops for each in op.candidates if each.is_portable and each.run is not op.reference]
+    passes = {function.__name__ for _, each in portable for function in each.gradient or ()}
+    return {op.name for op, each in portable if not each.gradient} | passes
 
 
 @pytest.fixture(scope="module")
