@@ -15,17 +15,8 @@ if TYPE_CHECKING:
     from jgdn.pallas.xla import GPU_OPTIONS
 
 __all__ = [
-    "GPU_OPTIONS",
-    "Adapter",
-    "Completion",
-    "Engine",
-    "EngineError",
-    "RequestError",
-    "Token",
-    "generate",
-    "load",
-    "save",
-]
+    "GPU_OPTIONS", "Adapter", "Completion", "Engine", "EngineError", "RequestError", "Token", "generate", "load", "save"
+]  # fmt: skip
 
 # These bring in jax, which the tokenizer, the scheduler and a command's --help do without.
 _LAZY = {

@@ -9,7 +9,7 @@ import pytest
 
 from jgdn.pallas.attention_sequences import attention_sequences
 from jgdn.pallas.conv_sequences import conv_sequences
-from jgdn.pallas.delta_sequences import delta_sequences
+from jgdn.pallas.delta_sequences import delta_forward, delta_keeping, delta_sequences
 from jgdn.pallas.delta_state import DeltaWeights
 from jgdn.pallas.documents import positions
 from jgdn.pallas.gradients import with_gradients
@@ -81,6 +81,20 @@ def test_attention(family, kv_heads, group, chain):
     errors = [worst(*pair, 256) for pair in got_and_wanted(attention_sequences, family, *arguments)]
     print(np.round(errors, 4))
     assert len(errors) == 4 + 2 * chain and np.max(errors) < 0.01
+
+
+@families
+def test_the_delta_rule_gives_the_same_bits_when_it_keeps_nothing(family):
+    """A rematerialised layer runs one and then the other."""
+
+    def both(*arguments):
+        return delta_forward(*arguments, key_dim=128), delta_keeping(*arguments, key_dim=128)[0]
+
+    noise, position = Noise(1), positions([(70, 58)] * 2)
+    weights = DeltaWeights(None, np.float32([-4]), np.float32([0]), None)
+    run = kernel_runner(both if family == "hopper" else portable(both))
+    plain, kept = map(np.float32, run(noise((2, 128, 384)), noise((2, 128, 2)), weights, position))
+    assert np.abs(plain).mean() > 0.01 and np.array_equal(plain, kept)
 
 
 @families
