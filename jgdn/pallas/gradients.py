@@ -37,12 +37,18 @@ def differentiable(
     return call
 
 
+def example_gradient(output: jax.Array, seed: Any = 0) -> jax.Array:
+    """Random, but leaning towards the output. Otherwise a weight's gradient is a sum of terms with random signs, which
+    now and then leaves little but their rounding."""
+    return output * (1 + Noise(seed).like(output))
+
+
 def with_gradients(function: Callable[..., Any], seed: Any = 0) -> Callable[..., Any]:
-    """Gives the output of `function`, and a list of its float inputs' gradients for a random one of that output."""
+    """Gives the output of `function`, and a list of its float inputs' gradients for an `example_gradient`."""
 
     def call(*arguments: Any, **constants: Any) -> tuple[Any, list[jax.Array]]:
         output, backward = jax.vjp(partial(function, **constants), *arguments)
-        gradients = jax.tree.leaves(backward(Noise(seed).like(output)))
+        gradients = jax.tree.leaves(backward(example_gradient(output, seed)))
         return output, [x for x in gradients if jnp.issubdtype(x.dtype, jnp.floating)]
 
     return call

@@ -12,7 +12,7 @@ from jgdn.pallas.conv_sequences import conv_sequences
 from jgdn.pallas.delta_sequences import delta_forward, delta_keeping, delta_sequences
 from jgdn.pallas.delta_state import DeltaWeights
 from jgdn.pallas.documents import positions
-from jgdn.pallas.gradients import with_gradients
+from jgdn.pallas.gradients import example_gradient, with_gradients
 from jgdn.pallas.noise import Noise
 from tests.pallas.conftest import kernel_runner, needs_mosaic, portable, relative_error
 
@@ -43,7 +43,7 @@ def got_and_wanted(op, family, *arguments, **constants):
         return with_gradients(lambda *x: op.reference(*x, **constants).astype(jnp.bfloat16))(*wide)
 
     want = reference(*arguments)
-    got = passes(op, family, **constants)(Noise().like(want[0]), *arguments)
+    got = passes(op, family, **constants)(example_gradient(want[0]), *arguments)
     return list(zip(jax.tree.leaves(got), jax.tree.leaves(want), strict=True))
 
 

@@ -34,7 +34,7 @@ def launches(function, *arguments):
     """How many places in the program launch each kernel."""
     text = jax.jit(function).trace(*arguments).lower(lowering_platforms=("cuda",)).as_text()
     calls = (line for line in text.splitlines() if "@mosaic_gpu" in line)
-    return Counter(re.search(r"\\00([a-z_]+)_mosaic_gpu\\00", line)[1] for line in calls)
+    return Counter(re.search(r"\\00(?!stable)([a-z_]+)_mosaic_gpu\\00", line)[1] for line in calls)
 
 
 @pytest.mark.parametrize("remat", [True, False])
