@@ -14,12 +14,18 @@ from jgdn.pallas.delta_state import DeltaWeights
 from jgdn.pallas.documents import positions
 from jgdn.pallas.gradients import example_gradient, with_gradients
 from jgdn.pallas.noise import Noise
-from tests.pallas.conftest import kernel_runner, needs_mosaic, portable, relative_error
+from tests.pallas.conftest import kernel_runner, needs_mosaic, portable, relative_error, run_kernel
 
 pytestmark = needs_mosaic
-families = pytest.mark.parametrize("family", ["hopper", "portable"])
 
 PACKED = positions([(1, 2, 61, 35, 93), (137, 55)])
+
+
+def families(*cases):
+    """The two have one body, so without a GPU the portable one takes only the first case."""
+    on_gpu = jax.default_backend() == "gpu"
+    pairs = [("hopper", case) for case in cases] + [("portable", case) for case in cases[: None if on_gpu else 1]]
+    return pytest.mark.parametrize(("family", "case"), pairs, ids=str)
 
 
 @functools.cache
@@ -53,13 +59,9 @@ def worst(got, want, width):
     return np.max([relative_error(got[b, :, h], want[b, :, h]) for b, h in np.ndindex(len(got), got.shape[2])])
 
 
-@families
-@pytest.mark.parametrize(
-    ("A_log", "repeats", "tolerance"),
-    [((-6, -2), False, 0.015), ((1, 2.5), False, 0.015), ((-6, -2), True, 0.03)],
-    ids=["weak decay", "strong decay", "keys that nearly repeat"],
-)
-def test_the_delta_rule(family, A_log, repeats, tolerance):
+@families("weak decay", "strong decay", "keys that nearly repeat")
+def test_the_delta_rule(family, case):
+    A_log, repeats = (1, 2.5) if case == "strong decay" else (-6, -2), "repeat" in case
     random = np.random.default_rng(0)
     qkv = random.normal(size=(*PACKED.shape, 4, 128))
     qkv[:, :, 1] = qkv[:, :, 1] / 4 + qkv[0, 0, 1] if repeats else qkv[:, :, 1] + 0.5
@@ -69,12 +71,12 @@ def test_the_delta_rule(family, A_log, repeats, tolerance):
     out, d_qkv, d_ba, d_A_log, d_dt_bias, _ = got_and_wanted(delta_sequences, family, *arguments, key_dim=128)
     errors = worst(*out, 128), worst(*d_qkv, 128), worst(*d_ba, 1), relative_error(*d_A_log), relative_error(*d_dt_bias)
     print(np.round(errors, 4))
-    assert np.max(errors) < tolerance
+    assert np.max(errors) < 0.015
 
 
-@families
-@pytest.mark.parametrize(("kv_heads", "group", "chain"), [(2, 1, 0), (1, 2, 2)], ids=["the model", "a third draft"])
-def test_attention(family, kv_heads, group, chain):
+@families("the model", "a third draft")
+def test_attention(family, case):
+    kv_heads, group, chain = (2, 1, 0) if case == "the model" else (1, 2, 2)
     noise, shape = Noise(1), (*PACKED.shape, kv_heads)
     keys_and_values = tuple((noise((*shape, 256), size=1.5), noise((*shape, 256))) for _ in range(1 + chain))
     arguments = noise((*shape, group, 256), size=1.5), keys_and_values, PACKED
@@ -83,8 +85,7 @@ def test_attention(family, kv_heads, group, chain):
     assert len(errors) == 4 + 2 * chain and np.max(errors) < 0.01
 
 
-@families
-def test_the_delta_rule_gives_the_same_bits_when_it_keeps_nothing(family):
+def test_the_delta_rule_gives_the_same_bits_when_it_keeps_nothing():
     """A rematerialised layer runs one and then the other."""
 
     def both(*arguments):
@@ -92,12 +93,11 @@ def test_the_delta_rule_gives_the_same_bits_when_it_keeps_nothing(family):
 
     noise, position = Noise(1), positions([(70, 58)] * 2)
     weights = DeltaWeights(None, np.float32([-4]), np.float32([0]), None)
-    run = kernel_runner(both if family == "hopper" else portable(both))
-    plain, kept = map(np.float32, run(noise((2, 128, 384)), noise((2, 128, 2)), weights, position))
+    plain, kept = map(np.float32, run_kernel(both, noise((2, 128, 384)), noise((2, 128, 2)), weights, position))
     assert np.abs(plain).mean() > 0.01 and np.array_equal(plain, kept)
 
 
-@families
+@pytest.mark.parametrize("family", ["hopper", "portable"])
 def test_the_convolution(family):
     noise, position = Noise(1), positions([(1, 2, 3, 57, 3, 62), (128,)])
     qkvz = noise((*position.shape, 384)).at[..., 256:].set(jnp.nan)
