@@ -97,7 +97,7 @@ def _model_row(model: Transformer, batch: int, length: int) -> Row:
     shapes = jax.eval_shape(model.clone(kernels=REFERENCES).init, jax.random.key(0), ids[:1, :1])
     make = jax.jit(lambda seed, shape, dtype: Noise(seed)(shape, dtype, 0.02), static_argnums=(1, 2))
     leaves, structure = jax.tree.flatten(shapes)
-    params = structure.unflatten(make(jnp.uint32(seed), x.shape, x.dtype) for seed, x in enumerate(leaves))
+    params = jax.tree.unflatten(structure, [make(jnp.uint32(i), x.shape, x.dtype) for i, x in enumerate(leaves)])
 
     def loss(params: Any, ids: jax.Array) -> jax.Array:
         return -jnp.asarray(model.apply(params, ids, method="logprobs")).mean()

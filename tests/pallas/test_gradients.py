@@ -18,7 +18,7 @@ from tests.pallas.conftest import kernel_runner, needs_mosaic, portable, relativ
 
 pytestmark = needs_mosaic
 
-PACKED = positions([(1, 2, 61, 35, 93), (137, 55)])
+PACKED = positions([(1, 2, 61, 35, 157), (201, 55)])  # more blocks than any kernel has stages
 
 
 def families(*cases):

@@ -87,8 +87,8 @@ def scan_backward(qkv: Array, d_out: Array, factors: Factors, sequences: int, us
 
         def for_values(step: Any, stage: Any) -> list[Copy]:
             own = pl.ds(((last - step) * heads + head) * BLOCK, BLOCK)
-            sources = factors.to_output.at[own], factors.to_state.at[own]
-            sources += (_tile(d_out, last - step, head * parts + part, PART),)
+            d_output = _tile(d_out, last - step, head * parts + part, PART)
+            sources = factors.to_output.at[own], factors.to_state.at[own], d_output
             return [(source, target.at[stage]) for source, target in zip(sources, (p, m, d_o), strict=True)]
 
         def for_state(step: Any, stage: Any) -> list[Copy]:
@@ -109,9 +109,9 @@ def scan_backward(qkv: Array, d_out: Array, factors: Factors, sequences: int, us
             d_output = plgpu.load(d_o.at[stage].T, layout=plgpu.Layout.WGMMA)
             d_values = use.plus(use.times(d_output, p.at[stage]), state_staging, m.at[stage], b_transposed=True)
             read = _rounded(f32(d_output) * by_column(query_scale))
-            turn()
             values = _tile(d_qkv, block, (2 * key_heads + head) * parts + part, PART)
             use.send_transposed(d_values, value_staging, values)
+            turn()
             gradient = use.plus(gradient * decay, read, q.at[stage])
             return use.plus(gradient, _rounded(-d_values * by_column(key_scale)), k.at[stage]), upcoming
 
@@ -218,7 +218,7 @@ def token_gradients(
             sums.net[block, head] = queried + recalled - (along - recalled)
             sums.carried[block, head] = along - within + (first + second) * jnp.exp2(end)
 
-    d_qkv = jax.new_ref(d_qkv)
+    written = jax.new_ref(d_qkv)
     (sums,) = launching.kernel(
         body,
         out_type=[GateSums(*[jax.ShapeDtypeStruct((blocks, heads, BLOCK), jnp.float32)] * 3)],
@@ -234,5 +234,5 @@ def token_gradients(
         grid_names=("block", "key_head"),
         kernel_name="delta_token_gradients",
         compiler_params=compiler_params(reduction_scratch_bytes=0),
-    )(qkv, d_out, solution, d_states, d_qkv)
-    return jax.freeze(d_qkv), sums
+    )(qkv, d_out, solution, d_states, written)
+    return jax.freeze(written), sums

@@ -93,7 +93,9 @@ def _fetch(source: Any, block: Array, m_block: Array, head: Array, part: Array, 
 
 def _emit(staging: Any, out: Any, block: Array, channel: Array, output: Array) -> None:
     plgpu.wait_smem_to_gmem(0, wait_read_only=True)
-    HopperInstructions().send_transposed(output, staging, out.at[pl.ds(block * BLOCK, BLOCK), pl.ds(channel, PART)])
+    staging.transpose((1, 0))[...] = output.astype(staging.dtype)
+    plgpu.commit_smem()
+    plgpu.copy_smem_to_gmem(staging, out.at[pl.ds(block * BLOCK, BLOCK), pl.ds(channel, PART)])
 
 
 def delta_chunk(
