@@ -123,7 +123,7 @@ def test_more_layers_add_no_trace_and_keep_only_their_inputs(loaded):
 
     (matmuls, kept), (more_matmuls, more_kept) = matmuls_and_kept(2), matmuls_and_kept(6)
     assert more_matmuls == matmuls > 0
-    assert 0 < (more_kept - kept) / 4 < 2.1 * 4096 * loaded[0].config.hidden_size
+    assert 0 < (more_kept - kept) / 4 < 1.1 * 4096 * loaded[0].config.hidden_size
 
 
 @pytest.mark.parametrize("favourite", [0, 100], ids=["even", "one takes all"])
