@@ -120,6 +120,21 @@ def _apply(layer: Layer, variables: Any, *inputs: Any) -> Any:
 @partial(jax.jit, static_argnums=0)
 def _apply_to_sequences(layer: Layer, params: Any, *inputs: Any) -> Any:
     def apply(params: Any, *inputs: Any) -> Any:
-        return layer.apply({"params": gathered(params)}, *inputs, mutable="intermediates")
+        params = gathered(params)
+        if layer.remat:
+            params, inputs = _together((params, inputs))
+        return layer.apply({"params": params}, *inputs, mutable="intermediates")
 
     return (jax.checkpoint(apply) if layer.remat else apply)(params, *inputs)
+
+
+@jax.custom_jvp
+def _together(tree: Any) -> Any:
+    """Holds a layer's weights back until its input is there. XLA would else dequantise every layer's at the start.
+
+    The barrier's own rule would give frozen weights a gradient.
+    """
+    return jax.lax.optimization_barrier(tree)
+
+
+_together.defjvp(lambda primals, tangents: (_together(*primals), *tangents), symbolic_zeros=True)
