@@ -7,6 +7,7 @@ further tokens are nearly free and a tree pays. With many, the matmuls bound it,
 import math
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import groupby
 from typing import Any, NamedTuple
 
 import jax
@@ -150,9 +151,9 @@ def row_shapes(asked: list[int | None], cost: StepCost, growth: int, trees: bool
 
 
 def describe_drafts(buckets: list[Bucket]) -> str:
-    """For the log: "8", or "a tree of 29 up to 1 running, 7 up to 8, 3 up to 32"."""
-    most = {f"{'a tree of ' * b.is_tree}{b.width - 1}": b.rows for b in buckets if not b.prefill}
-    if len(most) == 1:
-        return next(iter(most))
-    first, *rest = (f"{drafts} up to {rows}" for drafts, rows in most.items())
-    return ", ".join([f"{first} running", *rest])
+    """For the log: "8", or "a tree of 19 up to 2 running, 6 up to 8, 4 up to 32"."""
+    runs = groupby((b for b in buckets if not b.prefill), lambda b: f"{'a tree of ' * b.is_tree}{b.width - 1}")
+    (drafts, rows), *rest = ((drafts, max(b.rows for b in run)) for drafts, run in runs)
+    if not rest:
+        return drafts
+    return ", ".join([f"{drafts} up to {rows} running", *(f"{drafts} up to {rows}" for drafts, rows in rest)])

@@ -14,6 +14,7 @@ from jgdn.common import machine
 from jgdn.device.mtp_drafter import MTPDrafter
 from jgdn.device.platform import Platform
 from jgdn.engine import plan
+from jgdn.engine.drafts import decode_bucket, describe_drafts
 from jgdn.engine.fit import MemoryPlanner
 from jgdn.engine.options import Options
 from jgdn.engine.vision import plan_with_tower
@@ -68,6 +69,12 @@ def test_a_number_of_drafts_is_a_chain_at_every_load_and_a_table_leaves_other_lo
     assert {bucket[3:] for bucket in fit("27B", 79, "fp8", num_speculative_tokens=5).buckets} == {(6, 0)}
     by_load = decode_buckets("27B", 79, "fp8", num_speculative_tokens_per_batch_size=[[2, 2, 7], [33, 64, 0]])
     assert by_load[1].is_tree and by_load[2][3:] == (8, 0) and by_load[64].width == 1
+
+
+def test_the_log_names_the_drafts_in_the_order_of_their_loads():
+    buckets = [decode_bucket(*each) for each in [(1, 20, 7), (2, 7), (4, 7), (8, 9), (16, 7)]]
+    assert describe_drafts(buckets) == "a tree of 19 up to 1 running, 6 up to 4, 8 up to 8, 6 up to 16"
+    assert describe_drafts(buckets[1:3]) == "6"
 
 
 def test_a_large_card_keeps_the_full_defaults_and_what_was_asked_for_stands():
