@@ -50,7 +50,8 @@ def read_chats(file: Path, tokenizer: Tokenizer, end_tokens: Collection[int], mo
                 if (longest := max(len(document.ids) for document in documents)) > most:
                     raise ValueError(f"It has {longest:,} tokens, and a row holds {most:,}. See --max-length.")
         except json.JSONDecodeError as error:
-            raise ValueError(f"{file}, line {number}: It is not JSON: {error.msg}, at column {error.colno}.") from None
+            cause = f"It is not JSON: {error.msg}, at column {error.colno}. Each line must hold one whole chat."
+            raise ValueError(f"{file}, line {number}: {cause}") from None
         except (ValueError, RecursionError) as error:
             raise ValueError(f"{file}, line {number}: {error}") from None
     if not chats:
@@ -67,7 +68,9 @@ def _documents(record: Any, tokenizer: Tokenizer, end_tokens: Collection[int]) -
     if not isinstance(record, dict) or "messages" not in record:
         raise ValueError('It must be an object with "messages", as in a chat request.')
     chat = validate(record, _Chat)
-    variables = ({"tools": chat.tools} if chat.tools else {}) | ChatOptions.of(record, {}).variables
+    _refuse_lost_fields(chat.messages)
+    given = {name: value for name, value in record.items() if value is not None}  # a table's export has every column
+    variables = ({"tools": chat.tools} if chat.tools else {}) | ChatOptions.of(given, {}).variables
 
     def encoded(count: int, opens_reply: bool) -> list[int]:
         settings = variables | {"add_generation_prompt": opens_reply}
@@ -91,6 +94,15 @@ def _documents(record: Any, tokenizer: Tokenizer, end_tokens: Collection[int]) -
         encoded(len(chat.messages), False)  # names a wrong role
         raise ValueError("It has no reply from the assistant to learn.")
     return documents
+
+
+def _refuse_lost_fields(messages: Sequence[dict[str, Any]]) -> None:
+    """A request may leave out a message's content. In a data set that means that its text is under another key."""
+    for index, message in enumerate(messages):
+        if message.get("content") is None and not message.get("tool_calls"):
+            raise ValueError(f'messages[{index}] has no "content".')
+        if message.get("weight") not in (None, 0, 1):
+            raise ValueError(f"messages[{index}].weight must be 0 or 1.")
 
 
 def _split(prompt: list[int], whole: list[int], tokenizer: Tokenizer) -> tuple[list[int], list[int]]:

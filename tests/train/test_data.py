@@ -77,6 +77,10 @@ def test_a_file_from_windows_reads_the_same(read, encoding):
         ('{"messages": "hi"}', "messages is not valid"),
         (GOOD.replace("assistant", "gpt"), r"messages\[1\]\.role"),
         (json.dumps({"messages": [ASK]}), "no reply"),
+        (GOOD.replace('"content": "Done', '"value": "Done'), r'messages\[1\] has no "content"'),
+        (GOOD.replace('"Add them."', "null"), r'messages\[0\] has no "content"'),
+        (json.dumps({"messages": [ASK, REPLY | {"weight": 0.5}]}), "weight must be 0 or 1"),
+        (json.dumps(json.loads(GOOD), indent=1), "one whole chat"),
         (GOOD.replace('"Add them."', '[{"type": "image_url", "image_url": "x"}]'), "Training takes text only"),
         (GOOD.replace("Done.", "Done. " * 200), "a row holds 200"),
         (GOOD.replace("Done", "Doné").encode("latin-1"), "not valid Unicode"),
@@ -85,6 +89,12 @@ def test_a_file_from_windows_reads_the_same(read, encoding):
 def test_a_bad_line_is_named_by_its_number(read, line, message):
     with pytest.raises(ValueError, match=rf"chats\.jsonl, line 3: .*{message}"):
         read(f"{GOOD}\n\n".encode() + (line if isinstance(line, bytes) else line.encode()))
+
+
+def test_the_nulls_and_floats_of_a_table_change_nothing(read):
+    filled = {"tool_calls": None, "reasoning_content": None, "name": None}
+    messages = [ASK | filled | {"weight": None}, REPLY | filled | {"weight": 1.0}]
+    assert read(json.dumps({"messages": messages, "tools": None, "chat_template_kwargs": None})) == read(GOOD)
 
 
 def test_packing_keeps_each_document_whole_and_wastes_little():
