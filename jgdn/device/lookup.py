@@ -8,8 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 
 LONGEST_MATCH = 32  # a longer one is hardly more telling
-# The length of a match, and how often its next token was the right one in recorded sessions of coding agents.
-MATCHED, FOLLOWED = (1, 2.5, 5.5, 16, LONGEST_MATCH), (0.2, 0.45, 0.69, 0.89, 0.97)
+# The length of a match, and the chance of its next token. In recorded sessions of coding agents the three shortest are
+# right 20, 45 and 69% of the time. They count for less, since the MTP head offers most of those tokens anyway.
+MATCHED, FOLLOWED = (1, 2.5, 5.5, 16, LONGEST_MATCH), (0.1, 0.3, 0.6, 0.89, 0.97)
 
 
 def continuation(history: jax.Array, position: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from jgdn.device.candidates import Candidates, best_tree, name_part, with_branch
-from jgdn.device.lookup import LONGEST_MATCH, continuation
+from jgdn.device.lookup import FOLLOWED, LONGEST_MATCH, continuation
 from jgdn.pallas import tree
 from tests.pallas.conftest import TREE, paths_of
 
@@ -36,7 +36,7 @@ def test_lookup_continues_the_latest_longest_match():
     history = np.int32([text + [-1] * (128 - len(text)) for text in texts])
     tokens, chances = jax.jit(continuation, static_argnums=2)(history, np.int32(list(map(len, texts))) - 1, 15)
     assert tokens.tolist() == [looked_up(text, 15) for text in texts]
-    assert (np.diff(chances) >= 0).all() and 0.19 < chances.min() < chances.max() < 1
+    assert (np.diff(chances) >= 0).all() and chances.min() == np.float32(FOLLOWED[0]) and chances.max() < 1
 
 
 def test_lookup_follows_a_prediction_to_its_end():
