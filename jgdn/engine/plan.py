@@ -22,7 +22,7 @@ from jgdn.model.architectures import without_tables
 from jgdn.model.config import ModelConfig
 from jgdn.model.sharding import make_mesh
 from jgdn.pallas.cards import Card
-from jgdn.pallas.kernels import obstacle
+from jgdn.pallas.kernels import kernel_card, obstacle
 
 log = logging.getLogger("jgdn")
 SLOW_STEP_BYTES = 20e9  # a step that reads more weights than this outlasts the host's work for it
@@ -36,19 +36,6 @@ def host_gib(config: ModelConfig, options: Options) -> float:
     """The most of the host's memory that may be pinned for offloaded pages and n-gram tables."""
     values = sum(sum(each.sizes) for each in config.ngrams.hashes) * config.ngrams.head_dim if config.ngrams else 0
     return options.kv_offloading_size + 4 * values / GIB
-
-
-def kernel_card(choice: str, device: Any, dtype: Any) -> Card | None:
-    """The card whose kernels are to run, or None for XLA alone."""
-    if choice == "xla":
-        return None
-    if reason := obstacle(device, dtype):
-        if choice != "auto":
-            raise EngineError(f"The Pallas kernels cannot run: {reason}.")
-        return None
-    import jax.experimental.pallas.mosaic_gpu  # noqa: F401 (a stored program finds its runtime through this)
-
-    return Card(str(device.compute_capability), device.core_count, only_portable=choice == "portable")
 
 
 def _most_steps(options: Options, config: ModelConfig, params: Any, on_kernels: bool) -> int:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from jgdn.errors import EngineError
 from jgdn.pallas import portable
 from jgdn.pallas.cards import Card
 from jgdn.pallas.gradients import differentiable
@@ -99,3 +100,16 @@ def obstacle(device: Any, dtype: Any) -> str | None:
     if jax.__version_info__ < (0, 12, 1):
         return f"they need jax 0.12.1 or later, on Python 3.12 or later, and this is jax {jax.__version__}"
     return None if dtype == jnp.bfloat16 else f"they compute in bfloat16, not {jnp.dtype(dtype).name}"
+
+
+def kernel_card(choice: str, device: Any, dtype: Any) -> Card | None:
+    """The card whose kernels are to run, or None for XLA alone."""
+    if choice == "xla":
+        return None
+    if reason := obstacle(device, dtype):
+        if choice != "auto":
+            raise EngineError(f"The Pallas kernels cannot run: {reason}.")
+        return None
+    import jax.experimental.pallas.mosaic_gpu  # noqa: F401 (a kernel lowered elsewhere finds its runtime through this)
+
+    return Card(str(device.compute_capability), device.core_count, only_portable=choice == "portable")

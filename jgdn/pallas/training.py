@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from jgdn.pallas.cards import Card
-from jgdn.pallas.kernels import REFERENCES, KernelCall, Kernels, obstacle
+from jgdn.pallas.kernels import REFERENCES, KernelCall, Kernels, kernel_card
 from jgdn.pallas.op import Op
 from jgdn.pallas.xla import GPU_OPTIONS
 
@@ -82,8 +82,5 @@ def _of_card(card: Card) -> TrainingKernels:
 
 def training_kernels(device: Any, dtype: Any) -> Kernels:
     """All models on one kind of card share theirs, and so their checks."""
-    if obstacle(device, dtype):
-        return REFERENCES
-    import jax.experimental.pallas.mosaic_gpu  # noqa: F401 (a kernel lowered elsewhere finds its runtime through this)
-
-    return _of_card(Card(str(device.compute_capability), device.core_count))
+    card = kernel_card("auto", device, dtype)
+    return _of_card(card) if card else REFERENCES

@@ -18,11 +18,10 @@ import jax.numpy as jnp
 from jgdn.model.config import SHAPES, ModelConfig
 from jgdn.model.transformer import Transformer
 from jgdn.pallas.attention_sequences import attention_sequences
-from jgdn.pallas.cards import Card
 from jgdn.pallas.conv_sequences import conv_sequences
 from jgdn.pallas.delta_sequences import delta_sequences
 from jgdn.pallas.delta_state import HISTORY, DeltaWeights
-from jgdn.pallas.kernels import REFERENCES, Kernels, obstacle
+from jgdn.pallas.kernels import REFERENCES, Kernels, kernel_card, obstacle
 from jgdn.pallas.noise import Noise
 from jgdn.pallas.op import Op, random_like
 from jgdn.pallas.training import TrainingKernels
@@ -120,10 +119,10 @@ def run(args: argparse.Namespace) -> Iterator[Row]:
     config = dataclasses.replace(config, mtp=False, layer_types=config.layer_types[: args.layers])
     for part in args.only:
         for name in args.kernels:
-            card = Card(str(device.compute_capability), device.core_count, only_portable=name == "portable")
+            card = kernel_card(name, device, jnp.bfloat16)
             if part == "model":
-                kernels = REFERENCES if name == "xla" else TrainingKernels(card)
+                kernels = TrainingKernels(card) if card else REFERENCES
                 row = _model_row(Transformer(config, jnp.bfloat16, kernels, remat=args.remat), args.batch, args.tokens)
             else:
-                row = _op_row(Kernels(None if name == "xla" else card), *calls(config, args.batch, args.tokens)[part])
+                row = _op_row(Kernels(card), *calls(config, args.batch, args.tokens)[part])
             yield {"Of": part, "Kernels": name, **row}

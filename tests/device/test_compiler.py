@@ -14,12 +14,11 @@ from jax.sharding import PartitionSpec as P
 from jgdn.common.workers import Workers
 from jgdn.device.compiler import Compiler, Program
 from jgdn.device.store import Store
-from jgdn.engine.plan import kernel_card
 from jgdn.errors import EngineError
 from jgdn.model.sharding import make_mesh
 from jgdn.pallas import reuse
 from jgdn.pallas.cards import H100, Card
-from jgdn.pallas.kernels import obstacle
+from jgdn.pallas.kernels import kernel_card, obstacle
 from jgdn.pallas.op import Candidate, Op
 
 traced = []
