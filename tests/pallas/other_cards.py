@@ -22,11 +22,8 @@ from jgdn.common.table import Bucket
 from jgdn.model.config import SHAPES, interleave_layers
 from jgdn.pallas import linear, lora, reuse
 from jgdn.pallas.activation import Activation
-from jgdn.pallas.attention_sequences import attention_sequences
 from jgdn.pallas.cards import Card
 from jgdn.pallas.conv_decode import conv_decode
-from jgdn.pallas.conv_sequences import conv_sequences
-from jgdn.pallas.delta_sequences import delta_sequences
 from jgdn.pallas.gradients import with_gradients
 from jgdn.pallas.grouped import E2M1, INT8, ROUNDED_INT4, Scheme
 from jgdn.pallas.kernels import Kernels
@@ -39,24 +36,11 @@ from jgdn.pallas.tree import TreeRows
 from jgdn.pallas.vision_attention import vision_attention
 from jgdn.pallas.weights import FP8, Adapted, BlockFP8, Dense, Mlp, Shrunk, Updates
 from jgdn.pallas.xla import GPU_OPTIONS
+from scripts.bench import training
 from tests.device.shapes import abstract_programs
 from tests.pallas.conftest import delta_shapes
 
 RTX_3090 = Card("8.6", 82)
-
-
-def training_calls(sequences=2, length=4096, heads=(16, 48), attention=(4, 6)):
-    """The ops with a backward kernel, by default at the 27B's widths."""
-
-    def tokens(*shape, dtype=jnp.bfloat16):
-        return jax.ShapeDtypeStruct((sequences, length, *shape), dtype)
-
-    (qkvz, ba, weights, _), position = delta_shapes(*heads, 1, 1), tokens(dtype=jnp.int32)
-    return [
-        (delta_sequences, (tokens(weights.conv.shape[1]), tokens(ba.shape[1]), weights, position), {"key_dim": 128}),
-        (attention_sequences, (tokens(*attention, 256), ((tokens(attention[0], 256),) * 2,), position, None), {}),
-        (conv_sequences, (tokens(qkvz.shape[1]), weights.conv, position), {}),
-    ]
 
 
 def calls():
@@ -115,7 +99,7 @@ def calls():
     ]
     for op, arguments, *constants in [*chosen.values(), *others]:
         jax.eval_shape(partial(kernels, op, **dict(*constants)), *arguments)
-    for op, arguments, constants in training_calls():
+    for op, arguments, constants in training.calls(SHAPES["27B"], 2, 4096).values():
         jax.eval_shape(with_gradients(partial(kernels, op, **constants)), *arguments)
     assert not kernels.fallbacks and not kernels.failed, (kernels.fallbacks, kernels.failed)
 
