@@ -3,7 +3,6 @@
 The kernels attend to the first pass. A draft's own chain is one key from each later pass, and is left to XLA.
 """
 
-import math
 from typing import Any
 
 import jax
@@ -11,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jgdn.pallas.common.attention_sequences import Tokens, Upstream, attend, gradient
-from jgdn.pallas.common.flash import HEAD
+from jgdn.pallas.common.flash import HEAD, SCORE_SCALE
 from jgdn.pallas.common.registers import f32
 from jgdn.pallas.documents import flat_positions, positions
 from jgdn.pallas.families import family
@@ -69,7 +68,7 @@ def _dot(grouped: Array, x: Array) -> Array:
 
 
 def _chained_score(q: Array, key: Array) -> Array:
-    return _dot(q, key) * (HEAD**-0.5 * math.log2(math.e))
+    return _dot(q, key) * SCORE_SCALE
 
 
 def attention_forward(*arguments: Any) -> Array:

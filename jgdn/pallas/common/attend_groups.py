@@ -8,7 +8,6 @@ values, with a barrier before and after they are written.
 With few tokens the keys are split to fill the card, and a second kernel merges the parts: grid (tokens, query heads).
 """
 
-import math
 from typing import Any, NamedTuple
 
 import jax
@@ -18,7 +17,7 @@ from jax import lax
 from jgdn.common.sizes import round_up
 from jgdn.pallas.common import direct, flash, launching
 from jgdn.pallas.common.dequantise import fp8_bytes
-from jgdn.pallas.common.flash import HEAD, NO_SCORE, PAGE
+from jgdn.pallas.common.flash import HEAD, NO_SCORE, PAGE, SCORE_SCALE
 from jgdn.pallas.common.indexed import gather
 from jgdn.pallas.common.mma import synchronise
 from jgdn.pallas.common.mosaic import pl, plgpu
@@ -90,7 +89,7 @@ class _Shared(NamedTuple):
             store_transposed(self.scores.at[: len(q), :KEYS], direct.times_transposed(keys, q))
             self.values[...] = values
             synchronise()
-            scores = load(self.scores.at[:, :KEYS], by_key) * (HEAD**-0.5 * math.log2(math.e))
+            scores = load(self.scores.at[:, :KEYS], by_key) * SCORE_SCALE
             scores = jnp.where(iota(shape, 1, by_key) < count - step * KEYS, scores, -jnp.inf)
             peak = jnp.maximum(old_peak, scores.max(axis=1))
             fade, weights = jnp.exp2(old_peak - peak), jnp.exp2(scores - spread(peak, shape, 0, by_key))

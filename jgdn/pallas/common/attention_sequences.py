@@ -11,7 +11,6 @@ A head of 256 leaves registers for one accumulator, so each gradient is a launch
 Nothing is added atomically, so the gradients are the same in every run.
 """
 
-import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -20,7 +19,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jgdn.pallas.common import launching, mma
-from jgdn.pallas.common.flash import HEAD, TILE, Softmax
+from jgdn.pallas.common.flash import HEAD, SCORE_SCALE, TILE, Softmax
 from jgdn.pallas.common.instructions import Instructions, Stream, in_turns
 from jgdn.pallas.common.launching import compiler_params
 from jgdn.pallas.common.mosaic import pl, plgpu
@@ -141,7 +140,7 @@ def gradient(of: str, tokens: Tokens, upstream: Upstream, use: Instructions) -> 
             first, mass, along = (spread(x, shape, query_axis, result) for x in queries)
             row, column = iota(shape, 0, result) + start, iota(shape, 1, result) + at
             query, key = (row, column) if of == "q" else (column, row)
-            weights = jnp.exp2(scores * (HEAD**-0.5 * math.log2(math.e)) - mass)
+            weights = jnp.exp2(scores * SCORE_SCALE - mass)
             if of != "v":
                 weights *= (products - along) * HEAD**-0.5
             weights = jnp.where((first <= key) & (key <= query), weights, 0.0)

@@ -18,6 +18,7 @@ from jgdn.pallas.pages import Pages
 PAGE = BLOCK
 TILE = 64  # queries
 HEAD = 256
+SCORE_SCALE = HEAD**-0.5 * math.log2(math.e)  # from q·k to a score
 NO_SCORE = -1e30  # below any score, yet finite: a query that has seen no key so far subtracts it from itself
 # The queries of a tile. For a chain, how many lines each token has. For a tree, i32[TILE]: the nodes that each sees.
 Lines = int | jax.Array
@@ -69,10 +70,9 @@ class Softmax(NamedTuple):
             return jnp.where(is_visible(key - query_offset, per_row(lines, keys)), scores, -jnp.inf)
 
         scores = lax.cond(query_offset < keys - 1, hide_future, lambda scores: scores, scores)
-        scale = HEAD**-0.5 * math.log2(math.e)
-        peak = jnp.maximum(self.peak, scores.max(axis=1) * scale)
+        peak = jnp.maximum(self.peak, scores.max(axis=1) * SCORE_SCALE)
         fade = jnp.exp2(self.peak - peak)
-        weights = jnp.exp2(scores * scale - per_row(peak, keys))
+        weights = jnp.exp2(scores * SCORE_SCALE - per_row(peak, keys))
         return peak, self.total * fade + weights.sum(axis=1), fade, weights
 
     def weigh(self, scores: jax.Array, query_offset: jax.Array, lines: Lines) -> tuple["Softmax", jax.Array]:

@@ -6,7 +6,6 @@ Grid: (tokens, KV heads). One warpgroup. Shared memory: the queries, the keys an
 parts the four phases: gather, score, weigh and add.
 """
 
-import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
@@ -19,7 +18,7 @@ from jgdn.common.sizes import BLOCK, round_up
 from jgdn.pallas.common import fixed_splits, flash, launching
 from jgdn.pallas.common.dequantise import fp8_bytes
 from jgdn.pallas.common.fixed_splits import NEAR, FixedSchedule, Merged, Tally
-from jgdn.pallas.common.flash import HEAD, PAGE
+from jgdn.pallas.common.flash import HEAD, PAGE, SCORE_SCALE
 from jgdn.pallas.common.mma import synchronise
 from jgdn.pallas.common.mosaic import pl, plgpu
 from jgdn.pallas.common.registers import column_layout, f32, iota, load, spread
@@ -84,7 +83,7 @@ class _Shared(NamedTuple):
         keys = f32(keys)
         for head in range(self.q.shape[0]):
             q = spread(f32(load(self.q.at[head], layout.reduce(0))), keys.shape, 1, layout)
-            self.scores[head] = (keys * q).sum(axis=1) * (HEAD**-0.5 * math.log2(math.e))
+            self.scores[head] = (keys * q).sum(axis=1) * SCORE_SCALE
 
     def weigh(self, position: jax.Array) -> None:
         """A thread has one score."""
