@@ -12,6 +12,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Iterable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,9 +22,10 @@ from jgdn.common.table import Bucket
 from jgdn.engine.drafts import RIGHT, decode_bucket, expected_tokens
 from jgdn.engine.engine import Engine
 from scripts.bench import Row, floors, measure
+from scripts.bench.adapters import write_adapter
 from scripts.bench.configs import published_config
 from scripts.bench.forced import ForcedEngine
-from scripts.bench.profile import profile
+from scripts.bench.profile import profile_call, profile_steps
 from scripts.bench.timing import ceilings
 
 REPLY = 2048  # tokens that a request may write while its steps are timed
@@ -57,7 +59,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=[],
         help="also time steps with these fields",
     )
-    parser.add_argument("--profile", action="store_true", help="also split each step's time by kernel")
+    parser.add_argument("--profile", action="store_true", help="also split each time by kernel")
+    parser.add_argument("--adapters", type=int, default=0, help="so many of rank 16, which the requests take in turn")
     parser.add_argument("--vllm", metavar="PYTHON", help="a Python that has vLLM, which is timed on the same work")
     parser.add_argument("--vllm-drafts", nargs="+", type=int, help="it is timed with each, and the best counts")
     parser.add_argument("--vllm-options", metavar="JSON", type=json.loads, default={}, help="arguments of vllm.LLM")
@@ -123,16 +126,25 @@ def _prefill_row(engine: Engine, work: str, length: int, theirs: list[Any]) -> R
     return row | {"vLLM, ms": min(theirs) * 1e3, "Ratio": min(theirs) / seconds} if theirs else row
 
 
+def _start(args: argparse.Namespace, **options: Any) -> Engine:
+    """The adapters are copies of one, in slots of their own."""
+    with tempfile.TemporaryDirectory() as folder:
+        if args.adapters:
+            write_adapter(Path(folder), open_checkpoint(args.shape, load_format="dummy").config)
+            options |= {"lora_modules": dict.fromkeys(map(str, range(args.adapters)), folder)}
+            options |= {"max_loras": args.adapters}
+        return measure.start(args, ForcedEngine, **options)
+
+
 def run(args: argparse.Namespace) -> Iterator[Row]:
     theirs, batches = vllm_seconds(args) if args.vllm else {}, [load.rows for load in args.batch]
     longest = max([*(load.context for load in args.batch), *args.prefill]) + 2 * REPLY
     pages = max(pages_for(longest), *(load.rows * pages_for(load.context + REPLY) for load in args.batch))
     sizes = {"max_num_seqs": max(batches), "max_model_len": longest, "num_gpu_blocks_override": pages}
     unusual = ["portable kernels"] * (args.kernels == "portable") + ["FP8 cache"] * ("fp8" in args.kv_cache_dtype)
-    model = ", ".join(
-        [f"{args.shape} {args.quantization or 'bf16'}", *unusual, *["deterministic"] * args.deterministic]
-    )
-    with measure.start(args, ForcedEngine, **sizes) as engine:
+    unusual += ["deterministic"] * args.deterministic + [f"{args.adapters} adapters"] * bool(args.adapters)
+    model = ", ".join([f"{args.shape} {args.quantization or 'bf16'}", *unusual])
+    with _start(args, **sizes) as engine:
         ceilings()  # measured while the GPU is idle, in the memory that the pages leave
         compile_timed_steps(engine, batches, args.prefill)
         measure.check_answer(engine)
@@ -146,5 +158,9 @@ def run(args: argparse.Namespace) -> Iterator[Row]:
             yield _prefill_row(engine, f"{model}: the first token after {length}", length, times)
         for load in args.batch * args.profile:
             with measure.submitted(engine, load.context, [None] * load.rows) as updates:
-                _, kernels = profile(engine, 12 * measure.update_interval(updates, steps=2))
-            yield from ({"Load": str(load)} | kernel for kernel in kernels)
+                _, kernels = profile_steps(engine, 12 * measure.update_interval(updates, steps=2))
+            yield from ({"Work": f"A step of {load}"} | kernel for kernel in kernels)
+        for length in args.prefill * args.profile:
+            prompt = measure.random_prompt(engine, length)
+            kernels = profile_call(partial(engine.generate, prompt, max_tokens=1, **measure.SAMPLING))
+            yield from ({"Work": f"A prompt of {length}"} | kernel for kernel in kernels)

@@ -17,7 +17,7 @@ import psutil
 from jgdn.engine.engine import Engine
 from jgdn.engine.prompts import build
 from scripts.bench import Row, forced, in_subprocess, measure
-from scripts.bench.profile import profile
+from scripts.bench.profile import profile_steps
 from serve.app import serving
 from serve.settings import Settings
 
@@ -133,7 +133,7 @@ def busy(engine: Engine, args: argparse.Namespace) -> Iterator[Row]:
     lengths = [args.max_tokens * (1 + index % 8) // 8 for index in range(4 * STREAMS)]
     with measure.submitted(engine, args.prompt_tokens // 4, lengths):
         time.sleep(1)
-        yield {"Device busy, %": 100 * profile(engine, 1)[0]}
+        yield {"Device busy, %": 100 * profile_steps(engine, 1)[0]}
         assert engine.stats().running, "the load ended before the profile did"
 
 

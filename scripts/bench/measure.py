@@ -66,9 +66,10 @@ def _wait_until_idle(engine: Engine) -> None:
 
 @contextlib.contextmanager
 def submitted(engine: Engine, context: int, max_tokens: Sequence[int | None], **sampling: Any) -> Iterator[Updates]:
-    """Runs a request for each of `max_tokens` during the block, which gets the last one's updates."""
-    updates = Updates()
-    fields = [SAMPLING | sampling | {"max_tokens": n} for n in max_tokens]
+    """Runs a request for each of `max_tokens` during the block, which gets the last one's updates. If the engine has
+    adapters, the requests take them in turn."""
+    updates, adapters = Updates(), itertools.cycle(engine.builder.adapters or [None])
+    fields = [SAMPLING | sampling | {"max_tokens": n, "lora_request": next(adapters)} for n in max_tokens]
     requests = [build(engine.builder, random_prompt(engine, context), own) for own in fields]
     numbered = enumerate(requests, 1 - len(requests))  # the last is 0
     submission = engine.client.submit(numbered, lambda i, new: None if i else updates.put((time.perf_counter(), new)))

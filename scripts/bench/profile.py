@@ -5,9 +5,10 @@ import tempfile
 import threading
 import time
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import jax
 
@@ -18,6 +19,12 @@ from scripts.bench import Row
 # By default XLA gives up its graphs under a profiler, which would time another engine than the one that users run.
 GPU_OPTIONS["xla_enable_command_buffers_during_profiling"] = True
 GAP = 10e3  # nanoseconds; a longer pause between kernels is the host's doing
+
+
+class Launch(NamedTuple):
+    start: float  # nanoseconds
+    end: float
+    kernel: str
 
 
 @contextmanager
@@ -38,40 +45,50 @@ def _paused(engine: Engine) -> Iterator[None]:
         meeting.wait()
 
 
-def profile(engine: Engine, seconds: float) -> tuple[float, list[Row]]:
-    """The fraction of the time in which a busy engine's GPU has work, and a row for each kernel, the slowest first.
-
-    A kernel that overlaps the one before it is charged only from that one's end.
-    """
+def _record(call: Callable[[], Any], pause: Callable[[], AbstractContextManager[None]] = nullcontext) -> list[Launch]:
     options = jax.profiler.ProfileOptions()
     options.python_tracer_level = options.host_tracer_level = 0
     with tempfile.TemporaryDirectory() as folder:
-        with _paused(engine):
+        with pause():
             jax.profiler.start_trace(folder, profiler_options=options)
-        time.sleep(seconds)
-        with _paused(engine):
+        jax.block_until_ready(call())
+        with pause():
             jax.profiler.stop_trace()
         data = jax.profiler.ProfileData.from_file(str(next(Path(folder).rglob("*.xplane.pb"))))
     lines = [line for plane in data.planes if plane.name == "/device:GPU:0" for line in plane.lines]
-    events = sorted(
-        (event.start_ns, event.start_ns + event.duration_ns, re.sub(r"[_.]\d+$", "", event.name))
-        for line in lines
-        if line.name.startswith("Stream")
-        for event in line.events
-    )
+    events = [event for line in lines if line.name.startswith("Stream") for event in line.events]
     if not events:
         raise RuntimeError("The profiler saw no kernels: it needs an NVIDIA GPU, and a CUPTI as new as jax wants.")
-    events = events[len(events) // 5 : -len(events) // 10]  # the engine was paused at both ends
-    launches, spent = Counter(name for *_, name in events), Counter[str]()
-    clock, idle = events[0][0], 0.0
-    for start, end, name in events:
+    return sorted(Launch(event.start_ns, event.start_ns + event.duration_ns, event.name) for event in events)
+
+
+def _by_kernel(launches: list[Launch], steps: float = 1) -> tuple[float, list[Row]]:
+    """The fraction of the time in which the GPU has work, and a row for each kernel, the slowest first.
+
+    A kernel that overlaps the one before it is charged only from that one's end.
+    """
+    counts, spent = Counter[str](), Counter[str]()
+    clock, idle = launches[0].start, 0.0
+    for start, end, kernel in launches:
+        name = re.sub(r"[_.]\d+$", "", kernel)
         idle += start - clock if start - clock > GAP else 0
-        spent[name] += max(end - max(start, clock), 0)
+        counts[name] += 1
+        spent[name] += int(max(end - max(start, clock), 0))
         clock = max(clock, end)
-    layers = engine.config.layer_types.count("linear_attention")
-    steps = sum(count for name, count in launches.items() if "delta_decode" in name) / layers or 1
     rows = [
-        {"Kernel": name[:60], "Launches a step": launches[name] / steps, "ms a step": nanoseconds / steps / 1e6}
+        {"Kernel": name[:60], "Launches": counts[name] / steps, "ms": nanoseconds / steps / 1e6}
         for name, nanoseconds in spent.most_common()
     ]
-    return 1 - idle / (clock - events[0][0]), rows
+    return 1 - idle / (clock - launches[0].start), rows
+
+
+def profile_steps(engine: Engine, seconds: float) -> tuple[float, list[Row]]:
+    """As `_by_kernel`, for one step of a busy engine."""
+    launches = _record(lambda: time.sleep(seconds), lambda: _paused(engine))
+    launches = launches[len(launches) // 5 : -len(launches) // 10]  # the engine was paused at both ends
+    layers = engine.config.layer_types.count("linear_attention")
+    return _by_kernel(launches, sum("delta_decode" in each.kernel for each in launches) / layers or 1)
+
+
+def profile_call(call: Callable[[], Any]) -> list[Row]:
+    return _by_kernel(_record(call))[1]

@@ -5,33 +5,16 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from safetensors.numpy import save_file
 
 import jgdn
-from jgdn.checkpoint import Checkpoint
-from jgdn.checkpoint.adapter import CONFIG, WEIGHTS, all_targets
 from jgdn.model.config import SHAPES, interleave_layers
+from scripts.bench.adapters import write_adapter
 from scripts.bench.configs import published_config
 from tests.engine.driver import prompt_of
 
 OPTIONS = {"load_format": "dummy", "language_model_only": True, "warmup": False, "gpu_memory_utilization": 0.06}
 OPTIONS |= {"max_num_seqs": 4, "max_num_batched_tokens": 256, "max_model_len": 512, "num_gpu_blocks_override": 32}
 OPTIONS |= {"enable_prefix_caching": False, "num_scheduler_steps": 1}
-
-
-def write_adapter(folder, config, seed, routed):
-    """Of rank 16, for every module."""
-    rng, tensors = np.random.default_rng(seed), {}
-    for target in all_targets(Checkpoint(config)).values():
-        if routed or not (target.is_experts or target.is_router):
-            (*experts, rows, columns), key = target.shape, f"base_model.model.model.{target.name}"
-            rank = 16 * (experts or [1])[0]
-            tensors[f"{key}.lora_A.weight"] = rng.standard_normal((rank, columns), np.float32) * columns**-0.5
-            tensors[f"{key}.lora_B.weight"] = rng.standard_normal((rows, rank), np.float32) * 0.15
-    folder.mkdir()
-    (folder / CONFIG).write_text(json.dumps({"peft_type": "LORA", "r": 16, "lora_alpha": 16}))
-    save_file(tensors, folder / WEIGHTS)
-    return folder
 
 
 @pytest.mark.parametrize(("shape", "routed"), [("27B", False), ("35B-A3B", True)])

@@ -9,6 +9,7 @@ import jgdn
 from jgdn.model.config import SHAPES, NGrams, interleave_layers
 from tests.checkpoints import END_OF_TEXT, FP8_CONFIG
 from tests.engine.driver import on_its_thread, prompt_of, submit
+from tests.gpu.test_server import drafted_in_a_stream, serving
 
 SHAPE = replace(
     SHAPES["Qwen4-35B-A3B"],
@@ -101,6 +102,13 @@ def test_it_is_as_close_to_float32_as_transformers_at_its_precision(make_qwen4, 
     print(f"worst reply {ours.mean(axis=1).max():.4f}, dense attention {dense[1:].mean():.4f}")
     assert ours.mean() < 1.15 * theirs.mean() and ours.mean(axis=1).max() < 2 * theirs.mean()
     assert dense[1:].mean() > 2 * theirs.mean(), "this test would not notice a wrong choice of groups"
+
+
+def test_the_server_streams_speculated_tokens_on_the_kernels(make_qwen4):
+    with serving(make_qwen4(fp8=True).folder) as (log, post):
+        drafted = drafted_in_a_stream(post)
+    print(f"\nQwen4: {drafted} of 100 tokens drafted")
+    assert drafted > 50 and "kernels: pallas, drafts a step: 8" in log
 
 
 def test_deterministic_has_the_same_bits_alone_and_with_drafts_among_others(gpu, monkeypatch):

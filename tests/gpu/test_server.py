@@ -37,22 +37,27 @@ def serving(folder):
             server.terminate()
 
 
+def drafted_in_a_stream(post):
+    """How many of a chat's 100 streamed tokens were drafts."""
+    messages = [{"role": "user", "content": "Hi"}]
+    stream = post("/v1/chat/completions", messages=messages, stream=True, max_tokens=100, seed=0)
+    events = [line.removeprefix(b"data: ") for line in stream.split(b"\n\n") if line]
+    drafted = [json.loads(event)["choices"][0]["drafted"] for event in events[1:-1]]
+    assert len(drafted) == 100 and events[-1] == b"[DONE]"
+    return sum(drafted)
+
+
 def test_the_server_streams_speculated_tokens_on_the_kernels_from_a_gptq_checkpoint(make_reference, tmp_path):
     reference, prompt = make_reference("0.8B", False), prompt_of(150)
     reference.set_weights(write_gptq(reference.folder, tmp_path / "gptq"))
     with serving(tmp_path / "gptq") as (log, post):
-        messages, sampling = [{"role": "user", "content": "Hi"}], {"max_tokens": 100, "seed": 0}
-        stream = post("/v1/chat/completions", messages=messages, stream=True, **sampling)
-        whole = post("/v1/completions", prompt=prompt, logprobs=0, return_token_ids=True, **sampling)
-
-    events = [line.removeprefix(b"data: ") for line in stream.split(b"\n\n") if line]
-    drafted = [json.loads(event)["choices"][0]["drafted"] for event in events[1:-1]]
-    assert len(drafted) == 100 and sum(drafted) > 50 and events[-1] == b"[DONE]"
+        drafted = drafted_in_a_stream(post)
+        whole = post("/v1/completions", prompt=prompt, logprobs=0, return_token_ids=True, max_tokens=100, seed=0)
 
     (choice,) = json.loads(whole)["choices"]
     ids = choice["token_ids"]
     want, peer = (x[0][len(prompt) - 1 + np.arange(len(ids)), ids] for x in reference.logprobs([prompt + ids[:-1]]))
     distance, allowed = np.abs(choice["logprobs"]["token_logprobs"] - want).mean(), np.abs(peer - want).mean()
-    print(f"\nGPTQ: {sum(drafted)} of 100 tokens drafted; {distance:.4f} nats from float32, transformers {allowed:.4f}")
-    assert distance < 2 * allowed
+    print(f"\nGPTQ: {drafted} of 100 tokens drafted; {distance:.4f} nats from float32, transformers {allowed:.4f}")
+    assert drafted > 50 and distance < 2 * allowed
     assert "kernels: pallas, drafts a step: 8" in log

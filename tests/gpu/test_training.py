@@ -1,4 +1,9 @@
-"""The gradients of `jgdn.load`'s model on the kernels, against transformers."""
+"""Training on the kernels: the gradients of `jgdn.load`'s model against transformers', and `jgdn train`."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -8,6 +13,7 @@ import jgdn
 from jgdn.checkpoint.huggingface import named_tensors
 from tests.pallas.conftest import relative_error
 
+EXAMPLE = Path(__file__).parents[2] / "examples" / "pirate.jsonl"
 LENGTHS = [1, 190, 65, 333]  # of documents, which jgdn takes packed and transformers one by one
 
 
@@ -36,3 +42,12 @@ def test_gradients_are_as_close_to_float32_as_transformers_in_bfloat16(make_refe
         print(name, np.round(pair, 4))
     ours, bfloat16 = np.array(list(errors.values())).T
     assert ours.mean() < 1.1 * bfloat16.mean() and ours.max() < 1.5 * bfloat16.max()
+
+
+def test_the_command_trains_an_adapter_and_the_mtp_head_over_an_fp8_base(make_reference, tmp_path):
+    command = [sys.executable, "-m", "jgdn", "train", make_reference("0.8B", True).folder, EXAMPLE, tmp_path / "out"]
+    done = subprocess.run([*command, "--learning-rate", "1e-3"], capture_output=True, text=True)
+    print(output := done.stdout + done.stderr)
+    assert done.returncode == 0 and "slower" not in output
+    before, after = np.array(re.findall(r"held out: loss (\S+)  MTP loss (\S+)", output), float)
+    assert after[0] < before[0] - 1 and np.isfinite(after[1]) and (tmp_path / "out" / "adapter").is_dir()

@@ -9,9 +9,11 @@ import pytest
 
 from jgdn.checkpoint.settings import read_config
 from jgdn.common.table import make_buckets
+from jgdn.common.transfers import UseAdapter
+from jgdn.device.runner import Runner
 from jgdn.engine.drafts import expected_tokens
 from jgdn.model.config import SHAPES, interleave_layers
-from scripts.bench import decode, forced, table
+from scripts.bench import decode, forced, table, training
 from scripts.bench.__main__ import SUBCOMMANDS
 from scripts.bench.__main__ import main as bench
 from scripts.bench.configs import published_config
@@ -34,6 +36,24 @@ def test_decode_times_steps_and_prefill_above_their_floors(shape, capsys):
     header, _, steps, sampled, *_, prefill = capsys.readouterr().out.strip().splitlines()
     assert header == "| Work | Drafts | ms | Floor | Tokens/s |" and "2 × 64 | 2 |" in steps
     assert 'with {"logprobs": 1}' in sampled and "the first token after 64" in prefill
+
+
+def test_decode_gives_its_requests_the_adapters_in_turn(shape, monkeypatch):
+    used, transfer = set(), Runner.transfer
+    monkeypatch.setattr(
+        Runner, "transfer", lambda self, t: (used.add(type(t) is UseAdapter and t.columns), transfer(self, t))
+    )
+    flags = "--kernels xla --num-speculative-tokens 0 --batch 3x64 --adapters 2"
+    (row,) = bench(["decode", "--shape", shape, *flags.split()])
+    assert "2 adapters" in row["Work"] and used >= {range(16), range(16, 32)}
+
+
+@pytest.mark.parametrize("flags", ["", "--lora --quantization fp8"])
+def test_training_times_a_step(monkeypatch, flags):
+    monkeypatch.setitem(SHAPES, "0.8B", replace(SHAPES["0.8B"], vocab_size=256, hidden_size=128, intermediate_size=128))
+    monkeypatch.setattr(training, "obstacle", lambda *_: None)
+    (row,) = bench(f"training --kernels xla --only model --layers 1 --batch 1 --tokens 64 {flags}".split())
+    assert 5 < row["Loss"] < 7 and row["Tokens/s"] == pytest.approx(64e3 / row["Forward and backward, ms"])
 
 
 @pytest.mark.parametrize(("flags", "count"), [([], 5), (["--small-cards"], 6)])
