@@ -64,7 +64,13 @@ def load(
         )
     device = jax.tree.leaves(params)[0].addressable_shards[0].device
     chosen = REFERENCES if kernels == "xla" else training_kernels(device, dtype)
-    return model_class(config)(config, dtype, chosen, param_dtype=param_dtype, remat=remat), params
+    room = spare_bytes(device, sum(x.addressable_shards[0].data.nbytes for x in jax.tree.leaves(params)))
+    return model_class(config)(config, dtype, chosen, param_dtype=param_dtype, remat=remat, spare_bytes=room), params
+
+
+def spare_bytes(device: Any, weight_bytes: int) -> int:
+    """A quarter of what is left beside the weights, their gradients and Adam's two moments. A CPU has none."""
+    return max(0, (device.memory_stats() or {}).get("bytes_limit", 0) - 4 * weight_bytes) // 4
 
 
 def float_type(name: str, given: DTypeLike, auto: DTypeLike) -> np.dtype:

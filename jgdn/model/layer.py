@@ -5,6 +5,7 @@ from typing import Any, ClassVar
 
 import flax.linen as nn
 import jax
+from flax.traverse_util import flatten_dict
 
 from jgdn.model.attention import GatedAttention
 from jgdn.model.batch import ForwardBatch, Sequences
@@ -17,6 +18,7 @@ from jgdn.model.numerics import Numerics
 from jgdn.model.parameter import Parameter
 from jgdn.model.part import Members, Part
 from jgdn.pallas.activation import Activation
+from jgdn.pallas.linear import PROJECTION
 from jgdn.pallas.norm import add_norm
 from jgdn.pallas.weights import Weight
 
@@ -99,7 +101,8 @@ class Layer(Part):
     def traced_once(self, *inputs: Any) -> tuple[jax.Array, jax.Array, Any]:
         """`__call__` under jit, so that layers of a kind share one trace. Unrolled, they run far faster than a scan.
 
-        Over whole sequences and with `remat`, its gradient keeps only its inputs, and computes the rest again.
+        Over whole sequences and with `remat`, its gradient keeps its inputs, and its matmuls' results if there
+        is room. It computes the rest again.
         """
         if self.is_initializing():
             return self(*inputs)
@@ -125,7 +128,13 @@ def _apply_to_sequences(layer: Layer, params: Any, *inputs: Any) -> Any:
             params, inputs = _together((params, inputs))
         return layer.apply({"params": params}, *inputs, mutable="intermediates")
 
-    return (jax.checkpoint(apply) if layer.remat else apply)(params, *inputs)
+    if not layer.remat:
+        return apply(params, *inputs)
+    x, weights = inputs[0], flatten_dict(jax.eval_shape(gathered, params)).values()
+    width = sum(weight.shape[0] for weight in weights if len(weight.shape) == 2)
+    has_room = layer.config.num_hidden_layers * x.shape[1] * width * x.dtype.itemsize <= layer.spare_bytes
+    policy = jax.checkpoint_policies.save_only_these_names(PROJECTION) if has_room else None
+    return jax.checkpoint(apply, policy=policy)(params, *inputs)
 
 
 @jax.custom_jvp

@@ -27,6 +27,7 @@ class Part(nn.Module):
     numerics: Numerics = FAST
     param_dtype: Any = None  # of the matrices that `init` makes, if it is not `dtype`
     remat: bool = True  # whether a layer's gradient computes it again, from its input
+    spare_bytes: int = 0  # if all layers' matmuls' results fit in so many, those are kept and not computed again
 
     @nn.nowrap
     def describe(self) -> Members:
@@ -47,7 +48,7 @@ class Part(nn.Module):
     @nn.nowrap
     def child(self, module: Any, /, **fields: Any) -> Any:
         """A submodule with this one's settings, unless `fields` has others."""
-        names = "dtype", "kernels", "axis", "numerics", "param_dtype", "remat"
+        names = "dtype", "kernels", "axis", "numerics", "param_dtype", "remat", "spare_bytes"
         settings = {name: getattr(self, name) for name in names}
         return module(self.config, **(settings | fields))
 

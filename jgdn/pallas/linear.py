@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
 
 from jgdn.pallas import portable
 from jgdn.pallas.activation import Activation
@@ -15,6 +16,8 @@ from jgdn.pallas.noise import Noise
 from jgdn.pallas.op import ROUNDED, Candidate, Example, Op, random_like
 from jgdn.pallas.portable import linear as any_card
 from jgdn.pallas.weights import Dense, LowRank, Weight
+
+PROJECTION = "projection"  # names a linear layer's result, so that a gradient can keep it
 
 
 def matmul(x: jax.Array, w: jax.Array, dtype: Any = None) -> jax.Array:
@@ -36,7 +39,7 @@ def gate(gate_up: jax.Array) -> jax.Array:
 
 
 def linear_reference(a: Activation, w: Weight) -> jax.Array:
-    return project(a.dense(), w)
+    return checkpoint_name(project(a.dense(), w), PROJECTION)
 
 
 def output_projection_reference(a: Activation, w: Weight) -> jax.Array:

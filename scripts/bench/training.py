@@ -21,6 +21,8 @@ import jax.numpy as jnp
 
 from jgdn.checkpoint import Checkpoint
 from jgdn.checkpoint.adapter import Adapter
+from jgdn.checkpoint.load import spare_bytes
+from jgdn.device.memory import bytes_on_device
 from jgdn.model.config import SHAPES, ModelConfig
 from jgdn.model.sharding import make_mesh
 from jgdn.model.transformer import Transformer
@@ -120,6 +122,7 @@ def _random_adapter(config: ModelConfig) -> Adapter:
 def _time_model(model: Transformer, args: argparse.Namespace) -> Timed:
     ids = jax.random.randint(jax.random.key(0), (args.batch, args.tokens), 0, model.config.vocab_size)
     shapes = Checkpoint(model.config).abstract(jnp.bfloat16, args.quantization, make_mesh(1))
+    model = model.clone(spare_bytes=spare_bytes(jax.devices()[0], bytes_on_device(shapes)))
     adapter = _random_adapter(model.config) if args.lora else None
 
     def inputs(params: Any) -> tuple[Any, ...]:

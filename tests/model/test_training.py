@@ -126,6 +126,22 @@ def test_more_layers_add_no_trace_and_keep_only_their_inputs(loaded):
     assert 0 < (more_kept - kept) / 4 < 1.1 * 4096 * loaded[0].config.hidden_size
 
 
+def test_the_matmuls_results_are_kept_only_if_those_of_all_layers_fit(loaded):
+    model, params = loaded
+    ids, c = np.random.default_rng(0).integers(0, 256, (1, 64)), model.config
+
+    def kept_and_gradients(spare_bytes):
+        apply = model.clone(spare_bytes=spare_bytes).apply
+        backward = jax.vjp(lambda params: apply({"params": params}, ids, method="logprobs").sum(), params)[1]
+        return sum(x.nbytes for x in jax.tree.leaves(backward)), backward(1.0)
+
+    (least, want), (most, got) = kept_and_gradients(0), kept_and_gradients(2**30)
+    assert model.spare_bytes == 0 and most - least > c.num_hidden_layers * 64 * 2 * c.hidden_size * 4
+    for room in np.linspace(0.5, 1.5, 5) * (most - least):
+        assert kept_and_gradients(int(room))[0] - least <= room
+    assert_close(got, want)
+
+
 @pytest.mark.parametrize("favourite", [0, 100], ids=["even", "one takes all"])
 def test_experts_cost_at_most_twice_the_chosen_ones_and_drop_no_token(favourite):
     rng, count, tokens = np.random.default_rng(0), 32, 200
