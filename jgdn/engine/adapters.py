@@ -5,12 +5,12 @@ import threading
 from jgdn.checkpoint import Checkpoint, CheckpointError
 from jgdn.checkpoint.adapter import Adapter, all_targets, chosen_targets
 from jgdn.checkpoint.errors import first_few
-from jgdn.common.sizes import BLOCK, round_up
+from jgdn.common.sizes import BLOCK
 from jgdn.device.adapters import arranged
 from jgdn.device.programs import Shapes
 from jgdn.engine.options import Options
 from jgdn.errors import RequestError, refusal
-from jgdn.model.adapter_slots import RANK_STEP, AdapterSlots, takes_adapters
+from jgdn.model.adapter_slots import AdapterSlots, slot_columns, takes_adapters
 from jgdn.schedule.adapters import LoadedAdapter
 
 MAX_NAME = 256  # characters
@@ -65,7 +65,7 @@ class Adapters:
         return adapter
 
     def _planned(self) -> AdapterSlots:
-        options, rank = self._options, round_up(self._options.max_lora_rank, RANK_STEP)
+        options, rank = self._options, slot_columns(self._options.max_lora_rank)
         available = {name: t for name, t in all_targets(self._checkpoint).items() if takes_adapters(t.parameter)}
         targets = chosen_targets(available, options.lora_target_modules or "all-linear")
         if not options.lora_target_modules:

@@ -10,9 +10,14 @@ from jax.sharding import Mesh
 
 from jgdn.common.sizes import BLOCK, GROUP, round_up
 from jgdn.model.parameter import COLUMNS, Parameter, Params
+from jgdn.pallas.common.direct import DEPTH
 from jgdn.pallas.weights import Adapted, Updates
 
-RANK_STEP = 16  # columns that the tensor cores add at once, so an adapter's bits are the same in any slot
+
+def slot_columns(rank: int) -> int:
+    """The kernels add `DEPTH` columns at once. A slot is half of those or a multiple, so that an adapter's bits are the
+    same in any slot."""
+    return DEPTH // 2 if rank <= DEPTH // 2 else round_up(rank, DEPTH)
 
 
 def takes_adapters(parameter: Parameter) -> bool:
@@ -23,7 +28,7 @@ def takes_adapters(parameter: Parameter) -> bool:
 @dataclass(frozen=True)
 class AdapterSlots:
     count: int = 0
-    rank: int = 0  # the columns of each, a multiple of RANK_STEP
+    rank: int = 0  # the columns of each, as `slot_columns` gives them
     parameters: tuple[Parameter, ...] = ()
 
     @property

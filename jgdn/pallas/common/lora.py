@@ -18,15 +18,15 @@ from jax import lax
 from jgdn.common.sizes import GROUP
 from jgdn.pallas.activation import Activation
 from jgdn.pallas.cards import is_portable
-from jgdn.pallas.common import launching, mma
+from jgdn.pallas.common import direct, launching, mma
 from jgdn.pallas.common.groups import Ref, activation_type, group_layout, sigmoid, store_group
 from jgdn.pallas.common.mosaic import pl, plgpu
-from jgdn.pallas.common.registers import TILE, f32, iota, load, store_transposed, swizzled, take
+from jgdn.pallas.common.registers import TILE, f32, iota, load, store_transposed, take
 from jgdn.pallas.weights import Shrunk
 
 BLOCKS = 1056  # about as many as are worth starting, if there are tokens for them
 HELD = 128  # the most columns of B that stay in registers from tile to tile
-PADDING = 8  # of the update's rows in shared memory, against bank conflicts
+H_PADDING, UPDATE_PADDING = 32, 8  # of their rows in shared memory, against bank conflicts
 
 
 def expand_needs(*matmuls: Shrunk) -> dict[str, bool]:
@@ -69,10 +69,6 @@ class _Expand:
     def halves(self) -> int:
         return 2 if self.gated else 1
 
-    @property
-    def groups(self) -> int:
-        return pl.cdiv(self.rows, self.halves * GROUP)
-
     def run(
         self, source: Shrunk, out: Activation, group: Any, tiles: tuple[Any, ...], wait: Callable[[], None]
     ) -> None:
@@ -84,14 +80,15 @@ class _Expand:
         h_layout, layout = _row_layout(TILE, 4), _row_layout(16, 1) if is_narrow else group_layout(tile)
 
         def factor(half: int, first: int) -> jax.Array:
-            return load(updates.b.at[pl.ds(starts[half], GROUP), pl.ds(first, TILE)], mma.left_layout())
+            return load(updates.b.at[pl.ds(starts[half], GROUP), pl.ds(first, direct.DEPTH)], direct.left_layout())
 
         def product(half: int, own: Ref) -> jax.Array:
-            total = mma.zeros(GROUP, tile)
-            for first in range(0, width, TILE):
-                left = held[half, first] if first < HELD else factor(half, first)
-                total = mma.plus_matmul(total, left, own.at[:, pl.ds(first, TILE)], transposed=True)
-            return total
+            terms = []
+            for first in range(0, width, direct.DEPTH):
+                left = held[half, first] if (half, first) in held else factor(half, first)
+                right = load(own.at[:, pl.ds(first, direct.DEPTH)], direct.right_layout())
+                terms.append(direct.times_transposed(left, right))
+            return functools.reduce(jnp.add, terms)
 
         def one_tile(own: Ref, update: Ref, index: jax.Array) -> None:
             mine = pl.ds(index * tile, tile)
@@ -99,7 +96,7 @@ class _Expand:
             shrunk = [_summed(h, mine, pl.ds(part * width, width), h_layout) for part in parts]
             bases = [_summed(y, mine, pl.ds(start, across), layout) for start in starts]
             for i, values in enumerate(shrunk):
-                own[i] = jnp.where(is_own, values, 0).astype(own.dtype)
+                own[i, :, :width] = jnp.where(is_own, values, 0).astype(own.dtype)
             mma.synchronise()
             for half in range(self.halves):
                 total = product(half, own.at[half])
@@ -114,13 +111,20 @@ class _Expand:
             else:
                 store_group(x * sigmoid(x) * up[0] if self.gated else x, out, mine, group)
 
-        held = {at: factor(*at) for at in itertools.product(range(self.halves), range(0, min(width, HELD), TILE))}
+        early = itertools.product(range(self.halves), range(0, min(width, HELD), direct.DEPTH))
+        held = {at: factor(*at) for at in early}
         wait()
         pl.run_scoped(
             lambda *scratch: pl.loop(*tiles[:2], step=tiles[2])(functools.partial(one_tile, *scratch)),
-            swizzled((len(parts), tile, width)),
-            plgpu.SMEM((self.halves, tile, GROUP + PADDING), jnp.float32),
+            plgpu.SMEM((len(parts), tile, width + H_PADDING), jnp.bfloat16),
+            plgpu.SMEM((self.halves, tile, GROUP + UPDATE_PADDING), jnp.float32),
         )
+
+
+def _schedule(tokens: int, groups: int, gated: bool) -> tuple[int, int]:
+    """The tokens of a tile, and how many blocks share a group's tiles."""
+    tile = next(size for size in (32, 24, 16, 8) if tokens % size == 0)
+    return tile, min(tokens // tile, pl.cdiv(BLOCKS, groups))
 
 
 def expand(*matmuls: Shrunk, gated: bool, fp8: bool, owners: jax.Array | None = None) -> list[Activation]:
@@ -128,10 +132,10 @@ def expand(*matmuls: Shrunk, gated: bool, fp8: bool, owners: jax.Array | None = 
     negative is left unset."""
     tokens = matmuls[0].y.shape[1]
     run = tokens if owners is None else tokens // len(owners)
-    tile = next(size for size in (32, 24, 16, 8) if run % size == 0)
+    sizes = [pl.cdiv(each.y.shape[2], GROUP * (2 if gated else 1)) for each in matmuls]
+    *firsts, groups = itertools.accumulate(sizes, initial=0)
+    tile, sharing = _schedule(run, groups, gated)
     works = [_Expand(each.y.shape[2], each.updates.parts, tile, gated) for each in matmuls]
-    *firsts, groups = itertools.accumulate((work.groups for work in works), initial=0)
-    sharing = min(run // tile, pl.cdiv(BLOCKS, groups)) if owners is None else len(owners)
 
     def body(sources: list[Shrunk], owners: Ref, outs: list[Activation], index: int = 0) -> None:
         group, block, source = lax.axis_index("group") - firsts[index], lax.axis_index("block"), sources[index]
@@ -143,11 +147,14 @@ def expand(*matmuls: Shrunk, gated: bool, fp8: bool, owners: jax.Array | None = 
         this = functools.partial(work.run, source, out, group, (block, run // tile, sharing), launching.await_inputs)
         if index == len(works) - 1:
             return this()
-        lax.cond(group < work.groups, this, lambda: body(sources, owners, outs, index + 1))
+        lax.cond(group < sizes[index], this, lambda: body(sources, owners, outs, index + 1))
 
     fp8 = fp8 and not is_portable()
     out_types = [activation_type(tokens, work.rows // work.halves, values=True, fp8=fp8) for work in works]
-    name, grid = "lora_swiglu" if gated else "lora_expand", {"group": groups, "block": sharing}
+    name, grid = (
+        "lora_swiglu" if gated else "lora_expand",
+        {"group": groups, "block": sharing if owners is None else len(owners)},
+    )
     kernel = launching.launch(name, body, grid, out_types, brief=True, starts_early=owners is None)
     return kernel([each._replace(updates=each.updates.replace(a=None)) for each in matmuls], owners)
 
