@@ -98,7 +98,7 @@ class SparseAttention(GatedAttention):
         first = first_sparse_position(self.indexer.groups, size)
         dense, position = self._attend(q, pages, _before(first, batch)), batch.position
         position = jnp.where(batch.live & (position >= first), position, -1)
-        arguments = q, pages, batch.tables, batch.row, position, chosen, dense, batch.prefill
+        arguments = q, pages, batch.tables, batch.row, position, chosen, dense, batch.decode, batch.prefill
         return self.run(attend_groups, *arguments, group_size=size)
 
     @staticmethod

@@ -16,7 +16,7 @@ from jgdn.pallas.hopper import attend_groups as hopper
 from jgdn.pallas.noise import Noise
 from jgdn.pallas.op import Candidate, Example, Op
 from jgdn.pallas.pages import Pages
-from jgdn.pallas.rows import PrefillRows, Row, prefill_rows
+from jgdn.pallas.rows import DecodeRows, PrefillRows, Row, prefill_rows
 
 TILE = 16  # queries whose keys are gathered together. It is fixed, so a token's bits depend on no other
 
@@ -29,13 +29,15 @@ def attend_groups_reference(
     position: jax.Array,  # i32[T]  -1 for a token to leave as it is
     chosen: jax.Array,  # i32[T, K]  distinct groups, all complete at that position
     out: jax.Array,  # [T, Hq * d]
+    decode: DecodeRows | None,
     prefill: PrefillRows | None,
     *,
     group_size: int,
 ) -> jax.Array:
     """`out`, with the tokens that have a position replaced.
 
-    A token of a `prefill` row that has none must have its dense attention there, which a kernel may compute again.
+    A token of a `decode` or `prefill` row that has none must have its dense attention there, which a kernel may compute
+    again.
     """
     precision = "highest" if q.dtype == jnp.float32 else None
     einsum = partial(jnp.einsum, precision=precision, preferred_element_type=jnp.float32)
@@ -61,8 +63,9 @@ def attend_groups_reference(
 
 
 def _example(noise: Noise, q: Any, pages: Pages, *rest: Any) -> Example:
-    """Eight tokens attend, with unfinished groups of every length. If there are prefill rows, the last four are one."""
-    *_, chosen, out, prefill = rest
+    """Eight tokens attend, with unfinished groups of every length. The first four are a decode row if its width allows,
+    and the last four a prefill row if there are any."""
+    *_, chosen, out, decode, prefill = rest
     (tokens, count), rng = chosen.shape, np.random.default_rng(0)
     lengths = 10 * count + 4, 10 * count + BLOCK + 6  # room for groups of up to 8 tokens
     pages, tables = pages.example(noise, lengths)
@@ -71,13 +74,20 @@ def _example(noise: Noise, q: Any, pages: Pages, *rest: Any) -> Example:
         second = tokens - BLOCK
         rows = [Row(0, 0, -1, -1), Row(second // BLOCK, 4, source=1, slot=1, position=lengths[1] - 4)]
         prefill, defined[second + 4 :] = prefill_rows(tokens // BLOCK, rows)[0], False
+    if decode is not None:
+        none, is_row = jnp.zeros(len(decode.slot), jnp.int32), 4 <= decode.width <= second
+        slot, tables = (none - 1).at[0].set(is_row - 1), jnp.pad(tables, ((0, max(len(none) - 2, 0)), (0, 0)))
+        decode, defined[4 : decode.width * is_row] = (
+            DecodeRows(slot, none + lengths[0] - 4, none + 4, none, none, decode.width),
+            False,
+        )
     row, position = np.zeros(tokens, np.int32), np.full(tokens, -1, np.int32)
     for i, (start, length) in enumerate(zip((0, second), lengths, strict=True)):
         row[start:][:4], position[start:][:4] = i, range(length - 4, length)
     live = np.flatnonzero(position >= 0)
     groups = np.array([rng.permutation(count * 5 // 4)[:count] for _ in live], np.int32)
     chosen, out = jnp.zeros((tokens, count), jnp.int32).at[live].set(groups), noise.like(out, 1e-3)
-    arguments = noise.like(q, 2), pages, tables, jnp.asarray(row), jnp.asarray(position), chosen, out, prefill
+    arguments = noise.like(q, 2), pages, tables, jnp.asarray(row), jnp.asarray(position), chosen, out, decode, prefill
     return Example(arguments, lambda o: jnp.where(defined[:, None], o, 0))
 
 
@@ -89,5 +99,10 @@ attend_groups = Op(
         Candidate(common.attend_groups, portable.CARDS, common.attend_groups_needs),
     ),
     example=_example,
-    variant=lambda q, pages, *rest: (q.shape[1], common.split_count(q, pages), rest[-1] is None),
+    variant=lambda q, pages, *rest: (
+        q.shape[1],
+        common.split_count(q, pages),
+        hopper.masks_decode(rest[-2]),
+        rest[-1] is None,
+    ),
 )

@@ -9,13 +9,14 @@ import numpy as np
 import pytest
 
 from jgdn.common.sizes import BLOCK
-from jgdn.pallas.attention import attention_prefill
+from jgdn.pallas.attention import attention_decode, attention_prefill
 from jgdn.pallas.common import attend_groups as attending
 from jgdn.pallas.common import choose_groups as choosing
 from jgdn.pallas.common import direct
 from jgdn.pallas.common.indexed import thread_runs
 from jgdn.pallas.common.mosaic import plgpu
 from jgdn.pallas.hopper import attend_groups as hopper
+from jgdn.pallas.hopper import attention_decode as decoding
 from jgdn.pallas.index import choose_groups, first_sparse_position, index_write
 from jgdn.pallas.noise import Noise
 from jgdn.pallas.pages import IndexedPages, Pages
@@ -83,7 +84,7 @@ def test_the_choice_is_exact(monkeypatch, values):
 def test_attention_matches_the_reference_and_leaves_other_tokens_alone(kernel, kv_heads, group, dtype):
     """The pages hold NaN past each row's end. Without an unfinished group, the last split has no keys."""
     q, pages = array((10, kv_heads * group * 256)), Pages(array((2, 9, 2, kv_heads, BLOCK, 256), dtype=dtype))
-    arguments = attend_groups.example(Noise(), q, pages, None, None, None, array((10, 16)), q, None).arguments
+    arguments = attend_groups.example(Noise(), q, pages, None, None, None, array((10, 16)), q, None, None).arguments
     got, want = run_kernel(partial(kernel, group_size=4), *arguments), attend_groups.reference(*arguments, group_size=4)
     position, before = np.asarray(arguments[4]), np.asarray(arguments[6])
     assert set(position[position >= 0] % 4) == {0, 1, 2, 3} and (position < 0).any()
@@ -91,10 +92,16 @@ def test_attention_matches_the_reference_and_leaves_other_tokens_alone(kernel, k
     np.testing.assert_array_equal(got[position < 0], before[position < 0])
 
 
+def without_gathering(*arguments, group_size):
+    """What Hopper's kernel has when it comes to the gathering, and the positions that it leaves to that."""
+    with mock.patch.object(attending, "attend_groups", lambda *own, **_: (own[6], own[4])):
+        return hopper.attend_groups(*arguments, group_size=group_size)
+
+
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, pytest.param(jnp.uint8, marks=pytest.mark.slow)])
 def test_on_hopper_the_start_of_a_prompt_is_masked_and_the_rest_gathered(monkeypatch, dtype):
     """One prompt crosses the budget within a block. The other lies beyond what is masked."""
-    monkeypatch.setattr(hopper, "MASKED_BUDGETS", 2)
+    monkeypatch.setattr(hopper, "PREFILL_BUDGETS", 2)
     noise, rng, count, size, starts = Noise(), np.random.default_rng(0), 128, 2, (250, 510)
     pages, tables = Pages(array((2, 9, 2, 1, BLOCK, 256), dtype=dtype)).example(noise, (starts[0] + 40, starts[1] + 3))
     rows, owned = prefill_rows(2, [Row(0, 40, 0, 0, starts[0]), Row(1, 3, 1, 1, starts[1])])
@@ -102,15 +109,44 @@ def test_on_hopper_the_start_of_a_prompt_is_masked_and_the_rest_gathered(monkeyp
     position = np.concatenate([start + np.arange(BLOCK, dtype="i") for start in starts])
     chosen = np.int32([rng.permutation(max((own + 1) // size, count))[:count] for own in position])
     position = np.where(owned & (position >= first_sparse_position(count, size)), position, -1)
-    arguments = q, pages, tables, row, position, chosen, attention_prefill.reference(q, pages, tables, rows, q), rows
+    arguments = (
+        q,
+        pages,
+        tables,
+        row,
+        position,
+        chosen,
+        attention_prefill.reference(q, pages, tables, rows, q),
+        None,
+        rows,
+    )
 
-    def without_gathering(*arguments):
-        with mock.patch.object(attending, "attend_groups", lambda *own, **_: (own[6], own[4])):
-            return hopper.attend_groups(*arguments, group_size=size)
-
-    got, left = run_kernel(without_gathering, *arguments)
+    got, left = run_kernel(partial(without_gathering, group_size=size), *arguments)
     assert max(map(relative_error, got[:40], attend_groups.reference(*arguments, group_size=size)[:40])) < 1e-2
     assert position[0] < 0 <= position[39] and left[left >= 0].tolist() == [510, 511, 512]
+
+
+def test_on_hopper_drafts_on_a_short_context_are_masked_and_the_others_left_alone(monkeypatch):
+    """Rows of two tiles of queries: one crosses the budget, one is sparse, one too long to mask and one still dense."""
+    monkeypatch.setattr(hopper, "DECODE_BUDGETS", 2)
+    monkeypatch.setattr(hopper, "LEAST_TOKENS", 0)
+    monkeypatch.setattr(decoding, "PROCESSORS", 6)
+    noise, rng, count, size, width = Noise(), np.random.default_rng(0), 128, 2, 5
+    starts, counts = np.int32([255, 400, 510, 30]), np.int32([5, 4, 5, 5])
+    pages, tables = Pages(array((2, 9, 2, 1, BLOCK, 256))).example(noise, tuple(starts + counts))
+    rows = DecodeRows(np.arange(4, dtype="i"), starts, counts, 0 * starts, 0 * starts, width)
+    row, ahead, q = *np.indices((4, width), "i").reshape(2, -1), noise((4 * width, 16 * 256), size=2)
+    position, owned = starts[row] + ahead, ahead < counts[row]
+    chosen = np.int32([rng.permutation(max((own + 1) // size, count))[:count] for own in position])
+    position = np.where(owned & (position >= first_sparse_position(count, size)), position, -1)
+    dense = attention_decode.reference(q, pages, tables, rows)
+    arguments = q, pages, tables, row, position, chosen, dense, rows, None
+
+    got, left = run_kernel(partial(without_gathering, group_size=size), *arguments)
+    want = attend_groups.reference(*arguments, group_size=size)
+    assert max(map(relative_error, got[:9], want[:9])) < 1e-2 < min(map(relative_error, dense[5:9], want[5:9]))
+    np.testing.assert_array_equal(got[10:], dense[10:])
+    assert position[0] < 0 <= position[4] and left[left >= 0].tolist() == list(range(510, 515))
 
 
 def held(x, layout):

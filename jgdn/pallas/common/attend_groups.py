@@ -127,7 +127,7 @@ def _attend(
     position: jax.Array,
     chosen: jax.Array,
     out: jax.Array,
-    _prefill: Any,
+    *_rows: Any,
 ) -> jax.Array:
     group, kv_heads, budget = flash.group_size(q, pages), pages.heads, chosen.shape[1] * size
     steps = pl.cdiv(budget + size - 1, KEYS * most_splits)

@@ -6,6 +6,7 @@ alike. A split writes a part, its own softmax's output, for each row that it mee
 The merge's grid: (rows, tokens of a row, runs of heads). One warpgroup, with no shared memory of its own.
 """
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -117,8 +118,9 @@ def merge(
     row_count: int,
     width: int,
     how: Tiling,
+    into: jax.Array | None = None,
 ) -> jax.Array:
-    """Average each row's parts by their softmax mass -> bf16[T, Hq, d]."""
+    """Average each row's parts by their softmax mass -> bf16[T, Hq, d]. A dead row keeps what `into` has for it."""
     (part_count, columns), (group, tiles, _, batch, _) = parts.shape[:2], how
     kv_heads, tokens = columns // tiles, pl.cdiv(width, tiles)
     heads = group if batch * group <= 48 else 1
@@ -159,14 +161,19 @@ def merge(
         else:  # the loads need not wait for the schedule
             _, total, weighted = add_batch(0, start)
         o = (weighted * spread(1 / total, shape[1:], 0, by_head)).astype(out.dtype)
-        out[r * width + i, pl.ds(head, heads)] = o
+        pl.when(into is None or count > 0)(partial(jax.ref.set, out, (r * width + i, pl.ds(head, heads)), o))
 
-    return launching.kernel(
+    kernel = partial(
+        launching.kernel,
         body,
         brief=True,
-        out_type=jax.ShapeDtypeStruct((total_tokens, kv_heads * group, HEAD), jnp.bfloat16),
         grid=(row_count, width, kv_heads * group // heads),
         grid_names=("row", "token", "heads"),
         kernel_name="attention_merge",
         compiler_params=compiler_params(),
-    )(parts, mass, schedule)
+    )
+    out_type = jax.ShapeDtypeStruct((total_tokens, kv_heads * group, HEAD), jnp.bfloat16)
+    if into is None:
+        return kernel(out_type=out_type)(parts, mass, schedule)
+    kernel()(parts, mass, schedule, result := jax.new_ref(into.reshape(out_type.shape)))
+    return jax.freeze(result)

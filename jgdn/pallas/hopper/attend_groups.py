@@ -1,37 +1,38 @@
-"""Attention over chosen groups, with the start of each prompt left to the dense kernel and a mask.
+"""Attention over chosen groups, with short contexts left to the dense kernels and a mask.
 
-A gathered key serves one token, and a page that the dense kernel reads serves 64. So until a prompt is many times the
-sparse budget, it is quicker to score every key and hide those that were not chosen.
-
-The mask's grid: (tokens). One warpgroup sets the bits of a token's groups in shared memory, between two barriers.
+A gathered key serves one token, and a page that a dense kernel reads serves a block of a prompt or a row's drafts. So
+until a context is several times the sparse budget, it is quicker to score every key and hide those not chosen.
 """
 
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
-from jgdn.common.sizes import BLOCK, round_up
+from jgdn.common.sizes import BLOCK
 from jgdn.pallas.common import attend_groups as gathered
 from jgdn.pallas.common.flash import PAGE
-from jgdn.pallas.common.indexed import add_into
-from jgdn.pallas.common.launching import launch
-from jgdn.pallas.common.mma import synchronise
-from jgdn.pallas.common.mosaic import plgpu
-from jgdn.pallas.common.registers import THREADS, column_layout, iota, load
-from jgdn.pallas.hopper.attention_prefill import GroupMask, masked_prefill
+from jgdn.pallas.common.registers import THREADS
+from jgdn.pallas.hopper.attention_decode import masked_decode
+from jgdn.pallas.hopper.attention_prefill import masked_prefill
+from jgdn.pallas.hopper.group_mask import GroupMask
 from jgdn.pallas.pages import Pages
-from jgdn.pallas.rows import PrefillRows
+from jgdn.pallas.rows import DecodeRows, PrefillRows
 
-MASKED_BUDGETS = 12  # up to so many times the budget, a prompt's tokens are masked
+PREFILL_BUDGETS = 12  # up to so many times the budget, a prompt's tokens are masked
+DECODE_BUDGETS = 4  # and a decode row's
+LEAST_WIDTH, LEAST_TOKENS = 4, 48  # of a row and of all rows. With fewer, the further launches cost more than they save
+
+
+def masks_decode(rows: DecodeRows | None) -> bool:
+    return rows is not None and rows.width >= LEAST_WIDTH and len(rows.slot) * rows.width >= LEAST_TOKENS
 
 
 def attend_groups_needs(q: jax.Array, pages: Pages, *rest: Any, group_size: int) -> dict[str, bool]:
-    *_, chosen, _, prefill = rest
-    can_mask = group_size > 1 and chosen.shape[1] % THREADS == 0
+    *_, chosen, _, decode, prefill = rest
+    can_mask, masks = group_size > 1 and chosen.shape[1] % THREADS == 0, prefill is not None or masks_decode(decode)
     return gathered.attend_groups_needs(q, pages, group_size=group_size) | {
-        f"a multiple of {THREADS} groups, of 2 tokens or more": prefill is None or can_mask
+        f"a multiple of {THREADS} groups, of 2 tokens or more": can_mask or not masks
     }
 
 
@@ -43,43 +44,26 @@ def attend_groups(
     position: jax.Array,
     chosen: jax.Array,
     out: jax.Array,
+    decode: DecodeRows | None,
     prefill: PrefillRows | None,
     *,
     group_size: int,
 ) -> jax.Array:
+    def short_runs(length: int, is_live: jax.Array, budgets: int) -> tuple[jax.Array, GroupMask, jax.Array]:
+        """Of the first runs of `length` tokens: which are masked, their mask, and the positions that are left."""
+        own, page_count = position[: len(is_live) * length], budgets * chosen.shape[1] * group_size // PAGE
+        last = own.reshape(-1, length).max(axis=1)
+        is_masked = is_live & (last >= 0) & (last < page_count * PAGE)
+        of_token = jnp.repeat(is_masked, length)
+        mask = GroupMask.of(jnp.where(of_token, own, -1), chosen, page_count, group_size)
+        return is_masked, mask, position.at[: len(own)].set(jnp.where(of_token, -1, own))
+
     if prefill is not None:
-        page_count, last = (
-            MASKED_BUDGETS * chosen.shape[1] * group_size // PAGE,
-            position.reshape(-1, BLOCK).max(axis=1),
+        is_masked, mask, position = short_runs(BLOCK, prefill.owner >= 0, PREFILL_BUDGETS)
+        out = masked_prefill(
+            q, pages, tables, prefill.replace(owner=jnp.where(is_masked, prefill.owner, -1)), mask, out
         )
-        is_masked = (prefill.owner >= 0) & (last >= 0) & (last < page_count * PAGE)
-        of_token, rows = jnp.repeat(is_masked, BLOCK), prefill.replace(owner=jnp.where(is_masked, prefill.owner, -1))
-        words = _mask(jnp.where(of_token, position, -1), chosen, round_up(page_count, THREADS), group_size)
-        out = masked_prefill(q, pages, tables, rows, GroupMask(words, group_size), out)
-        position = jnp.where(of_token, -1, position)
-    return gathered.attend_groups(q, pages, tables, row, position, chosen, out, None, group_size=group_size)
-
-
-def _mask(position: jax.Array, chosen: jax.Array, page_count: int, size: int) -> jax.Array:
-    """The words of a `GroupMask`. A token without a position has every bit."""
-    layout, in_page = column_layout().reduce(0), PAGE // size
-
-    def body(positions: Any, chosen: Any, out: Any, words: Any) -> None:
-        token, page = lax.axis_index("token"), iota((page_count,), 0, layout)
-        position = positions[token]
-
-        def of_chosen() -> jax.Array:
-            unfinished, groups = lax.div(position + 1, size), load(chosen.at[token], layout)
-            words[...] = jnp.where(page == lax.div(unfinished, in_page), 1 << lax.rem(unfinished, in_page), 0 * page)
-            synchronise()
-            add_into(words, lax.div(groups, in_page), (0 * groups + 1) << lax.rem(groups, in_page), layout)
-            synchronise()
-            return load(words, layout)
-
-        out[token] = lax.cond(position >= 0, of_chosen, lambda: 0 * page - 1)
-
-    out_type, scratch = (
-        jax.ShapeDtypeStruct((len(position), page_count), jnp.int32),
-        plgpu.SMEM((page_count,), jnp.int32),
-    )
-    return launch("group_mask", body, {"token": len(position)}, out_type, [scratch], brief=True)(position, chosen)
+    if decode is not None and masks_decode(decode):
+        is_masked, mask, position = short_runs(decode.width, (decode.slot >= 0) & (decode.count > 0), DECODE_BUDGETS)
+        out = masked_decode(q, pages, tables, decode.replace(slot=jnp.where(is_masked, decode.slot, -1)), mask, out)
+    return gathered.attend_groups(q, pages, tables, row, position, chosen, out, None, None, group_size=group_size)

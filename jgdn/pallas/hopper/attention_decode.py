@@ -18,8 +18,9 @@ from jgdn.pallas.common.flash import HEAD, PAGE, TILE
 from jgdn.pallas.common.kv_splits import Schedule, Tiling, TreeMask, merge, split_pages, tiling
 from jgdn.pallas.common.launching import compiler_params
 from jgdn.pallas.common.mosaic import pl, plgpu
-from jgdn.pallas.common.registers import swizzled
+from jgdn.pallas.common.registers import iota, swizzled
 from jgdn.pallas.hopper import PROCESSORS
+from jgdn.pallas.hopper.group_mask import GroupMask, hide_nothing
 from jgdn.pallas.hopper.page_ring import Ring
 from jgdn.pallas.pages import Pages
 from jgdn.pallas.rows import DecodeRows
@@ -35,8 +36,25 @@ def attention_decode(
     return merge(parts, mass, schedule, len(q), len(tables), rows.width, how).reshape(q.shape)
 
 
+def masked_decode(
+    q: jax.Array, pages: Pages, tables: jax.Array, rows: DecodeRows, groups: GroupMask, out: jax.Array
+) -> jax.Array:
+    """`out`, with the tokens of the live rows replaced. They are chains."""
+    how = tiling(q, pages, rows, PROCESSORS)
+    schedule = split_pages(rows, how.splits)
+    parts, mass = attend_splits(q, pages, tables, schedule, None, rows.width, how, groups)
+    return merge(parts, mass, schedule, len(q), len(tables), rows.width, how, out).reshape(q.shape)
+
+
 def attend_splits(
-    q: jax.Array, pages: Pages, tables: jax.Array, schedule: jax.Array, tree: TreeMask | None, width: int, how: Tiling
+    q: jax.Array,
+    pages: Pages,
+    tables: jax.Array,
+    schedule: jax.Array,
+    tree: TreeMask | None,
+    width: int,
+    how: Tiling,
+    groups: GroupMask | None = None,
 ) -> tuple[jax.Array, jax.Array]:
     """Each part's output bf16[parts, Hkv * tiles, lines, d], and the log2 of its softmax's denominator."""
     row_count, kv_heads, (group, tiles, splits) = len(tables), pages.heads, how[:3]
@@ -45,7 +63,7 @@ def attend_splits(
     last_token = q.shape[0] - 1
 
     def body(*refs: Any) -> None:
-        q, pages, tables, table, tree, parts, mass, ring, staged, tile, loaded = refs
+        q, pages, tables, table, tree, groups, parts, mass, ring, staged, tile, loaded = refs
         schedule: Any = (FixedSchedule if how.fixed else Schedule).of(table)
         layer, ring = pages.data.at[pages.layer[0]], ring.with_all_registers()
         split, column = lax.axis_index("split"), lax.axis_index("column")
@@ -74,6 +92,9 @@ def attend_splits(
             def _(i: jax.Array) -> None:
                 ring.load(step + i, layer, tables[r, i], kv_head, length - i * PAGE, once=tiles == 1)
 
+        def token_of_each_line() -> jax.Array:
+            return jnp.minimum(first_token + lax.div(iota((TILE,), 0, plgpu.Layout.WGMMA.reduce(1)), group), width - 1)
+
         def attend_row(r: jax.Array, split: jax.Array, first: jax.Array, end: jax.Array, step: jax.Array) -> None:
             # TMA fills a swizzled tile only in eights of lines, so the groups are packed on the way.
             @pl.loop(0, tokens)
@@ -91,7 +112,8 @@ def attend_splits(
             plgpu.commit_smem()
 
             def add_keys(i: jax.Array, state: flash.Softmax) -> flash.Softmax:
-                return ring.attend(step + i, tile, state, query_offset - i * PAGE, seen)
+                hide = groups.for_page(r * width + token_of_each_line(), i) if groups else hide_nothing
+                return ring.attend(step + i, tile, state, query_offset - i * PAGE, seen, hide)
 
             state = lax.fori_loop(first, end, add_keys, flash.Softmax.empty())
             tile[...] = state.output()
@@ -124,4 +146,4 @@ def attend_splits(
         thread_name="warpgroup",
         kernel_name="attention_decode",
         compiler_params=compiler_params(),
-    )(q.reshape(-1, HEAD), pages, tables, schedule, tree)
+    )(q.reshape(-1, HEAD), pages, tables, schedule, tree, groups)

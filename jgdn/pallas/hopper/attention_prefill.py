@@ -10,7 +10,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from flax import struct
 from jax import lax
 
 from jgdn.common.sizes import BLOCK
@@ -19,44 +18,23 @@ from jgdn.pallas.common.fixed_splits import NEAR, Merged
 from jgdn.pallas.common.flash import HEAD, PAGE, TILE
 from jgdn.pallas.common.launching import compiler_params
 from jgdn.pallas.common.mosaic import pl, plgpu
-from jgdn.pallas.common.registers import iota, load, per_row, swizzled
+from jgdn.pallas.common.registers import iota, swizzled
+from jgdn.pallas.hopper.group_mask import GroupMask, Hide, hide_nothing
 from jgdn.pallas.hopper.page_ring import Ring
 from jgdn.pallas.hopper.wgmma import scale_rows
 from jgdn.pallas.pages import Pages
 from jgdn.pallas.rows import PrefillRows
 
-Hide = Callable[[jax.Array], jax.Array]  # from a page's scores to those that count
-
-
-class GroupMask(struct.PyTreeNode):
-    """The groups of keys that each query sees."""
-
-    words: Any  # i32[T, pages]  a bit for each group of a page
-    size: int = struct.field(pytree_node=False)  # of a group
-
-    def for_page(self, tokens: Any, page: Any) -> Hide:
-        """Within a kernel. The words are asked for at once, so that they arrive while the scores are computed."""
-        words = load(self.words.at[tokens, page], plgpu.Layout.WGMMA.reduce(1))
-
-        def hide(scores: jax.Array) -> jax.Array:
-            # Of a key's place, only the last three bits differ among threads. The rest are constants.
-            key, shift = iota(scores.shape, 1, plgpu.Layout.WGMMA), self.size.bit_length() - 1
-            own, bit = per_row(words, PAGE) >> ((key & 7) >> shift), (0 * key + 1) << ((key & -8) >> shift)
-            return jnp.where(own & bit != 0, scores, -jnp.inf)
-
-        return hide
-
 
 def _unmasked(_page: Any) -> Hide:
-    return lambda scores: scores
+    return hide_nothing
 
 
 def _attend_in_turn(
     ring: Ring, steps: jax.Array, q: Any, first: jax.Array, mask: Callable[[Any], Hide] = _unmasked
 ) -> flash.Softmax:
     def add_keys(i: jax.Array, state: flash.Softmax) -> flash.Softmax:
-        hide, query_offset, stage = mask(i), first - i * PAGE, lax.rem(i, ring.k.shape[0])
-        return ring.add_values(stage, *state.weigh(hide(ring.score(stage, q)), query_offset, 1))
+        return ring.attend(i, q, state, first - i * PAGE, hide=mask(i))
 
     return lax.fori_loop(0, steps, add_keys, flash.Softmax.empty())
 
@@ -151,7 +129,8 @@ def _launch(
                     return out.fill(
                         block, head, member < group, steps, lambda i, end: attend(ring, end - i, tile, first - i * PAGE)
                     )
-                state = attend(ring, steps, tile, first, partial(mask.for_page, mine[0]) if mask else _unmasked)
+                tokens = block * BLOCK + iota((BLOCK,), 0, plgpu.Layout.WGMMA.reduce(1))
+                state = attend(ring, steps, tile, first, partial(mask.for_page, tokens) if mask else _unmasked)
 
                 @pl.when(member < group)
                 def _() -> None:

@@ -15,6 +15,7 @@ from jgdn.pallas.common.flash import HEAD, PAGE, Lines, Softmax, clear_tail
 from jgdn.pallas.common.mosaic import pl, plgpu
 from jgdn.pallas.common.registers import swizzled
 from jgdn.pallas.hopper.cache_hint import read_once
+from jgdn.pallas.hopper.group_mask import Hide, hide_nothing
 from jgdn.pallas.hopper.wgmma import times_transposed
 
 FP8_STAGES = 3
@@ -125,7 +126,15 @@ class Ring(NamedTuple):
         plgpu.barrier_arrive(self.v_free.at[stage])
         return state._replace(weighted=weighted)
 
-    def attend(self, step: jax.Array, q: Any, state: Softmax, query_offset: jax.Array, lines: Lines = 1) -> Softmax:
+    def attend(
+        self,
+        step: jax.Array,
+        q: Any,
+        state: Softmax,
+        query_offset: jax.Array,
+        lines: Lines = 1,
+        hide: Hide = hide_nothing,
+    ) -> Softmax:
         """Adds a page to `state`, for the queries `q` [TILE, HEAD]. The mask is as for `Softmax.tally`."""
         stage = lax.rem(step, self.k.shape[0])
-        return self.add_values(stage, *state.weigh(self.score(stage, q), query_offset, lines))
+        return self.add_values(stage, *state.weigh(hide(self.score(stage, q)), query_offset, lines))
