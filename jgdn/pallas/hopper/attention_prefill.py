@@ -5,7 +5,6 @@ and 1 each attend for one head. Shared memory: a `Ring`, and each consumer's que
 """
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import jax
@@ -129,8 +128,11 @@ def _launch(
                     return out.fill(
                         block, head, member < group, steps, lambda i, end: attend(ring, end - i, tile, first - i * PAGE)
                     )
-                tokens = block * BLOCK + iota((BLOCK,), 0, plgpu.Layout.WGMMA.reduce(1))
-                state = attend(ring, steps, tile, first, partial(mask.for_page, tokens) if mask else _unmasked)
+
+                def masked(page: Any) -> Hide:
+                    return mask.for_page(block * BLOCK + iota((BLOCK,), 0, plgpu.Layout.WGMMA.reduce(1)), page)
+
+                state = attend(ring, steps, tile, first, masked if mask else _unmasked)
 
                 @pl.when(member < group)
                 def _() -> None:
