@@ -106,7 +106,8 @@ def delta_chunk(
 
 
 def delta_scan(qkv: Array, factors: Factors, state: DeltaState, rows: PrefillRows) -> tuple[Array, DeltaState]:
-    """The states are stored in the type of their pool."""
+    """The states are stored in the type of their pool. In bfloat16, as training keeps one for each block, there is room
+    to send them by TMA."""
     heads, parts = state.recurrent.shape[2], HEAD // PART
     # Rows are dealt out to as many lanes as fit the card at once. A grid over all rows would be mostly dead.
     table_size = rows.length.size
@@ -115,7 +116,7 @@ def delta_scan(qkv: Array, factors: Factors, state: DeltaState, rows: PrefillRow
     def body(
         qkv_gmem: Any, factors_gmem: Factors, layer: Any, recurrent_gmem: Any,
         start: Any, length: Any, source: Any, slot: Any, snapshot: Any, out_gmem: Any,
-        ring: Any, o: Any, filled: Any, drained: Any,
+        ring: Any, o: Any, leaving: Any, filled: Any, drained: Any,
     ) -> None:  # fmt: skip
         lane, head, part = (lax.axis_index(name) for name in ("lane", "head", "part"))
         channel, slots = head * HEAD + part * PART, recurrent_gmem.at[layer[0]]
@@ -157,7 +158,12 @@ def delta_scan(qkv: Array, factors: Factors, state: DeltaState, rows: PrefillRow
 
                 @pl.when(snapshot_slot >= 0)
                 def _() -> None:
-                    stored(snapshot_slot)[...] = state.astype(slots.dtype)
+                    if leaving is None:
+                        stored(snapshot_slot)[...] = state
+                    else:  # `_emit` has waited for the last one to be read
+                        leaving[...] = state.astype(slots.dtype)
+                        plgpu.commit_smem()
+                        plgpu.copy_smem_to_gmem(leaving, stored(snapshot_slot))
 
                 return state
 
@@ -165,6 +171,8 @@ def delta_scan(qkv: Array, factors: Factors, state: DeltaState, rows: PrefillRow
                 stored(lax.select(origin >= 0, origin, own_slot)), layout=plgpu.Layout.WGMMA, optimized=False
             )
             state = lax.fori_loop(0, blocks, one_block, jnp.where(origin >= 0, state.astype(jnp.float32), 0.0))
+            if leaving is not None:
+                plgpu.wait_smem_to_gmem(0)
             stored(own_slot)[...] = state.astype(slots.dtype)
 
         @pl.when(lax.axis_index("warpgroup") == 0)
@@ -187,6 +195,7 @@ def delta_scan(qkv: Array, factors: Factors, state: DeltaState, rows: PrefillRow
         scratch_types=(
             _inputs(STAGES),
             swizzled((BLOCK, PART)),
+            swizzled((PART, HEAD)) if state.recurrent.dtype == jnp.bfloat16 else None,
             plgpu.Barrier(num_arrivals=6, num_barriers=STAGES),
             plgpu.Barrier(num_barriers=STAGES),
         ),
