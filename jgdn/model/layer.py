@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 import flax.linen as nn
 import jax
 from flax.traverse_util import flatten_dict
+from jax.custom_derivatives import SymbolicZero
 
 from jgdn.model.attention import GatedAttention
 from jgdn.model.batch import ForwardBatch, Sequences
@@ -139,11 +140,16 @@ def _apply_to_sequences(layer: Layer, params: Any, *inputs: Any) -> Any:
 
 @jax.custom_jvp
 def _together(tree: Any) -> Any:
-    """Holds a layer's weights back until its input is there. XLA would else dequantise every layer's at the start.
-
-    The barrier's own rule would give frozen weights a gradient.
-    """
+    """Holds a layer's weights back until its input is there. XLA would else dequantise every layer's at the start."""
     return jax.lax.optimization_barrier(tree)
 
 
-_together.defjvp(lambda primals, tangents: (_together(*primals), *tangents), symbolic_zeros=True)
+@partial(_together.defjvp, symbolic_zeros=True)
+def _together_jvp(primals: tuple[Any], tangents: tuple[Any]) -> tuple[Any, Any]:
+    """Likewise the input's gradient waits for the weights', which XLA would put off, with all that they are made from.
+    The barrier's own rule would give frozen weights a gradient."""
+    leaves, structure = jax.tree.flatten(*tangents)
+    held = jax.lax.optimization_barrier([None if isinstance(x, SymbolicZero) else x for x in leaves])
+    return _together(*primals), structure.unflatten(
+        x if own is None else own for x, own in zip(leaves, held, strict=True)
+    )
