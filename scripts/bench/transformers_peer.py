@@ -1,7 +1,8 @@
 """Times the work of `training` in transformers with flash-linear-attention. It runs in the peer's own Python.
 
 The argument is JSON: the `config` of transformers, `batch`, `tokens`, the `parts` to time, and the `report` to write.
-The model keeps all its activations. It is timed plain, and then with Liger's kernels and a fused convolution and gate.
+The model keeps all its activations. It is timed plain, and then with a fused loss, convolution and gate, and Liger's
+norms and SwiGLU.
 """
 
 import importlib.util
@@ -15,7 +16,7 @@ from typing import Any
 
 import torch
 import transformers
-from fla.modules import FusedRMSNormGated
+from fla.modules import FusedLinearCrossEntropyLoss, FusedRMSNormGated
 from fla.modules.causal_conv1d import causal_conv1d
 from fla.ops.gated_delta_rule import chunk_gated_delta_rule
 from transformers.models.qwen3_5 import modeling_qwen3_5
@@ -65,20 +66,24 @@ def fuse() -> None:
     def convolve(x: torch.Tensor, weight: torch.Tensor, bias: Any, activation: str, **_: Any) -> torch.Tensor:
         return causal_conv1d(x.transpose(1, 2), weight, bias, activation=activation)[0].transpose(1, 2)
 
-    apply_liger_kernel_to_qwen3_5()
+    apply_liger_kernel_to_qwen3_5(fused_linear_cross_entropy=False)  # with this vocabulary its chunks are tiny
     vars(modeling_qwen3_5).update(causal_conv1d_fn=convolve, Qwen3_5RMSNormGated=FusedRMSNormGated)
 
 
-def model(config: Any, batch: int, tokens: int, name: str) -> dict[str, Any]:
+def model(config: Any, batch: int, tokens: int, fused: bool) -> dict[str, Any]:
     module = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).train()
     ids = torch.randint(config.vocab_size, (batch, tokens))
 
     def step() -> None:
         module.zero_grad()
-        module(ids, labels=ids, use_cache=False).loss.backward()
+        if fused:
+            hidden = module.model(ids, use_cache=False).last_hidden_state
+            FusedLinearCrossEntropyLoss()(hidden, ids.roll(-1, 1), module.lm_head.weight).backward()
+        else:
+            module(ids, labels=ids, use_cache=False).loss.backward()
 
     step()  # Triton tunes its kernels
-    return {"Kernels": name, "Forward and backward, ms": milliseconds(step)}
+    return {"Kernels": "transformers, fla" + ", fused" * fused, "Forward and backward, ms": milliseconds(step)}
 
 
 def main(job: dict[str, Any]) -> None:
@@ -87,10 +92,10 @@ def main(job: dict[str, Any]) -> None:
     if "delta" in job["parts"]:
         rows.append({"Of": "delta", **delta(*work)})
     if "model" in job["parts"]:
-        rows.append({"Of": "model", **model(*work, "transformers, fla")})
+        rows.append({"Of": "model", **model(*work, fused=False)})
         if importlib.util.find_spec("liger_kernel"):
             fuse()
-            rows.append({"Of": "model", **model(*work, "transformers, fla, Liger")})
+            rows.append({"Of": "model", **model(*work, fused=True)})
     Path(job["report"]).write_text(json.dumps(rows))
 
 
