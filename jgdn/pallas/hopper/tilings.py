@@ -23,6 +23,7 @@ from jgdn.pallas.hopper.pipeline import ROWS, SWIZZLE, Operands, Tiling, block_c
 KIB = 1024
 FEW = 72  # up to this many tokens, a block of one warpgroup keeps up with memory
 STREAMED = 2 * FEW  # and in FP8 two such blocks, which read the same weights, still do
+ONE_TILE = 112  # but up to this many, a persistent block that takes them all is quicker
 SIDE_BLOCKS = 4  # with fewer, a side matmul would end after the main one
 MOST_FACTOR_SPLITS = 6  # every block of the expand reads them all
 EXPERT_TILES = {8: 3, 16: 6, 32: 16, 64: 36, 80: 72}  # tokens of a tile: the highest mean load that it serves
@@ -106,7 +107,7 @@ def for_matmul(source: Operands, may_split: bool = False) -> Tiling:
     if isinstance(source.w, Grouped):
         return _for_grouped(source, most_split=4 if may_split else 1)
     most = max(1, min(4, _groups(source) // 8)) if may_split else 1
-    if len(source.x) > STREAMED or (len(source.x) == 2 * ROWS and not may_split):
+    if FEW < len(source.x) <= ONE_TILE or len(source.x) > STREAMED or (len(source.x) == 2 * ROWS and not may_split):
         return _persistent(source, 1, range(1, most + 1), tokens_left=True)
     split = min(most, PROCESSORS * ROWS // len(source.w))
     if source.w_scale is None and 24 < len(source.x) <= 32 and split > 2:  # smaller tiles fill more of the card
@@ -129,6 +130,8 @@ def for_gated_matmul(source: Operands, tokens_left: bool, may_split: bool = Fals
         return _persistent(source, 2, range(1, 2), tokens_left, may_split)
     tiling = Tiling(GROUP, tokens, 0, batch=4 if tokens <= 24 else 1)
     alone = tile_count(tiling, tokens, len(source.w) // 2) <= PROCESSORS  # so a block may take all the shared memory
+    if may_split and not alone and source.w_scale is not None and tokens > 24:
+        return _persistent(source, 2, range(1, 2), tokens_left, may_split)
     if alone and source.w_scale is None and tokens <= 32:
         return _with_stages(replace(tiling, depth=2), source, 215 * KIB, parts=2)
     return _with_stages(tiling, source, 110 * KIB - tokens * 2 * GROUP, parts=2)
@@ -182,7 +185,9 @@ def with_factors(bases: Sequence[Operands], factors: Sequence[Operands], may_spl
         tile_bytes = (GROUP if main.blocks else ROWS) * _groups(source) * SWIZZLE
         split = max(1, min(math.ceil(1.5 * tile_bytes / block_bytes), MOST_FACTOR_SPLITS, _groups(source) // 4))
         if main.blocks:
-            tiling = Tiling(GROUP, _even_tile(tokens, STREAMED), 0, depth=2, split=split, batch=2)
+            # Without SMs of their own they hold up the large matmul, so then they are made short.
+            most = STREAMED if main.blocks + SIDE_BLOCKS < PROCESSORS else 40
+            tiling = Tiling(GROUP, _even_tile(tokens, most), 0, depth=2, split=split, batch=2)
             tiling = _with_stages(replace(tiling, blocks=tile_count(tiling, tokens, len(source.w))), source, 180 * KIB)
         else:
             tiling = _streaming(source, ROWS, split)
