@@ -15,6 +15,7 @@ class Card(NamedTuple):
 
 
 H100 = Card("9.0", 132)
+SHARED_BYTES = 99 * 1024  # the least shared memory that any card gives a block
 
 
 @dataclass(frozen=True, slots=True)

@@ -22,14 +22,13 @@ from jgdn.common.table import Bucket
 from jgdn.model.config import SHAPES, interleave_layers
 from jgdn.pallas import linear, lora, reuse
 from jgdn.pallas.activation import Activation
-from jgdn.pallas.cards import Card
+from jgdn.pallas.cards import SHARED_BYTES, Card
 from jgdn.pallas.conv_decode import conv_decode
 from jgdn.pallas.gradients import with_gradients
 from jgdn.pallas.grouped import E2M1, INT8, ROUNDED_INT4, Scheme
 from jgdn.pallas.kernels import Kernels
 from jgdn.pallas.norm import gated_heads
 from jgdn.pallas.pages import Pages
-from jgdn.pallas.portable import SHARED_BYTES
 from jgdn.pallas.recurrence import recurrence_decode, recurrence_prefill
 from jgdn.pallas.rows import DecodeRows, PrefillRows
 from jgdn.pallas.tree import TreeRows

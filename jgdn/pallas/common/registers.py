@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jgdn.pallas.common.mosaic import plgpu
+from jgdn.pallas.common.mosaic import inline, plgpu, statement
 
 THREADS, WARPS = 128, 4  # of a warpgroup
 TILE = 64  # rows of one matmul on the tensor cores
@@ -31,6 +31,15 @@ def warp_rows(each: int) -> Any:
     """The layout of [WARPS, n] in which a warp has one row, and a thread `each` neighbouring columns at a time."""
     tiling = plgpu.Tiling(((WARPS, 32 * each), (each,)))
     return plgpu.Layout.TILED(tiling, warp_dims=(-3,), lane_dims=(-2,), vector_dim=-1)
+
+
+def fence_code() -> None:
+    """Keeps ptxas from starting later work early, which takes registers.
+
+    It moves nothing across a branch, so this is one that it cannot see through. The grid must have no third axis.
+    """
+    branch = "{ .reg .pred p; .reg .b32 r; mov.u32 r, %nctaid.z; setp.ne.u32 p, r, 7; @p bra.uni ON; trap; ON: }"
+    inline(lambda _: statement(branch, [], ""), lambda: None)()
 
 
 def load(ref: Any, layout: Any) -> jax.Array:

@@ -18,8 +18,8 @@ from jax import lax
 from jgdn.common.sizes import GROUP
 from jgdn.pallas.activation import SCALE_RUN
 from jgdn.pallas.common.groups import Ref
-from jgdn.pallas.common.mosaic import inline, pl, plgpu, statement
-from jgdn.pallas.common.registers import lane_layout, load, spread, swizzled
+from jgdn.pallas.common.mosaic import pl, plgpu
+from jgdn.pallas.common.registers import fence_code, lane_layout, load, spread, swizzled
 from jgdn.pallas.hopper.cache_hint import read_once
 
 ROWS = 64  # of one wgmma's left operand
@@ -65,15 +65,6 @@ class Place(NamedTuple):
     k_split: Any  # a plain 0 where the tile is not split
     expert: Any = None
     runs: Any = None  # of TOKEN_RUN tokens that are this expert's. The tile's other tokens are not written
-
-
-def _fence_code() -> None:
-    """Keeps ptxas from starting a matmul before the last is added up, which takes registers that are not there.
-
-    It moves nothing across a branch, so this is one that it cannot see through: no grid here has a third axis.
-    """
-    branch = "{ .reg .pred p; .reg .b32 r; mov.u32 r, %nctaid.z; setp.ne.u32 p, r, 7; @p bra.uni ON; trap; ON: }"
-    inline(lambda _: statement(branch, [], ""), lambda: None)()
 
 
 def load_scales(row: Ref) -> jax.Array:
@@ -253,7 +244,7 @@ class Pipeline:
                 known |= {key: scales(*key) for key in keys if key not in known}
             totals = pl.run_scoped(functools.partial(add_matmuls, batch), *[plgpu.ACC(shape)] * len(batch))
             if start + t.batch < len(work):
-                _fence_code()
+                fence_code()  # or the next matmul would start before this one is added up
         return totals
 
     def total(self, at: Place, turn: Any, done: Any, warpgroup: Any, release: Callable[[Any, Any], None]) -> Any:

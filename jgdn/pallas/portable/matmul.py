@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jgdn.common.sizes import GROUP, round_up
-from jgdn.pallas.cards import processors
+from jgdn.pallas.cards import SHARED_BYTES, processors
 from jgdn.pallas.common import mma
 from jgdn.pallas.common.formats import Format, Stream, scaled, stream_of
 from jgdn.pallas.common.groups import sigmoid
@@ -21,7 +21,6 @@ from jgdn.pallas.common.launching import launch
 from jgdn.pallas.common.mosaic import pl, plgpu
 from jgdn.pallas.common.registers import TILE, copy_tiles, store_transposed, take
 from jgdn.pallas.common.tilings import MEMORY_BOUND
-from jgdn.pallas.portable import SHARED_BYTES
 from jgdn.pallas.portable.pipeline import Copy, pipeline, start_small
 from jgdn.pallas.weights import Dense
 
