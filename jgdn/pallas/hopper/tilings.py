@@ -23,7 +23,7 @@ from jgdn.pallas.hopper.pipeline import ROWS, SWIZZLE, Operands, Tiling, block_c
 KIB = 1024
 FEW = 72  # up to this many tokens, a block of one warpgroup keeps up with memory
 STREAMED = 2 * FEW  # and in FP8 two such blocks, which read the same weights, still do
-ONE_TILE = 112  # but up to this many, a persistent block that takes them all is quicker
+ONE_TILE = 112  # but up to this many, where two would share an SM, one persistent block is quicker
 SIDE_BLOCKS = 4  # with fewer, a side matmul would end after the main one
 MOST_FACTOR_SPLITS = 6  # every block of the expand reads them all
 EXPERT_TILES = {8: 3, 16: 6, 32: 16, 64: 36, 80: 72}  # tokens of a tile: the highest mean load that it serves
@@ -106,13 +106,16 @@ def _has_spare_registers(tiling: Tiling, parts: int) -> bool:
 def for_matmul(source: Operands, may_split: bool = False) -> Tiling:
     if isinstance(source.w, Grouped):
         return _for_grouped(source, most_split=4 if may_split else 1)
-    most = max(1, min(4, _groups(source) // 8)) if may_split else 1
-    if FEW < len(source.x) <= ONE_TILE or len(source.x) > STREAMED or (len(source.x) == 2 * ROWS and not may_split):
+    tokens, most = len(source.x), max(1, min(4, _groups(source) // 8)) if may_split else 1
+    if tokens > STREAMED or (tokens == 2 * ROWS and not may_split):
         return _persistent(source, 1, range(1, most + 1), tokens_left=True)
     split = min(most, PROCESSORS * ROWS // len(source.w))
-    if source.w_scale is None and 24 < len(source.x) <= 32 and split > 2:  # smaller tiles fill more of the card
+    if source.w_scale is None and 24 < tokens <= 32 and split > 2:  # smaller tiles fill more of the card
         return _streaming(source, ROWS, split)
-    return _streaming(source, GROUP, max(1, min(most, PROCESSORS * GROUP // len(source.w))))
+    split = max(1, min(most, PROCESSORS * GROUP // len(source.w)))
+    if FEW < tokens <= ONE_TILE and 2 * split * len(source.w) > PROCESSORS * GROUP:
+        return _on_blocks(Tiling(GROUP, tokens, 0, split=split), source, 1)
+    return _streaming(source, GROUP, split)
 
 
 def with_split(source: Operands, split: int, tokens_left: bool = True) -> Tiling:
