@@ -150,6 +150,5 @@ def _together_jvp(primals: tuple[Any], tangents: tuple[Any]) -> tuple[Any, Any]:
     The barrier's own rule would give frozen weights a gradient."""
     leaves, structure = jax.tree.flatten(*tangents)
     held = jax.lax.optimization_barrier([None if isinstance(x, SymbolicZero) else x for x in leaves])
-    return _together(*primals), structure.unflatten(
-        x if own is None else own for x, own in zip(leaves, held, strict=True)
-    )
+    joined = [x if own is None else own for x, own in zip(leaves, held, strict=True)]
+    return _together(*primals), jax.tree.unflatten(structure, joined)

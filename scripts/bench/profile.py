@@ -87,7 +87,8 @@ def profile_steps(engine: Engine, seconds: float) -> tuple[float, list[Row]]:
     launches = _record(lambda: time.sleep(seconds), lambda: _paused(engine))
     launches = launches[len(launches) // 5 : -len(launches) // 10]  # the engine was paused at both ends
     layers = engine.config.layer_types.count("linear_attention")
-    return _by_kernel(launches, sum("delta_decode" in each.kernel for each in launches) / layers or 1)
+    steps = sum(each.kernel.startswith(("delta_decode", "recurrence_decode")) for each in launches) / layers
+    return _by_kernel(launches, steps or 1)
 
 
 def profile_call(call: Callable[[], Any]) -> list[Row]:

@@ -27,6 +27,7 @@ from jgdn.pallas.common.registers import TILE, f32, fence_code, iota, load, stor
 from jgdn.pallas.weights import Shrunk
 
 BLOCKS = H100.processors  # about as many as are worth starting: each reads its rows of B
+TURNS = 8  # but with a prompt's tokens, a warpgroup takes about so many tiles
 WARPGROUPS, GATED_WARPGROUPS = 4, 3  # of a block, at most. A gated one must leave registers for another on its SM
 HOPPER_BYTES = 112 * 1024  # of shared memory, so that two blocks fit an SM
 HELD = 128  # the most columns of B that stay in shared memory
@@ -96,13 +97,8 @@ class _Expand:
         *scratch: Ref,
     ) -> None:
         """`tiles` is the start, end and step of this warpgroup's tiles of tokens."""
-        (y, h, updates), width, is_narrow, warpgroup = (
-            source,
-            self.width,
-            self.rows < GROUP,
-            lax.axis_index("warpgroup"),
-        )
-        held, owns, staged, arrived = scratch
+        (y, h, updates), (held, owns, staged, arrived) = source, scratch
+        width, is_narrow, warpgroup = self.width, self.rows < GROUP, lax.axis_index("warpgroup")
         across, ends = min(GROUP, self.rows), list(itertools.accumulate(self.parts))[:-1]
         own, update, steps = owns.at[warpgroup], staged.at[warpgroup], min(width, HELD) // DEPTH
         starts = [group * GROUP + half * (self.rows // 2) for half in range(self.halves)]
@@ -128,12 +124,11 @@ class _Expand:
         def product(half: int, own: Ref) -> jax.Array:
             total = mma.zeros(GROUP, TOKENS)
             for step in range(width // DEPTH):
-                fence_code()
-                left = (
-                    load(held.at[half * steps + step], direct.left_layout())
-                    if step < steps
-                    else factor(starts[half], step)
-                )
+                fence_code()  # or all of B would be loaded at once
+                if step < steps:
+                    left = load(held.at[half * steps + step], direct.left_layout())
+                else:
+                    left = factor(starts[half], step)
                 right = load(own.at[:, pl.ds(step * DEPTH, DEPTH)], direct.right_layout())
                 total = lax.optimization_barrier(total + direct.times_transposed(left, right))
             return total
@@ -181,7 +176,8 @@ def expand(*matmuls: Shrunk, gated: bool, fp8: bool, owners: jax.Array | None = 
     works = [_Expand(each.y.shape[2], each.updates.parts, each.updates.b.shape[-1], gated) for each in matmuls]
     *firsts, groups = itertools.accumulate((work.groups for work in works), initial=0)
     warpgroups = _warpgroups(works, tiles)
-    blocks = min(pl.cdiv(tiles, warpgroups), max(1, BLOCKS // groups)) if owners is None else len(owners)
+    turns = pl.cdiv(tiles, warpgroups)
+    blocks = min(turns, max(1, BLOCKS // groups, turns // TURNS)) if owners is None else len(owners)
 
     def run(work: _Expand, *arguments: Any) -> None:
         scratch = *work.scratch(warpgroups), plgpu.Barrier(num_arrivals=warpgroups)

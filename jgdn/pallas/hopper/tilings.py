@@ -22,8 +22,7 @@ from jgdn.pallas.hopper.pipeline import ROWS, SWIZZLE, Operands, Tiling, block_c
 
 KIB = 1024
 FEW = 72  # up to this many tokens, a block of one warpgroup keeps up with memory
-STREAMED = 2 * FEW  # and in FP8 two such blocks, which read the same weights, still do
-ONE_TILE = 112  # but up to this many, where two would share an SM, one persistent block is quicker
+STREAMED = 2 * FEW  # and in FP8 two such blocks, which read the same weights, still do if each has its own SM
 SIDE_BLOCKS = 4  # with fewer, a side matmul would end after the main one
 MOST_FACTOR_SPLITS = 6  # every block of the expand reads them all
 EXPERT_TILES = {8: 3, 16: 6, 32: 16, 64: 36, 80: 72}  # tokens of a tile: the highest mean load that it serves
@@ -113,7 +112,7 @@ def for_matmul(source: Operands, may_split: bool = False) -> Tiling:
     if source.w_scale is None and 24 < tokens <= 32 and split > 2:  # smaller tiles fill more of the card
         return _streaming(source, ROWS, split)
     split = max(1, min(most, PROCESSORS * GROUP // len(source.w)))
-    if FEW < tokens <= ONE_TILE and 2 * split * len(source.w) > PROCESSORS * GROUP:
+    if tokens > FEW and 2 * split * len(source.w) > PROCESSORS * GROUP:  # two would share an SM
         return _on_blocks(Tiling(GROUP, tokens, 0, split=split), source, 1)
     return _streaming(source, GROUP, split)
 
