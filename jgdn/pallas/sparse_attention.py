@@ -75,12 +75,11 @@ def _example(noise: Noise, q: Any, pages: Pages, *rest: Any) -> Example:
         rows = [Row(0, 0, -1, -1), Row(second // BLOCK, 4, source=1, slot=1, position=lengths[1] - 4)]
         prefill, defined[second + 4 :] = prefill_rows(tokens // BLOCK, rows)[0], False
     if decode is not None:
-        none, is_row = jnp.zeros(len(decode.slot), jnp.int32), 4 <= decode.width <= second
-        slot, tables = (none - 1).at[0].set(is_row - 1), jnp.pad(tables, ((0, max(len(none) - 2, 0)), (0, 0)))
-        decode, defined[4 : decode.width * is_row] = (
-            DecodeRows(slot, none + lengths[0] - 4, none + 4, none, none, decode.width),
-            False,
-        )
+        none, width = jnp.zeros(len(decode.slot), jnp.int32), decode.width
+        decode = DecodeRows(none - 1, none + lengths[0] - 4, none + 4, none, none, width)
+        tables = jnp.pad(tables, ((0, max(len(none) - 2, 0)), (0, 0)))
+        if 4 <= width <= second:
+            decode, defined[4:width] = decode.replace(slot=decode.slot.at[0].set(0)), False
     row, position = np.zeros(tokens, np.int32), np.full(tokens, -1, np.int32)
     for i, (start, length) in enumerate(zip((0, second), lengths, strict=True)):
         row[start:][:4], position[start:][:4] = i, range(length - 4, length)
