@@ -7,7 +7,7 @@ import pytest
 
 from jgdn.pallas import linear
 from jgdn.pallas.activation import Activation
-from jgdn.pallas.cards import SHARED_BYTES, experts
+from jgdn.pallas.cards import SHARED_BYTES
 from jgdn.pallas.draft_head import rough_logits
 from jgdn.pallas.experts import experts_reference
 from jgdn.pallas.grouped import E2M1, E4M3, INT4, INT8, ROUNDED_INT4, ROUNDED_INT8, Scheme
@@ -16,6 +16,7 @@ from jgdn.pallas.hopper import tilings
 from jgdn.pallas.hopper.pipeline import Operands
 from jgdn.pallas.noise import Noise
 from jgdn.pallas.op import random_like
+from jgdn.pallas.portable import experts
 from jgdn.pallas.portable import linear as any_card
 from jgdn.pallas.weights import FP8, BlockFP8, Dense, Experts, Mlp, TwoBit
 from tests.pallas.conftest import lower_for_cuda, needs_mosaic, portable, relative_error, run_kernel, start_up_error
