@@ -18,7 +18,7 @@ from jgdn.checkpoint.vision import Tower, open_tower
 from jgdn.model import sharding
 from jgdn.model.architectures import model_class
 from jgdn.model.config import FP8_BLOCK
-from jgdn.model.parameter import ROWS, Kind, Parameter, Params, Section, is_fp8
+from jgdn.model.parameter import ROWS, Kind, Parameter, Params, Section, bytes_on_device, is_fp8
 from jgdn.model.transformer import Transformer
 from jgdn.pallas.grouped import Scheme
 from jgdn.pallas.kernels import REFERENCES
@@ -64,7 +64,7 @@ def load(
         )
     device = jax.tree.leaves(params)[0].addressable_shards[0].device
     chosen = REFERENCES if kernels == "xla" else training_kernels(device, dtype)
-    room = spare_bytes(device, sum(x.addressable_shards[0].data.nbytes for x in jax.tree.leaves(params)))
+    room = spare_bytes(device, bytes_on_device(params))
     return model_class(config)(config, dtype, chosen, param_dtype=param_dtype, remat=remat, spare_bytes=room), params
 
 

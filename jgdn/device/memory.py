@@ -1,6 +1,5 @@
 """Divides each device's memory at start-up: weights, working space, states, and KV pages in what is left."""
 
-import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,21 +13,13 @@ from jgdn.errors import EngineError
 from jgdn.model.config import ModelConfig
 from jgdn.model.mixer import CacheSizes
 from jgdn.model.numerics import FAST, Numerics
-from jgdn.model.parameter import is_on_host
+from jgdn.model.parameter import bytes_on_device
 
 STAGING_SLOTS = 4  # a state that a prompt leaves for the prefix cache waits in a free slot until its step ends
 
 
 class DoesNotFit(EngineError):
     pass
-
-
-def bytes_on_device(tree: Any) -> int:
-    return sum(
-        math.prod(leaf.sharding.shard_shape(leaf.shape) if leaf.sharding else leaf.shape) * leaf.dtype.itemsize
-        for leaf in jax.tree.leaves(tree)
-        if not is_on_host(leaf)
-    )
 
 
 @dataclass(frozen=True)

@@ -15,11 +15,11 @@ import numpy as np
 
 from jgdn.common.sizes import MAX_ACCEPTED, MAX_WIDTH
 from jgdn.common.table import Bucket, geometric_sizes
-from jgdn.device.memory import bytes_on_device
 from jgdn.device.mtp_drafter import beam_shape
 from jgdn.engine.options import Options
 from jgdn.errors import EngineError
 from jgdn.model.config import ATTENTION, DELTA, ModelConfig
+from jgdn.model.parameter import bytes_on_device
 from jgdn.pallas.common.registers import TILE
 from jgdn.pallas.weights import Weight, typed
 

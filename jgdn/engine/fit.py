@@ -23,6 +23,7 @@ from jgdn.model.architectures import layer_kinds, without_tables
 from jgdn.model.config import ModelConfig
 from jgdn.model.deterministic import DETERMINISTIC
 from jgdn.model.numerics import FAST, Numerics
+from jgdn.model.parameter import bytes_on_device
 from jgdn.model.sharding import make_mesh
 
 MANY_REQUESTS = (MOST_REQUESTS, 64)  # that run together on a GPU with memory to spare
@@ -99,7 +100,7 @@ class MemoryPlanner:
         if self.cpu or not self.checkpoint.config.ngrams:
             return False
         params = self.checkpoint.abstract(self.dtype, self.options.quantization, self.mesh)
-        each = memory.bytes_on_device(params) - memory.bytes_on_device(without_tables(self.checkpoint.config, params))
+        each = bytes_on_device(params) - bytes_on_device(without_tables(self.checkpoint.config, params))
         needed = each * self.mesh.size + self.options.kv_offloading_size * GIB
         return needed < MOST_OF_THE_HOST * machine.available_host_memory()
 
@@ -109,7 +110,7 @@ class MemoryPlanner:
         drafter = self.drafter if set(asked) != {0} else Drafter()
         params = self.checkpoint.abstract(self.dtype, options.quantization, self.mesh, mtp=drafter.USES_MTP)
         draft_weights = abstract_draft_weights(drafter, self.mesh, params)
-        weights, found = memory.bytes_on_device((params, draft_weights)), []
+        weights, found = bytes_on_device((params, draft_weights)), []
         multiplied = without_tables(config, params)
         cost = StepCost(config.shard(self.mesh.size), multiplied, draft_weights, self.device_kind, self.on_kernels)
         kinds, growth = layer_kinds(config, numerics_for(options)).values(), 4 if self.cpu else 2

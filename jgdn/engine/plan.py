@@ -20,6 +20,7 @@ from jgdn.engine.options import Options
 from jgdn.errors import EngineError
 from jgdn.model.architectures import without_tables
 from jgdn.model.config import ModelConfig
+from jgdn.model.parameter import bytes_on_device
 from jgdn.model.sharding import make_mesh
 from jgdn.pallas.cards import Card
 from jgdn.pallas.kernels import kernel_card, obstacle
@@ -43,7 +44,7 @@ def _most_steps(options: Options, config: ModelConfig, params: Any, on_kernels: 
     if (asked := options.num_scheduler_steps) and asked > MAX_MULTI_STEP:
         raise EngineError(f"num_scheduler_steps must be at most {MAX_MULTI_STEP}, not {asked}.")
     routed = config.num_experts_per_tok / (config.num_experts or 1)
-    read = sum(memory.bytes_on_device(leaf) * (routed if leaf.ndim == 3 else 1) for leaf in jax.tree.leaves(params))
+    read = sum(bytes_on_device(leaf) * (routed if leaf.ndim == 3 else 1) for leaf in jax.tree.leaves(params))
     return asked or (MAX_MULTI_STEP if on_kernels and read < SLOW_STEP_BYTES else 1)
 
 

@@ -14,6 +14,7 @@ from jgdn.device.tower import image_buckets, working_bytes
 from jgdn.engine.fit import EXPERT_STEP, SIZES, is_long_enough
 from jgdn.engine.options import Options
 from jgdn.engine.plan import StartupPlan, activation_type, host_gib, plan
+from jgdn.model.parameter import bytes_on_device
 from jgdn.text.image_options import BOUNDS, bounded, most_media, unsupported_keys
 from jgdn.text.messages import TEXT_ONLY
 
@@ -69,7 +70,7 @@ def _plan(checkpoint: Checkpoint, tower: Tower, options: Options, drafter: Draft
     params = tower.abstract(dtype)
     step = options.max_num_batched_tokens or (EXPERT_STEP if tower.config.num_experts else SIZES[0][1])
     space = working_bytes(tower.config, dtype, most, step)
-    planned = plan(checkpoint, options, drafter, for_images=memory.bytes_on_device(params) + space)
+    planned = plan(checkpoint, options, drafter, for_images=bytes_on_device(params) + space)
     shapes, sizes = planned.shapes, image_buckets(min(most, planned.sizes.max_model_len), cpu)
     params = jax.tree.map(lambda leaf: shapes.array(leaf.dtype, *leaf.shape), params)
     config = replace(shapes.config, vision=tower.vision)

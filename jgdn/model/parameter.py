@@ -3,6 +3,7 @@
 Each module lists its own in `describe`. Initialising, loading, sharding, converting and updating all read that list.
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum, auto
@@ -132,6 +133,14 @@ class Parameter:
 
 def is_on_host(array: Any) -> bool:
     return array.sharding is not None and array.sharding.memory_kind == HOST_MEMORY
+
+
+def bytes_on_device(tree: Any) -> int:
+    return sum(
+        math.prod(leaf.sharding.shard_shape(leaf.shape) if leaf.sharding else leaf.shape) * leaf.dtype.itemsize
+        for leaf in jax.tree.leaves(tree)
+        if not is_on_host(leaf)
+    )
 
 
 def is_fp8(dtype: Any) -> bool:

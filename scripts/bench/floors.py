@@ -7,10 +7,10 @@ from typing import Any
 import jax
 
 from jgdn.common.table import Bucket
-from jgdn.device.memory import bytes_on_device
 from jgdn.engine.engine import Engine
 from jgdn.model.architectures import without_tables
 from jgdn.model.config import ATTENTION, DELTA, ModelConfig
+from jgdn.model.parameter import bytes_on_device
 from jgdn.pallas.weights import BlockFP8, Weight
 from scripts.bench.timing import ceilings
 

@@ -22,8 +22,8 @@ import jax.numpy as jnp
 from jgdn.checkpoint import Checkpoint
 from jgdn.checkpoint.adapter import Adapter
 from jgdn.checkpoint.load import spare_bytes
-from jgdn.device.memory import bytes_on_device
 from jgdn.model.config import SHAPES, ModelConfig
+from jgdn.model.parameter import bytes_on_device
 from jgdn.model.sharding import make_mesh
 from jgdn.model.transformer import Transformer
 from jgdn.pallas.attention_sequences import attention_sequences

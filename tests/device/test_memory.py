@@ -11,6 +11,7 @@ from jgdn.common.table import Bucket, make_buckets
 from jgdn.device import memory
 from jgdn.model.config import DELTA, SHAPES, Indexer, NGrams
 from jgdn.model.ngrams import NGRAMS
+from jgdn.model.parameter import bytes_on_device
 from jgdn.pallas.kernels import Kernels
 from scripts.bench.floors import state_bytes
 from tests.checkpoints import TWO_LAYERS, write_checkpoint
@@ -68,11 +69,11 @@ def test_the_cache_is_updated_in_place_and_no_program_copies_a_pool(tmp_path, mo
     programs = abstract_programs(config, [bucket], dtype=jnp.float32, **sizes)
     cache = programs["forward", bucket].arguments[2]
     state = cache.layers[DELTA]
-    least = min(map(memory.bytes_on_device, (cache.pages, state.recurrent, state.update, state.window)))
+    least = min(map(bytes_on_device, (cache.pages, state.recurrent, state.update, state.window)))
     for program in programs.values():
         if program.donated or program.key == ("read_pages",):
             used = program.trace(Kernels()).lower().compile().memory_analysis()
-            assert used.alias_size_in_bytes >= memory.bytes_on_device([program.arguments[i] for i in program.donated])
+            assert used.alias_size_in_bytes >= bytes_on_device([program.arguments[i] for i in program.donated])
             assert used.temp_size_in_bytes < least / 4, program.key
 
 
@@ -83,6 +84,6 @@ def test_qwen4s_index_and_rings_are_updated_in_place_too(tmp_path):
     config = replace(config, architecture="qwen4", hc_count=4, hc_lowrank=8, indexer=Indexer(2, 16, 24), ngrams=ngrams)
     programs = abstract_programs(config, [bucket], dtype=jnp.float32, slots=2**17, pages=2**16)
     cache = programs["forward", bucket].arguments[2]
-    least = min(map(memory.bytes_on_device, (cache.pages.index, cache.pages.recent, cache.layers[NGRAMS].tokens)))
+    least = min(map(bytes_on_device, (cache.pages.index, cache.pages.recent, cache.layers[NGRAMS].tokens)))
     used = programs["forward", bucket].trace(Kernels()).lower().compile().memory_analysis()
     assert used.temp_size_in_bytes < least / 2

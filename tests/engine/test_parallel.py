@@ -6,7 +6,7 @@ import re
 import jax
 import pytest
 
-from jgdn.device.memory import bytes_on_device
+from jgdn.model.parameter import bytes_on_device
 from tests.checkpoints import TWO_LAYERS, write_checkpoint
 from tests.engine.conftest import HOT, PLAIN, start
 from tests.engine.driver import on_its_thread, prompt_of, submit
