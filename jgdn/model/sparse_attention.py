@@ -1,6 +1,7 @@
 """The sparse attention layer kind: gated attention in which an index chooses the groups of tokens that a query sees.
 
-A query that has no more groups than the budget sees them all, so it is left to the dense ops.
+A query that has no more groups than the budget sees them all, so it is left to the dense ops, unless a step has so
+few tokens that their launches would cost more than gathering.
 """
 
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.sharding import PartitionSpec as P
 
 from jgdn.common.sizes import BLOCK
@@ -15,6 +17,7 @@ from jgdn.model.attention import GatedAttention
 from jgdn.model.batch import ForwardBatch, Sequences
 from jgdn.model.config import Indexer, ModelConfig
 from jgdn.model.mixer import CacheSizes
+from jgdn.model.numerics import FAST
 from jgdn.model.parameter import Kind, Parameter
 from jgdn.model.part import Members
 from jgdn.pallas.activation import Activation
@@ -26,12 +29,14 @@ from jgdn.pallas.index import (
     first_sparse_position,
     index_write,
 )
-from jgdn.pallas.linear import linear
+from jgdn.pallas.linear import delta_projection
 from jgdn.pallas.pages import IndexedPages, Pages
 from jgdn.pallas.recent import empty_ring
 from jgdn.pallas.rows import DecodeRows
 from jgdn.pallas.sparse_attention import TILE, attend_groups
 from jgdn.pallas.weights import typed
+
+FEW_TOKENS = 16
 
 
 class SparseAttention(GatedAttention):
@@ -55,15 +60,15 @@ class SparseAttention(GatedAttention):
         }
 
     def __call__(self, x: Activation, cache: Any, batch: ForwardBatch | Sequences) -> tuple[jax.Array, Any]:
-        qkv, count, size = self.run(linear, x, self.qkv), self.indexer.groups, self.indexer.group_size
+        (qkv, index_qk), count, size = self._project(x), self.indexer.groups, self.indexer.group_size
         if isinstance(batch, ForwardBatch):
-            o, cache = self._sparse_step(x, qkv, cache, batch, batch, slice(None))
+            o, cache = self._sparse_step(qkv, index_qk, cache, batch, batch, slice(None))
             return self._output(o, qkv), cache
         # Over whole sequences, the MTP head's later drafts keep the choice of its first.
         passes, chosen = cache or ((), None)
         if chosen is None and batch.position.shape[1] > first_sparse_position(count, size):
             constants = {"count": count, "group_size": size, "eps": self.config.rms_norm_eps}
-            chosen = self.run(choose_sequences, *self._index_inputs(x, batch), batch.position, **constants)
+            chosen = self.run(choose_sequences, *self._index_inputs(index_qk, batch), batch.position, **constants)
         o, passes = self._forward(qkv, passes, batch, chosen=chosen, group_size=size)
         return self._output(o, qkv), (passes, chosen)
 
@@ -71,18 +76,21 @@ class SparseAttention(GatedAttention):
         self, x: Activation, pages: Pages, batch: ForwardBatch, last: jax.Array, rows: DecodeRows
     ) -> tuple[jax.Array, Pages]:
         own = {"live": batch.alone(last)[1], "row": batch.row[last], "position": batch.position[last]}
-        qkv = self.run(linear, x, self.qkv)
-        o, pages = self._sparse_step(x, qkv, pages, batch, batch.replace(decode=rows, prefill=None, **own), last)
+        (qkv, index_qk), asking = self._project(x), batch.replace(decode=rows, prefill=None, **own)
+        o, pages = self._sparse_step(qkv, index_qk, pages, batch, asking, last)
         return self._output(o, qkv[last]), pages
 
-    def _index_inputs(self, x: Activation, batch: ForwardBatch | Sequences) -> tuple[Any, ...]:
-        return self.run(linear, x, typed(self.index_qk)), (self.index_q_norm, self.index_k_norm), batch.cos, batch.sin
+    def _project(self, x: Activation) -> tuple[jax.Array, jax.Array]:
+        return self.run(delta_projection, x, self.qkv, typed(self.index_qk))
+
+    def _index_inputs(self, index_qk: jax.Array, batch: ForwardBatch | Sequences) -> tuple[Any, ...]:
+        return index_qk, (self.index_q_norm, self.index_k_norm), batch.cos, batch.sin
 
     def _sparse_step(
-        self, x: Activation, qkv: jax.Array, cache: Any, batch: ForwardBatch, asking: ForwardBatch, tokens: Any
+        self, qkv: jax.Array, index_qk: jax.Array, cache: Any, batch: ForwardBatch, asking: ForwardBatch, tokens: Any
     ) -> tuple[jax.Array, Any]:
         """Caches all of the batch, and attends from these of its `tokens`, which make up the batch `asking`."""
-        inputs, eps, count = self._index_inputs(x, batch), self.config.rms_norm_eps, self.indexer.groups
+        inputs, eps, count = self._index_inputs(index_qk, batch), self.config.rms_norm_eps, self.indexer.groups
         queries, cache = self.run(index_write, *inputs, batch.destination, batch.places, cache, eps=eps)
         rows = asking.tables, asking.decode, asking.prefill
         chosen = self.run(choose_groups, queries[tokens], cache, *rows, count=count)
@@ -95,9 +103,12 @@ class SparseAttention(GatedAttention):
 
     def _attend_to(self, chosen: jax.Array, q: jax.Array, pages: Pages, batch: ForwardBatch) -> jax.Array:
         size = self.indexer.group_size
-        first = first_sparse_position(self.indexer.groups, size)
-        dense, position = self._attend(q, pages, _before(first, batch)), batch.position
-        position = jnp.where(batch.live & (position >= first), position, -1)
+        if len(q) <= FEW_TOKENS and self.numerics is FAST:  # a prompt's token would have other bits
+            first, dense = 0, lax.empty(q.shape, q.dtype)
+        else:
+            first = first_sparse_position(self.indexer.groups, size)
+            dense = self._attend(q, pages, _before(first, batch))
+        position = jnp.where(batch.live & (batch.position >= first), batch.position, -1)
         arguments = q, pages, batch.tables, batch.row, position, chosen, dense, batch.decode, batch.prefill
         return self.run(attend_groups, *arguments, group_size=size)
 
@@ -127,7 +138,7 @@ class SparseAttention(GatedAttention):
 
     @staticmethod
     def restore(cache: IndexedPages, slot: jax.Array, position: jax.Array, snapshot: tuple[jax.Array, ...]) -> Any:
-        return cache.replace(recent=jax.lax.dynamic_update_index_in_dim(cache.recent, snapshot[0], slot, 1))
+        return cache.replace(recent=lax.dynamic_update_index_in_dim(cache.recent, snapshot[0], slot, 1))
 
 
 def _before(end: int, batch: ForwardBatch) -> ForwardBatch:

@@ -13,10 +13,11 @@ import jax
 import jax.numpy as jnp
 
 from jgdn.common.sizes import round_up
-from jgdn.pallas import attention, conv_prefill, experts, kv_write, linear, lora, ngrams, norm, portable, streams
+from jgdn.pallas import attention, conv_prefill, experts, index, kv_write, linear, lora, ngrams, norm, portable, streams
 from jgdn.pallas.activation import Activation
 from jgdn.pallas.common import flash
 from jgdn.pallas.common.attend_groups import attend_groups_needs, attend_groups_unsplit
+from jgdn.pallas.common.choose_groups import choose_groups, choose_groups_needs
 from jgdn.pallas.common.conv_prefill import conv_prefill_needs, exact_conv_prefill
 from jgdn.pallas.common.fixed_splits import NEAR
 from jgdn.pallas.common.near_keys import NearKeys
@@ -213,6 +214,7 @@ TWINS = {
             reference=_mix_streams,
             candidates=on_every_card(mix_streams_in_tiles, mix_streams_needs),
         ),
+        _twin(index.choose_groups, candidates=on_every_card(choose_groups, choose_groups_needs)),
         _twin(attend_groups, candidates=on_every_card(attend_groups_unsplit, attend_groups_needs)),
         _twin(ngrams.ngram_gate, reference=_ngram_gate, candidates=on_xla(_ngram_gate)),
         _twin(index_write, reference=partial(index_write.reference, heads=_index_heads)),

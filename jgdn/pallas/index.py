@@ -16,12 +16,15 @@ import numpy as np
 from jax import lax
 
 from jgdn.common.sizes import BLOCK
+from jgdn.pallas import portable
 from jgdn.pallas.common import choose_groups as choosing
 from jgdn.pallas.common import index_write as writing
+from jgdn.pallas.hopper import CARDS
+from jgdn.pallas.hopper import choose_groups as hopper
 from jgdn.pallas.kv_write import norm_and_rotate
 from jgdn.pallas.linear import matmul
 from jgdn.pallas.noise import Noise
-from jgdn.pallas.op import Example, Op, on_every_card
+from jgdn.pallas.op import Candidate, Example, Op, on_every_card
 from jgdn.pallas.pages import IndexedPages, with_rows
 from jgdn.pallas.recent import Places, earlier_in_document
 from jgdn.pallas.rows import DecodeRows, PrefillRows, Row, Runs, prefill_rows
@@ -159,11 +162,12 @@ def choose_sequences_reference(
     return jax.vmap(one_sequence)(queries, keys, position)
 
 
-def _write_example(noise: Noise, qk: Any, norms: Any, cos: Any, sin: Any, _: Any, __: Any, pages: Any) -> Example:
+def _write_example(noise: Noise, qk: Any, norms: Any, cos: Any, sin: Any, _: Any, like: Places, pages: Any) -> Example:
     """A decode row whose group began in its ring, dead tokens, and a chunk of a prompt that leaves a snapshot."""
     counts, before = [5, 3, 8], np.r_[0:5, 0:3, 0:8]
     slot, first, snapshot = (np.repeat(x, counts) for x in ([2, -1, 0], [BLOCK - 2, 0, 3 * BLOCK - 7], [-1, -1, 1]))
-    places = Places(*map(jnp.asarray, (first + before, slot, before, np.repeat(counts, counts) - 1 - before, snapshot)))
+    fields: Any = map(jnp.asarray, (first + before, slot, before, np.repeat(counts, counts) - 1 - before, snapshot))
+    places = Places(*fields).replace(only_decodes=like.only_decodes)  # the chunk is short enough
     angles, destination = noise((len(slot), cos.shape[1]), jnp.float32, 2), jnp.where(slot >= 0, places.position, -1)
     index, recent = (
         jnp.zeros((2, 4, *pages.index.shape[2:]), qk.dtype),
@@ -196,12 +200,15 @@ index_write = Op(
     index_write_reference,
     on_every_card(writing.index_write, writing.index_write_needs),
     example=_write_example,
-    variant=lambda qk, *_: qk.shape[1],
+    variant=lambda qk, *rest: (qk.shape[1], rest[-2].only_decodes),
 )
 choose_groups = Op(
     "choose_groups",
     choose_groups_reference,
-    on_every_card(choosing.choose_groups, choosing.choose_groups_needs),
+    (
+        Candidate(hopper.choose_groups, CARDS, choosing.choose_groups_needs),
+        Candidate(choosing.choose_groups, portable.CARDS, choosing.choose_groups_needs),
+    ),
     tolerance=1e-9,  # the choice is exact
     example=_choice_example,
     variant=lambda queries, *_: queries.shape[1:],

@@ -28,13 +28,16 @@ def earlier_in_document(x: jax.Array, distances: Sequence[int], position: jax.Ar
 
 
 class Places(struct.PyTreeNode):
-    """Where each token of a step's buffer stands in its request. Every field is i32[T]."""
+    """Where each token of a step's buffer stands in its request. Every array is i32[T]."""
 
     position: jax.Array
     slot: jax.Array  # -1 for a token that is not live
     before: jax.Array  # the tokens of its row that precede it in the buffer
     after: jax.Array  # and that follow it
     snapshot: jax.Array  # the slot that receives the state after its block, or -1
+    only_decodes: bool = struct.field(
+        pytree_node=False, default=False
+    )  # then no row overwrites what it reads in a ring
 
     @classmethod
     def of(
@@ -48,7 +51,8 @@ class Places(struct.PyTreeNode):
             first = jnp.where(prefills, prefill.position[row], first)
             count = jnp.where(prefills, prefill.length[row], count)
         before = position - first
-        return cls(position, jnp.where(live, slot, -1), before, count - 1 - before, jnp.where(live, snapshot, -1))
+        slot, snapshot = jnp.where(live, slot, -1), jnp.where(live, snapshot, -1)
+        return cls(position, slot, before, count - 1 - before, snapshot, only_decodes=prefill is None)
 
     def earlier(
         self, x: jax.Array, distances: Sequence[int], ring: jax.Array, layer: jax.Array, fill: Any = 0

@@ -6,7 +6,7 @@ hold anything, NaN included, and its output is unspecified.
 """
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -65,11 +65,19 @@ class Runs(NamedTuple):
         )
         if prefill is None:
             return runs
+        return cls(*(jnp.concatenate(pair) for pair in zip(runs, cls.of_prefill(prefill, size), strict=True)))
+
+    @classmethod
+    def of_prefill(cls, prefill: PrefillRows, size: int) -> "Runs":
         owner, start = jnp.repeat(prefill.owner, BLOCK // size), jnp.arange(0, len(prefill.owner) * BLOCK, size)
         before = start - prefill.start[owner]
         left = jnp.where(owner >= 0, prefill.length[owner] - before, 0)
-        prompts = cls(owner, start, prefill.position[owner] + before, left.clip(0, size))
-        return cls(*(jnp.concatenate(pair) for pair in zip(runs, prompts, strict=True)))
+        return cls(owner, start, prefill.position[owner] + before, left.clip(0, size))
+
+    @classmethod
+    def at(cls, table: Any, run: jax.Array) -> "Runs":
+        """Within a kernel: one run, from the fields side by side."""
+        return cls(*(table[run, field] for field in range(len(cls._fields))))
 
 
 class Row(NamedTuple):

@@ -27,7 +27,7 @@ def attend_groups_reference(
     tables: jax.Array,  # i32[R, max pages]
     row: jax.Array,  # i32[T]
     position: jax.Array,  # i32[T]  -1 for a token to leave as it is
-    chosen: jax.Array,  # i32[T, K]  distinct groups, all complete at that position
+    chosen: jax.Array,  # i32[T, K]  distinct groups, all complete at that position. Unread if no more than K are
     out: jax.Array,  # [T, Hq * d]
     decode: DecodeRows | None,
     prefill: PrefillRows | None,
@@ -37,7 +37,7 @@ def attend_groups_reference(
     """`out`, with the tokens that have a position replaced.
 
     A token of a `decode` or `prefill` row that has none must have its dense attention there, which a kernel may compute
-    again.
+    again. With a prefill, only those rows' tokens have one.
     """
     precision = "highest" if q.dtype == jnp.float32 else None
     einsum = partial(jnp.einsum, precision=precision, preferred_element_type=jnp.float32)
@@ -45,7 +45,8 @@ def attend_groups_reference(
     grouped = pages.data.reshape(*pages.data.shape[:4], -1, group_size, pages.head_dim)
 
     def one_token(q: jax.Array, row: jax.Array, position: jax.Array, chosen: jax.Array) -> jax.Array:
-        groups = jnp.append(chosen, (position + 1) // group_size)
+        complete, first = (position + 1) // group_size, jnp.arange(len(chosen) + 1)
+        groups = jnp.where(complete > len(chosen), jnp.append(chosen, complete), first)
         page, within = jnp.divmod(groups, grouped.shape[4])
         seen = groups[:, None] * group_size + jnp.arange(group_size) <= position
         stored = grouped[pages.layer[0], tables[row, page], :, :, within]  # [K + 1, 2, Hkv, group size, d]
@@ -63,17 +64,18 @@ def attend_groups_reference(
 
 
 def _example(noise: Noise, q: Any, pages: Pages, *rest: Any) -> Example:
-    """Eight tokens attend, with unfinished groups of every length. The first four are a decode row if its width allows,
-    and the last four a prefill row if there are any."""
-    *_, chosen, out, decode, prefill = rest
-    (tokens, count), rng = chosen.shape, np.random.default_rng(0)
-    lengths = 10 * count + 4, 10 * count + BLOCK + 6  # room for groups of up to 8 tokens
+    """Two rows' last tokens, with unfinished groups of every length. The first four are a decode row if its width
+    allows. The others are a prefill that leaves Hopper's masked range, or else four of which one has no choice."""
+    *_, chosen, _, decode, prefill = rest
+    (tokens, count), rng, counts = chosen.shape, np.random.default_rng(0), (4, 4 if prefill is None else BLOCK + 4)
+    lengths = 10 * count + 4, hopper.PREFILL_BUDGETS * count * 4 + 4  # room for groups of up to 8 tokens
     pages, tables = pages.example(noise, lengths)
+    tokens = tokens if prefill is None else max(tokens, 3 * BLOCK)
     second, defined = tokens - 4, np.ones(tokens, bool)
     if prefill is not None:
-        second = tokens - BLOCK
-        rows = [Row(0, 0, -1, -1), Row(second // BLOCK, 4, source=1, slot=1, position=lengths[1] - 4)]
-        prefill, defined[second + 4 :] = prefill_rows(tokens // BLOCK, rows)[0], False
+        second = tokens - 2 * BLOCK
+        rows = [Row(0, 0, -1, -1), Row(second // BLOCK, counts[1], source=1, slot=1, position=lengths[1] - counts[1])]
+        prefill, defined[second + counts[1] :] = prefill_rows(tokens // BLOCK, rows)[0], False
     if decode is not None:
         none, width = jnp.zeros(len(decode.slot), jnp.int32), decode.width
         decode = DecodeRows(none - 1, none + lengths[0] - 4, none + 4, none, none, width)
@@ -81,12 +83,15 @@ def _example(noise: Noise, q: Any, pages: Pages, *rest: Any) -> Example:
         if 4 <= width <= second:
             decode, defined[4:width] = decode.replace(slot=decode.slot.at[0].set(0)), False
     row, position = np.zeros(tokens, np.int32), np.full(tokens, -1, np.int32)
-    for i, (start, length) in enumerate(zip((0, second), lengths, strict=True)):
-        row[start:][:4], position[start:][:4] = i, range(length - 4, length)
+    for i, (start, own, length) in enumerate(zip((0, second), counts, lengths, strict=True)):
+        row[start:][:own], position[start:][:own] = i, range(length - own, length)
+    if prefill is None:
+        position[-1] = count + 1
     live = np.flatnonzero(position >= 0)
     groups = np.array([rng.permutation(count * 5 // 4)[:count] for _ in live], np.int32)
-    chosen, out = jnp.zeros((tokens, count), jnp.int32).at[live].set(groups), noise.like(out, 1e-3)
-    arguments = noise.like(q, 2), pages, tables, jnp.asarray(row), jnp.asarray(position), chosen, out, decode, prefill
+    chosen = jnp.zeros((tokens, count), jnp.int32).at[live].set(groups)
+    q, out = (noise((tokens, q.shape[1]), q.dtype, size) for size in (2, 1e-3))
+    arguments = q, pages, tables, jnp.asarray(row), jnp.asarray(position), chosen, out, decode, prefill
     return Example(arguments, lambda o: jnp.where(defined[:, None], o, 0))
 
 
@@ -100,7 +105,7 @@ attend_groups = Op(
     example=_example,
     variant=lambda q, pages, *rest: (
         q.shape[1],
-        common.split_count(q, pages),
+        common.split_count(len(q), pages),
         hopper.masks_decode(rest[-2]),
         rest[-1] is None,
     ),

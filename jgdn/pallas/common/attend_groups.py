@@ -36,7 +36,7 @@ from jgdn.pallas.pages import Pages
 
 KEYS = TILE  # in a step
 HEADS = 16  # rows of the matmul with the values. Those past a KV head's query heads hold anything
-BLOCKS = 512  # that the splits aim at: two waves of a large card
+BLOCKS = 528  # that the splits aim at: two waves of a large card
 MOST_SPLITS = 33
 
 
@@ -47,8 +47,8 @@ def attend_groups_needs(q: jax.Array, pages: Pages, *_: Any, group_size: int) ->
     }
 
 
-def split_count(q: jax.Array, pages: Pages) -> int:
-    return min(pl.cdiv(BLOCKS, len(q) * pages.heads), MOST_SPLITS)
+def split_count(tokens: int, pages: Pages) -> int:
+    return min(pl.cdiv(BLOCKS, tokens * pages.heads), MOST_SPLITS)
 
 
 class _Shared(NamedTuple):
@@ -66,7 +66,7 @@ class _Shared(NamedTuple):
             plgpu.SMEM((HEADS, HEAD), jnp.bfloat16),
         )
 
-    def attend(self, q: jax.Array, pool: Any, to_values: int, count: jax.Array) -> jax.Array:
+    def attend(self, q: jax.Array, pool: Any, to_values: int, count: jax.Array, steps: int) -> jax.Array:
         """To the first `count` of the lines, whose values lie `to_values` further on. It leaves the result in `output`,
         and returns the log2 of the softmax's denominator, f32[HEADS]."""
         by_key, right, by_column = (
@@ -81,7 +81,7 @@ class _Shared(NamedTuple):
         def per_head(x: jax.Array) -> jax.Array:
             return spread(plgpu.layout_cast(x, by_column.reduce(1)), (HEADS, HEAD), 0, by_column)
 
-        def add_keys(step: jax.Array, carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+        def add_keys(step: Any, carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
             (old_peak, total, weighted), shape = carry, (HEADS, KEYS)
             keys = fetch(step, 0, direct.left_layout())
             values = fetch(step, to_values, plgpu.Layout.SMEM_GMEM_COPY((KEYS, HEAD), jnp.bfloat16, swizzle=128))
@@ -102,14 +102,20 @@ class _Shared(NamedTuple):
             plgpu.layout_cast(jnp.full(HEADS, 1e-30, jnp.float32), by_key.reduce(1)),  # so that no keys give 0
             plgpu.layout_cast(jnp.zeros((HEADS, HEAD), jnp.float32), by_column),
         )
-        peak, total, weighted = lax.fori_loop(0, lax.div(count + KEYS - 1, KEYS), add_keys, start)
+        if steps == 1:  # without a loop, an SM's registers hold a third block
+            peak, total, weighted = add_keys(0, start)
+        else:
+            peak, total, weighted = lax.fori_loop(0, lax.div(count + KEYS - 1, KEYS), add_keys, start)
         self.output[...] = (weighted * per_head(1 / total)).astype(jnp.bfloat16)
         synchronise()
         return peak + jnp.log2(total)
 
 
-def attend_groups(q: jax.Array, pages: Pages, *rest: Any, group_size: int) -> jax.Array:
-    return _attend(split_count(q, pages), group_size, q, pages, *rest)
+def attend_groups(
+    q: jax.Array, pages: Pages, tables: jax.Array, row: jax.Array, position: jax.Array, *rest: Any, group_size: int
+) -> jax.Array:
+    """`position` may end before the tokens do."""
+    return _attend(split_count(len(position), pages), group_size, q, pages, tables, row, position, *rest)
 
 
 def attend_groups_unsplit(*arguments: Any, group_size: int) -> jax.Array:
@@ -137,6 +143,10 @@ def _attend(
         q, pool, layer, tables, row, positions, chosen, (parts, mass), shared = refs
         head, token, split = map(lax.axis_index, ("head", "token", "split"))
         position, table, first = positions[token], row[token], split * steps * KEYS
+        layout = column_layout().reduce(0)
+        key = first + iota(shared.lines.shape, 0, layout)
+        groups = gather(chosen.at[token], lax.div(jnp.minimum(key, budget - 1), size), layout)
+        first_page = layer[0] * pages.data.shape[1]
 
         @pl.when(position >= 0)
         def _() -> None:
@@ -144,27 +154,24 @@ def _attend(
             queries = gather(q, (token * kv_heads + head) * group + heads, direct.right_layout())
 
             # The unfinished group follows the chosen ones. Keys past its end are the token's own, and are masked.
-            layout, unfinished = column_layout().reduce(0), lax.rem(position + 1, size)
-            key = first + iota(shared.lines.shape, 0, layout)
-            place = gather(chosen.at[token], lax.div(jnp.minimum(key, budget - 1), size), layout) * size
-            last = jnp.minimum(position + 1 - unfinished - budget + key, position)
-            place = jnp.where(key < budget, place + lax.rem(key, size), last)
-            page = layer[0] * pages.data.shape[1] + gather(tables.at[table], lax.div(place, PAGE), layout)
+            count = jnp.minimum(position + 1, budget + lax.rem(position + 1, size))
+            skipped = position + 1 - count
+            is_chosen = key < jnp.where(skipped > 0, budget, 0)
+            place = jnp.where(is_chosen, groups * size + lax.rem(key, size), jnp.minimum(skipped + key, position))
+            page = first_page + gather(tables.at[table], lax.div(place, PAGE), layout)
             shared.lines[...] = (page * 2 * kv_heads + head) * PAGE + lax.rem(place, PAGE)
             synchronise()
 
-            masses = shared.attend(
-                queries, pool, kv_heads * PAGE, jnp.minimum(budget + unfinished - first, steps * KEYS)
-            )
+            masses = shared.attend(queries, pool, kv_heads * PAGE, jnp.minimum(count - first, steps * KEYS), steps)
             parts[token, split, head] = load(shared.output.at[:group], column_layout(2))
             if mass is not None:
                 mass[token, split, head] = masses
 
-    shape = len(q), splits, kv_heads
+    shape = len(position), splits, kv_heads
     parts_type = jax.ShapeDtypeStruct((*shape, group, HEAD), q.dtype)
     options = {
         "scratch_types": [_Shared.scratch(steps)],
-        "grid": (kv_heads, len(q), splits),
+        "grid": (kv_heads, len(position), splits),
         "grid_names": ("head", "token", "split"),
         "kernel_name": "attend_groups",
         "compiler_params": launching.explicit_params(),

@@ -1,39 +1,51 @@
-"""The index's scores, and each query's best groups by radix select.
+"""The index's scores. They take turns with `best_groups.py`, on as many runs of queries as have room for them.
 
-The scores' grid: (splits of the keys, runs of 8 queries). One warpgroup, with no shared memory: it keeps the queries in
-registers, and the keys go straight to the tensor cores.
-
-The choice's grid: (runs, their queries). One warpgroup. Three passes over a query's scores each count them into a
-histogram in shared memory, and so find 10 or 11 more bits of the last score that is chosen. A fourth gives the chosen
-groups their places by a prefix sum, which keeps them in order.
-
-The two take turns, on as many runs at a time as have room for their scores. A token's bits depend on no other.
+Grid: (runs, splits of the keys). One warpgroup, whose keys go from global memory straight to the tensor cores. A
+`Scorer` holds the run's queries: here 8 in registers, so that a token's bits depend on no other.
 """
 
 import functools
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jgdn.common.sizes import BLOCK, round_up
+from jgdn.common.sizes import BLOCK
 from jgdn.pallas.common import direct, launching
-from jgdn.pallas.common.direct import TOKENS
+from jgdn.pallas.common.best_groups import best_groups, level_starts, store_scores
 from jgdn.pallas.common.groups import Ref
-from jgdn.pallas.common.indexed import add_into, gather, scatter, sums_before, thread_runs
-from jgdn.pallas.common.mma import synchronise
+from jgdn.pallas.common.indexed import gather
 from jgdn.pallas.common.mosaic import pl, plgpu
-from jgdn.pallas.common.registers import THREADS, TILE, WARPS, column_layout, iota, load, store_transposed
+from jgdn.pallas.common.registers import THREADS, TILE, iota
 from jgdn.pallas.pages import IndexedPages
 from jgdn.pallas.rows import DecodeRows, PrefillRows, Runs
 
 SCORE_BYTES = 2**28  # that are kept at a time
-KEYS = 2 * TILE  # that a block scores in a step
-BLOCKS = 1024  # that the splits of the keys aim at
-BINS = 2048  # of the histogram, and the scores in a step of the last pass
-COUNTED = 4096  # scores in a step of the other passes
-WORST = 2**31 - 1
+KEYS = TILE  # that a block scores in a step
+
+
+class Scorer(NamedTuple):
+    tokens: int  # of a run
+    blocks: int  # that the splits of the keys aim at
+    # From (queries [T * H, d], H, the run, *scratch) to a function from keys [KEYS, d] to each head's f32[KEYS, tokens]
+    hold: Callable[..., Callable[[jax.Array], list[jax.Array]]]
+    scratch: Callable[[int, int], list[Any]] = lambda heads, width: []
+
+
+def queries_of(queries: Ref, heads: int, run: Runs, tokens: int, layout: Any) -> list[jax.Array]:
+    """Each head's [tokens, d]. A short run repeats its last."""
+    own = run.start + jnp.minimum(iota((tokens,), 0, layout.reduce(1)), run.length - 1)
+    return [gather(queries, own * heads + head, layout) for head in range(heads)]
+
+
+def _hold_in_registers(queries: Ref, heads: int, run: Runs) -> Callable[[jax.Array], list[jax.Array]]:
+    own = queries_of(queries, heads, run, direct.TOKENS, direct.right_layout())
+    return lambda keys: [direct.times_transposed(keys, q) for q in own]
+
+
+IN_REGISTERS = Scorer(direct.TOKENS, 1024, _hold_in_registers)
 
 
 def choose_groups_needs(queries: jax.Array, pages: IndexedPages, *_: Any, count: int) -> dict[str, bool]:
@@ -42,7 +54,7 @@ def choose_groups_needs(queries: jax.Array, pages: IndexedPages, *_: Any, count:
         "bfloat16": queries.dtype == pages.index.dtype == jnp.bfloat16,
         f"index heads of a multiple of {direct.DEPTH}, and 1024 in all": width % direct.DEPTH == 0
         and heads * width <= 1024,
-        f"a choice of a multiple of {THREADS} groups": count % THREADS == 0,
+        f"a choice of a multiple of {THREADS} groups, and at most 1024": count % THREADS == 0 and count <= 1024,
     }
 
 
@@ -55,126 +67,69 @@ def choose_groups(
     *,
     count: int,
 ) -> jax.Array:
-    runs, groups = Runs.of(decode, prefill, TOKENS), _padded_groups(pages, tables)
-    turns = pl.cdiv(len(runs.row), max(1, SCORE_BYTES // (4 * TOKENS * groups)))
-    at_once = pl.cdiv(len(runs.row), turns)
-    table = jnp.pad(jnp.stack(runs, axis=1), ((0, turns * at_once - len(runs.row)), (0, 0)))
-    chosen, pages = lax.empty((len(queries), count), jnp.int32), pages.replace(data=None, recent=None)
+    runs = Runs.of(decode, prefill, IN_REGISTERS.tokens)
+    return choose_for(IN_REGISTERS, runs, queries, pages, tables, lax.empty((len(queries), count), jnp.int32))
+
+
+def choose_for(
+    scorer: Scorer, runs: Runs, queries: jax.Array, pages: IndexedPages, tables: jax.Array, chosen: jax.Array
+) -> jax.Array:
+    """`chosen`, with the choices of these runs."""
+    line = level_starts(_groups(pages, tables), chosen.shape[1])[-1]
+    turns = pl.cdiv(len(runs.row), max(1, SCORE_BYTES // (4 * scorer.tokens * line)))
+    table = jnp.pad(jnp.stack(runs, axis=1), ((0, -len(runs.row) % turns), (0, 0)))
     for own in jnp.split(table, turns):
-        chosen = _take_turn(queries, pages, tables, own, chosen)
+        chosen = _take_turn(scorer, queries, pages.replace(data=None, recent=None), tables, own, chosen)
     return chosen
 
 
-def _padded_groups(pages: IndexedPages, tables: jax.Array) -> int:
-    return round_up(tables.shape[1] * pages.index.shape[2], COUNTED)
+def _groups(pages: IndexedPages, tables: jax.Array) -> int:
+    return tables.shape[1] * pages.index.shape[2]
 
 
-@jax.jit
+@functools.partial(jax.jit, static_argnums=0)
 def _take_turn(
-    queries: jax.Array, pages: IndexedPages, tables: jax.Array, runs: jax.Array, chosen: jax.Array
+    scorer: Scorer, queries: jax.Array, pages: IndexedPages, tables: jax.Array, runs: jax.Array, chosen: jax.Array
 ) -> jax.Array:
-    _choose(runs, _score(queries, pages, tables, runs, chosen), result := jax.new_ref(chosen), pages.group_size)
+    scores = _score(scorer, queries, pages, tables, runs, chosen)
+    best_groups(runs, scores, result := jax.new_ref(chosen), _groups(pages, tables), pages.group_size)
     return jax.freeze(result)
 
 
-def _run(runs: Ref) -> Runs:
-    return Runs(*(runs[lax.axis_index("run"), field] for field in range(len(Runs._fields))))
-
-
-def _score(queries: jax.Array, pages: IndexedPages, tables: jax.Array, runs: jax.Array, chosen: jax.Array) -> jax.Array:
-    """f32[runs, TOKENS, groups]. It takes the last turn's `chosen`, or XLA might keep every turn's scores at once."""
+def _score(
+    scorer: Scorer, queries: jax.Array, pages: IndexedPages, tables: jax.Array, runs: jax.Array, chosen: jax.Array
+) -> jax.Array:
+    """It takes the last turn's `chosen`, or XLA might keep every turn's scores at once."""
     (_, heads, width), (_, page_count, in_page, _), count = queries.shape, pages.index.shape, chosen.shape[1]
-    out_type = jax.ShapeDtypeStruct((len(runs), TOKENS, _padded_groups(pages, tables)), jnp.float32)
-    splits = min(pl.cdiv(BLOCKS, len(runs)), out_type.shape[2] // KEYS)
+    groups, layout = _groups(pages, tables), direct.left_layout()
+    starts = level_starts(groups, count)
+    out_type = jax.ShapeDtypeStruct((len(runs), scorer.tokens, starts[-1]), jnp.float32)
+    splits = max(1, min(scorer.blocks // len(runs), groups // KEYS))
 
-    def body(queries: Ref, index: Ref, layer: Ref, tables: Ref, runs: Ref, _chosen: Ref, scores: Ref) -> None:
-        run, first, left, right = (
-            _run(runs),
-            lax.axis_index("split") * KEYS,
-            direct.left_layout(),
-            direct.right_layout(),
-        )
-        complete = lax.div(run.position + run.length, BLOCK // in_page)
+    def body(*refs: Ref) -> None:
+        queries, index, layer, tables, runs, _chosen, scores, staging, *scratch = refs
+        run, first = Runs.at(runs, lax.axis_index("run")), lax.axis_index("split") * KEYS
+        complete, first_page = lax.div(run.position + run.length, BLOCK // in_page), layer[0] * page_count
+
+        def keys_from(start: jax.Array) -> jax.Array:
+            group = jnp.minimum(start + iota((KEYS,), 0, layout.reduce(1)), complete - 1)
+            page = first_page + gather(tables.at[run.row], lax.div(group, in_page), layout.reduce(1))
+            return gather(index, page * in_page + lax.rem(group, in_page), layout)
 
         @pl.when((run.length > 0) & (complete > jnp.maximum(count, first)))
         def _() -> None:
-            tokens = run.start + jnp.minimum(iota((TOKENS,), 0, right.reduce(1)), run.length - 1)
-            own, first_page = (
-                [gather(queries, tokens * heads + head, right) for head in range(heads)],
-                layer[0] * page_count,
-            )
+            keys, multiply = keys_from(first), scorer.hold(queries, heads, run, *scratch)
 
-            @pl.loop(first, complete, step=splits * KEYS)
-            def _(start: jax.Array) -> None:
-                group = jnp.minimum(start + iota((KEYS,), 0, left.reduce(1)), complete - 1)
-                page = first_page + gather(tables.at[run.row], lax.div(group, in_page), left.reduce(1))
-                keys = gather(index, page * in_page + lax.rem(group, in_page), left)
-                total = functools.reduce(lax.add, [jnp.maximum(direct.times_transposed(keys, q), 0) for q in own])
-                store_transposed(scores.at[lax.axis_index("run"), :, pl.ds(start, KEYS)], total)
+            def score(step: jax.Array, keys: jax.Array) -> jax.Array:
+                start = first + step * splits * KEYS
+                following = keys_from(start + splits * KEYS)
+                total = functools.reduce(lax.add, [jnp.maximum(x, 0) for x in multiply(keys)])
+                store_scores(total, scores.at[lax.axis_index("run")], start, starts, staging)
+                return following
 
-    kernel = launching.launch("index_scores", body, {"split": splits, "run": len(runs)}, out_type)
+            lax.fori_loop(0, lax.div(complete - first - 1, splits * KEYS) + 1, score, keys)
+
+    grid = {"split": splits, "run": len(runs)}
+    scratch = plgpu.SMEM((scorer.tokens, KEYS + 4), jnp.float32), *scorer.scratch(heads, width)
+    kernel = launching.launch("index_scores", body, grid, out_type, scratch)
     return kernel(queries.reshape(-1, width), pages.index.reshape(-1, width), pages.layer, tables, runs, chosen)
-
-
-def _choose(runs: jax.Array, scores: jax.Array, chosen: Ref, group_size: int) -> None:
-    count, layout = chosen.shape[1], thread_runs(BINS // THREADS)
-
-    def choose(scores: Ref, complete: jax.Array, histogram: Ref, found: Ref, totals: Ref) -> None:
-        def ranks(start: jax.Array, length: int, layout: Any) -> jax.Array:
-            """Integers that are least for the best scores. No score is negative, so their bits sort as they do."""
-            bits = lax.bitcast_convert_type(load(scores.at[pl.ds(start, length)], layout), jnp.int32)
-            return jnp.where(iota((length,), 0, layout) < complete - start, (bits & WORST) ^ WORST, WORST)
-
-        def narrow(step: jax.Array, carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-            """All ranks below `floor` are chosen, and `wanted` more."""
-            (floor, wanted), shift, bins, apart = (
-                carry,
-                20 - 10 * step,
-                iota((BINS,), 0, layout),
-                column_layout(4).reduce(0),
-            )
-            histogram[...] = 0 * bins
-            synchronise()
-
-            @pl.loop(0, complete, step=COUNTED)
-            def _(start: jax.Array) -> None:
-                add_into(histogram, (ranks(start, COUNTED, apart) - floor) >> shift, 1, apart)
-
-            synchronise()
-            before, _ = sums_before(load(histogram, layout), totals)
-            last = jnp.where(before < wanted, before * BINS + bins, 0).max()
-            return floor + (lax.rem(last, BINS) << shift), wanted - lax.div(last, BINS)
-
-        edge, ties = lax.fori_loop(0, 3, narrow, (jnp.int32(0), jnp.int32(count)))
-
-        def place(step: jax.Array, seen: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-            """One sum counts both the better groups, in its lower half, and those that tie at the edge."""
-            rank = ranks(step * BINS, BINS, layout)
-            before, total = sums_before(jnp.where(rank < edge, 1, jnp.where(rank == edge, 1 << 16, 0 * rank)), totals)
-            better, tied = seen[0] + (before & 0xFFFF), seen[1] + (before >> 16)
-            is_chosen = (rank < edge) | ((rank == edge) & (tied < ties))
-            places = jnp.where(is_chosen, better + jnp.minimum(tied, ties), -1)
-            scatter(found, places, step * BINS + iota((BINS,), 0, layout), layout)
-            return seen[0] + (total & 0xFFFF), seen[1] + (total >> 16)
-
-        lax.fori_loop(0, lax.div(complete + BINS - 1, BINS), place, (jnp.int32(0), jnp.int32(0)))
-        synchronise()
-
-    def body(runs: Ref, scores: Ref, chosen: Ref, histogram: Ref, found: Ref, totals: Ref) -> None:
-        run, query = _run(runs), lax.axis_index("query")
-        complete = lax.div(run.position + query + 1, group_size)
-
-        @pl.when((query < run.length) & (complete > count))
-        def _() -> None:
-            choose(scores.at[lax.axis_index("run"), query], complete, histogram, found, totals)
-            chosen[run.start + query] = load(found, column_layout().reduce(0))
-
-    launching.kernel(
-        body,
-        brief=True,
-        scratch_types=[plgpu.SMEM((length,), jnp.int32) for length in (BINS, count, WARPS)],
-        grid=(len(runs), TOKENS),
-        grid_names=("run", "query"),
-        kernel_name="choose_groups",
-        compiler_params=launching.compiler_params(unsafe_no_auto_barriers=True),
-    )(runs, scores, chosen)

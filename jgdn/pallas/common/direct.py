@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jgdn.jax_internals import from_registers
+from jgdn.pallas.common.mma import inline_map
 from jgdn.pallas.common.mosaic import inline, ir, llvm, mgpu, plgpu
 from jgdn.pallas.common.registers import TILE, WARPS
 
@@ -29,6 +30,21 @@ def left_layout(dimensions: int = 2) -> Any:
 def right_layout() -> Any:
     """For [N, K]. Every warp has all of it."""
     return plgpu.Layout.TILED(plgpu.Tiling(((TOKENS, DEPTH), (8,))), (plgpu.Replicated(WARPS),), (-3, -2), -1)
+
+
+def for_wgmma(x: jax.Array) -> jax.Array:
+    """A left operand in `Layout.WGMMA`. No value leaves its thread, so the columns change their order."""
+
+    def emit(x: Any) -> Any:
+        layout, pairs = plgpu.Layout.WGMMA.to_mgpu(), np.empty((x.registers.size // 2, 4, 2), object)
+        for (step, row), register in np.ndenumerate(x.registers.reshape(-1, 2)):
+            pairs[step, :, row] = [mgpu.utils.vector_slice(register, slice(i, i + 2)) for i in range(0, 8, 2)]
+        return from_registers(pairs.reshape(layout.registers_shape(x.shape)), layout)
+
+    def meaning(x: jax.Array) -> jax.Array:
+        return x.reshape(len(x), -1, 4, 4, 2).swapaxes(2, 3).reshape(x.shape)
+
+    return inline_map(emit, meaning, x, x.dtype, left_layout(), plgpu.Layout.WGMMA)
 
 
 def times_transposed(a: jax.Array, b: jax.Array) -> jax.Array:

@@ -1,7 +1,8 @@
 """The index's fused norm and RoPE, and its writes: a group's key to its page, and each token's inputs to its ring.
 
 Grid: (tokens, query heads and the key). One warpgroup, with no shared memory: a head lies across a warp's lanes. A long
-chunk overwrites the lines of the ring that its first tokens read, so a second launch writes the ring: grid (tokens).
+chunk overwrites the lines of the ring that its first tokens read, so with a prefill a second launch writes the ring:
+grid (tokens). Otherwise one more block of each token does.
 """
 
 import functools
@@ -74,7 +75,9 @@ def index_write(
             own_layer = layer[0]
 
             def earlier(distance: int) -> jax.Array:
-                stored = _vector(ring.at[own_layer, slot, lax.rem(position - distance, length)])
+                stored = _vector(
+                    ring.at[own_layer, slot, lax.rem(position - jnp.maximum(distance, before + 1) + length, length)]
+                )
                 return jnp.where(distance <= before, inputs_of(jnp.maximum(token - distance, 0), *inputs), stored)
 
             @pl.when((place >= 0) & (lax.rem(place, size) == size - 1))
@@ -84,7 +87,8 @@ def index_write(
                 line = index.at[own_layer, lax.div(number, in_page), lax.rem(number, in_page)]
                 _write_rotated(f32(mean), norms[1], group[0][width:-half], group[0][-half:], line, eps)
 
-        lax.cond(head < heads, query, key)
+        roles: list[Any] = [query, key, functools.partial(remember, inputs, places, layer, ring)]
+        lax.switch(jnp.maximum(head - heads + 1, 0), roles[: 2 + places.only_decodes])
 
     def remember(inputs: Any, places: Places, layer: Ref, ring: Ref) -> None:
         token = lax.axis_index("token")
@@ -95,14 +99,15 @@ def index_write(
     index, ring = jax.new_ref(pages.index), jax.new_ref(pages.recent)
     shared = (qk.reshape(tokens, heads + 1, width), cos, sin), places, pages.layer, ring
     out_type = jax.ShapeDtypeStruct((tokens, heads, width), qk.dtype)
-    kernel = launching.launch("index_write", rotate, {"token": tokens, "head": heads + 1}, out_type, brief=True)
-    queries = kernel(*shared, norms, destination, index)
-    launching.kernel(
-        remember,
-        brief=True,
-        grid=(tokens,),
-        grid_names=("token",),
-        kernel_name="index_remember",
-        compiler_params=launching.explicit_params(),
-    )(*shared)
+    grid = {"token": tokens, "head": heads + 1 + places.only_decodes}
+    queries = launching.launch("index_write", rotate, grid, out_type, brief=True)(*shared, norms, destination, index)
+    if not places.only_decodes:
+        launching.kernel(
+            remember,
+            brief=True,
+            grid=(tokens,),
+            grid_names=("token",),
+            kernel_name="index_remember",
+            compiler_params=launching.explicit_params(),
+        )(*shared)
     return queries, pages.replace(index=jax.freeze(index), recent=jax.freeze(ring))

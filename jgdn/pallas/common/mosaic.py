@@ -20,6 +20,7 @@ ir: Any = _LazyModule("jax.extend.mlir.ir")
 arith: Any = _LazyModule("jaxlib.mlir.dialects.arith")
 llvm: Any = _LazyModule("jaxlib.mlir.dialects.llvm")
 nvvm: Any = _LazyModule("jaxlib.mlir.dialects.nvvm")
+vector: Any = _LazyModule("jaxlib.mlir.dialects.vector")
 scf: Any = _LazyModule("jaxlib.mlir.dialects.scf")
 
 

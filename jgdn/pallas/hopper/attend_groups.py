@@ -1,7 +1,8 @@
 """Attention over chosen groups, with short contexts left to the dense kernels and a mask.
 
 A gathered key serves one token, and a page that a dense kernel reads serves a block of a prompt or a row's drafts. So
-until a context is several times the sparse budget, it is quicker to score every key and hide those not chosen.
+until a context is several times the sparse budget, it is quicker to score every key and hide those not chosen. Later,
+a few neighbouring tokens of a prompt gather the union of their groups.
 """
 
 from typing import Any
@@ -9,17 +10,20 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jgdn.common.sizes import BLOCK
+from jgdn.common.sizes import BLOCK, round_up
 from jgdn.pallas.common import attend_groups as gathered
 from jgdn.pallas.common.flash import PAGE
 from jgdn.pallas.common.registers import THREADS
-from jgdn.pallas.hopper.attention_decode import masked_decode
+from jgdn.pallas.hopper.attend_union import attend_union, can_unite
+from jgdn.pallas.hopper.attention_decode import attention_decode
 from jgdn.pallas.hopper.attention_prefill import masked_prefill
 from jgdn.pallas.hopper.group_mask import GroupMask
+from jgdn.pallas.hopper.group_union import RUN, Union
 from jgdn.pallas.pages import Pages
 from jgdn.pallas.rows import DecodeRows, PrefillRows
 
-PREFILL_BUDGETS = 12  # up to so many times the budget, a prompt's tokens are masked
+PREFILL_BUDGETS = 7  # up to so many times the budget, a prompt's tokens are masked
+ALONE_BUDGETS = 12  # or so many, if each would gather alone
 DECODE_BUDGETS = 4  # and a decode row's
 LEAST_WIDTH, LEAST_TOKENS = 4, 48  # of a row and of all rows. With fewer, the further launches cost more than they save
 
@@ -59,11 +63,17 @@ def attend_groups(
         return is_masked, mask, position.at[: len(own)].set(jnp.where(of_token, -1, own))
 
     if prefill is not None:
-        is_masked, mask, position = short_runs(BLOCK, prefill.owner >= 0, PREFILL_BUDGETS)
-        out = masked_prefill(
-            q, pages, tables, prefill.replace(owner=jnp.where(is_masked, prefill.owner, -1)), mask, out
-        )
+        unites, is_prompt = can_unite(q, pages, group_size), prefill.owner >= 0
+        is_masked, mask, position = short_runs(BLOCK, is_prompt, PREFILL_BUDGETS if unites else ALONE_BUDGETS)
+        masked_rows = prefill.replace(owner=jnp.where(is_masked, prefill.owner, -1))
+        out = masked_prefill(q, pages, tables, masked_rows, mask, out)
+        if unites:
+            is_prompt = jnp.repeat(is_prompt, BLOCK)
+            out = attend_union(q, pages, Union.of(tables, row, jnp.where(is_prompt, position, -1), chosen), out)
+            decoding = round_up(len(decode.slot) * decode.width, RUN) if decode else RUN
+            position = jnp.where(is_prompt, -1, position)[:decoding]
     if decode is not None and masks_decode(decode):
         is_masked, mask, position = short_runs(decode.width, (decode.slot >= 0) & (decode.count > 0), DECODE_BUDGETS)
-        out = masked_decode(q, pages, tables, decode.replace(slot=jnp.where(is_masked, decode.slot, -1)), mask, out)
+        masked = decode.replace(slot=jnp.where(is_masked, decode.slot, -1))
+        out = attention_decode(q, pages, tables, masked, mask, out)
     return gathered.attend_groups(q, pages, tables, row, position, chosen, out, None, None, group_size=group_size)

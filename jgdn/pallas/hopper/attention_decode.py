@@ -27,22 +27,19 @@ from jgdn.pallas.rows import DecodeRows
 
 
 def attention_decode(
-    q: jax.Array, pages: Pages, tables: jax.Array, rows: DecodeRows, *, blocks: int = PROCESSORS
+    q: jax.Array,
+    pages: Pages,
+    tables: jax.Array,
+    rows: DecodeRows,
+    groups: GroupMask | None = None,
+    out: jax.Array | None = None,
+    *,
+    blocks: int = PROCESSORS,
 ) -> jax.Array:
-    """`blocks` is the most that may split the work."""
+    """`blocks` is the most that may split the work. A dead row keeps what `out` has for it."""
     how = tiling(q, pages, rows, blocks)
     schedule = split_pages(rows, how.splits)
-    parts, mass = attend_splits(q, pages, tables, schedule, TreeMask.of(rows, how), rows.width, how)
-    return merge(parts, mass, schedule, len(q), len(tables), rows.width, how).reshape(q.shape)
-
-
-def masked_decode(
-    q: jax.Array, pages: Pages, tables: jax.Array, rows: DecodeRows, groups: GroupMask, out: jax.Array
-) -> jax.Array:
-    """`out`, with the tokens of the live rows replaced. They are chains."""
-    how = tiling(q, pages, rows, PROCESSORS)
-    schedule = split_pages(rows, how.splits)
-    parts, mass = attend_splits(q, pages, tables, schedule, None, rows.width, how, groups)
+    parts, mass = attend_splits(q, pages, tables, schedule, TreeMask.of(rows, how), rows.width, how, groups)
     return merge(parts, mass, schedule, len(q), len(tables), rows.width, how, out).reshape(q.shape)
 
 

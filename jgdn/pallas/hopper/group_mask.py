@@ -13,7 +13,7 @@ from jax import lax
 
 from jgdn.common.sizes import round_up
 from jgdn.pallas.common.flash import PAGE
-from jgdn.pallas.common.indexed import add_into, gather
+from jgdn.pallas.common.indexed import gather, or_into
 from jgdn.pallas.common.launching import launch
 from jgdn.pallas.common.mma import synchronise
 from jgdn.pallas.common.mosaic import plgpu
@@ -33,7 +33,7 @@ class GroupMask(struct.PyTreeNode):
 
     @classmethod
     def of(cls, position: jax.Array, chosen: jax.Array, pages: int, size: int) -> "GroupMask":
-        """Over a row's first `pages` at least. A token without a position has every bit."""
+        """Over a row's first `pages` at least. A token without a position, or without a choice, has every bit."""
         layout, in_page, pages = column_layout().reduce(0), PAGE // size, round_up(pages, THREADS)
 
         def body(positions: Any, chosen: Any, out: Any, words: Any) -> None:
@@ -45,11 +45,11 @@ class GroupMask(struct.PyTreeNode):
                 own = 1 << lax.rem(unfinished, in_page)
                 words[...] = jnp.where(page == lax.div(unfinished, in_page), own, 0 * page)
                 synchronise()
-                add_into(words, lax.div(groups, in_page), (0 * groups + 1) << lax.rem(groups, in_page), layout)
+                or_into(words, lax.div(groups, in_page), (0 * groups + 1) << lax.rem(groups, in_page), layout)
                 synchronise()
                 return load(words, layout)
 
-            out[token] = lax.cond(position >= 0, of_chosen, lambda: 0 * page - 1)
+            out[token] = lax.cond(lax.div(position + 1, size) > chosen.shape[1], of_chosen, lambda: 0 * page - 1)
 
         out_type, scratch = jax.ShapeDtypeStruct((len(position), pages), jnp.int32), plgpu.SMEM((pages,), jnp.int32)
         words = launch("group_mask", body, {"token": len(position)}, out_type, [scratch], brief=True)(position, chosen)
