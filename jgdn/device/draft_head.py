@@ -12,19 +12,17 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import struct
 from jax import lax
 from jax.sharding import PartitionSpec as P
 
 from jgdn.common.sizes import round_up
 from jgdn.device import sampling
-from jgdn.device.packing import Rows
+from jgdn.device.packing import Rows, in_eights
 from jgdn.model.sharding import AXIS
-from jgdn.pallas.draft_head import rough_logits
+from jgdn.pallas.draft_head import stripe_winners
 from jgdn.pallas.kernels import Kernels
-from jgdn.pallas.linear import matmul
 from jgdn.pallas.noise import Noise
-from jgdn.pallas.weights import TwoBit, typed
+from jgdn.pallas.weights import DraftHead, TwoBit, typed
 
 STRIPES = 128
 TRAILING_ROWS = 2_048  # the special tokens
@@ -34,17 +32,7 @@ SAMPLED_ROWS = 4_096  # from which the head's statistics are estimated
 ERROR = 0.6  # the scale of the drafter's errors, in logits: a lead of this much makes a draft e times as likely
 
 
-class DraftHead(struct.PyTreeNode):
-    """head[ids] ≈ coefficients.T @ basis + residual × channel_scale, plus one row that moves every logit alike."""
-
-    basis: Any  # [OUTLIERS + COMPONENTS, D]
-    coefficients: Any  # [OUTLIERS + COMPONENTS, N]
-    residual: TwoBit  # [N, D]
-    channel_scale: Any  # f32[D]  0 for the outliers
-    ids: Any  # i32[N]  the token of each row, stripe after stripe
-
-
-SPECS = DraftHead(P(), P(None, AXIS), TwoBit(P(AXIS), P(AXIS)), P(), P(AXIS))
+SPECS = DraftHead(P(), P(AXIS), TwoBit(P(AXIS), P(AXIS)), P(), P(AXIS))
 
 
 def draftable(vocab: int, leading: int | None, devices: int) -> jax.Array:
@@ -73,7 +61,7 @@ def build(head: Any, norm_gain: jax.Array, ids: jax.Array) -> DraftHead:
 
     stripes = lax.map(compress, ids.reshape(STRIPES, -1))
     coefficients, residual = jax.tree.map(lambda x: x.reshape(len(ids), *x.shape[2:]), stripes)
-    return DraftHead(basis, coefficients.T, residual, scale, ids)
+    return DraftHead(basis, coefficients, residual, scale, ids)
 
 
 def _remove_leading_component(rows: jax.Array, start: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -87,25 +75,16 @@ def _remove_leading_component(rows: jax.Array, start: jax.Array) -> tuple[jax.Ar
     return rows - jnp.outer(rows @ direction, direction), direction
 
 
-def approximate_logits(kernels: Kernels, hidden: jax.Array, head: DraftHead, rows: int) -> jax.Array:
-    """f32[rows, N], for the first rows of `hidden`. The others are padding for the kernel."""
-    rough = kernels(rough_logits, (hidden * head.channel_scale).astype(hidden.dtype), head.residual)[:rows]
-    projected = (hidden[:rows, None].astype(jnp.float32) * head.basis).sum(axis=-1)  # cuBLAS is slow at this shape
-    if rows == 1:  # XLA fuses this form into whatever reads the logits. The barrier keeps `projected` one kernel
-        projected = lax.optimization_barrier(projected)
-        return rough + sum(weight * row for weight, row in zip(projected[0], head.coefficients, strict=True))
-    return rough + matmul(projected.astype(hidden.dtype), head.coefficients.T)
-
-
-def finalists(logits: jax.Array, ids: jax.Array, rows: Rows, position: jax.Array) -> jax.Array:
-    """i32[R, STRIPES]: each stripe's likeliest winner, from approximate logits f32[R, N].
+def finalists(
+    kernels: Kernels, head: DraftHead, hidden: jax.Array, rows: Rows, position: jax.Array, stripes: int = STRIPES
+) -> jax.Array:
+    """i32[R, stripes]: each stripe's likeliest winner. `hidden` has the rows' states, and then padding for the kernel.
 
     A row with a short top-k takes them without noise, so that its finalists hold nearly all of that top-k.
     """
-    noise = sampling.noise(rows, position[:, None], ids, rough=True)[:, 0]
-    scores = logits + jnp.where(sampling.is_short(rows.top_k)[:, None], 0, noise)
-    best = scores.reshape(len(scores), STRIPES, -1).argmax(axis=2)
-    return ids.reshape(STRIPES, -1)[jnp.arange(STRIPES), best]
+    keys = tuple(in_eights(key.ravel()) for key in sampling.noise_keys(rows.seed, position[:, None]))
+    temperature = in_eights(jnp.where(sampling.is_short(rows.top_k), 0, rows.temperature))
+    return head.ids[kernels(stripe_winners, hidden, head, keys, temperature, stripes=stripes)[: len(position)]]
 
 
 def draw(logits: jax.Array, ids: jax.Array, rows: Rows, position: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:

@@ -18,12 +18,12 @@ from jgdn.common.table import Bucket
 from jgdn.device import draft_head, lookup, sampling
 from jgdn.device.cache import Cache, Penalties
 from jgdn.device.candidates import Candidates, best_tree, name_part, with_branch
-from jgdn.device.draft_head import DraftHead
 from jgdn.device.drafter import Drafter, Drafts, Outcome
 from jgdn.device.packing import Rows, in_eights, last_accepted
 from jgdn.device.sharded import Params, ShardedModel, on_shards
 from jgdn.model.sharding import AXIS
 from jgdn.pallas.tree import TreeRows
+from jgdn.pallas.weights import DraftHead
 
 BEAM, CHILDREN = 4, 4  # of a tree, at most
 
@@ -31,7 +31,6 @@ BEAM, CHILDREN = 4, 4  # of a tree, at most
 class Beam(NamedTuple):
     """The nodes that a pass runs on. Each array starts [R, B]."""
 
-    hidden: jax.Array  # the head's output for its parent, and after the pass for itself
     path: jax.Array  # i32[R, B, passes]  the drafts that lead to it, its own the last, and then -1s
     name: jax.Array
     chance: jax.Array
@@ -79,40 +78,41 @@ class MTPDrafter(Drafter):
         lane, shape = jnp.arange(size), (bucket.rows, size)
         rows = step.rows if size == 1 else jax.tree.map(lambda x: jnp.repeat(x, size, axis=0), step.rows)
 
-        def grow(beam: Beam, depth: Any) -> tuple[Beam, Candidates]:
-            """The children of the beam's nodes, and the likeliest of those as the next beam."""
+        def grow(beam: Beam, hidden: jax.Array, depth: Any) -> tuple[Beam, jax.Array, Candidates]:
+            """From the head's outputs for the beam's nodes: the likeliest of their children as the next beam, the
+            outputs for its parents, and all the children. The outputs are [R × B, D], padded for the kernels."""
             position, earlier = jnp.repeat(after.position + depth, size), _flat(beam.path)
-            offered = self.sample(
-                model, weights, _flat(beam.hidden), rows, position, earlier, cache.penalties, children
-            )
+            offered = self.sample(model, weights, hidden, rows, position, earlier, cache.penalties, children)
             token, chance = (x.reshape(bucket.rows, -1) for x in offered)
             parent, reached = (jnp.repeat(x, children, axis=1) for x in (beam.name, beam.chance))
             level = Candidates(token, parent + name_part(token, depth), parent, reached * chance)
             best = sampling.top_k_by_rank(level.chance, size)[1]
             beam, own = _pick(beam, best // children), _pick(level, best)
             path = jnp.where(jnp.arange(1, bucket.passes + 1) == depth, own.token[..., None], beam.path)
-            return beam._replace(path=path, name=own.name, chance=own.chance), level
+            if size > 1:
+                hidden = hidden[in_eights(_flat(best // children + size * jnp.arange(bucket.rows)[:, None]))]
+            return beam._replace(path=path, name=own.name, chance=own.chance), hidden, level
 
-        def one_more(carry: tuple[Beam, Any], depth: jax.Array) -> tuple[tuple[Beam, Any], Candidates]:
-            (beam, pages), first = carry, 1 + (depth - 1) * size  # the first node of this pass
+        def one_more(carry: tuple[Beam, jax.Array, Any], depth: jax.Array) -> tuple[Any, Candidates]:
+            (beam, hidden, pages), first = carry, 1 + (depth - 1) * size  # the first node of this pass
             tree = TreeRows(after.position - 1, beam.visible) if size > 1 else None
             batch = step.drafting(after.position - 1 + first, size, first + size < after.count, tree)
-            inputs = (in_eights(_flat(x)) for x in (beam.path[..., depth - 1], beam.hidden))
-            hidden, pages = mtp(*inputs, pages, batch, None)
-            hidden = hidden[: bucket.rows * size].reshape(beam.hidden.shape)
-            beam, level = grow(beam._replace(hidden=hidden, visible=beam.visible | (1 << (first + lane))), depth + 1)
-            return (beam, pages), level
+            hidden, pages = mtp(in_eights(_flat(beam.path[..., depth - 1])), hidden, pages, batch, None)
+            beam, hidden, level = grow(beam._replace(visible=beam.visible | (1 << (first + lane))), hidden, depth + 1)
+            return (beam, hidden, pages), level
 
         root = Beam(
-            hidden=jnp.repeat(hidden[: bucket.rows, None], size, axis=1),
             path=jnp.full((*shape, bucket.passes), -1),
             name=jnp.zeros(shape, jnp.uint32),
             chance=jnp.broadcast_to(lane == 0, shape).astype(jnp.float32),
             visible=jnp.ones(shape, jnp.int32),
         )
-        beam, top = grow(root, 1)
+        hidden = hidden if size == 1 else in_eights(jnp.repeat(hidden[: bucket.rows], size, axis=0))
+        beam, hidden, top = grow(root, hidden, 1)
         unroll = model.module.kernels.card is not None  # a loop would break the CUDA graph in pieces
-        (beam, pages), levels = lax.scan(one_more, (beam, pages), jnp.arange(1, bucket.passes), unroll=unroll)
+        (beam, _, pages), levels = lax.scan(
+            one_more, (beam, hidden, pages), jnp.arange(1, bucket.passes), unroll=unroll
+        )
         if not bucket.is_tree:
             return Drafts(beam.path[:, 0]), cache.with_pages(pages)
         found = jax.tree.map(lambda first, rest: jnp.concatenate([first, *rest], axis=1), top, levels)
@@ -133,10 +133,10 @@ class MTPDrafter(Drafter):
         """The `count` likeliest drafts i32[N, count] after the `earlier` ones, and their chances. They are drawn with
         the noise, penalties and filters that the model's own draw at `position` will have."""
         hidden = hidden[:, : model.module.config.hidden_size]
-        score = partial(draft_head.approximate_logits, model.module.kernels, rows=len(hidden))
-        rough = on_shards(model.mesh, score, (P(), draft_head.SPECS), P(None, AXIS))(in_eights(hidden), head)
-        ids = draft_head.finalists(rough, head.ids, rows, position)
-        logits = model.method("logits_of", (P(), P()), P())(hidden, ids)
+        finalists = partial(draft_head.finalists, model.module.kernels, stripes=draft_head.STRIPES // model.mesh.size)
+        shortlist = on_shards(model.mesh, finalists, (draft_head.SPECS, P(), P(), P()), P(None, AXIS))
+        ids = shortlist(head, hidden, rows, position)
+        logits = model.method("logits_of", (P(), P()), P())(hidden[: len(ids)], ids)
         seen, bias = (table[rows.slot[:, None], ids] for table in (penalties.seen, penalties.bias))
         seen += 2 * (ids[..., None] == earlier[:, None]).sum(axis=-1)
         return draft_head.draw(sampling.apply_penalties(logits, seen, bias, rows), ids, rows, position, count)

@@ -18,7 +18,7 @@ from jgdn.device.cache import Penalties
 from jgdn.device.packing import Rows
 from jgdn.model.numerics import FAST, Numerics, order_free_sum
 from jgdn.pallas.float_order import flip_negative
-from jgdn.pallas.noise import mix
+from jgdn.pallas.noise import gumbel_of, mix, token_bits
 
 MAX_VOCAB = 2**22  # above any token id
 SHORTLIST = 64  # a top-k up to this is exact from the largest logits alone
@@ -36,33 +36,23 @@ class Filters(NamedTuple):
     ids: Any  # i32[R, W, N]
 
 
-@partial(jax.jit, static_argnames="rough")
-def gumbel(seed: jax.Array, positions: jax.Array, ids: jax.Array, *, rough: bool = False) -> jax.Array:
-    """f32[R, W, N] from seed u32[R, 2], positions i32[R, W] and token ids i32[N] or i32[R, 1 or W, N]."""
+def noise_keys(seed: jax.Array, positions: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Two u32[R, W, 1] for `token_bits`, from seed u32[R, 2] and positions i32[R, W]."""
     first = mix(mix(positions.astype(jnp.uint32) + mix(seed[:, 1:] ^ jnp.uint32(0x9E3779B9))) ^ seed[:, :1])
     offset = mix(seed[:, 1:] + jnp.uint32(1))
     # A token whose id equalled the offset would cancel the second key, and get the same bits at every position.
     second = mix(first + jnp.where(offset < MAX_VOCAB, ~offset, offset))
-    bits = mix(mix(ids.astype(jnp.uint32) + first[..., None]) ^ second[..., None])
-    return rough_gumbel_of(bits) if rough else gumbel_of(bits)
+    return first[..., None], second[..., None]
 
 
-def gumbel_of(bits: jax.Array) -> jax.Array:
-    """Small uniforms make the large noise, and float32 resolves those finely: rare tokens keep their true odds."""
-    uniform = jnp.minimum((bits.astype(jnp.float32) + 0.5) * 2.0**-32, 1 - 2.0**-24)
-    return -jnp.log(-jnp.log1p(-uniform))
+@jax.jit
+def gumbel(seed: jax.Array, positions: jax.Array, ids: jax.Array) -> jax.Array:
+    """f32[R, W, N], for token ids i32[N] or i32[R, 1 or W, N]."""
+    return gumbel_of(token_bits(noise_keys(seed, positions), ids))
 
 
-def rough_gumbel_of(bits: jax.Array) -> jax.Array:
-    """Within 0.15 of `gumbel_of` but for the lowest twentieth, and with no logarithm to compute: a float's bits, read
-    as an integer, are nearly one."""
-    uniform = (bits.astype(jnp.float32) + 0.5) * 2.0**-32
-    log2 = lax.bitcast_convert_type(uniform, jnp.int32).astype(jnp.float32) * 2.0**-23 - 126.94
-    return -(math.log(2) * log2 + 0.5 * uniform + 0.7 * uniform**4)
-
-
-def noise(rows: Rows, positions: jax.Array, ids: jax.Array, *, rough: bool = False) -> jax.Array:
-    return rows.temperature[:, None, None] * gumbel(rows.seed, positions, ids, rough=rough)
+def noise(rows: Rows, positions: jax.Array, ids: jax.Array) -> jax.Array:
+    return rows.temperature[:, None, None] * gumbel(rows.seed, positions, ids)
 
 
 def draw(logits: jax.Array, rows: Rows, positions: jax.Array, ids: jax.Array) -> jax.Array:

@@ -16,6 +16,25 @@ def mix(x: jax.Array) -> jax.Array:
     return x ^ (x >> 16)
 
 
+def token_bits(keys: tuple[jax.Array, jax.Array], ids: jax.Array) -> jax.Array:
+    """The random u32 of each token id, under two keys that broadcast against the ids."""
+    return mix(mix(ids.astype(jnp.uint32) + keys[0]) ^ keys[1])
+
+
+def gumbel_of(bits: jax.Array) -> jax.Array:
+    """Small uniforms make the large noise, and float32 resolves those finely: rare tokens keep their true odds."""
+    uniform = jnp.minimum((bits.astype(jnp.float32) + 0.5) * 2.0**-32, 1 - 2.0**-24)
+    return -jnp.log(-jnp.log1p(-uniform))
+
+
+def rough_gumbel_of(bits: jax.Array) -> jax.Array:
+    """Within 0.15 of `gumbel_of` but for the lowest twentieth, and with no logarithm to compute: a float's bits, read
+    as an integer, are nearly one."""
+    uniform = (bits.astype(jnp.float32) + 0.5) * 2.0**-32
+    log2 = lax.bitcast_convert_type(uniform, jnp.int32).astype(jnp.float32) * 2.0**-23 - 126.94
+    return -(math.log(2) * log2 + 0.5 * uniform + 0.7 * uniform**4)
+
+
 def signed_unit(bits: jax.Array) -> jax.Array:
     """From -1 to 1."""
     return lax.bitcast_convert_type(bits, jnp.int32).astype(jnp.float32) * 2.0**-31

@@ -96,6 +96,16 @@ class TwoBit(struct.PyTreeNode):
         return TwoBit(noise.like(self.q, 73), jnp.exp(noise.like(self.scale, 0.3)))
 
 
+class DraftHead(struct.PyTreeNode):
+    """head[ids] ≈ coefficients @ basis + residual × channel_scale, plus one row that moves every logit alike."""
+
+    basis: Any  # bf16[rank, D]
+    coefficients: Any  # bf16[N, rank]
+    residual: TwoBit  # [N, D]
+    channel_scale: Any  # f32[D]
+    ids: Any  # i32[N]  the token of each row
+
+
 Weight = Dense | BlockFP8 | Grouped
 
 

@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 
 from jgdn.device import draft_head, sampling
+from jgdn.device.packing import in_eights
 from jgdn.pallas.kernels import REFERENCES
 
 pytestmark = pytest.mark.slow  # it downloads the models
@@ -24,7 +25,7 @@ TEXTS = [
 
 @pytest.fixture(scope="module", params=["135M", "360M"])
 def trained(request):
-    """A head's exact and approximate logits, at 1,000 positions of prose and code. The latter are from bfloat16."""
+    """A head's exact logits at 1,000 positions of prose and code, their hidden states in bfloat16, and its copy."""
     torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
     name = f"HuggingFaceTB/SmolLM2-{request.param}-Instruct"
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
@@ -32,11 +33,7 @@ def trained(request):
     hidden = torch.cat([model.model(torch.tensor([tokenizer.encode(text)[:250]]))[0][0] for text in TEXTS])
     weight, gain = jnp.asarray(model.lm_head.weight.numpy(), jnp.bfloat16), model.model.norm.weight.numpy()
     head = jax.jit(draft_head.build)(weight, gain, draft_head.draftable(len(weight), None, 1))
-    approximate = jax.jit(draft_head.approximate_logits, static_argnums=(0, 3))
-    rough = approximate(REFERENCES, jnp.asarray(hidden.numpy(), jnp.bfloat16), head, len(hidden))
-    alone = approximate(REFERENCES, jnp.asarray(hidden[:8].numpy(), jnp.bfloat16), head, 1)
-    np.testing.assert_allclose(alone[0], rough[0], rtol=2**-7, atol=0.25)  # one row takes another form
-    return model.lm_head(hidden).numpy(), rough, head.ids
+    return model.lm_head(hidden).numpy(), jnp.asarray(hidden.numpy(), jnp.bfloat16), head
 
 
 def rows_of(count, **settings):
@@ -46,8 +43,8 @@ def rows_of(count, **settings):
 
 
 def test_the_best_token_is_among_the_finalists(trained):
-    exact, rough, ids = trained
-    finalists = draft_head.finalists(rough, ids, rows_of(len(exact)), jnp.zeros(len(exact), int))
+    exact, hidden, head = trained
+    finalists = draft_head.finalists(REFERENCES, head, hidden, rows_of(len(exact)), jnp.zeros(len(exact), int))
     kept = np.asarray(finalists == exact.argmax(axis=1)[:, None]).any(axis=1)
     confident = np.asarray(jax.nn.softmax(exact).max(axis=1) > 0.7)
     print(
@@ -77,16 +74,16 @@ def drawn_by_sorting(scores, logits, temperature, top_k=0, top_p=1.0, min_p=0.0)
     ids=str,
 )
 def test_a_drafter_that_equals_the_model_draws_the_models_token_under_its_filters(trained, settings):
-    exact, rough, ids = (x[::3] if x.ndim == 2 else x for x in trained)
+    (exact, hidden), head = (x[::3] for x in trained[:2]), trained[2]
     rows, position = rows_of(len(exact), **settings), jnp.arange(len(exact))
 
     @jax.jit
-    def draft(exact, rough):
-        finalists = draft_head.finalists(rough, ids, rows, position)
+    def draft(exact, hidden, head):
+        finalists = draft_head.finalists(REFERENCES, head, in_eights(hidden), rows, position)
         drafted = draft_head.draw(jnp.take_along_axis(exact, finalists, axis=1), finalists, rows, position, 1)[0][:, 0]
         return drafted, exact + sampling.noise(rows, position[:, None], jnp.arange(exact.shape[1]))[:, 0]
 
-    drafted, scores = map(np.asarray, draft(exact, rough))
+    drafted, scores = map(np.asarray, draft(exact, hidden, head))
     want = np.array([drawn_by_sorting(*pair, **settings) for pair in zip(scores, exact, strict=True)])
     accepted, unfiltered = (drafted == want).mean(), (scores.argmax(axis=1) == want).mean()
     print(f"accepted {accepted:.3f}; unfiltered, even on the exact head, {unfiltered:.3f}")

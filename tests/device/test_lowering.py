@@ -42,7 +42,7 @@ def test_it_lowers(shape, quantization, devices, bucket):
     mixers = ["delta_decode", "kv_write", "attention_decode"]
     for kernel in mixers + ["conv_prefill", "delta_scan", "attention_prefill"] * bucket.prefill:
         assert kernel in forward
-    assert "rough_logits" in finish and "mosaic_gpu" in finish
+    assert "stripe_winners" in finish and "mosaic_gpu" in finish
     assert "griddepcontrol" in forward and ("move_lines" in finish) == bucket.is_tree
     assert ("all_reduce" in forward) == (devices > 1)
 

@@ -13,7 +13,7 @@ from jgdn.device import sampling
 from jgdn.device.cache import Penalties
 from jgdn.model.deterministic import DETERMINISTIC
 from jgdn.model.numerics import FAST
-from jgdn.pallas.noise import mix
+from jgdn.pallas.noise import gumbel_of, mix, rough_gumbel_of
 
 
 def rows_of(**fields):
@@ -104,7 +104,7 @@ def test_draws_follow_the_softmax_across_seeds_and_across_positions():
 
 def test_the_noise_is_finite_and_falls_steadily_over_the_extremes_of_its_bits():
     bits = np.uint32([0, 1, 2, 255, 2**16, 2**31 - 1, 2**31, 2**32 - 257, 2**32 - 129, 2**32 - 2, 2**32 - 1])
-    noise = np.asarray(jax.jit(sampling.gumbel_of)(bits))
+    noise = np.asarray(jax.jit(gumbel_of)(bits))
     assert (np.diff(noise) <= 0).all()
     np.testing.assert_allclose(noise[:7], -np.log(-np.log1p(-(bits[:7] + 0.5) / 2**32)), rtol=1e-4)
     assert -3 < noise[-1] < -2.7 and noise[0] < 23
@@ -119,7 +119,7 @@ def unmix(x):
 
 def test_the_drafters_rough_noise_follows_the_real_one():
     bits = np.geomspace(1, 0.95 * 2**32, 10_000).astype(np.uint32)
-    np.testing.assert_allclose(sampling.rough_gumbel_of(bits), sampling.gumbel_of(bits), atol=0.15)
+    np.testing.assert_allclose(rough_gumbel_of(bits), gumbel_of(bits), atol=0.15)
 
 
 def test_no_seed_gives_a_token_the_same_noise_at_every_position():

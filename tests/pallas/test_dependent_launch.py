@@ -59,7 +59,7 @@ def early_accesses(traced, weights):
 @pytest.mark.parametrize(
     ("shape", "bucket", "options", "expected"),
     [
-        ("27B", Bucket(16, 1, False, 9), {"quantization": "fp8"}, {"fp8_matmul_pair", "add_norm", "rough_logits"}),
+        ("27B", Bucket(16, 1, False, 9), {"quantization": "fp8"}, {"fp8_matmul_pair", "add_norm", "stripe_winners"}),
         ("27B", Bucket(288, 32, False, 9), {"quantization": "fp8"}, {"fp8_matmul", "swiglu"}),
         ("27B", Bucket(72, 8, False, 9), {"quantization": "int4"}, {"grouped_matmul"}),
         ("27B", Bucket(16, 1, False, 9), {"quantization": "fp8", "adapters": 8}, {"lora_expand", "lora_swiglu"}),

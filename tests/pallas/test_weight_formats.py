@@ -8,7 +8,6 @@ import pytest
 from jgdn.pallas import linear
 from jgdn.pallas.activation import Activation
 from jgdn.pallas.cards import SHARED_BYTES
-from jgdn.pallas.draft_head import rough_logits
 from jgdn.pallas.experts import experts_reference
 from jgdn.pallas.grouped import E2M1, E4M3, INT4, INT8, ROUNDED_INT4, ROUNDED_INT8, Scheme
 from jgdn.pallas.hopper import linear as hopper
@@ -18,7 +17,7 @@ from jgdn.pallas.noise import Noise
 from jgdn.pallas.op import random_like
 from jgdn.pallas.portable import experts
 from jgdn.pallas.portable import linear as any_card
-from jgdn.pallas.weights import FP8, BlockFP8, Dense, Experts, Mlp, TwoBit
+from jgdn.pallas.weights import FP8, BlockFP8, Dense, Experts, Mlp
 from tests.pallas.conftest import lower_for_cuda, needs_mosaic, portable, relative_error, run_kernel, start_up_error
 
 pytestmark = needs_mosaic
@@ -122,11 +121,6 @@ def test_grouped_swiglu_on_hopper(name, count, depth):
     a, w = tokens(count, depth), FORMATS[name]((256, depth))
     assert bool(tilings.for_gate_apart(Operands(w, np.empty(a.shape)))) == (depth > 128)
     assert start_up_error(linear.swiglu, a, w, fp8=False) < 2 * BF16
-
-
-def test_rough_logits():
-    head = jax.eval_shape(TwoBit.of, array((128, 768), jnp.bfloat16))
-    assert start_up_error(rough_logits, tokens(8, 768).values, head, kernel=portable(any_card.rough_logits)) < 1e-4
 
 
 @pytest.mark.parametrize("name", ["int4 in activation order", "nvfp4", "block fp8"])

@@ -53,15 +53,7 @@ def head_logits(hidden: jax.Array, head: Weight) -> jax.Array:
     return matmul(in_stored_order(hidden, head), head, dtype=jnp.float32)[0]
 
 
-def rough_logits_needs(hidden: jax.Array, head: TwoBit) -> dict[str, bool]:
-    return {
-        "bfloat16": hidden.dtype == jnp.bfloat16,
-        "a multiple of 8 tokens": len(hidden) % 8 == 0,
-        f"a multiple of {TILE} rows": len(head.q) % TILE == 0,
-    }
-
-
-def rough_logits(hidden: jax.Array, head: TwoBit) -> jax.Array:
+def two_bit_matmul(hidden: jax.Array, head: TwoBit) -> jax.Array:
     """A step's bytes hold a piece of each quarter of the columns, so the tokens' columns are put in that order."""
     x = jnp.pad(hidden, ((0, 0), (0, 4 * head.q.shape[1] - hidden.shape[1])))
     x = x.reshape(len(x), 4, -1, GROUP // 2).swapaxes(1, 2).reshape(x.shape)
