@@ -6,10 +6,6 @@ Acceptance is forced, and the tokens a second are those that its chances give on
 
 import argparse
 import json
-import os
-import shutil
-import subprocess
-import sys
 import tempfile
 from collections.abc import Iterable, Iterator
 from functools import partial
@@ -19,19 +15,16 @@ from typing import Any, NamedTuple
 from jgdn.checkpoint import open_checkpoint
 from jgdn.common.sizes import pages_for
 from jgdn.common.table import Bucket
-from jgdn.engine.drafts import RIGHT, decode_bucket, expected_tokens
+from jgdn.engine.drafts import decode_bucket, expected_tokens
 from jgdn.engine.engine import Engine
-from scripts.bench import Row, floors, measure
+from scripts.bench import Row, floors, measure, vllm_runs
 from scripts.bench.adapters import write_adapter
-from scripts.bench.configs import published_config
 from scripts.bench.forced import ForcedEngine
 from scripts.bench.profile import profile_call, profile_steps
 from scripts.bench.timing import ceilings
 
 REPLY = 2048  # tokens that a request may write while its steps are timed
 VLLM_DRAFTS = 3, 5, 7
-_OFFLINE = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1", "HF_HUB_OFFLINE": "1"}
-_HAS_VLLM = "import importlib.util; print(importlib.util.find_spec('vllm') or '', end='')"
 
 
 class Load(NamedTuple):
@@ -61,9 +54,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--profile", action="store_true", help="also split each time by kernel")
     parser.add_argument("--adapters", type=int, default=0, help="so many of rank 16, which the requests take in turn")
-    parser.add_argument("--vllm", metavar="PYTHON", help="a Python that has vLLM, which is timed on the same work")
-    parser.add_argument("--vllm-drafts", nargs="+", type=int, help="it is timed with each, and the best counts")
-    parser.add_argument("--vllm-options", metavar="JSON", type=json.loads, default={}, help="arguments of vllm.LLM")
+    vllm_runs.add_arguments(parser)
     measure.add_engine_arguments(parser, enable_prefix_caching=False, warmup=False)
 
 
@@ -87,24 +78,6 @@ def compile_timed_steps(engine: Engine, batches: Iterable[int], prompts: Iterabl
 
     for program in [runner.compile(*key) for key in runner._programs if is_wanted(*key)]:
         program.result()
-
-
-def vllm_seconds(args: argparse.Namespace) -> dict[int, dict[str, list[float | None]]]:
-    """Runs `vllm_peer` for each number of drafts. Call it before JAX has taken the GPU's memory."""
-    if not shutil.which(args.vllm) or not subprocess.run([args.vllm, "-c", _HAS_VLLM], stdout=subprocess.PIPE).stdout:
-        sys.exit(f"--vllm: {args.vllm} is not a Python that has vLLM")
-    assert args.quantization in (None, "fp8"), "only bf16 and fp8 are compared with vLLM"
-    config = published_config(open_checkpoint(args.shape, load_format="dummy").config, args.quantization == "fp8")
-    job = {"batch": args.batch, "prefill": args.prefill, "sampling": measure.SAMPLING, "options": args.vllm_options}
-    own, reports = args.num_speculative_tokens, {}
-    for drafts in args.vllm_drafts or (VLLM_DRAFTS if own is None else [own]):
-        with tempfile.TemporaryDirectory() as folder:
-            Path(folder, "config.json").write_text(json.dumps(config))
-            argument = json.dumps(job | {"folder": folder, "drafts": drafts, "acceptance": RIGHT[0]})
-            command = [args.vllm, "-m", "scripts.bench.vllm_peer", argument]
-            subprocess.run(command, env=os.environ | _OFFLINE, stdout=sys.stderr, check=True)
-            reports[drafts] = json.loads(Path(folder, "report.json").read_text())
-    return reports
 
 
 def _steps_row(engine: Engine, work: str, load: Load, theirs: dict[int, float | None], fields: dict[str, Any]) -> Row:
@@ -137,7 +110,8 @@ def _start(args: argparse.Namespace, **options: Any) -> Engine:
 
 
 def run(args: argparse.Namespace) -> Iterator[Row]:
-    theirs, batches = vllm_seconds(args) if args.vllm else {}, [load.rows for load in args.batch]
+    theirs = vllm_runs.reports(args, VLLM_DRAFTS, loads=args.batch, prefill=args.prefill)
+    batches = [load.rows for load in args.batch]
     longest = max([*(load.context for load in args.batch), *args.prefill]) + 2 * REPLY
     pages = max(pages_for(longest), *(load.rows * pages_for(load.context + REPLY) for load in args.batch))
     sizes = {"max_num_seqs": max(batches), "max_model_len": longest, "num_gpu_blocks_override": pages}

@@ -16,12 +16,13 @@ import psutil
 
 from jgdn.engine.engine import Engine
 from jgdn.engine.prompts import build
-from scripts.bench import Row, forced, in_subprocess, measure
+from scripts.bench import Row, forced, in_subprocess, measure, vllm_runs
 from scripts.bench.profile import profile_steps
 from serve.app import serving
 from serve.settings import Settings
 
 STREAMS = 32
+VLLM_DRAFTS = 1, 2, 3  # for the batch, which is all that vLLM is timed on here
 
 
 def batch_seconds(engine: Engine, lengths: Iterable[int], max_tokens: int) -> float:
@@ -34,9 +35,13 @@ def batch_seconds(engine: Engine, lengths: Iterable[int], max_tokens: int) -> fl
     return seconds
 
 
+def batch_lengths(args: argparse.Namespace) -> list[int]:
+    return (np.random.default_rng(0).integers(50, 601, 8 * STREAMS) * args.prompt_tokens // 1024 + 1).tolist()
+
+
 def batch(engine: Engine, args: argparse.Namespace) -> Iterator[Row]:
     """An offline job. On the default sizes it is 256 prompts of 50 to 600 tokens, with 256 out."""
-    lengths = np.random.default_rng(0).integers(50, 601, 8 * STREAMS) * args.prompt_tokens // 1024 + 1
+    lengths = batch_lengths(args)
     yield {"A batch, tokens/s": len(lengths) * args.max_tokens / batch_seconds(engine, lengths, args.max_tokens)}
 
 
@@ -148,12 +153,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--max-tokens", type=int, default=256, help="likewise")
     parser.add_argument("--users", type=int, default=64, help="conversations in the chats")
     parser.add_argument("--plot", metavar="FILE", help="draw the sweep here")
+    vllm_runs.add_arguments(parser)
     measure.add_engine_arguments(parser)
 
 
 def run(args: argparse.Namespace) -> Iterator[Row]:
+    lengths, began = batch_lengths(args), time.time()
+    for drafts, report in vllm_runs.reports(args, VLLM_DRAFTS, batch=lengths, max_tokens=args.max_tokens).items():
+        yield {"vLLM's drafts": drafts, "Its batch, tokens/s": len(lengths) * args.max_tokens / report["batch"]}
+    started = psutil.Process().create_time() + time.time() - began  # as if vLLM had taken no time
     with measure.start(args, forced.ForcedEngine) as engine:
-        yield {"Ready after, s": time.time() - psutil.Process().create_time(), "Memory": str(engine._memory)}
+        yield {"Ready after, s": time.time() - started, "Memory": str(engine._memory)}
         gc.freeze()  # as the server does
         for part in args.only:
             yield from PARTS[part](engine, args)

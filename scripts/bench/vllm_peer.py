@@ -1,4 +1,4 @@
-"""Times vLLM's offline engine for `decode --vllm`. It imports nothing of jgdn's, so vLLM may have its own Python."""
+"""Times vLLM's offline engine for `--vllm`. It imports nothing of jgdn's, so vLLM may have its own Python."""
 
 import itertools
 import json
@@ -7,6 +7,7 @@ import random
 import statistics
 import sys
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -28,13 +29,15 @@ class Job:
     folder: str  # has a config.json, and gets report.json
     drafts: int
     acceptance: float  # forced: the chance that a draft is accepted, if those before it were
-    batch: list[tuple[int, int]]  # requests, and the prompt tokens in each
-    prefill: list[int]
     sampling: dict[str, Any]
     options: dict[str, Any]  # for `vllm.LLM`, over those chosen here
+    loads: Sequence[tuple[int, int]] = ()  # requests that decode together, and the prompt tokens in each
+    prefill: Sequence[int] = ()
+    batch: Sequence[int] = ()  # the lengths of prompts that all come at once
+    max_tokens: int = 0  # of each of those
 
     def steps(self, rows: int, context: int) -> int:
-        """The steps that a batch takes, prefill included."""
+        """The steps that a load takes, prefill included."""
         return math.ceil(rows * context / STEP_TOKENS) + WARMUP + TIMED
 
     def tokens(self, rows: int, context: int) -> int:
@@ -42,7 +45,7 @@ class Job:
         return (self.steps(rows, context) + 1) * (self.drafts + 1)
 
 
-@register_model_loader("random")
+@register_model_loader("dummy")  # in place of its own, since some of its models look for that name
 class RandomWeights(DummyModelLoader):
     """Random weights at jgdn's scales. vLLM's are so small that FP8 holds them as zeros, which multiply faster."""
 
@@ -51,22 +54,31 @@ class RandomWeights(DummyModelLoader):
         config, largest = model_config.hf_text_config, torch.finfo(torch.float8_e4m3fn).max
         named = dict(model.named_parameters())
         for name, values in named.items():
+            if name.endswith(("_scale", "_scale_inv", ".scales")):
+                continue
             if values.dtype == torch.float8_e4m3fn:
-                values.copy_(torch.rand_like(values, dtype=torch.bfloat16).sub_(0.5).mul_(2 * largest))
-                named[f"{name}_scale_inv"].uniform_(0.75, 1.25).mul_(_bound(name, values, config) / largest)
-            elif values.ndim > 1 and not name.endswith("_scale_inv"):
-                values.uniform_(-1, 1).mul_(_bound(name, values, config))
+                values.copy_(torch.empty_like(values, dtype=torch.bfloat16).uniform_(-largest, largest))
+                scales = named.get(f"{name}_scale_inv", named.get(f"{name}_scale"))
+                scales.uniform_(0.75, 1.25).mul_(_bound(name, values.shape[-1], config) / largest)
+            elif name.endswith(".qweight"):  # eight levels in a word, down the inner dimension
+                values.random_(-(2**31), 2**31)
+                scales = named[name.replace(".qweight", ".scales")]
+                scales.uniform_(0.75, 1.25).mul_(_bound(name, 8 * len(values), config) / 8)
+            elif not values.is_floating_point():
+                continue
+            elif values.ndim > 1:
+                values.uniform_(-1, 1).mul_(_bound(name, values.shape[-1], config))
             elif values.ndim == 1:
                 _draw_vector(name, values)
 
 
-def _bound(name: str, values: torch.Tensor, config: Any) -> float:
+def _bound(name: str, inputs: int, config: Any) -> float:
     if "conv1d" in name:
         return 0.5
     if "embed_tokens" in name and not config.tie_word_embeddings:
         return math.sqrt(3)
     ends_a_layer = any(part in name for part in ("o_proj", "out_proj", "down_proj", "w2_weight"))
-    return math.sqrt(3 / values.shape[-1] / (config.num_hidden_layers if ends_a_layer else 1))
+    return math.sqrt(3 / inputs / (config.num_hidden_layers if ends_a_layer else 1))
 
 
 def _draw_vector(name: str, values: torch.Tensor) -> None:
@@ -87,13 +99,14 @@ def start(job: Job) -> Any:
     drafts = {"method": "mtp", "num_speculative_tokens": job.drafts, **forced} | job.options.pop(
         "speculative_config", {}
     )
+    lengths = [*(load[1] + job.tokens(*load) for load in job.loads), *job.prefill, *job.batch]
     options = {
-        "load_format": "random",
+        "load_format": "dummy",
         "skip_tokenizer_init": True,
         "language_model_only": True,
         "enable_prefix_caching": False,
-        "max_model_len": max([*(load[1] + job.tokens(*load) for load in job.batch), *(n + 1 for n in job.prefill)]),
-        "max_num_seqs": max(job.batch)[0],
+        "max_model_len": max(lengths) + job.max_tokens + 1,
+        "max_num_seqs": max([len(job.batch), *(rows for rows, _ in job.loads)]),
         "max_num_batched_tokens": STEP_TOKENS,
         "max_cudagraph_capture_size": GRAPH_TOKENS,
         "speculative_config": drafts if job.drafts else None,
@@ -121,22 +134,30 @@ def step_seconds(engine: Any, job: Job, rows: int, context: int) -> float | None
     return statistics.median(after - before for before, after in itertools.pairwise(times[-TIMED:]))
 
 
-def prefill_seconds(engine: Any, job: Job, length: int) -> float:
-    """The time to first token on an idle engine: the best of four."""
-    times = []
-    for _ in range(4):
-        time.sleep(0.2)  # for steps that were under way
-        request, began = _request(engine, job, length, 1), time.perf_counter()
+def batch_seconds(engine: Any, job: Job, lengths: Sequence[int], max_tokens: int) -> float:
+    """The time for requests that all come at once to an idle engine."""
+    time.sleep(0.2)  # for steps that were under way
+    requests, began = [_request(engine, job, length, max_tokens) for length in lengths], time.perf_counter()
+    for request in requests:
         engine.add_request(*request)
-        while engine.has_unfinished_requests():
-            engine.step()
-        times.append(time.perf_counter() - began)
-    return min(times)
+    while engine.has_unfinished_requests():
+        engine.step()
+    return time.perf_counter() - began
+
+
+def prefill_seconds(engine: Any, job: Job, length: int) -> float:
+    """The time to first token, after a warm-up: the best of three, or one run of a long prompt."""
+    batch_seconds(engine, job, [min(length, 2 * STEP_TOKENS)], 1)
+    return min(batch_seconds(engine, job, [length], 1) for _ in range(3 if length <= STEP_TOKENS else 1))
+
+
+def report(engine: Any, job: Job) -> dict[str, Any]:
+    decode = [step_seconds(engine, job, *load) for load in job.loads]
+    prefill = [prefill_seconds(engine, job, length) for length in job.prefill]
+    batch_seconds(engine, job, [n // 8 + 1 for n in job.batch], job.max_tokens // 16 + 1)  # a warm-up
+    return {"decode": decode, "prefill": prefill, "batch": batch_seconds(engine, job, job.batch, job.max_tokens)}
 
 
 if __name__ == "__main__":
     job = Job(**json.loads(sys.argv[1]))
-    engine = start(job)
-    decode = [step_seconds(engine, job, *load) for load in job.batch]
-    prefill = [prefill_seconds(engine, job, length) for length in job.prefill]
-    Path(job.folder, "report.json").write_text(json.dumps({"decode": decode, "prefill": prefill}))
+    Path(job.folder, "report.json").write_text(json.dumps(report(start(job), job)))

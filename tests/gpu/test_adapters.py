@@ -21,7 +21,7 @@ OPTIONS |= {"enable_prefix_caching": False, "num_scheduler_steps": 1}
 def test_a_mixed_batch_is_scored_as_xla_scores_it(gpu, tmp_path, shape, routed):
     config = replace(SHAPES[shape], layer_types=interleave_layers(2, 2), vocab_size=8192)
     config = replace(config, num_experts=min(config.num_experts, 64))
-    (tmp_path / "config.json").write_text(json.dumps(published_config(config, fp8=True)))
+    (tmp_path / "config.json").write_text(json.dumps(published_config(config, "fp8")))
     modules = {name: write_adapter(tmp_path / name, config, seed, routed) for seed, name in enumerate("ab")}
     prompt, each = prompt_of(50), [{"lora_request": name} for name in ("a", None, "b")]
 

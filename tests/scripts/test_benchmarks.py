@@ -85,9 +85,10 @@ def test_vllm_fills_its_columns_and_says_where_it_has_no_room(tmp_path):
     assert rows[2]["Ratio"] == pytest.approx(rows[2]["vLLM, ms"] / rows[2]["ms"])
 
 
+@pytest.mark.parametrize("quantization", ["fp8", "int4"])
 @pytest.mark.parametrize("name", SHAPES)
-def test_vllm_is_given_the_shape_that_jgdn_runs(tmp_path, name):
-    (tmp_path / "config.json").write_text(json.dumps(published_config(SHAPES[name], fp8=True)))
+def test_vllm_is_given_the_shape_that_jgdn_runs(tmp_path, name, quantization):
+    (tmp_path / "config.json").write_text(json.dumps(published_config(SHAPES[name], quantization)))
     assert read_config(tmp_path) == SHAPES[name]
 
 
