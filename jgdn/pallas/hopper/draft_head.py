@@ -133,6 +133,7 @@ def stripe_winners(
     stride = parts * WARPGROUPS  # from one of a warpgroup's tiles to its next
 
     def body(x: Tokens, head: DraftHead, noise: Any, out: Ref, held: Ref, ring: Ref, full: Ref, ready: Ref) -> None:
+        keys, temperature = noise
         warpgroup, mine = lax.axis_index("warpgroup"), pl.ds(lax.axis_index("tokens") * together, together)
         stripe, first = lax.axis_index("stripe"), lax.axis_index("part") * WARPGROUPS + warpgroup
         turns = lax.div(tiles - first + stride - 1, stride)
@@ -158,19 +159,19 @@ def stripe_winners(
         def by_row(ref: Ref, turn: jax.Array) -> jax.Array:
             return spread(load(ref.at[weight_rows(turn)], layout.reduce(1)), shape, 0, layout)
 
-        def add_step(turn: jax.Array, i: jax.Array, total: jax.Array) -> jax.Array:
-            step = turn * steps + i
-            plgpu.barrier_wait(full.at[stage_of(step)])
-            packed = plgpu.load(ring.at[stage_of(step)], layout=plgpu.Layout.WGMMA_8BIT)
-            plgpu.commit_smem()
-            fetch(step + stages)
-
-            def multiply(acc: Ref) -> jax.Array:
+        def multiply(turn: jax.Array, total: Ref) -> jax.Array:
+            @pl.loop(0, steps)
+            def _(i: jax.Array) -> None:
+                step = turn * steps + i
+                plgpu.barrier_wait(full.at[stage_of(step)])
+                packed = plgpu.load(ring.at[stage_of(step)], layout=plgpu.Layout.WGMMA_8BIT)
+                plgpu.commit_smem()
+                fetch(step + stages)
                 for index, (shift, mask, _) in enumerate(QUARTERS):
-                    plgpu.wgmma(acc, _unpack(packed, shift, mask), held.at[index, i].T)
-                return acc[...]
+                    plgpu.wgmma(total, _unpack(packed, shift, mask), held.at[index, i].T)
+                plgpu.wgmma_wait(0)
 
-            return total + pl.run_scoped(multiply, plgpu.ACC(shape))
+            return total[...]
 
         def with_noise(scores: jax.Array, turn: jax.Array) -> jax.Array:
             bits = token_bits((by_token(keys[0]), by_token(keys[1])), by_row(head.ids, turn))
@@ -179,8 +180,9 @@ def stripe_winners(
         def keep_best(turn: jax.Array, best: jax.Array) -> jax.Array:
             scale = by_row(head.residual.scale, turn)
             coefficients = load(head.coefficients.at[weight_rows(turn)], left_layout())
-            total = lax.fori_loop(0, steps, partial(add_step, turn), zeros(*shape))
-            scores = plgpu.mma((total * (1 / UNIT) - middle) * size * scale, coefficients, projected)
+            total = pl.run_scoped(partial(multiply, turn), plgpu.ACC(shape))
+            scores = (total * (1 / UNIT) - by_token(x.middle)) * by_token(x.size) * scale
+            scores = plgpu.mma(scores, coefficients, load(x.projected.at[mine].T, plgpu.Layout.MMA_RHS(jnp.bfloat16)))
             scores = lax.cond(is_noisy, lambda: with_noise(scores, turn), lambda: scores)
             marked = lax.bitcast_convert_type(scores, jnp.int32) & ~row_bits | start_of(turn) + iota(shape, 0, layout)
             return lax.max(best, lax.bitcast_convert_type(marked, jnp.float32))
@@ -194,8 +196,6 @@ def stripe_winners(
             columns = pl.ds(warpgroup * quarter + i * GROUP, GROUP)  # each warpgroup brings one quarter
             plgpu.copy_gmem_to_smem(x.rounded.at[mine, columns], held.at[warpgroup, i], ready)
 
-        (keys, temperature), size, middle = noise, by_token(x.size), by_token(x.middle)
-        projected = load(x.projected.at[mine].T, plgpu.Layout.MMA_RHS(jnp.bfloat16))
         is_noisy = load(temperature.at[mine], lane_layout(together)).max() > 0
         plgpu.barrier_wait(ready)
         best = lax.fori_loop(0, turns, keep_best, zeros(*shape) - jnp.inf)
