@@ -138,7 +138,7 @@ class RequestBuilder:
         use, answer, added = conversation.use, answer_format(fields, conversation.answer), self.tokenizer.added
         params, adapter = self._params(fields | {"thinking_token_budget": None}), self._adapter(fields)
         options, (whole, decode_images) = self.encode_messages(conversation, fields, self._max_encoded(params))
-        ids = self._truncated(whole, params)
+        ids = np.array(self._truncated(whole, params), np.int32)
         chat_format, thinking = self.tokenizer.chat_format, self.limits.ends_in_thinking(ids)
         if use.tools and chat_format.tool_format is None:
             raise RequestError("This model's chat template has no format for tool calls.", "tools")
@@ -160,7 +160,7 @@ class RequestBuilder:
         warnings = [*chat_format.warnings(options, thinking), *warnings_of(conversation.left_out)]
         reply = new_parser, options.shown, warnings, restriction, self.caller
         prediction = predicted_ids(fields, self.tokenizer, self.limits)
-        return GenerationRequest(np.array(ids, np.int32), params, format, images, *reply, prediction, adapter)
+        return GenerationRequest(ids, params, format, images, *reply, prediction, adapter)
 
     def encode_messages(self, chat: Conversation, fields: Json, most: int) -> tuple[ChatOptions, EncodedChat]:
         """Its options, and its token ids, which are cut short once there are more than `most`."""
