@@ -125,9 +125,13 @@ def make_buckets(shapes: Sequence[tuple[int, ...]], max_tokens: int, growth: int
         Bucket(n, max(r for r in rows if r * width <= n), True, *shapes[-1])
         for n in geometric_sizes(2 * BLOCK, largest, growth)
     ]
-    if mixed[0].rows > 2 * FEW_ROWS:  # a short prompt that comes alone would pay for all those rows
-        mixed.insert(0, mixed[0]._replace(rows=max(r for r in rows if r <= FEW_ROWS)))
-    return decode + mixed
+    # Every row is scored and drafted for, live or not. A short or a long prompt that comes nearly alone is spared that.
+    few, last = max(r for r in rows if r <= FEW_ROWS), mixed[-1]
+    if mixed[0].rows > 2 * FEW_ROWS:
+        mixed[0] = mixed[0]._replace(rows=few)
+    if last.rows > 4 * FEW_ROWS:
+        mixed[-1] = last._replace(rows=few)
+    return decode + list(dict.fromkeys([*mixed, last]))
 
 
 @dataclass

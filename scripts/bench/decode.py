@@ -64,6 +64,7 @@ def timed_buckets(buckets: list[Bucket], batches: Iterable[int], prompts: Iterab
     kept = {decode[0], decode[-1], mixed[0], mixed[-1]}
     kept |= {next(b for b in decode if b.rows >= rows) for rows in batches}
     kept |= {next(b for b in mixed if b.tokens > (length - 1) % mixed[-1].tokens) for length in prompts}
+    kept |= {next(b for b in mixed if b.tokens == mixed[-1].tokens) for length in prompts if length > mixed[-1].tokens}
     return [bucket for bucket in buckets if bucket in kept]
 
 

@@ -48,9 +48,11 @@ def test_the_last_bucket_holds_every_row_and_a_chunk(width, rows, tokens):
     assert buckets[-1].rows == rows and buckets[-1].tokens >= max(tokens, rows * width + BLOCK)
 
 
-def test_a_short_prompt_alone_does_not_pay_for_many_rows():
-    for width in (1, 2, 9):
-        assert next(bucket for bucket in make_buckets([(width,)] * 128, 2048, 2) if bucket.prefill)[:2] == (128, 8)
+@pytest.mark.parametrize("width", [1, 2, 9])
+@pytest.mark.parametrize("tokens", [128, 2048])
+def test_a_short_or_a_long_prompt_alone_does_not_pay_for_many_rows(width, tokens):
+    buckets = make_buckets([(width,)] * 128, 2048, 2)
+    assert next(bucket for bucket in buckets if bucket.prefill and bucket.tokens >= tokens)[:2] == (tokens, 8)
 
 
 def test_the_first_bucket_for_any_number_of_rows_has_their_width():
