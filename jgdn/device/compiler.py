@@ -82,7 +82,9 @@ class Compiler:
         self._started: list[Future[Any]] = []
         self._closed, self._lock, self._running_a_check = False, threading.Lock(), threading.Lock()
         self.name = f"jgdn-{id(self):x}"  # starts the name of each thread that works for its engine
-        self._threads, self._checkers = (ThreadPoolExecutor(loky.cpu_count(), self.name) for _ in range(2))
+        # With workers, a program's thread mostly waits: for them to lower its kernels, and then for their checks.
+        self._threads = ThreadPoolExecutor(loky.cpu_count() + 3 * reuse.WORKERS.most * bool(card), self.name)
+        self._checkers = ThreadPoolExecutor(loky.cpu_count(), self.name)
 
     @property
     def backend(self) -> str:

@@ -96,10 +96,11 @@ class Shapes:
         return CacheLayout(self.config, sizes, self.mesh.size, layers, self.numerics, image_rows, history, columns)
 
     def segments(self, bucket: Bucket) -> list[range]:
-        """The layers of each segment, and then those of `forward`. The host launches a layer somewhat sooner than the
-        device runs one, so each can be a little longer than the last."""
+        """The layers of each segment, and then those of `forward`. The host launches a layer sooner than the device
+        runs one, so each can be longer than the last: a little with few tokens, and several times with many."""
         count = self.config.num_hidden_layers
-        cuts = {count * sixteenths // 16 for sixteenths in (1, 3, 6, 10) if self.segmented and bucket.prefill}
+        sixteenths = (1, 3, 6, 10) if bucket.tokens < 512 else (1, 4)
+        cuts = {count * each // 16 for each in sixteenths if self.segmented and bucket.prefill}
         return [range(*ends) for ends in itertools.pairwise(sorted({0, *cuts, count}))]
 
     def array(self, dtype: Any, *shape: int, spec: P | None = None) -> jax.ShapeDtypeStruct:
