@@ -17,7 +17,7 @@ import psutil
 from jgdn.engine.engine import Engine
 from jgdn.engine.prompts import build
 from scripts.bench import Row, forced, in_subprocess, measure, vllm_runs
-from scripts.bench.profile import profile_steps
+from scripts.bench.profile import profile_call, profile_steps
 from serve.app import serving
 from serve.settings import Settings
 
@@ -67,11 +67,12 @@ def turn(engine: Engine, args: argparse.Namespace) -> Iterator[Row]:
 
     For a real vocabulary, --shape must be a folder with a tokenizer.
     """
-    ids, size = engine.tokenizer.encode(inspect.getsource(argparse)), args.prompt_tokens // 2
+    source = inspect.getsource(argparse)
+    size = args.prompt_tokens // 2 * len(source) // len(engine.tokenizer.encode(source))  # in characters
     messages, fields = list[dict[str, str]](), {"max_tokens": 1, "chat_template_kwargs": {"enable_thinking": False}}
 
     def add_turn() -> None:
-        code = engine.tokenizer.decode(ids[len(messages) :][:size])
+        code = (source * 2)[len(messages) * size // 2 % len(source) :][:size]
         messages.extend(
             [{"role": "assistant", "content": "Done."}] * bool(messages) + [{"role": "user", "content": code}]
         )
@@ -94,6 +95,10 @@ def turn(engine: Engine, args: argparse.Namespace) -> Iterator[Row]:
             add_turn()
             served.append(posted())
     times = {"Over HTTP, ms": statistics.median(served) * 1e3, "From ids, ms": statistics.median(own) * 1e3}
+    if jax.default_backend() == "gpu":
+        add_turn()
+        kernels = profile_call(partial(engine.generate, build(engine.builder, messages, fields).prompt, max_tokens=1))
+        times["Its kernels, ms"] = sum(kernel["ms"] for kernel in kernels)
     yield {"Cached tokens": usage.cached_tokens, "New": usage.prompt_tokens - usage.cached_tokens} | times
 
 
@@ -163,7 +168,7 @@ def run(args: argparse.Namespace) -> Iterator[Row]:
         yield {"vLLM's drafts": drafts, "Its batch, tokens/s": len(lengths) * args.max_tokens / report["batch"]}
     started = psutil.Process().create_time() + time.time() - began  # as if vLLM had taken no time
     with measure.start(args, forced.ForcedEngine) as engine:
-        yield {"Ready after, s": time.time() - started, "Memory": str(engine._memory)}
+        yield {"Ready after, s": engine.ready_at - started, "Memory": str(engine._memory)}
         gc.freeze()  # as the server does
         for part in args.only:
             yield from PARTS[part](engine, args)

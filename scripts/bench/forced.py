@@ -1,5 +1,6 @@
 """An engine whose random weights accept drafts. Its answers mean nothing, but it does all of a real one's work."""
 
+import time
 from dataclasses import replace
 from typing import Any
 
@@ -53,5 +54,6 @@ class ForcedEngine(Engine):
         super().__init__(
             shape, drafter=ForcedDrafter(options.get("draft_vocab_size")), **options | {"load_format": "dummy"}
         )
+        self.ready_at = time.time()  # what follows is no part of a real start
         self._connect(replace(self.builder, tokenizer=Numerals(self.tokenizer.folder or DEMO)))  # for its chat template
         self._loop.scheduler.message_start = self.tokenizer.message_start

@@ -35,7 +35,7 @@ def add_engine_arguments(parser: argparse.ArgumentParser, **defaults: Any) -> No
     parser.set_defaults(load_format="dummy", kernels="pallas", **defaults)
 
 
-def start(args: argparse.Namespace, kind: type[Engine] = Engine, **overrides: Any) -> Engine:
+def start(args: argparse.Namespace, kind: type[Engine] = Engine, **overrides: Any) -> Any:
     engine = kind(args.shape, **options.from_arguments(args) | overrides)
     log.info("%s, jax %s, random weights, kernels: %s", card(), jax.__version__, engine.backend)
     return engine

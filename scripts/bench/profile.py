@@ -48,6 +48,7 @@ def _paused(engine: Engine) -> Iterator[None]:
 def _record(call: Callable[[], Any], pause: Callable[[], AbstractContextManager[None]] = nullcontext) -> list[Launch]:
     options = jax.profiler.ProfileOptions()
     options.python_tracer_level = options.host_tracer_level = 0
+    options.enable_hlo_proto = False  # a whole engine's programs would pass the 2 GB that a profile can hold
     with tempfile.TemporaryDirectory() as folder:
         with pause():
             jax.profiler.start_trace(folder, profiler_options=options)
