@@ -11,12 +11,15 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jgdn.pallas import portable
 from jgdn.pallas.activation import Activation
 from jgdn.pallas.common import streams as common
+from jgdn.pallas.hopper import CARDS
+from jgdn.pallas.hopper import streams as hopper
 from jgdn.pallas.linear import matmul
 from jgdn.pallas.noise import Noise
 from jgdn.pallas.norm import normalize
-from jgdn.pallas.op import ROUNDED, Example, Op, on_every_card
+from jgdn.pallas.op import ROUNDED, Candidate, Example, Op
 from jgdn.pallas.stream_state import MixWeights, Streams
 
 
@@ -47,5 +50,12 @@ def _example(noise: Noise, y: Any, streams: Streams, weights: MixWeights) -> Exa
 
 
 mix_streams = Op(
-    "mix_streams", mix_streams_reference, on_every_card(common.mix_streams, common.mix_streams_needs), ROUNDED, _example
+    "mix_streams",
+    mix_streams_reference,
+    (
+        Candidate(hopper.mix_streams, CARDS, common.mix_streams_needs),
+        Candidate(common.mix_streams, portable.CARDS, common.mix_streams_needs),
+    ),
+    ROUNDED,
+    _example,
 )

@@ -40,10 +40,16 @@ def activation_type(tokens: int, width: int, *, values: bool, fp8: int) -> Activ
 def group_layout(rows: int) -> Any:
     """For [rows, GROUP]: each row lies within one warp, so reducing it takes only shuffles."""
     if rows % 8 == 0:
-        return plgpu.Layout.TILED(plgpu.Tiling(((8, GROUP), (2, GROUP), (8,))), (-5,), (-3, -2), -1)
+        return token_layout(GROUP)
     warps = math.gcd(rows, 4)
     warp_dims = {1: (plgpu.Replicated(4),), 2: (plgpu.Replicated(2), -3), 4: (-3,)}[warps]
     return plgpu.Layout.TILED(plgpu.Tiling(((warps, GROUP), (4,))), warp_dims, (-2,), -1)
+
+
+def token_layout(columns: int) -> Any:
+    """For [8, columns]: half a warp has one token."""
+    each = math.gcd(columns // 16, 8)
+    return plgpu.Layout.TILED(plgpu.Tiling(((8, 16 * each), (2, 16 * each), (each,))), (-5,), (-3, -2), -1)
 
 
 def load_groups(ref: Ref) -> jax.Array:
@@ -60,10 +66,14 @@ def times_gate(x: jax.Array, z: jax.Array, gate: str) -> jax.Array:
     return (x * z if gate == "silu" else x) * sigmoid(z)
 
 
-def round_groups(x: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """f32[rows, GROUP] in `group_layout` -> FP8 values and a scale for each row."""
+def round_rows(x: jax.Array, layout: Any) -> tuple[jax.Array, jax.Array]:
+    """f32[rows, GROUP] -> FP8 values and a scale for each row."""
     peak = jnp.maximum(jnp.abs(x).max(axis=1), 1e-30)
-    return (x * spread(FP8_MAX / peak, x.shape, 0, group_layout(len(x)))).astype(FP8), peak * (1 / FP8_MAX)
+    return (x * spread(FP8_MAX / peak, x.shape, 0, layout)).astype(FP8), peak * (1 / FP8_MAX)
+
+
+def round_groups(x: jax.Array) -> tuple[jax.Array, jax.Array]:
+    return round_rows(x, group_layout(len(x)))
 
 
 def store_group(x: jax.Array, out: Activation, tokens: Any, group: jax.Array) -> None:

@@ -4,7 +4,8 @@ With few tokens the time is that of reading the weights, so every block has its 
 its inputs, and then loops over its tiles of 8 tokens. Each block is one warpgroup.
 
     the norm    grid (tokens, streams). It also gives each stream's term of the next `inject`
-    down        grid (tiles of tokens, K splits, tiles of 64 of the rank). No shared memory
+    down        grid (tiles of tokens, K splits, runs of 16 of the rank). The warps split K further, and
+                add up through shared memory
     up          grid (tiles of tokens, runs of 16 columns). A warp has one stream's gates. Shared memory: the tokens'
                 low-rank inputs and then their gates, with a barrier after each
 
@@ -32,6 +33,7 @@ from jgdn.pallas.common.groups import (
     load_groups,
     map_groups,
     sigmoid,
+    token_layout,
 )
 from jgdn.pallas.common.launching import launch
 from jgdn.pallas.common.mma import synchronise
@@ -53,7 +55,9 @@ from jgdn.pallas.weights import FP8, WITH_VALUES
 
 STREAMS = WARPS
 FEW = 128  # tokens. With more, cuBLAS is quicker
-SPAN = 512  # inner columns of a split of `down`, and the largest rank: half of a thread's registers
+SPAN, MOST_RANK = 2048, 512  # inner columns of a block's weights in `down` and in `up`: half of its registers
+ROWS = TILE // WARPS  # of the rank, in a block of `down`
+CHAINS = 4  # of `mma`s in a warp, which has its SM's quarter to itself
 COLUMNS = TILE // STREAMS  # of the result, in a block of `up`
 
 
@@ -62,7 +66,7 @@ def mix_streams_needs(y: jax.Array, streams: Streams, weights: MixWeights, **_: 
     return activation_needs(jax.ShapeDtypeStruct(y.shape[1:], streams.values.dtype)) | {
         f"{STREAMS} streams": streams.inject.shape[1] == STREAMS,
         "weights in bfloat16": weights.down.dtype == weights.up.dtype == jnp.bfloat16,
-        f"a rank that is a multiple of {TILE}, up to {SPAN}": rank % TILE == 0 and rank <= SPAN,
+        f"a rank that is a multiple of {TILE}, up to {MOST_RANK}": rank % TILE == 0 and rank <= MOST_RANK,
     }
 
 
@@ -77,7 +81,7 @@ def mix_streams(
 
     def gated_mean(tokens: Any, group: jax.Array, normed: Ref, gates: Ref) -> jax.Array:
         pieces = [(tokens, pl.ds(stream * y.shape[2] + group * GROUP, GROUP)) for stream in range(STREAMS)]
-        return _mean([load_groups(normed.at[own]) * sigmoid(load_groups(gates.at[own])) for own in pieces])
+        return mean([load_groups(normed.at[own]) * sigmoid(load_groups(gates.at[own])) for own in pieces])
 
     x = map_groups(gated_mean, normed, gates, shape=y.shape[1:], fp8=fp8 and WITH_VALUES, name="streams_mean")
     return x, Streams(values, streams.inject if terms is None else 2 * jax.nn.sigmoid(terms.mean(axis=0)))
@@ -92,7 +96,7 @@ def mix_streams_in_tiles(
     return x, Streams(values, streams.inject if inject is None else inject.reshape(-1, STREAMS))
 
 
-def _mean(terms: list[jax.Array]) -> jax.Array:
+def mean(terms: list[jax.Array]) -> jax.Array:
     return functools.reduce(lax.add, terms) * (1 / STREAMS)
 
 
@@ -138,34 +142,39 @@ def _each_tile(tokens: int, blocks: int) -> Any:
 
 
 def _down(normed: jax.Array, down: jax.Array) -> jax.Array:
-    """Split-K partials bf16[splits, T, rank]."""
-    (tokens, width), rank = normed.shape, len(down)
-    grid = {"tokens": min(tokens // TOKENS, 2 if tokens <= 32 else 4), "split": width // SPAN, "rows": rank // TILE}
+    """Split-K partials bf16[splits, T, rank]. They are few, since every block of `up` reads them all."""
+    (tokens, width), rank, (left, right) = normed.shape, len(down), direct.split_layouts()
+    span = max(size for size in range(GROUP, SPAN + 1, GROUP) if width % size == 0)
+    grid = {"tokens": min(tokens // TOKENS, 2 if tokens <= 32 else 4), "split": width // span, "rows": rank // ROWS}
 
-    def body(normed: Ref, down: Ref, out: Ref) -> None:
-        split, rows = lax.axis_index("split"), pl.ds(lax.axis_index("rows") * TILE, TILE)
-        weight = load(down.at[rows, pl.ds(split * SPAN, SPAN)], direct.left_layout())
+    def body(normed: Ref, down: Ref, out: Ref, by_warp: Ref) -> None:
+        split, rows = lax.axis_index("split"), pl.ds(lax.axis_index("rows") * ROWS, ROWS)
+        weight = load(down.at[rows, pl.ds(split * span, span)], left)
         launching.await_inputs()
+        launching.let_next_start()  # any sooner, the weights of `up` would hold up the norm
 
         @_each_tile(tokens, grid["tokens"])
         def _(first: jax.Array) -> None:
-            x = load(normed.at[pl.ds(first, TOKENS), pl.ds(split * SPAN, SPAN)], direct.right_layout())
-            store_transposed(out.at[split, pl.ds(first, TOKENS), rows], direct.times_transposed(weight, x))
+            x = load(normed.at[pl.ds(first, TOKENS), pl.ds(split * span, span)], right)
+            store_transposed(by_warp.at[:, :TILE], direct.split_times_transposed(weight, x, CHAINS))
+            synchronise()
+            terms = [load(by_warp.at[:, pl.ds(warp * ROWS, ROWS)], token_layout(ROWS)) for warp in range(WARPS)]
+            out[split, pl.ds(first, TOKENS), rows] = functools.reduce(lax.add, terms).astype(out.dtype)
+            synchronise()
 
     out_type = jax.ShapeDtypeStruct((grid["split"], tokens, rank), jnp.bfloat16)
-    return launch("streams_down", body, grid, out_type, brief=True, starts_early=True)(normed, down)
+    return launch("streams_down", body, grid, out_type, [_turned()], starts_early=True)(normed, down)
 
 
-def _low_layout(rank: int) -> Any:
-    """For [TOKENS, rank]: half a warp has one token."""
-    each = math.gcd(rank // 16, 8)
-    return plgpu.Layout.TILED(plgpu.Tiling(((TOKENS, 16 * each), (2, 16 * each), (each,))), (-5,), (-3, -2), -1)
+def _turned() -> Any:
+    """Shared memory for a matmul's transposed result. The spare columns spread the accesses over all banks."""
+    return plgpu.SMEM((TOKENS, TILE + 4), jnp.float32)
 
 
 def _activated(partials: Ref) -> jax.Array:
     """The input of `up`, from a tile's partials [splits, TOKENS, rank]."""
-    layout = _low_layout(partials.shape[2])
-    low = _mean([f32(load(partials.at[split], layout)) for split in range(partials.shape[0])])
+    layout = token_layout(partials.shape[2])
+    low = mean([f32(load(partials.at[split], layout)) for split in range(partials.shape[0])])
     return (low * sigmoid(low)).astype(jnp.bfloat16)
 
 
@@ -188,7 +197,10 @@ def _up(partials: jax.Array, normed: jax.Array, up: jax.Array, terms: Any, fp8: 
     """
     (_, tokens, rank), width = partials.shape, len(up) // STREAMS
     grid = {"tokens": min(tokens // TOKENS, 4), "columns": width // COLUMNS}
-    layout, is_one_tile = _low_layout(COLUMNS), tokens == TOKENS  # with more, every block would read too many partials
+    layout, is_one_tile = (
+        token_layout(COLUMNS),
+        tokens <= 4 * TOKENS,
+    )  # for each block. With more they would read too many partials
 
     def body(low: Ref, normed: Ref, up: Ref, terms: Ref, out: Any, staged: Ref, gates: Ref) -> None:
         block, (x, inject) = lax.axis_index("columns"), out
@@ -202,16 +214,16 @@ def _up(partials: jax.Array, normed: jax.Array, up: jax.Array, terms: Any, fp8: 
             own = [f32(load(normed.at[mine, stream, columns], layout)) for stream in range(STREAMS)]
             if fp8:
                 whole = (normed.at[mine, stream, pl.ds(group * GROUP, GROUP)] for stream in range(STREAMS))
-                bound = _mean([jnp.abs(load_groups(each)) for each in whole]).max(axis=1)
+                bound = mean([jnp.abs(load_groups(each)) for each in whole]).max(axis=1)
                 peak = plgpu.layout_cast(jnp.maximum(bound, 1e-30), group_layout(TOKENS).reduce(1))
             if terms is not None:
                 at = pl.ds(first * STREAMS, TOKENS * STREAMS)
-                logits = _mean([load(terms.at[stream, at], lane_layout(at.size)) for stream in range(STREAMS)])
+                logits = mean([load(terms.at[stream, at], lane_layout(at.size)) for stream in range(STREAMS)])
             if is_one_tile:
-                staged[:, :rank] = _activated(low)
+                staged[:, :rank] = _activated(low.at[:, mine])
                 synchronise()
             inputs = load(staged.at[:, :rank] if is_one_tile else low.at[mine], direct.right_layout())
-            store_transposed(gates.at[:, :TILE], sigmoid(direct.times_transposed(weight, inputs)))
+            store_transposed(gates.at[:, :TILE], sigmoid(direct.times_transposed(weight, inputs, CHAINS)))
             synchronise()
             mixed: Any = 0.0
             for stream, values in enumerate(own):
@@ -227,8 +239,7 @@ def _up(partials: jax.Array, normed: jax.Array, up: jax.Array, terms: Any, fp8: 
 
     inject_type = None if terms is None else jax.ShapeDtypeStruct((tokens * STREAMS,), jnp.float32)
     out_type = activation_type(tokens, width, values=True, fp8=fp8), inject_type
-    # The spare columns spread the accesses over all banks.
-    scratch = plgpu.SMEM((TOKENS, rank + 32), jnp.bfloat16), plgpu.SMEM((TOKENS, TILE + 4), jnp.float32)
+    scratch = plgpu.SMEM((TOKENS, rank + 32), jnp.bfloat16), _turned()
     return launch("streams_up", body, grid, out_type, scratch, brief=True, starts_early=True)(
         partials if is_one_tile else _activate(partials),
         normed.reshape(tokens, STREAMS, width),
