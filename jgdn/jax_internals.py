@@ -66,6 +66,16 @@ def hint_last_tma_load(policy: int) -> None:
     copy.asm_string = ir.StringAttr.get(text)
 
 
+def defer_last_arrival() -> None:
+    """Makes the arrival at a barrier that was just lowered happen once the thread's `cp.async` copies have ended.
+    Pallas has no such arrival, and gives inline PTX no barrier's address."""
+    from jax.extend.mlir import ir
+
+    operations: list[Any] = list(ir.InsertionPoint.current.block.operations)
+    arrival = [op for op in operations if "mbarrier.arrive.release" in str(getattr(op, "asm_string", ""))][-1]
+    arrival.asm_string = ir.StringAttr.get("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [$0];")
+
+
 def allow_narrow_stores(launch_context: Any) -> None:
     """In the one kernel that is being lowered with this context, `ref[...] = x` need not fill whole sectors or banks,
     which a scale does not. Stores to tiled memory still must, and every other kernel is lowered by JAX's own rule."""

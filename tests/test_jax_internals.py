@@ -98,6 +98,21 @@ def test_only_the_last_tma_load_gets_the_cache_hint(capsys):
 
 
 @needs_mosaic
+def test_only_the_last_arrival_waits_for_the_threads_copies(capsys):
+    def body(x, out, barrier):
+        plgpu.barrier_arrive(barrier)
+        plgpu.barrier_arrive(barrier)
+        inline(lambda _: jax_internals.defer_last_arrival(), lambda: None)()
+        plgpu.barrier_wait(barrier)
+
+    scratch = [plgpu.Barrier(num_arrivals=2)]
+    kernel = plgpu.kernel(body, out_type=VECTOR, scratch_types=scratch, compiler_params=explicit_params(), debug=True)
+    lower_for_cuda(kernel, VECTOR)
+    arrivals = re.findall(r"[\w.]*mbarrier\.arrive\.\w+", capsys.readouterr().out)
+    assert arrivals == ["mbarrier.arrive.release", "cp.async.mbarrier.arrive.noinc"]
+
+
+@needs_mosaic
 def test_a_narrow_store_lowers_in_our_kernels_and_is_still_refused_in_anyone_elses():
     def body(x, out):
         out[:, 0] = load(x, lane_layout(128))

@@ -71,9 +71,8 @@ def test_the_mlps_matmuls_keep_to_their_registers(tokens, build):
     assert re.findall(r"(\d+) bytes spill stores", reports) == ["0"] * 3  # with the launch that ends the split tiles
 
 
-@pytest.mark.parametrize("tokens", [1024, 2048])
+@pytest.mark.parametrize("tokens", [1024, 2048, 4096])
 def test_the_experts_matmuls_keep_to_their_registers(tokens, build):
-    """At 4,096 tokens the gated matmul does not: on jax 0.12.1 it spills 80 bytes."""
     reports = build("ptxas", partial(experts, top_k=8), *abstract_arguments(tokens, 256, 2048, 512, fp8=True))
     matmuls = "".join(report for report in reports if re.search("expert_(swiglu|linear)", report))
     assert re.findall(r"(\d+) bytes spill stores", matmuls) == ["0"] * 2

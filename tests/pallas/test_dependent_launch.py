@@ -63,7 +63,8 @@ def early_accesses(traced, weights):
         ("27B", Bucket(288, 32, False, 9), {"quantization": "fp8"}, {"fp8_matmul", "swiglu"}),
         ("27B", Bucket(72, 8, False, 9), {"quantization": "int4"}, {"grouped_matmul"}),
         ("27B", Bucket(16, 1, False, 9), {"quantization": "fp8", "adapters": 8}, {"lora_expand", "lora_swiglu"}),
-        ("35B-A3B", Bucket(128, 1, True, 1), {}, {"expert_logits"}),
+        ("35B-A3B", Bucket(128, 1, True, 1), {}, {"expert_logits", "expert_choice"}),
+        ("Qwen4-35B-A3B", Bucket(256, 1, True, 1), {}, {"streams_add_down", "streams_up_mean"}),
         ("Qwen4-35B-A3B", Bucket(8, 1, False, 1), {}, {"streams_norm", "streams_down", "streams_up"}),
         (
             "0.8B",

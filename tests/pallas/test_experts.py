@@ -10,9 +10,9 @@ import pytest
 
 from jgdn.pallas.activation import Activation
 from jgdn.pallas.common.expert_routing import Tokens, choose
-from jgdn.pallas.common.expert_sort import Tiles, dispatch
-from jgdn.pallas.experts import experts, experts_reference
-from jgdn.pallas.hopper import deterministic
+from jgdn.pallas.common.expert_sort import Sorted, Tiles, dispatch
+from jgdn.pallas.experts import apply_mlp, experts, experts_reference
+from jgdn.pallas.hopper import crowded_experts, deterministic
 from jgdn.pallas.hopper.experts import experts as experts_kernel
 from jgdn.pallas.hopper.matmul import matmul
 from jgdn.pallas.hopper.pipeline import Operands, Tiling
@@ -21,7 +21,14 @@ from jgdn.pallas.op import random_like
 from jgdn.pallas.sequences import experts_sequences_reference
 from jgdn.pallas.weights import BlockFP8, Experts
 from scripts.bench.kernels.experts import abstract_experts
-from tests.pallas.conftest import lower_for_cuda, needs_mosaic, relative_error, run_kernel, start_up_error, unmet
+from tests.pallas.conftest import (
+    lower_for_cuda,
+    needs_mosaic,
+    relative_error,
+    run_kernel,
+    start_up_error,
+    unmet,
+)
 from tests.pallas.test_linear import BF16, case
 
 
@@ -88,7 +95,7 @@ def test_every_choice_gets_its_own_row_in_its_experts_tiles(chosen, shared, run)
     def sort(logits, x, live):
         return dispatch(Tokens(x), choose(logits[None], x, x[:1], live, 2), 2, 8, run, shared=shared)
 
-    (moved, _), rows, (owners, starts, runs, (used,)) = run_kernel(sort, logits, x, live)
+    (moved, _), rows, (owners, starts, runs, (used,)), _ = run_kernel(sort, logits, x, live)
     want = np.pad(chosen, ((0, 0), (0, int(shared))), constant_values=32)[live]
     assert (rows[~live] == -1).all() and len(set(rows[live].ravel())) == want.size
     assert (moved[rows[live]] == np.asarray(x)[live, None]).all()
@@ -113,6 +120,29 @@ def test_a_tile_takes_its_experts_weights_and_writes_only_its_rows(tiling):
     (got,) = run_kernel(lambda source: matmul(source, replace(tiling, computed_weights=True)), source)
     for expert, rows in [(2, slice(0, 8)), (0, slice(8, 24)), (1, slice(24, 32))]:
         assert relative_error(got[rows], a.rounded()[rows] @ matrix(jax.tree.map(np.asarray, w), expert).T) < BF16
+
+
+@needs_mosaic
+@pytest.mark.parametrize("processors", [1, 5], ids=["several tiles in a block", "more blocks than tiles"])
+def test_crowded_experts_gather_their_tokens_and_write_only_their_rows(monkeypatch, processors):
+    """The shared expert's tile takes one consumer and a run of the other's, and the next is not half full."""
+    monkeypatch.setattr(crowded_experts, "PROCESSORS", processors)
+    moe, x = random_experts(2, 256, 128, fp8=True), Noise()((24, 256))
+    a, origin = Activation(x, x).holding(x), np.random.default_rng(0).integers(0, 24, 288, np.int32)
+    origin[70:72] = 1 << 30, -5  # rows that no choice has
+    tiles = Tiles(*(np.array(x, np.int32) for x in ([2, 1, 0, -1], [0, 9, 12, -1], [9, 3, 8, -1], [3])))
+    got = run_kernel(crowded_experts.crowded_matmuls, Sorted(Tokens(a.fp8, a.scale), None, tiles, origin), moe)
+    mlps = [jax.tree.map(lambda w, expert=expert: w[expert], moe.routed) for expert in (1, 0)]
+    for mlp, rows in zip((moe.shared, *mlps), (slice(0, 70), slice(72, 96), slice(96, 160)), strict=True):
+        assert relative_error(got[rows], apply_mlp(a.rounded()[origin[rows]], mlp)) < 4e-2
+
+
+@needs_mosaic
+@pytest.mark.slow
+def test_crowded_experts_follow_the_definition(monkeypatch):
+    monkeypatch.setattr(crowded_experts, "PROCESSORS", 2)
+    monkeypatch.setattr("jgdn.pallas.hopper.experts.CROWDED", 0)
+    compare(run_kernel, experts_kernel, (64, 256, 128), True, 40, [3, 4, 39], 2, jnp.bfloat16, 7e-2)
 
 
 # FP8 rounds the tokens and then the hidden values to three bits, which costs about 3% each time.

@@ -13,7 +13,7 @@ import numpy as np
 from jax import lax
 
 from jgdn.jax_internals import from_registers
-from jgdn.pallas.common.launching import launch
+from jgdn.pallas.common.launching import await_inputs, launch
 from jgdn.pallas.common.mosaic import inline, llvm, mgpu, pl, plgpu
 from jgdn.pallas.common.prefetch import Prefetch, with_readers
 from jgdn.pallas.common.registers import WARPS, f32, iota, load, spread, warp_rows
@@ -81,27 +81,30 @@ def choose(
     """
     (splits, tokens, count), shape = logits.shape, (WARPS, CHOICES)
     layout, wide = warp_rows(1), warp_rows(math.gcd(x.shape[1] // 32, 8))
+    by_expert = warp_rows(math.gcd(count // 32, 4))
 
     def body(logits: Any, x: Any, shared_gate: Any, live: Any, counters: Any, out: Routes) -> None:
         mine = pl.ds(lax.axis_index("tokens") * WARPS, WARPS)
-        left = functools.reduce(lax.add, [load(logits.at[i, mine], layout) for i in range(splits)])
+        gate: Any = None if shared_gate is None else load(shared_gate.at[0], wide.reduce(0))
+        await_inputs()
+        left = functools.reduce(lax.add, [load(logits.at[i, mine], by_expert) for i in range(splits)])
         alive = spread(load(live.at[mine], layout.reduce(1)), shape, 0, layout) != 0
         if shared_gate is not None:
-            gate = spread(load(shared_gate.at[0], wide.reduce(0)), (WARPS, x.shape[1]), 1, wide)
+            gate = spread(gate, (WARPS, x.shape[1]), 1, wide)
             gate = plgpu.layout_cast((f32(gate) * f32(load(x.at[mine], wide))).sum(1), layout.reduce(1))
 
         # Integers that sort as the logits do: a warp finds their maximum in one instruction.
         keys = flip_negative(lax.bitcast_convert_type(left, jnp.int32))
-        number, place, lowest = iota((WARPS, count), 1, layout), iota(shape, 1, layout), jnp.iinfo(jnp.int32).min
+        number, place, lowest = iota((WARPS, count), 1, by_expert), iota(shape, 1, layout), jnp.iinfo(jnp.int32).min
 
         def pick(j: jax.Array, carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
             keys, experts, best = carry
             top = keys.max(1)
-            expert = -jnp.where(keys == spread(top, keys.shape, 0, layout), -number, -count).max(1)
+            expert = -jnp.where(keys == spread(top, keys.shape, 0, by_expert), -number, -count).max(1)
             return (
-                jnp.where(number != spread(expert, keys.shape, 0, layout), keys, lowest),
-                jnp.where(place == j, spread(expert, shape, 0, layout), experts),
-                jnp.where(place == j, spread(top, shape, 0, layout), best),
+                jnp.where(number != spread(expert, keys.shape, 0, by_expert), keys, lowest),
+                jnp.where(place == j, spread(plgpu.layout_cast(expert, layout.reduce(1)), shape, 0, layout), experts),
+                jnp.where(place == j, spread(plgpu.layout_cast(top, layout.reduce(1)), shape, 0, layout), best),
             )
 
         _, experts, best = lax.fori_loop(0, top_k, pick, (keys, jnp.where(place != top_k, 0 * place - 1, count), place))
@@ -117,7 +120,8 @@ def choose(
 
     numbers, weights = (jax.ShapeDtypeStruct((tokens, CHOICES), dtype) for dtype in (jnp.int32, jnp.float32))
     out_type = Routes(numbers, weights, rank=numbers) if ranked else Routes(numbers, weights, signals=numbers)
-    kernel = launch("expert_choice", *with_readers(body, {"tokens": tokens // WARPS}, prefetch), out_type, brief=True)
+    blocks = with_readers(body, {"tokens": tokens // WARPS}, prefetch)
+    kernel = launch("expert_choice", *blocks, out_type, brief=True, starts_early=True)
     counters = jax.new_ref(jnp.zeros(count + 1, jnp.int32)) if ranked else None
     routes = kernel(prefetch, logits, x, shared_gate, live.astype(jnp.int32), counters)
     return routes._replace(load=None if counters is None else jax.freeze(counters))

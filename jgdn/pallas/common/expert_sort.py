@@ -29,9 +29,10 @@ class Tiles(NamedTuple):
 
 
 class Sorted(NamedTuple):
-    tokens: Tokens  # rows that no choice has are left unset
+    tokens: Any  # `Tokens`, in which rows that no choice has are left unset
     rows: Any  # i32[T, choices]  of each choice; -1 for a dead token's
     tiles: Tiles
+    origin: Any = None  # i32[rows]  for matmuls that gather: each row's token, and `tokens` are then as they came
 
 
 def _row_layout(width: int, itemsize: int) -> Any:
@@ -39,9 +40,17 @@ def _row_layout(width: int, itemsize: int) -> Any:
 
 
 def dispatch(
-    source: Tokens, routes: Routes, top_k: int, tile: int, run: int, prefetch: Prefetch | None = None, *, shared: bool
+    source: Tokens,
+    routes: Routes,
+    top_k: int,
+    tile: int,
+    run: int,
+    prefetch: Prefetch | None = None,
+    *,
+    shared: bool,
+    copies: bool = True,
 ) -> Sorted:
-    """Copies each token to a row of each of its experts. A `tile` of rows is a multiple of a `run`.
+    """Gives each token a row of each of its experts, and `copies` it there. A `tile` is a multiple of a `run` of rows.
 
     The shared expert, if it is wanted, is a token's last choice. Its tiles come first: they all read the same weights,
     so at the end of a matmul they would leave memory idle.
@@ -57,8 +66,8 @@ def dispatch(
         token, lanes = lax.axis_index("token"), lane_layout(routed)
         chosen = [(routes.expert[token, j], routes.rank[token, j]) for j in range(choices)]
         loads, shared_load = load(routes.load.at[:routed], lanes), shared * routes.load[routed]
-        values = load(source.values.at[pl.ds(token, 1)], layout)
-        scales = None if scale is None else load(source.scale.at[:, token], lane_layout(len(scale)))
+        values = load(source.values.at[pl.ds(token, 1)], layout) if copies else None
+        scales = None if scale is None or not copies else load(source.scale.at[:, token], lane_layout(len(scale)))
         number, live = iota((routed,), 0, lanes), chosen[0][0] >= 0
 
         def pieces(size: int, before: Any) -> jax.Array:
@@ -82,7 +91,10 @@ def dispatch(
         @pl.when(live)
         def _() -> None:
             for row in rows:
-                out.tokens.values[pl.ds(row, 1)] = values
+                if copies:
+                    out.tokens.values[pl.ds(row, 1)] = values
+                else:
+                    out.origin[row] = token
                 if scales is not None:
                     out.tokens.scale[:, row] = scales
             for j, (_, rank) in enumerate(chosen):
@@ -99,8 +111,11 @@ def dispatch(
     scale_type = None if scale is None else array((len(scale), total + SCALE_RUN), jnp.float32)
     tiles = Tiles(*(array((length,), jnp.int32) for length in (*[most(tile)] * 3, 1)))
     out_type = Sorted(Tokens(array((total, width), x.dtype), scale_type), array((tokens, choices), jnp.int32), tiles)
+    if not copies:
+        out_type = out_type._replace(tokens=None, origin=array((total,), jnp.int32))
     kernel = launch("expert_dispatch", *with_readers(body, {"token": tokens}, prefetch), out_type, brief=True)
-    return kernel(prefetch, source, routes)
+    ordered = kernel(prefetch, source, routes)
+    return ordered if copies else ordered._replace(tokens=source)
 
 
 def combine(y: jax.Array, rows: jax.Array, weight: jax.Array, shared: jax.Array | None = None) -> jax.Array:

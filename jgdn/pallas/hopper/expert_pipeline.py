@@ -11,6 +11,8 @@ from jax import lax
 from jgdn.pallas.common.groups import Ref
 from jgdn.pallas.hopper.pipeline import TOKEN_RUN, Pipeline, Place, load_scales
 
+Weights = tuple[Any, Any]  # the routed experts' Weight, with a leading E, and the shared one's
+
 
 def with_matrix(routed: Ref, shared: Ref, expert: jax.Array, use: Callable[[Ref], None]) -> None:
     """Hands `use` this expert's weights. The shared expert's number follows the routed ones'."""

@@ -16,10 +16,9 @@ from jgdn.pallas.common.expert_routing import Tokens
 from jgdn.pallas.common.mosaic import pl, plgpu
 from jgdn.pallas.common.registers import TILE, lane_layout, load, spread, store_transposed, swizzled
 from jgdn.pallas.hopper.cache_hint import read_once
-from jgdn.pallas.hopper.expert_pipeline import expert_scales, with_matrix
+from jgdn.pallas.hopper.expert_pipeline import Weights, expert_scales, with_matrix
 from jgdn.pallas.weights import FP8
 
-Weights = tuple[Any, Any]  # the routed experts' Weight, with a leading E, and the shared one's
 RING_BYTES = 74 * 1024  # of shared memory: three blocks to an SM
 
 

@@ -13,7 +13,7 @@ from jgdn.pallas.common import expert_routing, expert_sort
 from jgdn.pallas.common.groups import activation_needs, with_fp8
 from jgdn.pallas.common.prefetch import Prefetch, from_the_start
 from jgdn.pallas.common.registers import TILE, f32
-from jgdn.pallas.hopper import tilings
+from jgdn.pallas.hopper import crowded_experts, tilings
 from jgdn.pallas.hopper.fused_experts import Format, fused_experts
 from jgdn.pallas.hopper.matmul import gated_matmul, matmul
 from jgdn.pallas.hopper.pipeline import TOKEN_RUN, Operands
@@ -21,6 +21,7 @@ from jgdn.pallas.hopper.router import partial_logits
 from jgdn.pallas.weights import BlockFP8, Dense, Experts, Mlp
 
 FEW = 32  # tokens that one tile holds without being sorted
+CROWDED = 32  # tokens of an expert, on average, from which gathering them is quicker than copying them
 MANY = 512  # with more, cuBLAS is quicker at the router's matmul
 
 
@@ -89,18 +90,25 @@ def mean_load(a: Activation, moe: Experts, top_k: int) -> float:
 def sort_tokens(
     a: Activation, moe: Experts, routes: expert_routing.Routes, top_k: int, prefetch: Prefetch | None = None
 ) -> expert_sort.Sorted:
-    tile = tilings.expert_tile(mean_load(a, moe, top_k))
-    return expert_sort.dispatch(_tokens(a, moe), routes, top_k, tile, TOKEN_RUN, prefetch, shared=not is_mixed(moe))
+    """Crowded experts in FP8 have matmuls of their own, which gather the tokens."""
+    load, shared = mean_load(a, moe, top_k), not is_mixed(moe)
+    gathers = load >= CROWDED and moe.routed.down.takes_fp8 and a.shape[1] % (2 * GROUP) == 0
+    tile = crowded_experts.TOKENS if gathers else tilings.expert_tile(load)
+    return expert_sort.dispatch(
+        _tokens(a, moe), routes, top_k, tile, TOKEN_RUN, prefetch, shared=shared, copies=not gathers
+    )
 
 
 def sorted_matmuls(ordered: expert_sort.Sorted, moe: Experts, load: float) -> jax.Array:
     """Each row through its expert's MLP."""
+    if ordered.origin is not None:
+        return crowded_experts.crowded_matmuls(ordered, moe)
     fp8 = moe.shared.down.takes_fp8
 
     def source(x: jax.Array, x_scale: Any, routed: Any, shared: Any) -> Operands:
         return Operands(shared.w, x, shared.scale if fp8 else None, x_scale, routed, ordered.tiles)
 
-    first = source(*ordered.tokens, moe.routed.gate_up, moe.shared.gate_up)
+    first = source(ordered.tokens.values, ordered.tokens.scale, moe.routed.gate_up, moe.shared.gate_up)
     if moe.shared.down.shape[1] % GROUP:  # less than a gated matmul's tile
         gate, up = jnp.split(f32(matmul(first, tilings.for_experts(first, load))[0]), 2, axis=1)
         hidden = Activation((jax.nn.silu(gate) * up).astype(first.x.dtype))

@@ -18,7 +18,8 @@ from jgdn.pallas.common.expert_routing import CHOICES, Routes, Tokens
 from jgdn.pallas.common.launching import launch
 from jgdn.pallas.common.mosaic import pl, plgpu
 from jgdn.pallas.common.registers import TILE, column_layout, iota, lane_layout, load
-from jgdn.pallas.hopper.expert_tile import Weights, by_token, gated_hidden, hidden_type_of, multiply
+from jgdn.pallas.hopper.expert_pipeline import Weights
+from jgdn.pallas.hopper.expert_tile import by_token, gated_hidden, hidden_type_of, multiply
 from jgdn.pallas.hopper.signals import signal, take_ticket, wait_for
 
 NextUser = Callable[[Any], jax.Array]  # from a place in the routing table on, the first that names the same expert
