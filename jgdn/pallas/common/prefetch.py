@@ -1,4 +1,4 @@
-"""Prefetches the first experts' weights into the L2 cache while the routing kernels run. Only Hopper asks for it.
+"""Prefetches experts' weights into the L2 cache while the routing kernels run. Only Hopper asks for it.
 
 Memory is idle during those, about 3 µs each. They gain blocks that fill the pause with requests, and change no result.
 """
@@ -26,14 +26,25 @@ class Prefetch(struct.PyTreeNode):
     wanted: range = struct.field(pytree_node=False)
 
 
-def from_the_start(weight: Any, turn: int) -> Prefetch | None:
-    """For a stack of matrices that will be read in order. Each turn goes on from the last."""
+def _pieces(weight: Any, least_bytes: float = 0) -> Any:
     values = jax.tree.leaves(weight)[0]
     size = values.size * values.dtype.itemsize
-    if size < LEAST_BYTES or size % math.prod(PIECE):
+    if size < least_bytes or size % math.prod(PIECE):
         return None
-    pieces = values.reshape(-1, PIECE[0], PIECE[1] // values.dtype.itemsize)
+    return values.reshape(-1, PIECE[0], PIECE[1] // values.dtype.itemsize)
+
+
+def from_the_start(weight: Any, turn: int) -> Prefetch | None:
+    """For a stack of matrices that will be read in order. Each turn goes on from the last."""
+    if (pieces := _pieces(weight, LEAST_BYTES)) is None:
+        return None
     return Prefetch(pieces, range(len(pieces))[turn * PIECES : (turn + 1) * PIECES])
+
+
+def whole(weight: Any) -> Prefetch | None:
+    """For one small matrix."""
+    pieces = _pieces(weight)
+    return None if pieces is None else Prefetch(pieces, range(len(pieces)))
 
 
 def with_readers(body: Callable[..., None], grid: Grid, prefetch: Prefetch | None) -> tuple[Callable[..., None], Grid]:

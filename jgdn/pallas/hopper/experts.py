@@ -11,7 +11,7 @@ from jgdn.common.sizes import GROUP
 from jgdn.pallas.activation import Activation
 from jgdn.pallas.common import expert_routing, expert_sort
 from jgdn.pallas.common.groups import activation_needs, with_fp8
-from jgdn.pallas.common.prefetch import Prefetch, from_the_start
+from jgdn.pallas.common.prefetch import Prefetch, from_the_start, whole
 from jgdn.pallas.common.registers import TILE, f32
 from jgdn.pallas.hopper import crowded_experts, tilings
 from jgdn.pallas.hopper.fused_experts import Format, fused_experts
@@ -56,7 +56,8 @@ def experts(a: Activation, moe: Experts, live: jax.Array, *, top_k: int) -> jax.
         first, second, third = (from_the_start(moe.routed.gate_up, turn) for turn in range(3))
         routes = choose(partial_logits(x, moe.router, first), prefetch=second)
         return sorted_experts(a, moe, routes, top_k, third)
-    tokens, routes = _tokens(a, moe), choose(partial_logits(x, moe.router), ranked=False)
+    first, second = map(whole, moe.shared)  # the one expert that is sure to be chosen
+    tokens, routes = _tokens(a, moe), choose(partial_logits(x, moe.router, first), prefetch=second, ranked=False)
     if not is_mixed(moe):
         return fused_experts([Format(tokens, *zip(moe.routed, moe.shared, strict=True))], routes, top_k + 1)
     routed = Format(tokens, *zip(moe.routed, _unread_shared(moe), strict=True))
