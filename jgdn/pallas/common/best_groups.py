@@ -1,7 +1,7 @@
 """Each query's best groups, by radix select down a pyramid of maxima.
 
-The best groups lie under the best maxima, ties included. So one pass over a query's scores builds the pyramid, and each
-of its levels then chooses among the children of those that the level above chose. They fit in registers.
+The best groups lie under the best maxima, ties included. So each level of the pyramid chooses only among the children
+of those that the level above chose, which fit in registers. The kernel that scores stores the first maxima.
 
 Grid: (runs, their queries). One warpgroup. Shared memory: the choice so far, and a histogram for each byte of the last
 score that is chosen, with a barrier after each is counted. A prefix sum gives the chosen their places, in order.
@@ -92,39 +92,43 @@ def _build_level(line: Ref, below: int, start: int, length: jax.Array) -> None:
     synchronise()
 
 
-def _select(values: jax.Array, ids: jax.Array, length: jax.Array, layout: Any, shared: Any) -> None:
-    """Leaves in `found` the ids of the best values, among the ids below `length`."""
-    found, histograms, totals = shared
-    # No score is negative, so their bits sort as they do. A rank is least for the best.
-    ranks = jnp.where(ids < length, (lax.bitcast_convert_type(values, jnp.int32) & WORST) ^ WORST, WORST)
+def _select(ranks: jax.Array, layout: Any, histograms: Ref, totals: Ref) -> jax.Array:
+    """Chooses as many of the least ranks as there are rows. Gives each its place among the chosen, or -1."""
     histograms[...] = 0 * iota(histograms.shape, 1, column_layout(2))
     synchronise()
 
-    def narrow(step: jax.Array, carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-        """All ranks below `floor` are chosen, and `wanted` more."""
-        (floor, wanted), shift, by_lane = carry, 24 - 8 * step, lane_runs(BINS // 32)
-        count_into(histograms.at[step], (ranks - floor) >> shift, layout)
+    def narrow(carry: tuple[Any, Any, Any]) -> tuple[Any, Any, Any]:
+        """All ranks below `edge` are chosen, and `wanted` more. Each step finds another byte of it."""
+        (step, edge, wanted), by_lane = carry, lane_runs(BINS // 32)
+        shift = 24 - 8 * step
+        count_into(histograms.at[step], (ranks - edge) >> shift, layout)
         synchronise()
         before = sums_in_warp(load(histograms.at[step], by_lane), by_lane)
-        last = jnp.where(before < wanted, before * BINS + iota((BINS,), 0, by_lane), 0).max()
-        return floor + ((last & (BINS - 1)) << shift), wanted - lax.div(last, BINS)
+        last = jnp.where(before <= wanted, before * BINS + iota((BINS,), 0, by_lane), 0).max()
+        return step + 1, edge + ((last & (BINS - 1)) << shift), wanted - lax.div(last, BINS)
 
-    edge, ties = lax.fori_loop(0, len(histograms), narrow, (jnp.int32(0), jnp.int32(len(found))))
-    # One sum counts both the better values, in its lower half, and those that tie at the edge.
-    before, _ = sums_before(jnp.where(ranks < edge, 1, jnp.where(ranks == edge, 1 << 16, 0 * ranks)), layout, totals)
-    better, tied = before & 0xFFFF, before >> 16
-    is_chosen = (ranks < edge) | ((ranks == edge) & (tied < ties))
-    scatter(found, jnp.where(is_chosen, better + jnp.minimum(tied, ties), -1), ids, layout)
-    synchronise()
+    def count_before(counts: jax.Array) -> jax.Array:
+        return sums_before(counts.astype(jnp.int32), layout, totals)[0]
+
+    start = jnp.int32(0), jnp.int32(0), jnp.int32(len(ranks))
+    _, edge, ties = lax.while_loop(lambda carry: (carry[0] < len(histograms)) & (carry[2] > 0), narrow, start)
+    # Of those that tie at the edge, the first few move below it.
+    ranks = lax.cond(ties > 0, lambda: jnp.where(count_before(ranks == edge) < ties, ranks - 1, ranks), lambda: ranks)
+    unchosen = (edge - 1 - ranks) >> 31  # -1 or 0, since a thread has too few predicates for its ranks
+    return count_before(1 + unchosen) | unchosen
 
 
 def _select_children(width: int, line: Ref, start: Any, is_top: Any, length: jax.Array, shared: Any) -> None:
-    """Each parent has `width`. At the top they are the level's first values."""
-    count = len(shared[0])
-    layout, shape = thread_rows(count // THREADS, width), (count, width)
-    parents = jnp.where(is_top, iota((count,), 0, layout.reduce(1)), load(shared[0], layout.reduce(1)))
-    values = gather(line, lax.div(start, width) + parents, layout, width)
-    _select(values, spread(parents, shape, 0, layout) * width + iota(shape, 1, layout), length, layout, shared)
+    """Replaces the chosen by the best of their children, `width` each, or at the top by the best of a level."""
+    found, *scratch = shared
+    layout, shape = thread_rows(len(found) // THREADS, width), (len(found), width)
+    parents = jnp.where(is_top, iota(found.shape, 0, layout.reduce(1)), load(found, layout.reduce(1)))
+    bits = lax.bitcast_convert_type(gather(line, lax.div(start, width) + parents, layout, width), jnp.int32)
+    child, first = iota(shape, 1, layout), spread(parents * width, shape, 0, layout)
+    # No score is negative, so their bits sort as they do. A rank is least for the best.
+    ranks = jnp.where(child < length - first, (bits & WORST) ^ WORST, WORST)
+    scatter(found, _select(ranks, layout, *scratch), first + child, layout)
+    synchronise()
 
 
 def best_groups(runs: jax.Array, scores: jax.Array, chosen: Ref, groups: int, group_size: int) -> None:

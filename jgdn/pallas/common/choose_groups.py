@@ -24,6 +24,7 @@ from jgdn.pallas.rows import DecodeRows, PrefillRows, Runs
 
 SCORE_BYTES = 2**28  # that are kept at a time
 KEYS = TILE  # that a block scores in a step
+LEAST_SPLITS = 6
 
 
 class Scorer(NamedTuple):
@@ -45,7 +46,7 @@ def _hold_in_registers(queries: Ref, heads: int, run: Runs) -> Callable[[jax.Arr
     return lambda keys: [direct.times_transposed(keys, q) for q in own]
 
 
-IN_REGISTERS = Scorer(direct.TOKENS, 1024, _hold_in_registers)
+IN_REGISTERS = Scorer(direct.TOKENS, 396, _hold_in_registers)
 
 
 def choose_groups_needs(queries: jax.Array, pages: IndexedPages, *_: Any, count: int) -> dict[str, bool]:
@@ -104,30 +105,33 @@ def _score(
     groups, layout = _groups(pages, tables), direct.left_layout()
     starts = level_starts(groups, count)
     out_type = jax.ShapeDtypeStruct((len(runs), scorer.tokens, starts[-1]), jnp.float32)
-    splits = max(1, min(scorer.blocks // len(runs), groups // KEYS))
+    splits = min(max(scorer.blocks // len(runs), LEAST_SPLITS), pl.cdiv(groups, KEYS))
+    stride = splits * KEYS
 
     def body(*refs: Ref) -> None:
         queries, index, layer, tables, runs, _chosen, scores, staging, *scratch = refs
         run, first = Runs.at(runs, lax.axis_index("run")), lax.axis_index("split") * KEYS
         complete, first_page = lax.div(run.position + run.length, BLOCK // in_page), layer[0] * page_count
 
-        def keys_from(start: jax.Array) -> jax.Array:
+        def lines_from(start: jax.Array) -> jax.Array:
             group = jnp.minimum(start + iota((KEYS,), 0, layout.reduce(1)), complete - 1)
             page = first_page + gather(tables.at[run.row], lax.div(group, in_page), layout.reduce(1))
-            return gather(index, page * in_page + lax.rem(group, in_page), layout)
+            return page * in_page + lax.rem(group, in_page)
 
         @pl.when((run.length > 0) & (complete > jnp.maximum(count, first)))
         def _() -> None:
-            keys, multiply = keys_from(first), scorer.hold(queries, heads, run, *scratch)
+            ahead = gather(index, lines_from(first), layout), lines_from(first + stride)
+            multiply = scorer.hold(queries, heads, run, *scratch)
 
-            def score(step: jax.Array, keys: jax.Array) -> jax.Array:
-                start = first + step * splits * KEYS
-                following = keys_from(start + splits * KEYS)
+            def score(step: jax.Array, ahead: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+                """With this step's keys, and where the next step's are."""
+                (keys, lines), start = ahead, first + step * stride
+                ahead = gather(index, lines, layout), lines_from(start + 2 * stride)
                 total = functools.reduce(lax.add, [jnp.maximum(x, 0) for x in multiply(keys)])
                 store_scores(total, scores.at[lax.axis_index("run")], start, starts, staging)
-                return following
+                return ahead
 
-            lax.fori_loop(0, lax.div(complete - first - 1, splits * KEYS) + 1, score, keys)
+            lax.fori_loop(0, lax.div(complete - first - 1, stride) + 1, score, ahead)
 
     grid = {"split": splits, "run": len(runs)}
     scratch = plgpu.SMEM((scorer.tokens, KEYS + 4), jnp.float32), *scorer.scratch(heads, width)
