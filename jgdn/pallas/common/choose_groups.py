@@ -46,7 +46,8 @@ def _hold_in_registers(queries: Ref, heads: int, run: Runs) -> Callable[[jax.Arr
     return lambda keys: [direct.times_transposed(keys, q) for q in own]
 
 
-IN_REGISTERS = Scorer(direct.TOKENS, 396, _hold_in_registers)
+# Its blocks leave room on every SM. Those of `best_groups` would otherwise crowd onto the first that is free.
+IN_REGISTERS = Scorer(direct.TOKENS, 256, _hold_in_registers)
 
 
 def choose_groups_needs(queries: jax.Array, pages: IndexedPages, *_: Any, count: int) -> dict[str, bool]:
