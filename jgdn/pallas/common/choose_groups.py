@@ -107,32 +107,38 @@ def _score(
     starts = level_starts(groups, count)
     out_type = jax.ShapeDtypeStruct((len(runs), scorer.tokens, starts[-1]), jnp.float32)
     splits = min(max(scorer.blocks // len(runs), LEAST_SPLITS), pl.cdiv(groups, KEYS))
-    stride = splits * KEYS
 
     def body(*refs: Ref) -> None:
         queries, index, layer, tables, runs, _chosen, scores, staging, *scratch = refs
-        run, first = Runs.at(runs, lax.axis_index("run")), lax.axis_index("split") * KEYS
-        complete, first_page = lax.div(run.position + run.length, BLOCK // in_page), layer[0] * page_count
+        run, first_page = Runs.at(runs, lax.axis_index("run")), layer[0] * page_count
+        complete = lax.div(run.position + run.length, BLOCK // in_page)
+        share = lax.div(complete + splits * KEYS - 1, splits * KEYS) * KEYS
+        first = lax.axis_index("split") * share
+        end = jnp.minimum(first + share, complete)
 
-        def lines_from(start: jax.Array) -> jax.Array:
-            group = jnp.minimum(start + iota((KEYS,), 0, layout.reduce(1)), complete - 1)
-            page = first_page + gather(tables.at[run.row], lax.div(group, in_page), layout.reduce(1))
-            return page * in_page + lax.rem(group, in_page)
+        def groups_from(start: jax.Array) -> jax.Array:
+            return jnp.minimum(start + iota((KEYS,), 0, layout.reduce(1)), end - 1)
+
+        def pages_from(start: jax.Array) -> jax.Array:
+            return gather(tables.at[run.row], lax.div(groups_from(start), in_page), layout.reduce(1))
+
+        def keys_from(start: jax.Array, page: jax.Array) -> jax.Array:
+            return gather(index, (first_page + page) * in_page + lax.rem(groups_from(start), in_page), layout)
 
         @pl.when((run.length > 0) & (complete > jnp.maximum(count, first)))
         def _() -> None:
-            ahead = gather(index, lines_from(first), layout), lines_from(first + stride)
+            ahead = keys_from(first, pages_from(first)), pages_from(first + KEYS)
             multiply = scorer.hold(queries, heads, run, *scratch)
 
             def score(step: jax.Array, ahead: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-                """With this step's keys, and where the next step's are."""
-                (keys, lines), start = ahead, first + step * stride
-                ahead = gather(index, lines, layout), lines_from(start + 2 * stride)
+                """With this step's keys, and the next step's pages."""
+                (keys, page), start = ahead, first + step * KEYS
+                ahead = keys_from(start + KEYS, page), pages_from(start + 2 * KEYS)
                 total = functools.reduce(lax.add, [jnp.maximum(x, 0) for x in multiply(keys)])
                 store_scores(total, scores.at[lax.axis_index("run")], start, starts, staging)
                 return ahead
 
-            lax.fori_loop(0, lax.div(complete - first - 1, stride) + 1, score, ahead)
+            lax.fori_loop(0, lax.div(end - first + KEYS - 1, KEYS), score, ahead)
 
     grid = {"split": splits, "run": len(runs)}
     scratch = plgpu.SMEM((scorer.tokens, KEYS + 4), jnp.float32), *scorer.scratch(heads, width)
