@@ -21,7 +21,7 @@ from jax import lax
 from jgdn.common.sizes import MAX_ACCEPTED
 from jgdn.pallas import portable
 from jgdn.pallas.activation import Activation
-from jgdn.pallas.common.delta_decode import delta_decode_needs
+from jgdn.pallas.common.delta_decode import FEW_ROWS, delta_decode_needs
 from jgdn.pallas.conv_prefill import convolve
 from jgdn.pallas.delta_chunk import gates
 from jgdn.pallas.delta_state import HISTORY, L2_EPSILON, DeltaState, DeltaWeights
@@ -127,14 +127,15 @@ def delta_decode_reference(
 
 
 def _example(noise: Noise, qkvz: Any, ba: Any, weights: DeltaWeights, state: DeltaState, rows: DecodeRows) -> Example:
-    """A row that folds a full list, one that adds to its list, and one that has none."""
+    """A row that folds a full list, one that adds to its list, and one that has none, unless the call has few."""
     width, room = rows.width, state.decay.shape[3] - rows.width
-    slot, position, pending, fold = jnp.array([[2, 0, 1], [70, 2, 11], [MAX_ACCEPTED, min(3, room), 0], [1, 0, 0]])
+    table = jnp.array([[2, 0, 1], [70, 2, 11], [MAX_ACCEPTED, min(3, room), 0], [1, 0, 0]])
+    slot, position, pending, fold = table[:, :FEW_ROWS] if len(rows.slot) <= FEW_ROWS else table
     tree = rows.tree and TreeRows.example(position, width)
-    rows = DecodeRows(slot, position, jnp.full(3, width, jnp.int32), pending, fold, width, tree)
+    rows = DecodeRows(slot, position, jnp.full(len(slot), width, jnp.int32), pending, fold, width, tree)
     tokens = (noise((8 * width, x.shape[1]), x.dtype) for x in (qkvz, ba))
     arguments = *tokens, weights.random(noise), state.example(noise, 3), rows
-    return Example(arguments, lambda outputs: (outputs[0][: 3 * width], outputs[1]))
+    return Example(arguments, lambda outputs: (outputs[0][: len(slot) * width], outputs[1]))
 
 
 delta_decode = Op(
@@ -146,5 +147,5 @@ delta_decode = Op(
     ),
     ROUNDED,
     _example,
-    variant=lambda qkvz, *rest: (qkvz.shape[1], rest[-1].width, rest[-1].tree is None),
+    variant=lambda qkvz, *rest: (qkvz.shape[1], rest[-1].width, rest[-1].tree is None, len(rest[-1].slot) <= FEW_ROWS),
 )

@@ -10,6 +10,7 @@ import pytest
 
 from jgdn.common.sizes import MAX_ACCEPTED
 from jgdn.model.delta import GatedDeltaNet
+from jgdn.pallas.common.delta_decode import FEW_ROWS
 from jgdn.pallas.delta_decode import delta_decode, delta_decode_reference
 from jgdn.pallas.delta_state import DeltaWeights
 from jgdn.pallas.hopper.delta_decode import delta_decode as delta_decode_kernel
@@ -195,6 +196,15 @@ def test_portable_kernel_follows_the_definition(width, script):
 def test_kernels_follow_the_definition_along_each_path_of_a_tree(width, is_portable):
     run = kernel_runner(portable(portable_kernel, eps=EPS, fp8=False)) if is_portable else kernel(True)
     play(run, (1, 2 if width < 20 else 1), jnp.bfloat16, width, through_a_tree(width), 1e-2, tree=True)
+
+
+@needs_mosaic
+@pytest.mark.parametrize(("width", "tree"), [(20, True), (7, False)])
+def test_a_team_of_warpgroups_follows_the_definition(width, tree):
+    """There are few rows. One is dead at first, and the other fills its list."""
+    script = [[None, (0, width, 0)], [(0, width, width), (2, 3, 0)], [(2, width, 2), (0, width, width - 1)]]
+    assert len(script[0]) <= FEW_ROWS
+    play(kernel(True), (1, 2 if width < 20 else 1), jnp.bfloat16, width, script, 1e-2, tree=tree)
 
 
 def arguments(heads, width, **shape):
