@@ -15,7 +15,7 @@ from jgdn.common.sizes import pages_for
 from jgdn.common.table import Bucket
 from jgdn.model.batch import ForwardBatch
 from jgdn.model.config import DELTA, ModelConfig
-from jgdn.model.delta import GatedDeltaNet
+from jgdn.model.delta import BY_HEAD, GatedDeltaNet
 from jgdn.model.mixer import CacheSizes
 from jgdn.model.numerics import Numerics, order_free_sum
 from jgdn.pallas.activation import Activation
@@ -30,19 +30,29 @@ from jgdn.pallas.recurrence import recurrence_decode, recurrence_prefill
 
 
 class RecurrentDeltaNet(GatedDeltaNet):
+    CACHE_SPECS = GatedDeltaNet.CACHE_SPECS.replace(scale=BY_HEAD)
+
     def _step(self, qkvz: jax.Array, ba: jax.Array, state: Any, batch: ForwardBatch) -> tuple[Activation, Any]:
         o, state = delta_rule(self.run, qkvz, ba, self.small, state, batch)
         return self.run(gated_heads, o, qkvz, self.small.norm, fp8=self.out.takes_fp8, **self.gating), state
 
     @staticmethod
     def empty_cache(config: ModelConfig, layers: int, sizes: CacheSizes) -> DeltaState:
-        """A kernel's block has half a head, and must not write what another reads. So a pending token's line has k and
-        the first half of w, then k and the second; and each half has its own α."""
+        """A kernel's block has half a head, and must not write what another reads. So a pending token's line has k
+        and the first half of w, then k and the second; and each half has its own α and its own scale."""
         usual = GatedDeltaNet.empty_cache(config, layers, sizes)
         line = HALVES * config.linear_key_head_dim + config.linear_value_head_dim
-        return usual.replace(
-            update=jnp.zeros((*usual.decay.shape, line), sizes.dtype), decay=jnp.repeat(usual.decay, HALVES, axis=2)
-        )
+        update, decay = jnp.zeros((*usual.decay.shape, line), sizes.dtype), jnp.repeat(usual.decay, HALVES, axis=2)
+        return usual.replace(update=update, decay=decay, scale=jnp.ones(decay.shape[:3], jnp.float32))
+
+    @staticmethod
+    def snapshot(cache: Any, slot: jax.Array, position: jax.Array) -> tuple[jax.Array, ...]:
+        return *GatedDeltaNet.snapshot(cache, slot, position), cache.scale[:, slot]
+
+    @staticmethod
+    def restore(cache: Any, slot: jax.Array, position: jax.Array, snapshot: tuple[jax.Array, ...]) -> Any:
+        cache = GatedDeltaNet.restore(cache, slot, position, snapshot[:-1])
+        return cache.replace(scale=cache.scale.at[:, slot].set(snapshot[-1]))
 
 
 def delta_rule(

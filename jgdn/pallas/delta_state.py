@@ -10,7 +10,8 @@ from jgdn.pallas.noise import Noise
 
 HISTORY = 3  # the inputs before a token that its convolution reads
 L2_EPSILON = 1e-6
-HALVES = 2  # under `deterministic`, each half of a head's values has its own k and α among the pending tokens
+HALVES = 2  # under `deterministic`, each half of a head's values has its own scale, and its own pending k and α
+LEAST_SCALE = 2.0**-30
 
 
 class DeltaWeights(NamedTuple):
@@ -39,6 +40,7 @@ class DeltaState(struct.PyTreeNode):
     update: Any  # [L, S, H, N, K + V]  k, then w
     decay: Any  # f32[L, S, H, N]  α
     layer: Any = None  # i32[1]  data and not a constant, so that all layers share one kernel
+    scale: Any = None  # f32[L, S, 2 H]  under `deterministic`, the state is `recurrent` times this
 
     def example(self, noise: Noise, slots: int) -> "DeltaState":
         """A small pool of this kind, in the second of two layers."""
@@ -47,6 +49,7 @@ class DeltaState(struct.PyTreeNode):
             return noise((2, slots, *x.shape[2:]), x.dtype, size)
 
         decay = 0.9 + make(self.decay, 0.05)
+        scale = None if self.scale is None else 0.5 + make(self.scale, 0.2)
         return DeltaState(
-            make(self.window, 1), make(self.recurrent, 0.1), make(self.update, 0.2), decay, jnp.ones(1, int)
+            make(self.window, 1), make(self.recurrent, 0.1), make(self.update, 0.2), decay, jnp.ones(1, int), scale
         )

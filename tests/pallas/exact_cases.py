@@ -71,11 +71,11 @@ class AttentionCase:
 class DeltaCase:
     """`layer` is `deterministic.delta_rule` without its first argument."""
 
-    def __init__(self, layer, width, key_heads=1, heads=1, tokens=128):
+    def __init__(self, layer, width, key_heads=1, heads=1, tokens=128, log_rate=-4):
         self.config = c = replace(SHAPES["0.8B"], linear_num_key_heads=key_heads, linear_num_value_heads=heads)
         self.layer, self.width = layer, width
         self.inputs = normal(tokens, c.conv_channels + heads * 128), normal(tokens, 2 * heads)
-        small = normal(4, c.conv_channels, dtype=np.float32), np.linspace(-4, 0, heads, dtype=np.float32)
+        small = normal(4, c.conv_channels, dtype=np.float32), np.linspace(log_rate, 0, heads, dtype=np.float32)
         self.weights = DeltaWeights(*small, normal(heads, dtype=np.float32), np.ones(128, np.float32))
         empty = RecurrentDeltaNet.empty_cache(c, 2, CacheSizes(1, 1, width, jnp.bfloat16))
         self.empty = jax.tree.map(lambda x: jnp.full_like(x, jnp.nan), empty).replace(layer=SECOND)

@@ -67,6 +67,7 @@ def calls():
     x, patches = array((8, 5120), jnp.bfloat16), array((8192, 16, 72), jnp.bfloat16)
     qkvz, ba, weights, state = delta_shapes(16, 48, 8, 8)
     halves = state.replace(update=array((2, 9, 48, 16, 384), jnp.bfloat16), decay=array((2, 9, 96, 16), jnp.float32))
+    halves = halves.replace(scale=array((2, 9, 96), jnp.float32))
     table, (qkv, o) = array((1,), jnp.int32), (x.update(shape=(64, n)) for n in (10_240, 6144))
     rows, ba = DecodeRows(*[table] * 5, 8, TreeRows(table, array((1, 8), jnp.int32))), ba.update(shape=(64, 96))
     updates = Updates(x, array((1024, 128), jnp.bfloat16), (512, 512), array((32, 128), jnp.bfloat16))

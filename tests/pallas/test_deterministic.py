@@ -89,17 +89,21 @@ def test_experts_take_one_route(hopper):
     assert relative_error(many.astype(np.float32).sum(0), want) < 1e-2
 
 
-@pytest.mark.parametrize(("hopper", "is_tree"), [(True, True), (False, False)], ids=["hopper tree", "portable chain"])
-def test_the_delta_rule_gives_drafts_the_bits_of_a_prompt(hopper, is_tree):
+@pytest.mark.parametrize(("hopper", "is_tree", "log_rate"), [(True, True, -4), (False, False, -4), (True, True, 2)])
+def test_the_delta_rule_gives_drafts_the_bits_of_a_prompt(hopper, is_tree, log_rate):
+    """At the highest rate of decay, the state's scale starts again every few tokens."""
+
     def run(op, *arguments):
         return TWINS.get(op.name, op).candidates[not hopper].run(*arguments)
 
     layer = partial(delta_rule, run)
-    case = DeltaCase(kernel_runner(layer if hopper else portable(layer)), width=9)
+    case = DeltaCase(kernel_runner(layer if hopper else portable(layer)), width=9, log_rate=log_rate)
     (want, whole), (got, state) = case.as_prompt(0, 70), case.in_steps(is_tree)
     np.testing.assert_array_equal(got, want)
     np.testing.assert_array_equal(state.recurrent[1], whole.recurrent[1])
-    reference = DeltaCase(jax.jit(partial(delta_rule, lambda op, *arguments: op.reference(*arguments))), width=9)
+    np.testing.assert_array_equal(state.scale[1], whole.scale[1])
+    by_references = jax.jit(partial(delta_rule, lambda op, *arguments: op.reference(*arguments)))
+    reference = DeltaCase(by_references, width=9, log_rate=log_rate)
     assert relative_error(want, reference.as_prompt(0, 70)[0]) < 1e-2
 
 
@@ -108,6 +112,8 @@ def test_the_delta_rules_kernels_pass_the_start_up_check():
     qkv, rows = qkvz.update(shape=(8, 512)), drafts(0, 5, is_tree=True)[0]
     assert start_up_error(conv_decode, qkvz, weights.conv, state, rows) < 4e-3
     assert start_up_error(recurrence_decode, qkv, ba, weights, state, rows) < 4e-3
+    many = jax.tree.map(partial(np.repeat, repeats=2, axis=0), rows)  # whose states come by TMA
+    assert start_up_error(recurrence_decode, qkv, ba, weights, state, many) < 4e-3
     assert start_up_error(recurrence_prefill, qkv, ba, weights, state, None, qkv.update(shape=(8, 256))) < 4e-3
 
 

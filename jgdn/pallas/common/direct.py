@@ -18,7 +18,7 @@ from jgdn.pallas.common.mosaic import arith, inline, ir, llvm, mgpu, plgpu
 from jgdn.pallas.common.registers import TILE, WARPS
 
 DEPTH, TOKENS = 32, 8  # the inner dimension, and the rows of a right operand, are multiples of these
-_MMA = "mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {$0,$1,$2,$3}, {$4,$5,$6,$7}, {$8,$9}, {$10,$11,$12,$13};"
+MMA = "mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {$0,$1,$2,$3}, {$4,$5,$6,$7}, {$8,$9}, {$10,$11,$12,$13};"
 
 
 def left_layout(dimensions: int = 2) -> Any:
@@ -94,7 +94,7 @@ def _multiply(meaning: Any, layouts: tuple[Any, Any], rows: int, a: jax.Array, b
                 upper, lower, other = map(pairs, (*left[m, k], right[n, k]))
                 for i in (0, 2):
                     operands = upper[i], lower[i], upper[i + 1], lower[i + 1], other[i], other[i + 1], *turns.pop(0)
-                    turns.append(mgpu.utils.inline_ptx(_MMA, *operands, result_types=[number] * 4, convergent=True))
+                    turns.append(mgpu.utils.inline_ptx(MMA, *operands, result_types=[number] * 4, convergent=True))
             sums = [functools.reduce(arith.addf, each) for each in zip(*turns, strict=True)]
             for half in range(2):
                 vector = llvm.mlir_undef(ir.VectorType.get((2,), number))
