@@ -43,6 +43,8 @@ HEAD = 128  # K and V; also the threads of a block
 HALF = 64  # the rows of M that a warpgroup has at a time: with so few, three blocks share an SM
 AHEAD = H100.processors // 2  # a block asks the L2 cache for the state of the block this much later
 FEW_ROWS = 2  # so many leave SMs idle, and a block's latency is the kernel's time
+# In shared memory, these are the last lines of `pair_dots`, since every array there takes a multiple of 1 KiB.
+VECTORS = "log_alpha", "beta", "log_decay", "decay", "norms", "kept"
 
 
 def delta_decode_needs(
@@ -130,6 +132,11 @@ class Head:
             earlier = [[self.tree[TILE + tap * width + i] for i in range(width)] for tap in range(HISTORY)]
         yield
 
+        @pl.when(part == "v" or member == 0)  # a branch, which keeps all of the phase's loads ahead of any use
+        def _() -> None:
+            for i, place in enumerate(places[HISTORY:]):
+                self.state.window[place, span] = take(new, i)
+
         x = f32(lax.concatenate([*old, new], 0))
         inputs = [take(x, i, width) for i in range(HISTORY + 1)]
         if self.tree is not None:  # gathered through shared memory, where a thread reads only what it wrote
@@ -150,11 +157,6 @@ class Head:
         if part == "k":
             self.state.update[self.head, pl.ds(self.first_line, width), :HEAD] = y
 
-        @pl.when(part == "v" or member == 0)
-        def _() -> None:
-            for i, place in enumerate(places[HISTORY:]):
-                self.state.window[place, span] = take(new, i)
-
     def stage_pending(self) -> Task:
         """Puts the accepted tokens in shared memory, each w decayed to the present, and the state's decay."""
         (_, old_k, old_w), layout = self.operands, _pending_layout()
@@ -172,27 +174,31 @@ class Head:
         old_w[...] = jnp.where(accepted, spread(since, w.shape, 0, layout) * f32(w), 0).astype(w.dtype)
         self.smem.kept[0] = kept
 
+    def paths(self, layout: Any) -> jax.Array:
+        """i32[TILE]: for each line of k and q, its node and that one's ancestors, as bits."""
+        if self.tree is None:
+            return (2 << lax.rem(iota((TILE,), 0, layout), self.padded)) - 1
+        return load(self.tree.at[:TILE], layout)
+
     def stage_gates(self) -> Task:
-        """With a token in each lane: log α and β, and then each node's path and the decay along it."""
+        """With a token in each lane: log α and β, and then the decay along each node's path."""
         smem, head, heads, lanes = self.smem, self.head, self.state.recurrent.shape[0], lane_layout(TILE)
         tokens = pl.ds(self.first_gate, self.padded)
         b, a = (load(self.ba.at[tokens, i + head], lane_layout(self.padded)) for i in (0, heads))
         A_log, dt_bias = self.weights.A_log[head], self.weights.dt_bias[head]
-        if self.tree is None:
-            paths = (2 << lax.rem(iota((TILE,), 0, lanes), self.padded)) - 1
-        else:
-            paths = load(self.tree.at[:TILE], lanes)
+        paths = self.paths(lanes)
         yield
 
         a = f32(a) + dt_bias
         softplus = lax.max(a, 0.0) + lax.log(1 + lax.exp(-lax.abs(a)))
-        smem.gates[0], smem.gates[1] = -lax.exp(A_log) * softplus, 1 / (1 + lax.exp(-f32(b)))
+        smem.log_alpha[: self.padded] = -lax.exp(A_log) * softplus
+        smem.beta[: self.padded] = 1 / (1 + lax.exp(-f32(b)))
         mma.synchronise()
-        logs = [smem.gates[0, self.start - self.first_gate + i] for i in range(self.width)]
+        logs = [smem.log_alpha[self.start - self.first_gate + i] for i in range(self.width)]
         total = 0 * f32(paths)
         for i, log in enumerate(logs):
             total = jnp.where(paths & (1 << i) != 0, total + log, total)
-        smem.paths[...], smem.log_decay[...], smem.decay[...] = paths, total, lax.exp(total)
+        smem.log_decay[...], smem.decay[...] = total, lax.exp(total)
         yield
 
         for i, log in enumerate(logs):
@@ -201,13 +207,14 @@ class Head:
     def relate(self) -> None:
         """The norms of k and q, and each k's dot products with those of the nodes below it, decayed along the path."""
         smem, layout, padded = self.smem, plgpu.Layout.WGMMA, self.padded
+        paths = per_row(self.paths(layout.reduce(1)), padded)
         dots, shape = self.times_kq(smem.operands.at[:TILE]), (TILE, padded)
         squares = jnp.where(iota(dots.shape, 0, layout) == iota(dots.shape, 1, layout), dots, 0).sum(axis=1)
-        paths, below = (per_row(load(x, layout.reduce(1)), padded) for x in (smem.paths, smem.log_decay))
+        below = per_row(load(smem.log_decay, layout.reduce(1)), padded)
         since = lax.exp(below - spread(load(smem.log_decay.at[:padded], layout.reduce(0)), shape, 1, layout))
         since = jnp.where(paths & (1 << iota(shape, 1, layout)) != 0, since, 0)
         smem.norms[...] = lax.rsqrt(squares + L2_EPSILON)
-        store_transposed(smem.pair_dots.at[:, :TILE], since * mma.columns(dots, 0, padded))
+        store_transposed(smem.pair_dots.at[:padded, :TILE], since * mma.columns(dots, 0, padded))
 
     def recur(self) -> Task:
         """Leaves the new tokens' outputs in shared memory, and their w pending."""
@@ -221,7 +228,7 @@ class Head:
         recalled = load(smem.recalled.at[:, : 2 * padded].T, layout) * by_token(smem.decay)  # M k, then M q
         outputs, updates = [], []
         for i in range(width):
-            beta = smem.gates[1, self.start - self.first_gate + i]
+            beta = smem.beta[self.start - self.first_gate + i]
             k_norm, q_norm = smem.norms[i], smem.norms[padded + i]
             updates.append((k_norm * beta * (f32(take(v, i)) - k_norm * take(recalled, i))).astype(v.dtype))
             recalled += by_token(smem.pair_dots.at[i]) * lax.concatenate([f32(updates[-1])] * (2 * padded), 0)
@@ -236,7 +243,7 @@ class Head:
         z = load(self.qkvz.at[own, pl.ds(self.state.window.shape[1] + span.start, HEAD)], layout)
         gain = load(self.weights.norm, layout.reduce(0))
         yield
-        yield  # nothing to put in shared memory
+        yield  # nothing to do before the barrier
         tokens, x, z = pl.ds(self.start + own.start, own.size), f32(load(self.smem.values.at[own], layout)), f32(z)
         size = spread(lax.rsqrt((x * x).sum(axis=1) * (1 / HEAD) + eps), x.shape, 0, layout)
         x *= times_gate(size * spread(gain, x.shape, 1, layout), z, self.gate)
@@ -333,6 +340,7 @@ def delta_decode(
             tokens = qkvz.at[pl.ds(row * width, width)], ba, row * width
             own = DeltaState(*(x.at[layer, slot] for x in (pool.window, pool.recurrent, pool.update, pool.decay)))
             tree = None if trees is None else trees.at[row]
+            smem.update({name: smem["pair_dots"].at[padded + i, :TILE] for i, name in enumerate(VECTORS)})
             team = Team(warpgroups, smem.pop("met", None))
             block = kind(
                 *tokens, weights, own, SimpleNamespace(**smem), head, later >= 2 * AHEAD, *scalars, gate, tree, team
@@ -351,13 +359,7 @@ def delta_decode(
             **kind.scratch(warpgroups),
             **({"met": plgpu.Barrier(num_arrivals=warpgroups)} if warpgroups > 1 else {}),
             "operands": swizzled((max(2 * padded + 2 * MAX_ACCEPTED, TILE), HEAD), qkvz.dtype, 32),
-            "gates": floats(2, padded),
-            "kept": floats(1),
-            "paths": plgpu.SMEM((TILE,), jnp.int32),
-            "log_decay": floats(TILE),
-            "decay": floats(TILE),
-            "norms": floats(TILE),
-            "pair_dots": floats(padded, TILE + 4),  # this and the next are padded against bank conflicts
+            "pair_dots": floats(padded + len(VECTORS), TILE + 4),  # this and the next are padded against bank conflicts
             "recalled": floats(HEAD, 2 * padded + 2),
             "values": plgpu.SMEM((width, HEAD), qkvz.dtype),  # v, and then the outputs
             **({} if trees is None else {"inputs": floats(min(warpgroups, 3), HISTORY + width, HEAD)}),

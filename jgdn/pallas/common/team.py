@@ -9,8 +9,8 @@ from jax import lax
 from jgdn.pallas.common.mma import synchronise
 from jgdn.pallas.common.mosaic import pl, plgpu
 
-# Work in three parts, with a `yield` between them: its loads from global memory, its stores to shared memory, and what
-# comes after the barrier. The compiler lets no load pass a store, so all of a phase's loads are asked for first.
+# Work in three parts, with a `yield` between them: its loads from global memory, what comes before the barrier, and
+# what comes after it. The compiler lets no load pass a store, so all of a phase's loads are asked for first.
 Task = Iterator[None]
 
 
