@@ -197,10 +197,15 @@ class _Pending(NamedTuple):
         return cls(k, w, plgpu.SMEM((MAX_ACCEPTED,), jnp.float32))
 
     @staticmethod
-    def fetch(listed: Any, decay: Any) -> tuple[Array, ...]:
-        k, w = listed.at[:MAX_ACCEPTED, :HEAD], listed.at[:MAX_ACCEPTED, HEAD:]
+    def fetch(listed: Any, decay: Any, count: Array) -> tuple[Array, ...]:
+        """Of a short list it reads the first lines twice, which spares the memory."""
+        runs = [pl.ds(lax.select(start < count, start, 0), 8) for start in range(0, MAX_ACCEPTED, 8)]
+
+        def columns(span: Any) -> Array:
+            return lax.concatenate([load(listed.at[run, span], _lines_layout(span.size)) for run in runs], 0)
+
         decays = load(decay.at[:MAX_ACCEPTED], lane_layout(MAX_ACCEPTED))
-        return load(k, _lines_layout(HEAD)), load(w, _lines_layout(HALF)), decays
+        return columns(pl.ds(0, HEAD)), columns(pl.ds(HEAD, HALF)), decays
 
     def replay(self, state: _Share, count: Array) -> _Share:
         def add(line: Array, state: _Share) -> _Share:
@@ -285,7 +290,7 @@ def recurrence_decode(
             decay, stored = pool.decay.at[layer, slot, share], _rows_of(pool, layer, slot, share)
             # Every load is asked for before the first store, which the compiler would not let it pass.
             fetched, gates = new.fetch(qkv, ba, first, share), (weights.A_log[head], weights.dt_bias[head])
-            waiting, scale = old.fetch(listed, decay), pool.scale[layer, slot, share]
+            waiting, scale = old.fetch(listed, decay, pending), pool.scale[layer, slot, share]
             if by_tma:
                 plgpu.copy_gmem_to_smem(stored, *staging)
             else:
