@@ -154,8 +154,9 @@ def prefill_seconds(engine: Any, job: Job, length: int) -> float:
 def report(engine: Any, job: Job) -> dict[str, Any]:
     decode = [step_seconds(engine, job, *load) for load in job.loads]
     prefill = [prefill_seconds(engine, job, length) for length in job.prefill]
-    batch_seconds(engine, job, [n // 8 + 1 for n in job.batch], job.max_tokens // 16 + 1)  # a warm-up
-    return {"decode": decode, "prefill": prefill, "batch": batch_seconds(engine, job, job.batch, job.max_tokens)}
+    # vLLM compiles some kernels at their first use, so the first run is a warm-up.
+    batch = min(batch_seconds(engine, job, job.batch, job.max_tokens) for _ in range(2))
+    return {"decode": decode, "prefill": prefill, "batch": batch}
 
 
 if __name__ == "__main__":
