@@ -58,7 +58,7 @@ class RandomWeights(DummyModelLoader):
                 continue
             if values.dtype == torch.float8_e4m3fn:
                 values.copy_(torch.empty_like(values, dtype=torch.bfloat16).uniform_(-largest, largest))
-                scales = named.get(f"{name}_scale_inv", named.get(f"{name}_scale"))
+                scales = next(named[key] for key in (f"{name}_scale_inv", f"{name}_scale") if key in named)
                 scales.uniform_(0.75, 1.25).mul_(_bound(name, values.shape[-1], config) / largest)
             elif name.endswith(".qweight"):  # eight levels in a word, down the inner dimension
                 values.random_(-(2**31), 2**31)

@@ -93,6 +93,7 @@ def _scale(stored: jax.Array) -> jax.Array:
 
 
 def grouped_format(w: Grouped) -> Format:
+    """Without their scales, which may be None, its weights are widened to their levels less the zero."""
     code, group, density = w.code, w.group, 16 // w.code.bits
     part = GROUP // density  # columns that one field of a run's words holds
 
@@ -100,11 +101,11 @@ def grouped_format(w: Grouped) -> Format:
         words, width, by_row, pieces = left(tile), min(group, part), left_layout().reduce(1), []
         for column in range(0, words.shape[1] * density, width):
             if column % group == 0:
-                scale = _scale(load(scales.at[column // group], by_row))
+                scale = None if scales is None else _scale(load(scales.at[column // group], by_row))
                 zero = code.zero if zeros is None else load(zeros.at[column // group], by_row).astype(jnp.int32)
             run, within = divmod(column, GROUP)
-            own = columns(words, run * part + within % part, width)
-            pieces.append(_levels(own, within // part, code, zero) * spread(scale, own.shape, 0, left_layout()))
+            levels = _levels(columns(words, run * part + within % part, width), within // part, code, zero)
+            pieces.append(levels if scale is None else levels * spread(scale, levels.shape, 0, left_layout()))
         return side_by_side(pieces)
 
     return Format(density, widened, group)

@@ -18,7 +18,8 @@ from jgdn.pallas.weights import BlockFP8, Dense, Weight
 def matmul_needs(a: Activation, w: Weight, *_: Any, parts: int = 1) -> dict[str, bool]:
     needs = activation_needs(a) | {f"whole tiles of {GROUP} weight rows": w.shape[0] % (parts * GROUP) == 0}
     if isinstance(w, Grouped):
-        return needs | {f"more than {MEMORY_BOUND} tokens for grouped weights": a.shape[0] > MEMORY_BOUND}
+        is_quicker = a.shape[0] > MEMORY_BOUND or tilings.scales_sums(w, a.shape[0])
+        return needs | {f"more than {MEMORY_BOUND} tokens for these grouped weights": is_quicker}
     return needs | {f"at most {tilings.FEW} tokens for dense weights": w.takes_fp8 or a.shape[0] <= tilings.FEW}
 
 

@@ -1,6 +1,7 @@
-"""Mixed-input GEMM: the matmuls' pipeline for grouped weights, when there are too many tokens for the portable one.
+"""Mixed-input GEMM: the matmuls' pipeline for grouped weights.
 
-Weights are dequantised to bfloat16 in registers, so the sums stay on the tensor cores to the last column.
+Weights are dequantised to bfloat16 in registers, so the sums stay on the tensor cores to the last column. With few
+tokens that arithmetic is the limit, and there are fewer sums than weights. So each group's sums are scaled instead.
 """
 
 import dataclasses
@@ -17,7 +18,8 @@ from jgdn.pallas.common import mma
 from jgdn.pallas.common.formats import grouped_format, scaled, scales_and_zeros
 from jgdn.pallas.common.groups import Ref
 from jgdn.pallas.common.mosaic import pl, plgpu
-from jgdn.pallas.common.registers import swizzled
+from jgdn.pallas.common.registers import f32, load, per_row, swizzled
+from jgdn.pallas.common.rounding import fma
 from jgdn.pallas.hopper.pipeline import ROWS, SWIZZLE, Operands, Pipeline, Place, Tiling
 
 
@@ -53,19 +55,56 @@ class MixedInputPipeline(Pipeline):
                 plgpu.copy_gmem_to_smem(line.at[groups, rows], ring.at[stage, part], full)
 
     def total(self, at: Place, turn: Any, done: Any, warpgroup: Any, release: Callable[[Any, Any], None]) -> Any:
-        t, ring, w, steps = self.tiling, self.ring, self.source.w, self.steps(at)[1]
-        pieces = [(part, warpgroup * (t.rows // t.warpgroups) + row) for part, row in self.pieces()]
+        add_up = super().total if self.tiling.scales_sums else self._total_on_tensor_cores
+        totals, factor = add_up(at, turn, done, warpgroup, release), self.source.w.factor
+        if factor is None:
+            return totals
+        starts = [part * self.part_rows + at.row + row for part, row in self._own_pieces(warpgroup)]
+        return [scaled(y, factor.at[0, pl.ds(start, ROWS)]) for y, start in zip(totals, starts, strict=True)]
+
+    def multiply(self, totals: list[jax.Array], stage: Any, step: Any, turn: Any, warpgroup: Any) -> list[jax.Array]:
+        """One step of a tiling that `scales_sums`."""
+        ring, pieces, groups = self.ring, self._own_pieces(warpgroup), range(self.tiling.depth)
+        work = list(itertools.product(range(len(pieces)), groups))
+
+        def add_matmuls(*accs: Ref) -> list[jax.Array]:
+            sums, lines = list(totals), [self._lines(stage, *piece) for piece in pieces]
+            for (piece, group), acc in zip(work, accs, strict=True):
+                if group == 0:
+                    levels = self._widened(stage, *pieces[piece], None, *lines[piece][1:])
+                x = ring.x.at[stage, :, pl.ds(group * GROUP, GROUP)]
+                plgpu.wgmma(acc, mma.as_result(mma.columns(levels, group * GROUP, GROUP)), x.transpose((1, 0)))
+            for i, (piece, group) in enumerate(work):
+                scale = f32(load(lines[piece][0].at[group], plgpu.Layout.WGMMA.reduce(1)))
+                result = plgpu.wgmma_accumulator_load(accs[i], wait_n=len(work) - 1 - i)
+                sums[piece] = fma(result, per_row(scale, result.shape[1]), sums[piece], plgpu.Layout.WGMMA)
+            return sums
+
+        return pl.run_scoped(add_matmuls, *[plgpu.ACC(totals[0].shape)] * len(work))
+
+    def _own_pieces(self, warpgroup: Any) -> list[tuple[int, Any]]:
+        return [(part, warpgroup * (self.tiling.rows // self.tiling.warpgroups) + row) for part, row in self.pieces()]
+
+    def _lines(self, stage: Any, part: int, row: Any) -> list[Ref]:
+        return [line.at[stage, part, :, pl.ds(row, ROWS)] for line in self.ring.w_scale]
+
+    def _widened(self, stage: Any, part: int, row: Any, *lines: Ref) -> jax.Array:
+        return grouped_format(self.source.w).widen(self.ring.w.at[stage, part, pl.ds(row, ROWS)], *lines)
+
+    def _total_on_tensor_cores(
+        self, at: Place, turn: Any, done: Any, warpgroup: Any, release: Callable[[Any, Any], None]
+    ) -> list[jax.Array]:
+        t, ring, steps, pieces = self.tiling, self.ring, self.steps(at)[1], self._own_pieces(warpgroup)
         work = list(itertools.product(range(self.together), range(len(pieces))))
 
         def stage_of(i: Any) -> jax.Array:
             return lax.rem(jnp.int32(done + i), t.stages)
 
         def issue(i: jax.Array, total: Ref, piece: int) -> None:
-            stage, (part, row) = stage_of(i), pieces[piece]
+            stage = stage_of(i)
             if piece == 0:
                 plgpu.barrier_wait(self.full.at[stage])
-            lines = (line.at[stage, part, :, pl.ds(row, ROWS)] for line in ring.w_scale)
-            weights = grouped_format(w).widen(ring.w.at[stage, part, pl.ds(row, ROWS)], *lines)
+            weights = self._widened(stage, *pieces[piece], *self._lines(stage, *pieces[piece]))
             plgpu.wgmma(total, mma.as_result(weights), ring.x.at[stage].transpose((1, 0)))
             plgpu.wgmma_wait(len(work) - 1)
             if piece == 0:
@@ -81,8 +120,4 @@ class MixedInputPipeline(Pipeline):
             release(steps - 1, stage_of(steps - 1))
             return results
 
-        totals = pl.run_scoped(add_up, *[plgpu.ACC((ROWS, t.tokens))] * len(pieces))
-        if w.factor is None:
-            return totals
-        starts = [part * self.part_rows + at.row + row for part, row in pieces]
-        return [scaled(y, w.factor.at[0, pl.ds(start, ROWS)]) for y, start in zip(totals, starts, strict=True)]
+        return pl.run_scoped(add_up, *[plgpu.ACC((ROWS, t.tokens))] * len(pieces))

@@ -40,6 +40,7 @@ class Tiling:
     whole: int = 0  # so many leading tiles of rows are not split
     computed_weights: bool = False  # the same program makes or chooses them, so they are awaited too
     halves: bool = False  # an expert's tile that is at most half full is multiplied at half its size; not if gated
+    scales_sums: bool = False  # grouped weights are multiplied as levels, and each group's sums are scaled
 
     @property
     def warpgroups(self) -> int:

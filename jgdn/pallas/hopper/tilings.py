@@ -23,6 +23,8 @@ from jgdn.pallas.hopper.pipeline import ROWS, SWIZZLE, Operands, Tiling, block_c
 KIB = 1024
 FEW = 72  # up to this many tokens, a block of one warpgroup keeps up with memory
 STREAMED = 2 * FEW  # and in FP8 two such blocks, which read the same weights, still do if each has its own SM
+FEW_SUMS = 56  # up to this many tokens, grouped weights may be multiplied without their scales
+LARGE_MATRIX = 30e6  # weights. With fewer, few tokens would leave most SMs without a persistent block
 SIDE_BLOCKS = 4  # with fewer, a side matmul would end after the main one
 MOST_FACTOR_SPLITS = 6  # every block of the expand reads them all
 EXPERT_TILES = {8: 3, 16: 6, 32: 16, 64: 36, 80: 72}  # tokens of a tile: the highest mean load that it serves
@@ -36,7 +38,7 @@ def _even_tile(tokens: int, most: int) -> int:
 
 
 def _groups(source: Operands) -> int:
-    return source.w.shape[1] * source.w.dtype.itemsize // SWIZZLE
+    return source.w.shape[1] // (GROUP if isinstance(source.w, Grouped) else SWIZZLE // source.w.dtype.itemsize)
 
 
 def _stages_in(room: int, tiling: Tiling, parts: int) -> int:
@@ -68,7 +70,7 @@ def _cost(tiling: Tiling, source: Operands, parts: int) -> float:
 
 def _with_split_end(tiling: Tiling, source: Operands) -> Tiling:
     """For a gated matmul whose last wave would leave most SMs idle: its tiles are split among them."""
-    across, down = -(-len(source.x) // tiling.tokens), len(source.w) // (2 * GROUP)
+    across, down = -(-len(source.x) // tiling.tokens), source.w.shape[0] // (2 * GROUP)
     whole = across * down // PROCESSORS * PROCESSORS // across
     split = min(PROCESSORS // ((down - whole) * across), _groups(source) // 5, 8) if 0 < whole < down else 1
     return replace(tiling, whole=whole, split=split) if split > 1 else tiling
@@ -143,6 +145,8 @@ def for_gate_apart(source: Operands) -> Tiling | None:
     """Where gated tiles just outnumber the SMs, a plain matmul in smaller tiles ends sooner."""
     if isinstance(source.w, Grouped):
         apart, gated = _for_grouped(source, most_split=4), _for_grouped(source, parts=2)
+        if gated.whole:
+            return None
         gate = 3000 + len(source.x) * source.w.shape[0] / 700
         return apart if _grouped_cost(apart, source) + gate < _grouped_cost(gated, source, parts=2) else None
     tokens, left_over = len(source.x), len(source.w) // (2 * GROUP) - PROCESSORS
@@ -250,6 +254,11 @@ def _grouped_cost(tiling: Tiling, source: Operands, parts: int = 1) -> float:
     return waves * (step * depth / GROUP / tiling.split + 2000) + (tiling.split - 1) * tokens * rows / 1000
 
 
+def scales_sums(w: Grouped, tokens: int) -> bool:
+    """Whether it is quicker to scale each group's sums than its weights."""
+    return tokens <= FEW_SUMS and w.group == GROUP and w.scales.dtype.itemsize > 1 and math.prod(w.shape) > LARGE_MATRIX
+
+
 def _for_grouped(source: Operands, parts: int = 1, most_split: int = 1) -> Tiling:
     tokens, (rows, depth) = len(source.x), source.w.shape
     options = [
@@ -260,7 +269,12 @@ def _for_grouped(source: Operands, parts: int = 1, most_split: int = 1) -> Tilin
         for split in range(1, max(1, min(most_split, depth // (8 * GROUP))) + 1)
     ]
     best = min(options, key=lambda tiling: _grouped_cost(tiling, source, parts))
+    if scales_sums(source.w, tokens):  # two matmuls in a step, so that one is scaled while the other is multiplied
+        best = replace(
+            best, scales_sums=True, depth=2 if parts * best.rows == GROUP and depth % (2 * GROUP) == 0 else 1
+        )
+        best = _with_split_end(best, source) if parts == 2 else best
     row_bytes = sum(x.size * x.dtype.itemsize for x in (source.w.q, *scales_and_zeros(source.w))) / rows * GROUP / depth
-    stages = (224 * KIB - best.tokens * 2 * GROUP) // int(parts * best.rows * row_bytes + best.tokens * 2 * GROUP)
-    blocks = min(PROCESSORS, tile_count(best, tokens, rows // parts))
-    return replace(best, stages=min(stages, depth // GROUP // best.split, 8), blocks=blocks)
+    stage = best.depth * int(parts * best.rows * row_bytes + best.tokens * 2 * GROUP)
+    stages = min((224 * KIB - best.tokens * 2 * GROUP) // stage, depth // GROUP // best.depth // best.split, 8)
+    return replace(best, stages=stages, blocks=min(PROCESSORS, tile_count(best, tokens, rows // parts)))
