@@ -35,9 +35,8 @@ class Places(struct.PyTreeNode):
     before: jax.Array  # the tokens of its row that precede it in the buffer
     after: jax.Array  # and that follow it
     snapshot: jax.Array  # the slot that receives the state after its block, or -1
-    only_decodes: bool = struct.field(
-        pytree_node=False, default=False
-    )  # then no row overwrites what it reads in a ring
+    # Without a prefill, no row overwrites what it reads in a ring.
+    only_decodes: bool = struct.field(pytree_node=False, default=False)
 
     @classmethod
     def of(

@@ -73,6 +73,11 @@ def test_the_engine_is_as_close_to_float32_as_transformers_at_its_precision(make
     assert max(regrets) < allowed / 4
 
 
+def test_deterministic_is_as_close(make_reference, monkeypatch):
+    monkeypatch.setitem(OPTIONS, "deterministic", True)
+    test_the_engine_is_as_close_to_float32_as_transformers_at_its_precision(make_reference, "27B", False, "pallas")
+
+
 def test_a_step_of_8192_tokens_reads_a_prompt_as_small_steps_do(gpu, monkeypatch):
     """At this size XLA would pass the kernels slices of the table that are not aligned."""
     shorten(monkeypatch, "35B-A3B")

@@ -197,10 +197,8 @@ def _up(partials: jax.Array, normed: jax.Array, up: jax.Array, terms: Any, fp8: 
     """
     (_, tokens, rank), width = partials.shape, len(up) // STREAMS
     grid = {"tokens": min(tokens // TOKENS, 4), "columns": width // COLUMNS}
-    layout, is_one_tile = (
-        token_layout(COLUMNS),
-        tokens <= 4 * TOKENS,
-    )  # for each block. With more they would read too many partials
+    layout = token_layout(COLUMNS)
+    is_one_tile = tokens <= 4 * TOKENS  # for each block. With more they would read too many partials
 
     def body(low: Ref, normed: Ref, up: Ref, terms: Ref, out: Any, staged: Ref, gates: Ref) -> None:
         block, (x, inject) = lax.axis_index("columns"), out

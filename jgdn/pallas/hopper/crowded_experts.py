@@ -113,9 +113,8 @@ class _Block:
     def gather_tile(self, turn: jax.Array, at: Place) -> None:
         tokens = load(self.source.origin.at[pl.ds(at.start * TOKEN_RUN, TOKENS)], rows_layout())
         is_own = iota((TOKENS,), 0, rows_layout()) < at.runs * TOKEN_RUN
-        tokens = jnp.where(
-            is_own & (tokens < self.source.x.values.shape[0]), tokens, -1
-        )  # a run's spare rows hold anything
+        is_token = tokens < self.source.x.values.shape[0]  # a run's spare rows hold anything
+        tokens = jnp.where(is_own & is_token, tokens, -1)
 
         @pl.loop(0, self.steps)
         def _(step: jax.Array) -> None:
@@ -209,9 +208,8 @@ def _write(x: jax.Array, staging: Ref, target: Ref, runs: jax.Array) -> None:
 
 def _write_gated(out: Tokens, staging: Ref, scales: Ref, totals: Any, rows: Any, runs: Any, column: Any) -> None:
     gate, up = totals
-    hidden = f32(
-        (gate * sigmoid(gate) * up).astype(jnp.bfloat16)
-    )  # as in `gated_matmul`, so that the bits are the same
+    # Rounded as in `gated_matmul`, so that the bits are the same.
+    hidden = f32((gate * sigmoid(gate) * up).astype(jnp.bfloat16))
     rounded, scale = round_rows(hidden, plgpu.Layout.WGMMA)
     _write(rounded, staging, out.values.at[rows, pl.ds(column * GROUP, GROUP)], runs)
     scales[...] = scale

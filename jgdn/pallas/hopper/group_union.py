@@ -31,9 +31,7 @@ COUNTED = 8 * THREADS  # pages in a step of the count
 class Union(NamedTuple):
     groups: Any  # i32[runs, N]  each as page * IN_PAGE + its place in the page. Later entries hold anything
     mask: GroupMask  # over the union's pages
-    span: (
-        Any  # i32[runs, 2]  the position of the run's first token in the union, and the union's length. 0 if it is dead
-    )
+    span: Any  # i32[runs, 2]  the position of the run's first token in the union, and its length: 0 if the run is dead
 
     @classmethod
     def of(cls, tables: jax.Array, row: jax.Array, position: jax.Array, chosen: jax.Array) -> "Union":
