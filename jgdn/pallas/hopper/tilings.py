@@ -24,6 +24,7 @@ KIB = 1024
 FEW = 72  # up to this many tokens, a block of one warpgroup keeps up with memory
 STREAMED = 2 * FEW  # and in FP8 two such blocks, which read the same weights, still do if each has its own SM
 FEW_SUMS = 56  # up to this many tokens, grouped weights may be multiplied without their scales
+FEW_TALL_SUMS = 24  # and up to this many, a tile of 256 rows is quicker with two groups in a step
 LARGE_MATRIX = 30e6  # weights. With fewer, few tokens would leave most SMs without a persistent block
 SIDE_BLOCKS = 4  # with fewer, a side matmul would end after the main one
 MOST_FACTOR_SPLITS = 6  # every block of the expand reads them all
@@ -72,7 +73,8 @@ def _with_split_end(tiling: Tiling, source: Operands) -> Tiling:
     """For a gated matmul whose last wave would leave most SMs idle: its tiles are split among them."""
     across, down = -(-len(source.x) // tiling.tokens), source.w.shape[0] // (2 * GROUP)
     whole = across * down // PROCESSORS * PROCESSORS // across
-    split = min(PROCESSORS // ((down - whole) * across), _groups(source) // 5, 8) if 0 < whole < down else 1
+    steps = _groups(source) // tiling.depth
+    split = min(PROCESSORS // ((down - whole) * across), steps // 5, 8) if 0 < whole < down else 1
     return replace(tiling, whole=whole, split=split) if split > 1 else tiling
 
 
@@ -270,9 +272,8 @@ def _for_grouped(source: Operands, parts: int = 1, most_split: int = 1) -> Tilin
     ]
     best = min(options, key=lambda tiling: _grouped_cost(tiling, source, parts))
     if scales_sums(source.w, tokens):  # two matmuls in a step, so that one is scaled while the other is multiplied
-        best = replace(
-            best, scales_sums=True, depth=2 if parts * best.rows == GROUP and depth % (2 * GROUP) == 0 else 1
-        )
+        has_room = parts * best.rows == GROUP or tokens <= FEW_TALL_SUMS
+        best = replace(best, scales_sums=True, depth=2 if has_room and depth % (2 * GROUP) == 0 else 1)
         best = _with_split_end(best, source) if parts == 2 else best
     row_bytes = sum(x.size * x.dtype.itemsize for x in (source.w.q, *scales_and_zeros(source.w))) / rows * GROUP / depth
     stage = best.depth * int(parts * best.rows * row_bytes + best.tokens * 2 * GROUP)
