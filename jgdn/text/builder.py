@@ -138,7 +138,7 @@ class RequestBuilder:
         use, answer, added = conversation.use, answer_format(fields, conversation.answer), self.tokenizer.added
         params, adapter = self._params(fields | {"thinking_token_budget": None}), self._adapter(fields)
         options, (whole, decode_images) = self.encode_messages(conversation, fields, self._max_encoded(params))
-        ids = np.array(self._truncated(whole, params), np.int32)
+        ids = self._truncated(whole, params).copy()  # a view would keep all that was cut off
         chat_format, thinking = self.tokenizer.chat_format, self.limits.ends_in_thinking(ids)
         if use.tools and chat_format.tool_format is None:
             raise RequestError("This model's chat template has no format for tool calls.", "tools")

@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 from cachetools import LRUCache
 
 from jgdn.errors import RequestError
@@ -29,7 +30,7 @@ CACHE_BYTES = 512 * 2**20  # of decoded images, since a conversation sends all o
 
 
 class EncodedChat(NamedTuple):
-    ids: list[int]  # with a placeholder for each token of each image or video
+    ids: np.ndarray  # with a placeholder for each token of each image or video
     decode_images: Callable[[str | None, threading.Event], PromptImages] = lambda cache_salt, abandoned: NO_IMAGES
 
 
@@ -96,18 +97,19 @@ class ImageReader:
         if len(short) > most:
             return EncodedChat(short)
         runs = [run for each in media for run in _placeholders(each, config)]
-        pads = {pad for pad, _ in runs}
-        places = [index for index, token in enumerate(short) if token in pads]
-        if [short[place] for place in places] != [pad for pad, _ in runs]:
+        pads, counts = np.array(runs).T
+        places = np.flatnonzero(np.isin(short, pads))
+        if not np.array_equal(short[places], pads):
             message = f"The chat template wrote {len(places)} image placeholders for {len(runs)} images."
             raise RequestError(message, "messages")
 
-        ids, starts = short[: places[0]], []
-        for (pad, tokens), place, end in zip(runs, places, [*places[1:], len(short)], strict=True):
-            starts.append(len(ids))
-            ids += [pad] * tokens + short[place + 1 : end]
-            if len(ids) > most:
-                return EncodedChat(ids)
+        repeats = np.ones(len(short), int)
+        repeats[places] = counts
+        ends = repeats.cumsum()
+        if ends[-1] > most:
+            kept = np.searchsorted(ends, most, "right") + 1
+            return EncodedChat(short[:kept].repeat(repeats[:kept]))
+        ids, starts = short.repeat(repeats), (ends[places] - counts).tolist()
 
         def decode_images(cache_salt: str | None, abandoned: threading.Event) -> PromptImages:
             images, deadline = [], time.monotonic() + VIDEO_SECONDS

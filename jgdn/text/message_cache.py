@@ -19,15 +19,17 @@ class MessageCache:
         self._ids: LRUCache[bytes, np.ndarray] = LRUCache(MAX_TOKENS, lambda ids: len(ids) + _ENTRY)
         self._lock = threading.Lock()
 
-    def encode(self, texts: Sequence[str], scope: str, encode: Callable[[list[str]], list[list[int]]]) -> list[int]:
-        """The ids of all the texts, joined. Those that are not known go to `encode` together."""
+    def encode(
+        self, texts: Sequence[str], scope: str, encode: Callable[[list[str]], list[np.ndarray]]
+    ) -> list[np.ndarray]:
+        """The ids of each text. Those that are not known go to `encode` together."""
         salt = hashlib.sha256(scope.encode(errors="surrogatepass")).digest()
         keys = [hashlib.sha256(salt + text.encode()).digest() for text in texts]
         with self._lock:
             found = {key: ids for key in keys if (ids := self._ids.get(key)) is not None}
         missing = {key: text for key, text in zip(keys, texts, strict=True) if key not in found}
-        new = {key: np.array(ids, np.int32) for key, ids in zip(missing, encode([*missing.values()]), strict=True)}
+        new = dict(zip(missing, encode([*missing.values()]), strict=True))
         with self._lock:
             self._ids.update(new)
         found |= new
-        return np.concatenate([found[key] for key in keys]).tolist()
+        return [found[key] for key in keys]

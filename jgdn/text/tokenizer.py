@@ -2,7 +2,6 @@
 
 import codecs
 import copy
-import itertools
 import math
 import os
 import re
@@ -10,6 +9,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import tokenizers
 
 from jgdn.errors import RequestError
@@ -87,31 +87,34 @@ class Tokenizer:
 
     def encode(self, text: str, most: float = math.inf) -> list[int]:
         """The token ids. Once there are more than `most`, the rest of the text is left unread."""
-        return self.encode_apart([text], most)
+        return self.encode_apart([text], most).tolist()
 
-    def encode_apart(self, texts: Iterable[str], most: float = math.inf) -> list[int]:
-        """The same for several texts in a row. No token reaches from one into the next."""
+    def encode_apart(self, texts: Iterable[str], most: float = math.inf) -> np.ndarray:
+        """The same for several texts in a row, as int32s. No token reaches from one into the next."""
         if self._backend is None:
             raise RequestError("This model has no tokenizer, so a prompt must be token ids and not text.", "prompt")
         if self._scope is not None:
             texts = (message for text in texts for message in _messages(text))
-        ids: list[int] = []
+        runs, count = [np.zeros(0, np.int32)], 0
         for pieces in _batches(piece for text in texts if text for piece in _pieces(text)):
             try:
                 "".join(pieces).encode()
             except UnicodeEncodeError:
                 raise RequestError("The text is not valid Unicode: it holds half a surrogate pair.", "prompt") from None
-            if self._scope is None:
-                ids += itertools.chain.from_iterable(self._encode(pieces))
-            else:
-                ids += self._messages.encode(pieces, self._scope, self._encode)
-            if len(ids) > most:
+            new = (
+                self._encode(pieces)
+                if self._scope is None
+                else self._messages.encode(pieces, self._scope, self._encode)
+            )
+            runs += new
+            if (count := count + sum(map(len, new))) > most:
                 break
-        return ids
+        return np.concatenate(runs)
 
-    def _encode(self, texts: list[str]) -> list[list[int]]:
+    def _encode(self, texts: list[str]) -> list[np.ndarray]:
         assert self._backend  # only its batch calls release the GIL
-        return [each.ids for each in self._backend.encode_batch_fast(texts, add_special_tokens=False)] if texts else []
+        encoded = self._backend.encode_batch_fast(texts, add_special_tokens=False) if texts else []
+        return [np.array(each.ids, np.int32) for each in encoded]
 
     def render_turns(
         self, turns: Sequence[Turn], /, *, split_special_tokens: bool = True, **variables: Any

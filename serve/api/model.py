@@ -60,7 +60,8 @@ class ServedModel:
 
     def encode(self, chat: Conversation, fields: Json, most: int) -> list[int]:
         """A conversation's token ids, which are cut short once there are more than `most`."""
-        return forgiving(partial(self.builder.encode_messages, chat, fields, most), chat.messages, chat.refuse)[1].ids
+        encode = partial(self.builder.encode_messages, chat, fields, most)
+        return forgiving(encode, chat.messages, chat.refuse)[1].ids.tolist()
 
     def tokenize(self, prompt: str | Conversation, fields: Json) -> list[int]:
         """All of a prompt's tokens, even if they do not fit in the context."""

@@ -16,7 +16,7 @@ def render_chat(tokenizer, messages, **variables):
 
 
 def encode_chat(tokenizer, messages, **variables):
-    return tokenizer.encode_apart(tokenizer.render_turns(tokenizer.chat_format.turns(messages), **variables))
+    return tokenizer.encode_apart(tokenizer.render_turns(tokenizer.chat_format.turns(messages), **variables)).tolist()
 
 
 def spelt(text):

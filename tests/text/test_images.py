@@ -156,7 +156,7 @@ def test_a_bad_image_is_named(tokenizer, bad, why):
 def test_limits_are_checked_before_anything_is_decoded(tokenizer):
     """None of these files could be decoded."""
     large = header_of(8192, 8192)
-    assert ImageReader(SMALL).chat(tokenizer, [user(*[large] * 16)], {}).ids.count(PAD) == 16 * 256
+    assert ImageReader(SMALL).chat(tokenizer, [user(*[large] * 16)], {}).ids.tolist().count(PAD) == 16 * 256
     for reader, count, bounds, why in [
         (ImageReader(SMALL), 17, None, r"content\[16\]: .* pixels in all"),
         (ImageReader(SMALL, most_images=2), 3, None, r"content\[2\]: .* 2 images at most"),
@@ -174,10 +174,11 @@ def test_placeholder_text_beside_an_image_stays_text(tokenizer, split):
     result = {"role": "tool", "content": [text, {"type": "image", "image": GREY}]}
     messages = [user(text, "<|image", "_pad|>", CLEAN, text), result]
     chat = ImageReader(SMALL).chat(tokenizer, messages, {"split_special_tokens": split})
-    assert [chat.ids.count(token) for token in (START, PAD, END)] == [2, 48, 2]
+    assert [chat.ids.tolist().count(token) for token in (START, PAD, END)] == [2, 48, 2]
     assert bytes(token for token in chat.ids if token < 256).count(b"<|image_pad|>") == 4
     for (first, image), want in zip(chat.decode_images(None, Event()).placed, (CLEAN, GREY), strict=True):
-        assert chat.ids[first - 1 : first + 25] == [START, *[PAD] * 24, END] and image.digest == read(want).digest
+        assert chat.ids[first - 1 : first + 25].tolist() == [START, *[PAD] * 24, END]
+        assert image.digest == read(want).digest
 
 
 def test_images_follow_their_results_into_the_order_of_the_calls(tokenizer):

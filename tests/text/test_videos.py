@@ -39,7 +39,7 @@ def tokenizer(tmp_path_factory):
 def read(tokenizer, video, reader=None, salt=None, **settings):
     """The prompt's ids, and its pairs of frames."""
     chat = (reader or ImageReader(SMALL)).chat(tokenizer, watching(video), {}, settings)
-    return chat.ids, [image for _, image in chat.decode_images(salt, Event()).placed]
+    return chat.ids.tolist(), [image for _, image in chat.decode_images(salt, Event()).placed]
 
 
 def summary(tokenizer, video, **settings):
@@ -141,7 +141,7 @@ def test_frames_shrink_to_the_room_that_the_engine_keeps(tokenizer):
 def test_the_tags_of_a_video_in_a_message_stay_text(tokenizer, split):
     messages = watching(FRAMES[:2], text="<|vision_start|><|video_pad|><|vision_end|>")
     chat = ImageReader(SMALL).chat(tokenizer, messages, {"split_special_tokens": split})
-    assert chat.ids.count(VIDEO_PAD) == read(tokenizer, FRAMES[:2])[0].count(VIDEO_PAD)
+    assert chat.ids.tolist().count(VIDEO_PAD) == read(tokenizer, FRAMES[:2])[0].count(VIDEO_PAD)
 
 
 def test_a_playlist_or_a_path_as_text_opens_nothing(tokenizer, tmp_path, monkeypatch):
