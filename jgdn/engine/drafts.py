@@ -28,6 +28,7 @@ MOST_PASSES = 8  # of the MTP head, by default
 MOST_TREE_TOKENS = 96  # in a step
 # How often the drafter's first, second... choice is taken to be the model's. The others share its misses as on `demo`.
 RIGHT = (0.8, 0.088, 0.035, 0.015)
+TIE = 0.999  # of the best estimate of tokens a second
 CONTEXT = 2048  # tokens that a request is taken to have
 
 
@@ -79,13 +80,17 @@ class StepCost:
         return next((rates for name, rates in RATES.items() if name in self.device_kind), OTHER_RATES)
 
     def best(self, rows: int, trees: bool) -> Bucket:
-        """Trees fill whole tiles of attention's queries. With experts they seldom win: each node brings its own."""
+        """Trees fill whole tiles of attention's queries. With experts they seldom win: each node brings its own.
+
+        Of those that tie, the shortest chain wins, since it loses least where fewer drafts are accepted.
+        """
         tile = max(1, TILE * self.config.num_key_value_heads // self.config.num_attention_heads)
         most = min(MAX_WIDTH, MOST_TREE_TOKENS // rows)
         buckets = [decode_bucket(rows, passes + 1) for passes in range(1, MOST_PASSES + 1)]
         for width in [*range(tile, most, tile), most] if trees else ():
             buckets += [decode_bucket(rows, width, passes) for passes in range(2, min(MOST_PASSES + 1, width - 1))]
-        return max(buckets, key=lambda bucket: expected_tokens(bucket) / self.seconds(bucket))
+        rates = {bucket: expected_tokens(bucket) / self.seconds(bucket) for bucket in buckets}
+        return next(bucket for bucket, rate in rates.items() if rate >= TIE * max(rates.values()))
 
     def seconds(self, bucket: Bucket) -> float:
         c, (tokens, rows), layers = self.config, bucket[:2], self.config.num_hidden_layers
@@ -151,7 +156,7 @@ def row_shapes(asked: list[int | None], cost: StepCost, growth: int, trees: bool
 
 
 def describe_drafts(buckets: list[Bucket]) -> str:
-    """For the log: "8", or "a tree of 19 up to 2 running, 6 up to 8, 4 up to 32"."""
+    """For the log: "8", or "a tree of 19 up to 2 running, 6 up to 8, 3 up to 32"."""
     runs = groupby((b for b in buckets if not b.prefill), lambda b: f"{'a tree of ' * b.is_tree}{b.width - 1}")
     (drafts, rows), *rest = ((drafts, max(b.rows for b in run)) for drafts, run in runs)
     if not rest:

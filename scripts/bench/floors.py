@@ -5,6 +5,7 @@ from dataclasses import astuple, dataclass
 from typing import Any
 
 import jax
+import numpy as np
 
 from jgdn.common.table import Bucket
 from jgdn.engine.engine import Engine
@@ -42,10 +43,16 @@ def _matmuls(config: ModelConfig, weights: Any, tokens: int) -> Work:
     return work
 
 
-def _attend(config: ModelConfig, layers: int, queries: int, keys: float, kv_bytes: int = 2) -> Work:
-    """One request's attention, in so many layers."""
-    each = 4 * layers * keys * config.head_dim
-    return Work(each * config.num_key_value_heads * kv_bytes / 2, each * config.num_attention_heads * queries)
+def attention_work(config: ModelConfig, layers: int, queries: int, context: int, kv_bytes: int = 2) -> Work:
+    """That of a request's last `queries` tokens, in so many layers. A sparse layer scores every group's key, and
+    attends to its budget of tokens at most."""
+    seen, index = np.arange(context - queries, context) + 1.0, Work()
+    if indexer := config.indexer:
+        groups, each = seen // indexer.group_size * (seen > indexer.budget), 2 * layers * indexer.head_dim
+        seen, index = seen.clip(max=indexer.budget), Work(each * groups[-1], each * indexer.heads * groups.sum())
+    each = 2 * layers * config.head_dim
+    moved = each * config.num_key_value_heads * kv_bytes * seen[-1]
+    return index + Work(moved, 2 * each * config.num_attention_heads * seen.sum())
 
 
 def _layers(config: ModelConfig, params: Any) -> Any:
@@ -64,15 +71,16 @@ def decode_work(engine: Engine, bucket: Bucket, rows: int, context: int) -> Work
     config, runner = engine.config, engine._loop.runner
     params, kv_bytes = runner.params, runner.cache.pages.data.dtype.itemsize
     work = _matmuls(config, (_layers(config, params), params.get("head", params["embed"])), rows * bucket.width)
-    each = _attend(config, config.layer_types.count(ATTENTION), bucket.width, context, kv_bytes)
+    each = attention_work(config, config.layer_types.count(ATTENTION), bucket.width, context, kv_bytes)
     each += Work(state_bytes(config))
     for _ in range(bucket.passes):
         work += _matmuls(config, (params["mtp"], runner.draft_weights), rows)
-        each += _attend(config, 1, 1, context, kv_bytes)
+        each += attention_work(config, 1, 1, context, kv_bytes)
     return sum([each] * rows, work)
 
 
 def prefill_work(engine: Engine, tokens: int) -> Work:
     """A prefill: the layers' matmuls, and causal attention."""
     config, layers = engine.config, _layers(engine.config, engine._loop.runner.params)
-    return _matmuls(config, layers, tokens) + _attend(config, config.layer_types.count(ATTENTION), tokens, tokens / 2)
+    attention = attention_work(config, config.layer_types.count(ATTENTION), tokens, tokens)
+    return _matmuls(config, layers, tokens) + attention

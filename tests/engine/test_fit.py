@@ -61,7 +61,7 @@ def test_few_requests_get_a_tree_and_many_a_short_chain():
     dense = decode_buckets("27B", 140, "fp8", "NVIDIA H200")
     assert (dense[1].width, dense[1].is_tree, dense[8].is_tree, max(dense)) == (20, True, False, 128)
     widths = [bucket.width for bucket in dense.values()]
-    assert widths == sorted(widths, reverse=True) and 2 <= dense[128].width < dense[32].width <= 5
+    assert widths == sorted(widths, reverse=True) and (dense[32].width, dense[128].width) == (4, 3)
     assert decode_buckets("35B-A3B", 79, "fp8")[1][3:] == (4, 0)  # each draft brings its own experts
 
 

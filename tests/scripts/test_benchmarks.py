@@ -13,7 +13,7 @@ from jgdn.common.transfers import UseAdapter
 from jgdn.device.runner import Runner
 from jgdn.engine.drafts import expected_tokens
 from jgdn.model.config import SHAPES, interleave_layers
-from scripts.bench import decode, forced, table, training
+from scripts.bench import decode, floors, forced, table, training
 from scripts.bench.__main__ import SUBCOMMANDS
 from scripts.bench.__main__ import main as bench
 from scripts.bench.configs import published_config
@@ -36,6 +36,15 @@ def test_decode_times_steps_and_prefill_above_their_floors(shape, capsys):
     header, _, steps, sampled, *_, prefill = capsys.readouterr().out.strip().splitlines()
     assert header == "| Work | Drafts | ms | Floor | Tokens/s |" and "2 × 64 | 2 |" in steps
     assert 'with {"logprobs": 1}' in sampled and "the first token after 64" in prefill
+
+
+def test_a_floor_counts_only_the_keys_that_sparse_attention_reads():
+    sparse = SHAPES["Qwen4-35B-A3B"]
+    dense, key_and_value = replace(sparse, indexer=None), 2 * 2 * 256 * 2
+    assert floors.attention_work(sparse, 10, 2048, 2048) == floors.attention_work(dense, 10, 2048, 2048)
+    assert floors.attention_work(dense, 1, 1, 131_072) == floors.Work(131_072 * key_and_value, 131_072 * 16 * 256 * 4)
+    chosen, scored = floors.attention_work(dense, 1, 1, 2048), floors.Work(32_768 * 128 * 2, 32_768 * 4 * 128 * 2)
+    assert floors.attention_work(sparse, 1, 1, 131_072) == chosen + scored
 
 
 def test_decode_gives_its_requests_the_adapters_in_turn(shape, monkeypatch):
