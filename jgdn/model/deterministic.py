@@ -86,6 +86,7 @@ def _all_reduce(partial_sums: jax.Array, axis: str) -> jax.Array:
 
 DETERMINISTIC = Numerics(
     "deterministic",
+    same_bits=True,
     ops=TWINS,
     mixers={DELTA: RecurrentDeltaNet},
     all_reduce=_all_reduce,

@@ -22,6 +22,7 @@ class Numerics:
     """The defaults add in whichever order is fastest. `deterministic.py` has the other choice."""
 
     name: str
+    same_bits: bool = False  # whether a token must get the same bits in any kind of row
     ops: Mapping[str, Op] = field(default_factory=dict)  # each replaces the op of that name
     mixers: Mapping[str, Any] = field(default_factory=dict)  # each replaces the `Mixer` of that layer type
     all_reduce: Callable[[jax.Array, str], jax.Array] = _all_reduce  # [splits, T, D] on each device -> [1, T, D]

@@ -17,7 +17,6 @@ from jgdn.model.attention import GatedAttention
 from jgdn.model.batch import ForwardBatch, Sequences
 from jgdn.model.config import Indexer, ModelConfig
 from jgdn.model.mixer import CacheSizes
-from jgdn.model.numerics import FAST
 from jgdn.model.parameter import Kind, Parameter
 from jgdn.model.part import Members
 from jgdn.pallas.activation import Activation
@@ -103,7 +102,7 @@ class SparseAttention(GatedAttention):
 
     def _attend_to(self, chosen: jax.Array, q: jax.Array, pages: Pages, batch: ForwardBatch) -> jax.Array:
         size = self.indexer.group_size
-        if len(q) <= FEW_TOKENS and self.numerics is FAST:  # a prompt's token would have other bits
+        if len(q) <= FEW_TOKENS and not self.numerics.same_bits:  # in a prompt, the dense kernel takes these
             first, dense = 0, lax.empty(q.shape, q.dtype)
         else:
             first = first_sparse_position(self.indexer.groups, size)

@@ -17,7 +17,8 @@ from jax import Array, lax
 
 from jgdn.common.sizes import BLOCK, MAX_ACCEPTED, round_up
 from jgdn.pallas.cards import is_portable
-from jgdn.pallas.common.delta_decode import FEW_ROWS, HEAD
+from jgdn.pallas.common.delta_decode import FEW_ROWS
+from jgdn.pallas.common.delta_head import HEAD
 from jgdn.pallas.common.groups import activation_needs, group_layout
 from jgdn.pallas.common.launching import explicit_params, kernel
 from jgdn.pallas.common.mma import synchronise

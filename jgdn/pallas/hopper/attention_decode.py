@@ -1,8 +1,8 @@
 """Flash-decoding: paged attention for decode rows, over the KV splits of `common/kv_splits.py`.
 
 Grid: (splits, KV heads × tiles of queries). Warpgroup 1, the producer, loads the split's pages. Warpgroup 0 packs each
-row's queries into one tile, attends and stores a part. Shared memory: a `Ring`, and the queries as they arrive and as
-they are packed, with a barrier for their arrival.
+row's queries into one tile, attends and stores a part. Shared memory: a `PageRing`, and the queries as they arrive and
+as they are packed, with a barrier for their arrival.
 """
 
 from collections.abc import Callable
@@ -21,7 +21,7 @@ from jgdn.pallas.common.mosaic import pl, plgpu
 from jgdn.pallas.common.registers import iota, swizzled
 from jgdn.pallas.hopper import PROCESSORS
 from jgdn.pallas.hopper.group_mask import GroupMask, hide_nothing
-from jgdn.pallas.hopper.page_ring import Ring
+from jgdn.pallas.hopper.page_ring import PageRing
 from jgdn.pallas.pages import Pages
 from jgdn.pallas.rows import DecodeRows
 
@@ -132,7 +132,7 @@ def attend_splits(
             jax.ShapeDtypeStruct((*part_shape, TILE), jnp.float32),
         ),
         scratch_types=(
-            Ring.scratch(consumers=1, fp8=pages.is_fp8),
+            PageRing.scratch(consumers=1, fp8=pages.is_fp8),
             plgpu.SMEM((lines, HEAD), jnp.bfloat16),
             swizzled((TILE, HEAD)),
             plgpu.Barrier(num_arrivals=tokens),

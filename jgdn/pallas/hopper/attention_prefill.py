@@ -1,7 +1,8 @@
 """Warp-specialised causal attention, as in FlashAttention-3, for prefill chunks that are already in the cache.
 
 Grid: (blocks of 64 tokens, pairs of query heads on one KV head). Warpgroup 2, the producer, loads pages. Warpgroups 0
-and 1 each attend for one head. Shared memory: a `Ring`, and each consumer's queries with a barrier for their arrival.
+and 1 each attend for one head. Shared memory: a `PageRing`, and each consumer's queries with a barrier for their
+arrival.
 """
 
 from collections.abc import Callable
@@ -19,7 +20,7 @@ from jgdn.pallas.common.launching import compiler_params
 from jgdn.pallas.common.mosaic import pl, plgpu
 from jgdn.pallas.common.registers import iota, swizzled
 from jgdn.pallas.hopper.group_mask import GroupMask, Hide, hide_nothing
-from jgdn.pallas.hopper.page_ring import Ring
+from jgdn.pallas.hopper.page_ring import PageRing
 from jgdn.pallas.hopper.wgmma import scale_rows
 from jgdn.pallas.pages import Pages
 from jgdn.pallas.rows import PrefillRows
@@ -30,7 +31,7 @@ def _unmasked(_page: Any) -> Hide:
 
 
 def _attend_in_turn(
-    ring: Ring, steps: jax.Array, q: Any, first: jax.Array, mask: Callable[[Any], Hide] = _unmasked
+    ring: PageRing, steps: jax.Array, q: Any, first: jax.Array, mask: Callable[[Any], Hide] = _unmasked
 ) -> flash.Softmax:
     def add_keys(i: jax.Array, state: flash.Softmax) -> flash.Softmax:
         return ring.attend(i, q, state, first - i * PAGE, hide=mask(i))
@@ -39,7 +40,7 @@ def _attend_in_turn(
 
 
 def _attend_overlapped(
-    ring: Ring, steps: jax.Array, q: Any, first: jax.Array, mask: Callable[[Any], Hide] = _unmasked
+    ring: PageRing, steps: jax.Array, q: Any, first: jax.Array, mask: Callable[[Any], Hide] = _unmasked
 ) -> flash.Softmax:
     """The same bits, but a softmax runs while the tensor cores add the last page's values. It needs two stages."""
     scores, empty = mask(0)(ring.score(0, q)), flash.Softmax.empty()
@@ -147,7 +148,7 @@ def _launch(
         body,
         out_type=out_type,
         scratch_types=(
-            Ring.scratch(consumers=2, fp8=pages.is_fp8),
+            PageRing.scratch(consumers=2, fp8=pages.is_fp8),
             swizzled((2, BLOCK, HEAD)),
             plgpu.Barrier(num_barriers=2),
         ),

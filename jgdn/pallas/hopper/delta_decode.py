@@ -12,7 +12,8 @@ from jax import lax
 from jgdn.pallas.activation import Activation
 from jgdn.pallas.common import delta_decode as common
 from jgdn.pallas.common import launching
-from jgdn.pallas.common.delta_decode import AHEAD, FEW_ROWS, HALF, HEAD
+from jgdn.pallas.common.delta_decode import AHEAD, FEW_ROWS
+from jgdn.pallas.common.delta_head import HALF, HEAD, Head
 from jgdn.pallas.common.mosaic import pl, plgpu
 from jgdn.pallas.common.registers import swizzled
 from jgdn.pallas.common.team import Task
@@ -20,7 +21,7 @@ from jgdn.pallas.delta_state import DeltaState
 from jgdn.pallas.hopper.wgmma import plus_matmul, times_transposed
 
 
-class _Head(common.Head):
+class _Head(Head):
     @staticmethod
     def warpgroups(rows: int) -> int:
         return 4 if rows <= FEW_ROWS else 1

@@ -21,7 +21,7 @@ from jgdn.pallas.hopper.wgmma import times_transposed
 FP8_STAGES = 3
 
 
-class Ring(NamedTuple):
+class PageRing(NamedTuple):
     """Pages in shared memory. A block numbers the pages that pass through from 0, and calls that number the step."""
 
     k: Any  # bf16[stages, PAGE, HEAD]
@@ -36,7 +36,7 @@ class Ring(NamedTuple):
     at_once: Any = None  # lines that are widened together, if not the usual few
 
     @classmethod
-    def scratch(cls, consumers: int, fp8: bool) -> "Ring":
+    def scratch(cls, consumers: int, fp8: bool) -> "PageRing":
         """Widened pages need only one stage, since no copy waits for them."""
         wide = 1 if fp8 else 2
         pages, full = swizzled((wide, PAGE, HEAD)), plgpu.Barrier(num_barriers=wide)
@@ -47,7 +47,7 @@ class Ring(NamedTuple):
         arrived = plgpu.Barrier(num_arrivals=2, num_barriers=FP8_STAGES)
         return cls(pages, pages, full, full, free, free, None, stored, arrived)
 
-    def with_all_registers(self) -> "Ring":
+    def with_all_registers(self) -> "PageRing":
         """For a producer warpgroup that has given none away."""
         return self._replace(at_once=PAGE)
 

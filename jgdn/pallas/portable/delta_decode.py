@@ -7,13 +7,13 @@ import jax
 from jgdn.pallas.activation import Activation
 from jgdn.pallas.common import delta_decode as common
 from jgdn.pallas.common import mma
-from jgdn.pallas.common.delta_decode import HALF
+from jgdn.pallas.common.delta_head import HALF, Head
 from jgdn.pallas.common.mosaic import pl, plgpu
 from jgdn.pallas.common.registers import load
 from jgdn.pallas.delta_state import DeltaState
 
 
-class _Head(common.Head):
+class _Head(Head):
     def publish(self) -> None:
         mma.synchronise()
 
