@@ -14,6 +14,7 @@ CASES = [  # the shape, and other flags of `decode`
     ("27B", "--quantization fp8 --batch 1 8 32 1x32768 1x131072 --prefill 8192 --deterministic"),
     ("27B", "--quantization fp8 --batch 1x1024 32x1024 128x1024 --num-speculative-tokens 0"),
     ("35B-A3B", "--quantization fp8 --batch 1 8 32 1x32768 --prefill 100 2048 8192"),
+    ("Qwen4-35B-A3B", "--quantization fp8 --batch 1 32 1x131072 --prefill 8192 131072"),
     ("0.8B", f"--batch 1 32 --num-speculative-tokens 0 {OPTIONS}"),
 ]
 SMALL_CARDS = [

@@ -65,7 +65,7 @@ def test_training_times_a_step(monkeypatch, flags):
     assert 5 < row["Loss"] < 7 and row["Tokens/s"] == pytest.approx(64e3 / row["Forward and backward, ms"])
 
 
-@pytest.mark.parametrize(("flags", "count"), [([], 5), (["--small-cards"], 6)])
+@pytest.mark.parametrize(("flags", "count"), [([], 6), (["--small-cards"], 6)])
 def test_each_case_of_the_table_is_a_valid_command(monkeypatch, flags, count):
     monkeypatch.setattr(table, "in_subprocess", lambda *arguments: bench(arguments))
     monkeypatch.setattr(table, "startup_times", lambda *_: [])
