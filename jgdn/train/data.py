@@ -74,7 +74,7 @@ def _documents(record: Any, tokenizer: Tokenizer, end_tokens: Collection[int]) -
 
     def encoded(count: int, opens_reply: bool) -> list[int]:
         settings = variables | {"add_generation_prompt": opens_reply}
-        return ImageReader("Training takes text only.").chat(tokenizer, chat.messages[:count], settings).ids
+        return ImageReader("Training takes text only.").chat(tokenizer, chat.messages[:count], settings).ids.tolist()
 
     documents: list[Document] = []
     history: list[int] = []
