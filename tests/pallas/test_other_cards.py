@@ -30,7 +30,7 @@ def every_op():
     ops = [value for module in modules for value in vars(module).values() if isinstance(value, Op)]
     portable = [(op, each) for op in ops for each in op.candidates if each.is_portable and each.run is not op.reference]
     passes = {function.__name__ for _, each in portable for function in each.gradient or ()}
-    return {op.name for op, each in portable if not each.gradient} | passes
+    return {each.run.__name__ for _, each in portable if not each.gradient} | passes
 
 
 @pytest.fixture(scope="module")

@@ -42,11 +42,6 @@ def delta_decode_needs(
     }
 
 
-def read_by_heads(pool: DeltaState) -> tuple[Any, Any]:
-    """The arrays [L, S, H, ...] that are worth prefetching."""
-    return pool.update.at[:, :, :, :MAX_ACCEPTED], pool.recurrent
-
-
 def delta_decode(
     kind: type[Head],
     qkvz: jax.Array,
@@ -78,8 +73,7 @@ def delta_decode(
 
         def prefetch() -> None:
             real = (later < row_count * heads) & (later_slot >= 0)
-            for array in read_by_heads(pool):
-                plgpu.async_prefetch(array.at[layer, later_slot, lax.rem(later, heads)], predicate=real)
+            kind.prefetch(pool, (layer, later_slot, lax.rem(later, heads)), real)
 
         @pl.when(slot >= 0)
         def _() -> None:

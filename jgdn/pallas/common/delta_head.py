@@ -260,6 +260,10 @@ class Head:
     def start_early(pool: DeltaState, layer: Any, slots: Any, row: jax.Array, head: jax.Array) -> None:
         """Runs first. On Hopper it must await the kernel's inputs."""
 
+    @staticmethod
+    def prefetch(pool: DeltaState, place: tuple[Any, Any, Any], predicate: Any = None) -> None:
+        """May ask the L2 cache for the state and the pending tokens of a (layer, slot, head)."""
+
     def fetch_state(self) -> Task:
         """May start to load the recurrent state. That comes last, since small loads would queue behind it."""
         yield

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jgdn.common.sizes import MAX_ACCEPTED
 from jgdn.pallas.activation import Activation
 from jgdn.pallas.common import delta_decode as common
 from jgdn.pallas.common import launching
@@ -36,12 +37,15 @@ class _Head(Head):
 
         @pl.when((row * pool.recurrent.shape[2] + head < AHEAD) & (lax.axis_index("warpgroup") == 0))
         def _() -> None:
-            likely = layer[0], lax.max(slots[row], 0), head
-            for array in common.read_by_heads(pool):
-                plgpu.async_prefetch(array.at[likely])
+            _Head.prefetch(pool, (layer[0], lax.max(slots[row], 0), head))
 
         launching.await_inputs()
         launching.let_next_start()
+
+    @staticmethod
+    def prefetch(pool: DeltaState, place: tuple[Any, Any, Any], predicate: Any = None) -> None:
+        for array in (pool.update.at[:, :, :, :MAX_ACCEPTED], pool.recurrent):
+            plgpu.async_prefetch(array.at[place], predicate=predicate)
 
     def publish(self) -> None:
         plgpu.commit_smem()
