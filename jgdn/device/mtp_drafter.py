@@ -5,7 +5,6 @@ likeliest nodes of the last level, and each of them offers a few children. A cha
 """
 
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -133,9 +132,13 @@ class MTPDrafter(Drafter):
         """The `count` likeliest drafts i32[N, count] after the `earlier` ones, and their chances. They are drawn with
         the noise, penalties and filters that the model's own draw at `position` will have."""
         hidden = hidden[:, : model.module.config.hidden_size]
-        finalists = partial(draft_head.finalists, model.module.kernels, stripes=draft_head.STRIPES // model.mesh.size)
-        shortlist = on_shards(model.mesh, finalists, (draft_head.SPECS, P(), P(), P()), P(None, AXIS))
-        ids = shortlist(head, hidden, rows, position)
+
+        def finalists(head: DraftHead, hidden: jax.Array, rows: Rows, position: jax.Array) -> jax.Array:
+            stripes = draft_head.STRIPES // model.mesh.size
+            own = draft_head.finalists(model.module.kernels, head, hidden, rows, position, stripes)
+            return lax.all_gather(own, AXIS, axis=1, tiled=True)
+
+        ids = on_shards(model.mesh, finalists, (draft_head.SPECS, P(), P(), P()), P())(head, hidden, rows, position)
         logits = model.method("logits_of", (P(), P()), P())(hidden[: len(ids)], ids)
         seen, bias = (table[rows.slot[:, None], ids] for table in (penalties.seen, penalties.bias))
         seen += 2 * (ids[..., None] == earlier[:, None]).sum(axis=-1)
