@@ -91,7 +91,8 @@ def test_qwen4_has_a_kernel_for_each_op_but_the_n_grams(bucket, numerics):
         for name in ("forward", "finish")
     )
     assert not kernels.fallbacks and not kernels.failed
-    assert all(name in forward for name in ("streams_norm", "index_write", "index_scores", "attend_groups"))
+    streams = "streams_add_down" if bucket.prefill else "streams_norm"
+    assert all(name in forward for name in (streams, "index_write", "index_scores", "attend_groups"))
     assert ("group_mask" in forward) == (numerics is FAST) == ("dot_general" in forward)
     assert {choice.constants.get("gate") for choice in kernels.choices.values()} == {None, "sigmoid"}
     for choice in kernels.choices.values():

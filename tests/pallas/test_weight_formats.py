@@ -110,20 +110,28 @@ def test_each_grouped_format_on_hopper(name):
     assert start_up_error(linear.output_projection, tokens(40, 256), FORMATS[name]((256, 256))) < BF16
 
 
-@pytest.mark.parametrize(("scheme", "rows"), [(ROUNDED_INT4, 128), (ROUNDED_INT8, 256), (Scheme(E4M3, 128, F32), 128)])
-def test_with_few_tokens_hopper_scales_the_sums(monkeypatch, scheme, rows):
+@pytest.mark.parametrize(
+    ("scheme", "count", "rows", "depth"),
+    [
+        (ROUNDED_INT4, 40, 128, 2),
+        (ROUNDED_INT4, 8, 256, 2),
+        (ROUNDED_INT8, 40, 256, 1),
+        (Scheme(E4M3, 128, F32), 8, 128, 2),
+    ],
+)
+def test_with_few_tokens_hopper_scales_the_sums(monkeypatch, scheme, count, rows, depth):
     monkeypatch.setattr(tilings, "LARGE_MATRIX", 0)
     monkeypatch.setattr(tilings, "PROCESSORS", 1)
-    a, w = tokens(8, 512), scheme.abstract((rows, 512))
+    a, w = tokens(count, 512), scheme.abstract((rows, 512))
     tiling = tilings.for_matmul(Operands(w, np.empty(a.shape)))
-    assert (tiling.scales_sums, tiling.rows, tiling.depth) == (True, rows, 256 // rows)
+    assert (tiling.scales_sums, tiling.rows, tiling.depth) == (True, rows, depth)
     assert start_up_error(linear.linear, a, w) < BF16
 
 
 def test_the_last_tile_of_a_grouped_swiglu_is_split(monkeypatch):
     monkeypatch.setattr(tilings, "LARGE_MATRIX", 0)
     monkeypatch.setattr(tilings, "PROCESSORS", 2)
-    a, w = tokens(8, 1280), ROUNDED_INT4.abstract((768, 1280))
+    a, w = tokens(8, 2560), ROUNDED_INT4.abstract((768, 2560))
     tiling = tilings.for_gated_matmul(Operands(w, np.empty(a.shape)), False)
     assert (tiling.scales_sums, tiling.whole, tiling.split) == (True, 2, 2)
     assert start_up_error(linear.swiglu, a, w, fp8=False) < 2 * BF16

@@ -37,7 +37,7 @@ def trained_text(tokenizer, document):
 def test_only_the_reply_is_trained_after_the_prompt_that_a_server_makes(read, tokenizer, thinking, reply):
     line = {"messages": [ASK, REPLY], "chat_template_kwargs": {"enable_thinking": thinking}}
     ((document,),) = read(json.dumps(line))
-    prompt = ImageReader().chat(tokenizer, [ASK], {"enable_thinking": thinking}).ids
+    prompt = ImageReader().chat(tokenizer, [ASK], {"enable_thinking": thinking}).ids.tolist()
     assert document.ids[: document.trained.index(True)] == prompt
     assert trained_text(tokenizer, document) == f"{reply}<|im_end|>"
 
@@ -59,7 +59,7 @@ def test_qwen4s_format_keeps_a_chat_in_one_document(tmp_path):
     (tmp_path / "chats.jsonl").write_text(json.dumps({"messages": [ASK, thought, ASK, REPLY]}))
     ((document,),) = read_chats(tmp_path / "chats.jsonl", tokenizer, [tokenizer.end_token], 2000)
     assert trained_text(tokenizer, document) == "Easy.</think>Done.<|im_end|></think>Done.<|im_end|>"
-    prompt = ImageReader().chat(tokenizer, [ASK, thought, ASK], {}).ids
+    prompt = ImageReader().chat(tokenizer, [ASK, thought, ASK], {}).ids.tolist()
     assert document.ids[: len(prompt)] == prompt
 
 
