@@ -63,8 +63,10 @@ class PrefixCache:
         self._clock = 0
 
     def match(self, salt: Hashable, tokens: np.ndarray) -> tuple[list[Snapshot], int]:
-        """The snapshots that `tokens` extends, shortest first, and where it leaves all that is cached."""
-        return self._tree.along(salt, tokens)
+        """The snapshots that `tokens` extends, shortest first, and the last block's end before it leaves all that is
+        cached. The token after that matches too, as a snapshot there would need."""
+        path, shared = self._tree.along(salt, tokens)
+        return path, max(shared - 1, 0) // BLOCK * BLOCK
 
     def resume(self, path: list[Snapshot]) -> Snapshot | None:
         """A request with this match is being admitted. Gives the longest snapshot that is, or can be, on the device."""
