@@ -7,6 +7,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import chain
 from typing import Any, Literal
 
 import msgspec
@@ -24,6 +25,7 @@ _WORDS = {"true": True, "false": False, "null": None, "none": None}
 _NUMBER = re.compile(r"[+-]?(\d{1,300}\.?\d{0,300}|\.\d{1,300})([eE][+-]?\d{1,2})?", re.ASCII)
 _LONGEST_PYTHON = 2**16  # characters: Python's parser takes far more time and memory than JSON's
 _UNREADABLE: Any = object()
+_CONTAINERS = dict, list
 
 
 @dataclass(frozen=True)
@@ -151,11 +153,11 @@ def _checked(value: Any) -> Any:
 
 def nesting(value: Any) -> int:
     """How many lists and objects deep JSON-like data goes."""
-    depth, level = 0, [value] * isinstance(value, dict | list)
+    depth, level = 0, [value] * isinstance(value, _CONTAINERS)
     while level:
         depth += 1
-        children = (child for node in level for child in (node.values() if isinstance(node, dict) else node))
-        level = [child for child in children if isinstance(child, dict | list)]
+        children = chain.from_iterable(node.values() if isinstance(node, dict) else node for node in level)
+        level = [child for child in children if isinstance(child, _CONTAINERS)]
     return depth
 
 
