@@ -43,9 +43,10 @@ def media_parts(node: Json, path: str = "") -> Iterator[Found]:
     for name in ("content", "output", "source", "frames") if path else ("messages", "input"):
         if isinstance(inner := node.get(name), dict):
             yield from media_parts(inner, f"{path}{name}.")
-        for index, item in enumerate(inner if isinstance(inner, list) else ()):
-            if isinstance(item, dict):
-                yield from media_parts(item, f"{path}{name}[{index}].")
+        elif isinstance(inner, list):
+            for index, item in enumerate(inner):
+                if isinstance(item, dict):
+                    yield from media_parts(item, f"{path}{name}[{index}].")
 
 
 class Fetcher:

@@ -29,7 +29,7 @@ class Limits(NamedTuple):
     def ends_in_thinking(self, prompt: Sequence[int] | np.ndarray) -> bool:
         """Whether the prompt's last message leaves a thinking block open, so that the reply starts inside it."""
         ids, marks = np.asarray(prompt), [*(self.think_tags or (-1,)), self.message_start]
-        return ids[np.isin(ids, [mark for mark in marks if mark is not None])][-1:].tolist() == marks[:1]
+        return ids[np.isin(ids, [mark for mark in marks if mark is not None], kind="sort")][-1:].tolist() == marks[:1]
 
 
 class Origin(NamedTuple):

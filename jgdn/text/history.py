@@ -142,6 +142,9 @@ class History:
 
     def _add_blocks(self, role: str, blocks: Parts, name: str, separator: str, result_separator: str) -> Turn:
         """Adds one message's content, in which each tool result becomes a message of its own. Returns the last."""
+        if not isinstance(blocks, list) and role != "system":  # as most of a long history is
+            self.messages.append({"role": role, "content": blocks or ""})
+            return self.messages[-1]
         turn: Turn = {"role": role}
         contents: list[str | Mixed] = []
         first = len(self.messages)
@@ -229,8 +232,11 @@ def document_file(part: Json) -> Any:
 
 def join(contents: Iterable[str | Mixed], separator: str = "") -> str | Mixed:
     """Joins contents, with the separator wherever two texts meet."""
+    given = [*filter(None, contents)]
+    if len(texts := [content for content in given if isinstance(content, str)]) == len(given):
+        return separator.join(texts)
     pieces: list[Piece] = []
-    for added in map(_pieces, filter(None, contents)):
+    for added in map(_pieces, given):
         if pieces and isinstance(pieces[-1], str) and isinstance(added[0], str):
             pieces.append(separator)
         pieces += added

@@ -123,8 +123,10 @@ def as_parts(pieces: Iterable[str | Source]) -> list[Turn]:
 
 def _joined(content: str | list[Turn]) -> str | list[Turn]:
     """Content as one string or, if there are images, as alternating text and image parts."""
+    if isinstance(content, str):
+        return content
     parts: list[Turn] = []
-    for is_text, group in groupby(parts_of(content), lambda part: "text" in part):
+    for is_text, group in groupby(content, lambda part: "text" in part):
         run = list(group)
         parts += as_parts(["".join(part["text"] for part in run)]) if is_text else run
     return parts if any("image" in part for part in parts) else "".join(part["text"] for part in parts)

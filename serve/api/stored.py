@@ -39,7 +39,7 @@ Entries = dict[Any, Packed]
 
 def _count(value: Any) -> int:
     inner = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
-    return 1 + sum(map(_count, inner))
+    return 1 + sum(map(_count, inner)) if inner else 1
 
 
 class Input(NamedTuple):
