@@ -20,9 +20,11 @@ KEEP_ALIVE_SECONDS = 10.0
 
 
 async def whole_response(handler: ApiHandler, job: Job) -> Response:
+    tokens = 0
     async for batch in job.batches(KEEP_ALIVE_SECONDS):
+        tokens += _tokens_in(handler, batch)
         await _consume(list, handler.events, handler, batch)
-    return await asyncio.to_thread(lambda: Response.json(handler.whole()))
+    return await _run(lambda: Response.json(handler.whole()), tokens)
 
 
 async def event_stream(handler: ApiHandler, job: Job, failed: Callable[[HttpError], None]) -> AsyncGenerator[bytes]:
@@ -64,12 +66,20 @@ async def _consume(
     handler: ApiHandler,
     batch: Updates,
 ) -> T:
-    """Translates a batch of updates for `consumer`, off the event loop if the batch is large."""
+    """Translates a batch of updates for `consumer`."""
 
     def parts() -> Iterator[Part]:
         for index, update in batch:
             handler.usages[index], handler.finish_reasons[index] = update.usage, update.finish_reason
             yield from translate(index, update)
 
-    tokens = sum(handler.tokens_in(index, update) for index, update in batch)
-    return await asyncio.to_thread(consumer, parts()) if tokens > MANY_TOKENS else consumer(parts())
+    return await _run(lambda: consumer(parts()), _tokens_in(handler, batch))
+
+
+def _tokens_in(handler: ApiHandler, batch: Updates) -> int:
+    return sum(handler.tokens_in(index, update) for index, update in batch)
+
+
+async def _run(work: Callable[[], T], tokens: int) -> T:
+    """Does work on so many tokens: off the event loop if they are many, and otherwise without waiting for a thread."""
+    return await asyncio.to_thread(work) if tokens > MANY_TOKENS else work()

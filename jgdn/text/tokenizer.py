@@ -6,6 +6,7 @@ import math
 import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +26,7 @@ from jgdn.text.vocabulary import BYTES_BY_LETTER
 _TAGS = (THINK, END_THINK, TOOL_CALL, END_TOOL_CALL)
 # The library needs some 400 bytes for each character, so long text is encoded this many characters at a time.
 _PIECE = 2**17
+_FEW_TEXTS = 8  # as a turn adds. Encoding them one by one is quicker than waking the library's threads
 # The last place where a word ends before a space, a comma or a full stop. No token reaches across such a place.
 _LAST_WORD_END = re.compile(r"(?s:.*)[^\W_](?=[\s,.，。])")
 
@@ -113,7 +115,8 @@ class Tokenizer:
 
     def _encode(self, texts: list[str]) -> list[np.ndarray]:
         assert self._backend  # only its batch calls release the GIL
-        encoded = self._backend.encode_batch_fast(texts, add_special_tokens=False) if texts else []
+        encode = partial(self._backend.encode_batch_fast, add_special_tokens=False)
+        encoded = encode(texts) if len(texts) > _FEW_TEXTS else [encode([text])[0] for text in texts]
         return [np.array(each.ids, np.int32) for each in encoded]
 
     def render_turns(

@@ -43,6 +43,7 @@ class ChatHandler(ChoicesHandler):
         self._deltas = [Deltas(request.shows_thinking) for request in requests]
         self._echoed = _reply_so_far(fields["messages"]) if body.echo and "messages" in fields else ""
         at_most("echo", "Echoed characters × n", len(self._echoed) * body.n, MAX_ECHOED)
+        self._repeats_prompt |= bool(self._echoed) or body.return_prompt_text
         if body.return_prompt_text:
             self._prompt_text = self._tokenizer.decode(requests[0].prompt.tolist())
 

@@ -1,5 +1,6 @@
 """A long answer leaves in several writes, and says what it would in one."""
 
+import asyncio
 import contextlib
 import http.client
 
@@ -8,6 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from serve import listener
+from serve.api.chat import ChatHandler
 from serve.api.long_answers import MANY_TOKENS, WRITE_BYTES, frame_parts, json_parts
 from serve.api.protocol import frame, to_json
 from tests.serve.process import eventually
@@ -44,6 +46,18 @@ def test_the_parts_add_up_to_the_whole(value):
 def server():
     with scripted_server(ScriptedEngine("x = 1\n" * 800, run=2000)) as server:
         yield server
+
+
+@pytest.mark.parametrize(
+    ("fields", "on_the_loop"),
+    [({"max_tokens": 1}, True), ({}, False), ({"max_tokens": 1, "echo": True, "continue_final_message": True}, False)],
+)
+def test_only_a_short_answer_is_put_together_on_the_event_loop(server, monkeypatch, fields, on_the_loop):
+    loops, whole = [], ChatHandler.whole
+    monkeypatch.setattr(ChatHandler, "whole", lambda self: loops.append(asyncio._get_running_loop()) or whole(self))
+    messages = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": TEXT}]
+    server.call(CHAT, {"messages": messages} | fields)
+    assert [loop is not None for loop in loops] == [on_the_loop]
 
 
 @pytest.mark.parametrize("stream", [False, True])
