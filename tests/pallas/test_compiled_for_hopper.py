@@ -78,11 +78,12 @@ def test_the_experts_matmuls_keep_to_their_registers(tokens, build):
     assert re.findall(r"(\d+) bytes spill stores", matmuls) == ["0"] * 2
 
 
-def test_three_blocks_of_the_decode_delta_rule_fit_a_SM(build):
+@pytest.mark.parametrize("width", [9, 12])
+def test_three_blocks_of_the_decode_delta_rule_fit_a_SM(width, build):
     from jax.experimental.mosaic.gpu import core
 
     with core.artificial_shared_memory_limit(228 * 1024 // 3 - 1024):  # the driver keeps 1 KiB of each block's
-        (report,) = build("ptxas", *delta_call(9))
+        (report,) = build("ptxas", *delta_call(width))
     assert int(re.search(r"Used (\d+) registers", report)[1]) <= 168
 
 

@@ -12,7 +12,6 @@ from jax import lax
 
 from jgdn.common.sizes import MAX_ACCEPTED, MAX_WIDTH, round_up
 from jgdn.pallas.activation import Activation
-from jgdn.pallas.cards import H100
 from jgdn.pallas.common import launching
 from jgdn.pallas.common.delta_head import HEAD, Head
 from jgdn.pallas.common.groups import activation_needs, activation_type
@@ -20,6 +19,7 @@ from jgdn.pallas.common.launching import explicit_params
 from jgdn.pallas.common.mosaic import pl, plgpu
 from jgdn.pallas.common.registers import (
     TILE,
+    fence_code,
     swizzled,
 )
 from jgdn.pallas.common.team import Team
@@ -27,10 +27,9 @@ from jgdn.pallas.delta_state import HISTORY, DeltaState, DeltaWeights
 from jgdn.pallas.rows import DecodeRows
 from jgdn.pallas.tree import predecessors
 
-AHEAD = H100.processors // 2  # a block asks the L2 cache for the state of the block this much later
 FEW_ROWS = 2  # so many leave SMs idle, and a block's latency is the kernel's time
 # In shared memory, these are the last lines of `pair_dots`, since every array there takes a multiple of 1 KiB.
-VECTORS = "log_alpha", "beta", "log_decay", "decay", "norms", "kept"
+VECTORS = "alpha", "beta", "log_decay", "decay", "norms", "kept"
 
 
 def delta_decode_needs(
@@ -68,12 +67,7 @@ def delta_decode(
         kind.start_early(pool, layer, rows.slot, row, head)
         layer = layer[0]
         slot, scalars = rows.slot[row], (rows.position[row], rows.pending[row], rows.fold[row] > 0)
-        later = row * heads + head + AHEAD
-        later_slot = rows.slot[lax.min(lax.div(later, heads), row_count - 1)]
-
-        def prefetch() -> None:
-            real = (later < row_count * heads) & (later_slot >= 0)
-            kind.prefetch(pool, (layer, later_slot, lax.rem(later, heads)), real)
+        fence_code()  # or these loads would move into the branch, and wait for that of the slot
 
         @pl.when(slot >= 0)
         def _() -> None:
@@ -82,10 +76,8 @@ def delta_decode(
             tree = None if trees is None else trees.at[row]
             smem.update({name: smem["pair_dots"].at[padded + i, :TILE] for i, name in enumerate(VECTORS)})
             team = Team(warpgroups, smem.pop("met", None))
-            block = kind(
-                *tokens, weights, own, SimpleNamespace(**smem), head, later >= 2 * AHEAD, *scalars, gate, tree, team
-            )
-            block.run(out, eps, prefetch)
+            block = kind(*tokens, weights, own, SimpleNamespace(**smem), head, *scalars, gate, tree, team)
+            block.run(out, eps)
 
     def floats(*shape: int) -> Any:
         return plgpu.SMEM(shape, jnp.float32)

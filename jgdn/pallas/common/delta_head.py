@@ -5,7 +5,6 @@ pending tokens' k, q and w, the gates, the matmuls' results and the outputs. A b
 `Head.run`: convolve, recall, recur and write.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,19 +12,21 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jgdn.common.sizes import FP8_MAX, MAX_ACCEPTED, round_up
+from jgdn.common.sizes import MAX_ACCEPTED, round_up
 from jgdn.pallas.activation import Activation
 from jgdn.pallas.common import mma
-from jgdn.pallas.common.groups import group_layout, times_gate
+from jgdn.pallas.common.groups import group_layout, round_rows, times_gate
+from jgdn.pallas.common.indexed import gather
 from jgdn.pallas.common.mosaic import pl, plgpu
 from jgdn.pallas.common.registers import (
     TILE,
+    WARPS,
     column_layout,
     f32,
     iota,
-    lane_layout,
     load,
     per_row,
+    scalar_result_layout,
     spread,
     store_transposed,
     take,
@@ -40,6 +41,12 @@ HALF = 64  # the rows of M that a warpgroup has at a time: with so few, three bl
 def _pending_layout() -> Any:
     """For [8 n, HEAD]: a thread has eight neighbouring channels of every eighth token."""
     return plgpu.Layout.TILED(plgpu.Tiling(((8, HEAD), (8, 32), (8,))), (-4,), (-2, -3), -1)
+
+
+def _pending_pairs_layout() -> Any:
+    """For [8 n, MAX_ACCEPTED], with each row in the threads that have that token in `_pending_layout`."""
+    tiling = plgpu.Tiling(((8, MAX_ACCEPTED), (MAX_ACCEPTED // 4,)))
+    return plgpu.Layout.TILED(tiling, (plgpu.Replicated(WARPS),), (-2, -3), -1)
 
 
 def _runs(width: int) -> list[Any]:
@@ -59,7 +66,6 @@ class Head:
     state: DeltaState  # the row's own slot
     smem: Any
     head: jax.Array
-    prefetched: jax.Array
     position: jax.Array
     pending: jax.Array
     folds: jax.Array
@@ -108,7 +114,7 @@ class Head:
             earlier = [[self.tree[TILE + tap * width + i] for i in range(width)] for tap in range(HISTORY)]
         yield
 
-        @pl.when(part == "v" or member == 0)  # a branch, which keeps all of the phase's loads ahead of any use
+        @pl.when(part == "v" or member == 0)
         def _() -> None:
             for i, place in enumerate(places[HISTORY:]):
                 self.state.window[place, span] = take(new, i)
@@ -135,20 +141,21 @@ class Head:
 
     def stage_pending(self) -> Task:
         """Puts the accepted tokens in shared memory, each w decayed to the present, and the state's decay."""
-        (_, old_k, old_w), layout = self.operands, _pending_layout()
-        k, w = (load(self.state.update.at[self.head, :MAX_ACCEPTED, pl.ds(i, HEAD)], layout) for i in (0, HEAD))
-        decay = [self.state.decay[self.head, i] for i in range(MAX_ACCEPTED)]
+        (_, old_k, old_w), layout, pairs = self.operands, _pending_layout(), _pending_pairs_layout()
+        token = iota((MAX_ACCEPTED,), 0, layout.reduce(1))
+        # Past the accepted tokens it reads the first line again, which spares the memory.
+        lines = gather(self.state.update.at[self.head], jnp.where(token < self.pending, token, 0), layout)
+        decay = load(self.state.decay.at[self.head, :MAX_ACCEPTED], pairs.reduce(0))
         yield
 
-        token, kept = iota((len(k),), 0, layout.reduce(1)), jnp.float32(1)
-        since = 0 * f32(token)
-        for i in reversed(range(len(decay))):
-            since = jnp.where(token == i, kept, since)
-            kept = lax.select(i < self.pending, kept * decay[i], kept)
-        accepted = iota(k.shape, 0, layout) < self.pending  # the others may hold NaN
+        (k, w), square = (mma.columns(lines, start, HEAD) for start in (0, HEAD)), (MAX_ACCEPTED, MAX_ACCEPTED)
+        decay = jnp.where(iota(decay.shape, 0, pairs.reduce(0)) < self.pending, decay, 1)
+        is_later = iota(square, 1, pairs) > iota(square, 0, pairs)
+        since = jnp.where(is_later, spread(decay, square, 1, pairs), 1).prod(axis=1)
+        accepted = iota(k.shape, 0, layout) < self.pending  # an empty list may hold NaN
         old_k[...] = jnp.where(accepted, k, 0)
-        old_w[...] = jnp.where(accepted, spread(since, w.shape, 0, layout) * f32(w), 0).astype(w.dtype)
-        self.smem.kept[0] = kept
+        old_w[...] = jnp.where(accepted, (spread(since, w.shape, 0, layout) * f32(w)).astype(w.dtype), 0)
+        self.smem.kept[0] = decay.prod()
 
     def paths(self, layout: Any) -> jax.Array:
         """i32[TILE]: for each line of k and q, its node and that one's ancestors, as bits."""
@@ -157,28 +164,25 @@ class Head:
         return load(self.tree.at[:TILE], layout)
 
     def stage_gates(self) -> Task:
-        """With a token in each lane: log α and β, and then the decay along each node's path."""
-        smem, head, heads, lanes = self.smem, self.head, self.state.recurrent.shape[0], lane_layout(TILE)
-        tokens = pl.ds(self.first_gate, self.padded)
-        b, a = (load(self.ba.at[tokens, i + head], lane_layout(self.padded)) for i in (0, heads))
+        """α and β of each token, and the decay along each node's path."""
+        smem, head, heads, layout = self.smem, self.head, self.state.recurrent.shape[0], scalar_result_layout()
+        tokens, shape = pl.ds(self.first_gate, self.padded), (TILE, self.padded)
+        b, a = (load(self.ba.at[tokens, i + head], layout.reduce(0)) for i in (0, heads))
         A_log, dt_bias = self.weights.A_log[head], self.weights.dt_bias[head]
-        paths = self.paths(lanes)
+        paths = self.paths(layout.reduce(1))
         yield
 
-        a = f32(a) + dt_bias
+        a, root = f32(a) + dt_bias, self.start - self.first_gate
         softplus = lax.max(a, 0.0) + lax.log(1 + lax.exp(-lax.abs(a)))
-        smem.log_alpha[: self.padded] = -lax.exp(A_log) * softplus
-        smem.beta[: self.padded] = 1 / (1 + lax.exp(-f32(b)))
-        mma.synchronise()
-        logs = [smem.log_alpha[self.start - self.first_gate + i] for i in range(self.width)]
-        total = 0 * f32(paths)
-        for i, log in enumerate(logs):
-            total = jnp.where(paths & (1 << i) != 0, total + log, total)
+        log_alpha = -lax.exp(A_log) * softplus
+        is_on_path = spread(paths << root, shape, 0, layout) & (1 << iota(shape, 1, layout)) != 0
+        total = jnp.where(is_on_path, spread(log_alpha, shape, 1, layout), 0).sum(axis=1)
+        smem.alpha[: self.padded], smem.beta[: self.padded] = lax.exp(log_alpha), 1 / (1 + lax.exp(-f32(b)))
         smem.log_decay[...], smem.decay[...] = total, lax.exp(total)
         yield
 
-        for i, log in enumerate(logs):
-            self.state.decay[head, self.first_line + i] = lax.exp(log)
+        for i, alpha in enumerate([smem.alpha[root + i] for i in range(self.width)]):
+            self.state.decay[head, self.first_line + i] = alpha
 
     def relate(self) -> None:
         """The norms of k and q, and each k's dot products with those of the nodes below it, decayed along the path."""
@@ -223,25 +227,27 @@ class Head:
         tokens, x, z = pl.ds(self.start + own.start, own.size), f32(load(self.smem.values.at[own], layout)), f32(z)
         size = spread(lax.rsqrt((x * x).sum(axis=1) * (1 / HEAD) + eps), x.shape, 0, layout)
         x *= times_gate(size * spread(gain, x.shape, 1, layout), z, self.gate)
+        if out.fp8 is not None:
+            rounded, scale = round_rows(x, layout)
+        yield
+
         if out.values is not None:
             out.values[tokens, span] = x.astype(out.values.dtype)
         if out.fp8 is None:
             return
-        peak = jnp.maximum(jnp.abs(x).max(axis=1), 1e-30)
-        out.fp8[tokens, span] = (x * spread(FP8_MAX / peak, x.shape, 0, layout)).astype(out.fp8.dtype)
+        out.fp8[tokens, span] = rounded
         if own.size > 1:
-            out.scale[self.head, tokens] = peak * (1 / FP8_MAX)
+            out.scale[self.head, tokens] = scale
         else:  # a vector of one cannot be stored
-            out.scale[self.head, tokens.start] = peak.max() * (1 / FP8_MAX)
+            out.scale[self.head, tokens.start] = scale.max()
 
-    def run(self, out: Activation, eps: float, prefetch: Callable[[], None]) -> None:
+    def run(self, out: Activation, eps: float) -> None:
         """Little is kept in registers during `recall`: with more than 168, only two blocks fit an SM."""
-        team, rest = self.team, [self.stage_gates(), self.stage_pending(), self.fetch_state()]
-        team.phase([*([self.convolve(part)] for part in "kqv"), rest], self.publish)
+        team, staging = self.team, [self.stage_gates(), self.stage_pending()]
+        team.phase([staging, *([self.convolve(part)] for part in "kqv"), [self.fetch_state()]], self.publish)
         team.on(0, self.relate)
         if team.size == 1:
             pl.loop(0, 2)(self.recall)
-            prefetch()
         else:
             half = lax.axis_index("warpgroup") - (team.size - 2)
             pl.when(half >= 0)(lambda: self.recall(half))
@@ -259,10 +265,6 @@ class Head:
     @staticmethod
     def start_early(pool: DeltaState, layer: Any, slots: Any, row: jax.Array, head: jax.Array) -> None:
         """Runs first. On Hopper it must await the kernel's inputs."""
-
-    @staticmethod
-    def prefetch(pool: DeltaState, place: tuple[Any, Any, Any], predicate: Any = None) -> None:
-        """May ask the L2 cache for the state and the pending tokens of a (layer, slot, head)."""
 
     def fetch_state(self) -> Task:
         """May start to load the recurrent state. That comes last, since small loads would queue behind it."""

@@ -46,11 +46,15 @@ def load(ref: Any, layout: Any) -> jax.Array:
     return plgpu.load(ref, layout=layout, optimized=False)
 
 
-def store_transposed(ref: Any, x: jax.Array) -> None:
-    """Stores a float32 result of the tensor cores. Its neighbouring columns part, so they go one by one."""
+def scalar_result_layout() -> Any:
+    """That of a result of the tensor cores, for arrays whose neighbouring columns are apart in memory."""
     tiling = plgpu.Tiling(((TILE, 8), (16, 8), (8, 8), (2,), (1,)))
-    layout = plgpu.Layout.TILED(tiling, warp_dims=(-8,), lane_dims=(-4, -3), vector_dim=-1)
-    ref.T[...] = plgpu.layout_cast(x, layout).astype(ref.dtype)
+    return plgpu.Layout.TILED(tiling, warp_dims=(-8,), lane_dims=(-4, -3), vector_dim=-1)
+
+
+def store_transposed(ref: Any, x: jax.Array) -> None:
+    """Stores a float32 result of the tensor cores."""
+    ref.T[...] = plgpu.layout_cast(x, scalar_result_layout()).astype(ref.dtype)
 
 
 def iota(shape: tuple[int, ...], axis: int, layout: Any) -> jax.Array:

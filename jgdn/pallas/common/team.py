@@ -8,9 +8,11 @@ from jax import lax
 
 from jgdn.pallas.common.mma import synchronise
 from jgdn.pallas.common.mosaic import pl, plgpu
+from jgdn.pallas.common.registers import fence_code
 
-# Work in three parts, with a `yield` between them: its loads from global memory, what comes before the barrier, and
-# what comes after it. The compiler lets no load pass a store, so all of a phase's loads are asked for first.
+# Work in up to four parts, with a `yield` between them: its loads from global memory, what comes before the barrier,
+# what comes after it, and its last stores. The compiler lets no load pass a store, so a phase takes its tasks' first
+# parts together, and so on.
 Task = Iterator[None]
 
 
@@ -35,14 +37,12 @@ class Team(NamedTuple):
         """The warpgroups take the shares in turn."""
 
         def run(tasks: list[Task]) -> None:
-            def advance() -> None:
-                for task in tasks:
-                    next(task, None)
-
-            advance()
-            advance()
+            for task in 2 * tasks:
+                next(task, None)
+                fence_code()  # or ptxas would use the first loads before it asks for the last, and take more registers
             self.synchronise(publish)
-            advance()
+            for task in 2 * tasks:
+                next(task, None)
 
         for warpgroup in range(self.size):
             self.on(warpgroup, partial(run, [task for share in shares[warpgroup :: self.size] for task in share]))

@@ -1,6 +1,7 @@
 """`common/delta_decode.py` on Hopper's instructions.
 
 The recurrent state comes by TMA, with a barrier for each half. A lone warpgroup has one buffer for both in turn.
+With three blocks on an SM that keeps the memory busy, and a prefetch would only delay the small loads.
 """
 
 from typing import Any
@@ -13,13 +14,17 @@ from jgdn.common.sizes import MAX_ACCEPTED
 from jgdn.pallas.activation import Activation
 from jgdn.pallas.common import delta_decode as common
 from jgdn.pallas.common import launching
-from jgdn.pallas.common.delta_decode import AHEAD, FEW_ROWS
+from jgdn.pallas.common.delta_decode import FEW_ROWS
 from jgdn.pallas.common.delta_head import HALF, HEAD, Head
 from jgdn.pallas.common.mosaic import pl, plgpu
 from jgdn.pallas.common.registers import swizzled
 from jgdn.pallas.common.team import Task
 from jgdn.pallas.delta_state import DeltaState
+from jgdn.pallas.hopper import PROCESSORS
 from jgdn.pallas.hopper.wgmma import plus_matmul, times_transposed
+
+EARLY_BLOCKS = PROCESSORS // 2
+USUAL_PENDING = MAX_ACCEPTED // 2
 
 
 class _Head(Head):
@@ -35,17 +40,14 @@ class _Head(Head):
     def start_early(pool: DeltaState, layer: Any, slots: Any, row: jax.Array, head: jax.Array) -> None:
         """The first blocks ask the L2 cache for their states. If the slot is not written yet, that is only wasted."""
 
-        @pl.when((row * pool.recurrent.shape[2] + head < AHEAD) & (lax.axis_index("warpgroup") == 0))
+        @pl.when((row * pool.recurrent.shape[2] + head < EARLY_BLOCKS) & (lax.axis_index("warpgroup") == 0))
         def _() -> None:
-            _Head.prefetch(pool, (layer[0], lax.max(slots[row], 0), head))
+            likely = layer[0], lax.max(slots[row], 0), head
+            for array in (pool.recurrent, pool.update.at[:, :, :, :USUAL_PENDING]):
+                plgpu.async_prefetch(array.at[likely])
 
         launching.await_inputs()
         launching.let_next_start()
-
-    @staticmethod
-    def prefetch(pool: DeltaState, place: tuple[Any, Any, Any], predicate: Any = None) -> None:
-        for array in (pool.update.at[:, :, :, :MAX_ACCEPTED], pool.recurrent):
-            plgpu.async_prefetch(array.at[place], predicate=predicate)
 
     def publish(self) -> None:
         plgpu.commit_smem()
@@ -64,8 +66,6 @@ class _Head(Head):
         self.fetch(0)
         if self.team.size > 1:
             self.fetch(1)
-        else:
-            plgpu.async_prefetch(self.state.recurrent.at[self.head], predicate=~self.prefetched)
         yield
 
     def recall(self, half: jax.Array) -> None:
