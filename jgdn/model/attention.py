@@ -64,7 +64,7 @@ class GatedAttention(Mixer):
             o, cache = self._forward(qkv, cache, batch)
         else:
             o, cache = self._step(qkv, cache, batch, self._attend)
-        return self._output(o, qkv), cache
+        return self._output(o, qkv, x.length), cache
 
     def for_last_tokens(
         self, x: Activation, pages: Pages, batch: ForwardBatch, last: jax.Array, rows: DecodeRows
@@ -78,9 +78,9 @@ class GatedAttention(Mixer):
         o, pages = self._step(qkv, pages, batch, attend)
         return self._output(o, qkv[last]), pages
 
-    def _output(self, o: jax.Array, qkv: jax.Array) -> jax.Array:
+    def _output(self, o: jax.Array, qkv: jax.Array, length: jax.Array | None = None) -> jax.Array:
         gated = self.run(gated_output, o, qkv, head_dim=self.config.head_dim, fp8=self.out.takes_fp8)
-        return self.run(output_projection, gated, self.out)
+        return self.run(output_projection, gated.replace(length=length), self.out)
 
     def _step(
         self, qkv: jax.Array, pages: Pages, batch: ForwardBatch, attend: Callable[..., jax.Array]

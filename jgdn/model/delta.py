@@ -79,7 +79,7 @@ class GatedDeltaNet(Mixer):
             gated = Activation(gate_heads(self._forward(qkvz, ba, batch), qkvz, self.norm, **self.gating))
         else:
             gated, state = self._step(qkvz, ba, state, batch)
-        return self.run(output_projection, gated, self.out), state
+        return self.run(output_projection, gated.replace(length=x.length), self.out), state
 
     def _step(self, qkvz: jax.Array, ba: jax.Array, state: Any, batch: ForwardBatch) -> tuple[Activation, Any]:
         run, small, gating = self.run, self.small, self.gating

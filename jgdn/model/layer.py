@@ -86,10 +86,11 @@ class Layer(Part):
         self, x: Activation, residual: Any, cache: Any, batch: ForwardBatch | Sequences, keep: jax.Array | None
     ) -> tuple[jax.Array, Any, jax.Array | None, Any]:
         """For the tokens that are kept: the mixer's output, the residual and whether they are live. Then its cache."""
-        mixer = self.blocks[0]
+        mixer, live = self.blocks[0], batch.live if isinstance(batch, ForwardBatch) else None
+        x = x.up_to_last(live)
         if keep is None or isinstance(batch, Sequences):
             y, cache = mixer(x, cache, batch)
-            return y, residual, batch.live if isinstance(batch, ForwardBatch) else None, cache
+            return y, residual, live, cache
         if batch.prefill is None:
             y, cache = mixer(x, cache, batch)
             return y[:, keep], jax.tree.map(lambda part: part[keep], residual), batch.live[keep], cache

@@ -33,7 +33,9 @@ class MLP(Part):
         return _swiglu(self.config.hidden_size, self.inner)
 
     def __call__(self, x: Activation, live: jax.Array | None) -> jax.Array:
-        return self.run(output_projection, self.run(swiglu, x, self.gate_up, fp8=self.down.takes_fp8), self.down)
+        x = x.up_to_last(live)
+        hidden = self.run(swiglu, x, self.gate_up, fp8=self.down.takes_fp8)
+        return self.run(output_projection, hidden.replace(length=x.length), self.down)
 
 
 class MoE(Part):

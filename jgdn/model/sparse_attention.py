@@ -62,7 +62,7 @@ class SparseAttention(GatedAttention):
         (qkv, index_qk), count, size = self._project(x), self.indexer.groups, self.indexer.group_size
         if isinstance(batch, ForwardBatch):
             o, cache = self._sparse_step(qkv, index_qk, cache, batch, batch, slice(None))
-            return self._output(o, qkv), cache
+            return self._output(o, qkv, x.length), cache
         # Over whole sequences, the MTP head's later drafts keep the choice of its first.
         passes, chosen = cache or ((), None)
         if chosen is None and batch.position.shape[1] > first_sparse_position(count, size):

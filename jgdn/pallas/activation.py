@@ -6,11 +6,12 @@ import jax
 import jax.numpy as jnp
 from flax import struct
 
-from jgdn.common.sizes import FP8_MAX, GROUP
+from jgdn.common.sizes import BLOCK, FP8_MAX, GROUP
 from jgdn.pallas.noise import Noise
 from jgdn.pallas.weights import FP8
 
 SCALE_RUN = 32  # scales are copied in runs of this many tokens, so their array is longer by one run
+LONG_BUFFER = 512  # tokens. In a shorter one, skipping its dead end would save less than looking for it costs
 
 
 class Activation(struct.PyTreeNode):
@@ -19,6 +20,7 @@ class Activation(struct.PyTreeNode):
     values: Any  # [T, K]
     fp8: Any = None  # e4m3[T, K]
     scale: Any = None  # f32[K / GROUP, T + SCALE_RUN]
+    length: Any = None  # i32[1]  past so many tokens, a matmul may leave its result unset
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -27,6 +29,13 @@ class Activation(struct.PyTreeNode):
     @property
     def dtype(self) -> Any:
         return jnp.bfloat16 if self.values is None else self.values.dtype
+
+    def up_to_last(self, live: jax.Array | None) -> "Activation":
+        """With the `length` of the blocks that hold all `live` tokens, so that a part-filled bucket costs less."""
+        if live is None or len(live) < LONG_BUFFER:
+            return self
+        ends = jnp.minimum((jnp.arange(len(live)) // BLOCK + 1) * BLOCK, len(live))
+        return self.replace(length=jnp.where(live, ends, BLOCK).max(keepdims=True))
 
     def dense(self) -> jax.Array:
         return self.rounded().astype(self.dtype) if self.values is None else self.values
@@ -48,4 +57,5 @@ class Activation(struct.PyTreeNode):
         return Activation(values, fp8, jnp.pad(scale.T, ((0, 0), (0, SCALE_RUN))))
 
     def random(self, noise: Noise) -> "Activation":
-        return self.holding(noise(self.shape, self.dtype))
+        length = None if self.length is None else jnp.array(self.shape[:1])
+        return self.holding(noise(self.shape, self.dtype)).replace(length=length)

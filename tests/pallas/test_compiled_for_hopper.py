@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 
-from jgdn.pallas.activation import Activation
+from jgdn.pallas.activation import LONG_BUFFER, Activation
 from jgdn.pallas.common.norm import add_norm, gated_norm
 from jgdn.pallas.hopper import tilings
 from jgdn.pallas.hopper.delta_decode import delta_decode
@@ -61,13 +61,15 @@ def test_a_kernel_gets_a_slice_of_the_table_as_a_copy():
     assert "mosaic_gpu" in text and "kind=kCustom" not in text
 
 
-@pytest.mark.parametrize("tokens", [128, 288])
+@pytest.mark.parametrize("tokens", [128, 288, 1024, 2048])
 def test_the_mlps_matmuls_keep_to_their_registers(tokens, build):
-    def run(up, down):
+    def run(length, *sources):
+        up, down = (each._replace(length=length if tokens >= LONG_BUFFER else None) for each in sources)
         gated = gated_matmul(up, tilings.for_gated_matmul(up, True, may_split=True), True)
         return gated, matmul(down, tilings.for_matmul(down, may_split=True))
 
-    reports = "".join(build("ptxas", run, abstract(tokens, 34816, 5120), abstract(tokens, 5120, 17408)))
+    length = jax.ShapeDtypeStruct((1,), jnp.int32)
+    reports = "".join(build("ptxas", run, length, abstract(tokens, 34816, 5120), abstract(tokens, 5120, 17408)))
     assert re.findall(r"(\d+) bytes spill stores", reports) == ["0"] * 3  # with the launch that ends the split tiles
 
 

@@ -61,6 +61,7 @@ def early_accesses(traced, weights):
     [
         ("27B", Bucket(16, 1, False, 9), {"quantization": "fp8"}, {"fp8_matmul_pair", "add_norm", "stripe_winners"}),
         ("27B", Bucket(288, 32, False, 9), {"quantization": "fp8"}, {"fp8_matmul", "swiglu"}),
+        ("27B", Bucket(512, 1, True, 1), {"quantization": "fp8"}, {"add_norm"}),  # its matmuls first read a length
         ("27B", Bucket(72, 8, False, 9), {"quantization": "int4"}, {"grouped_matmul"}),
         ("27B", Bucket(16, 1, False, 9), {"quantization": "fp8", "adapters": 8}, {"lora_expand", "lora_swiglu"}),
         ("35B-A3B", Bucket(128, 1, True, 1), {}, {"expert_logits", "expert_choice"}),

@@ -71,6 +71,28 @@ def test_gated_matmul(shape, tiling, fp8):
     assert relative_error(got.rounded(), want) < (ROUNDED if fp8 else BF16)
 
 
+@pytest.mark.parametrize("gated", [False, slow(True)])
+def test_tiles_past_the_length_are_skipped(gated):
+    """The interpreter starts a result as NaN. The gated matmul has both whole and split tiles."""
+    a, w = case(32, 512, 256)
+    source = operands(a, w)._replace(length=jnp.array([9]))
+    if gated:
+        tiling = Tiling(128, 8, 2, split=2, blocks=3, whole=1)
+        got = run_kernel(lambda source: gated_matmul(source, tiling, False), source).values
+        want = linear.swiglu_reference(exact(a), w, fp8=False).values
+    else:
+        got = run_kernel(lambda source: matmul(source, Tiling(256, 8, 2, blocks=5)), source)[0]
+        want = linear.linear_reference(exact(a), w)
+    assert relative_error(got[:16], want[:16]) < BF16 and np.isnan(got[16:]).all()
+
+
+@pytest.mark.parametrize(("live", "length"), [([], 64), ([0], 64), ([3, 64], 128), ([70, 511], 512)])
+def test_a_long_buffer_ends_with_its_last_live_block(live, length):
+    a, live = Activation(jnp.zeros((512, 128))), np.isin(np.arange(512), live)
+    assert a.up_to_last(live).length.tolist() == [length]
+    assert a.up_to_last(live[:256]).length is None
+
+
 def test_a_gate_apart_from_its_matmul(monkeypatch):
     assert tilings.for_gate_apart(abstract(16, 34816, 5120)) and not tilings.for_gate_apart(abstract(16, 24576, 4096))
     monkeypatch.setattr(tilings, "for_gate_apart", lambda _: Tiling(128, 8, 2))

@@ -98,6 +98,13 @@ def test_swiglu(name, count):
     )
 
 
+def test_tiles_past_the_length_are_skipped():
+    """The interpreter starts a result as NaN."""
+    a, w = random_like(Noise(0), tokens(192, 128), FORMATS["int4"]((64, 128)))
+    got = run_kernel(portable(any_card.linear), a.replace(length=jnp.array([64])), w)
+    assert relative_error(got[:96], linear.linear_reference(a, w)[:96]) < BF16 and np.isnan(got[96:]).all()
+
+
 def test_the_gates_share_the_launch():
     weights = FORMATS["int4"]((128, 256)), FORMATS["dense"]((64, 256))
     kernel = portable(any_card.delta_projection)

@@ -29,12 +29,12 @@ def swiglu_needs(a: Activation, gate_up: Weight, *, fp8: bool) -> dict[str, bool
 
 def operands(a: Activation, w: Weight) -> Operands:
     if isinstance(w, Dense):
-        return Operands(w.w, a.dense())
+        return Operands(w.w, a.dense(), length=a.length)
     if isinstance(w, Grouped):
-        return Operands(w, w.in_stored_order(a.dense()))
+        return Operands(w, w.in_stored_order(a.dense()), length=a.length)
     assert isinstance(w, BlockFP8)
-    a = with_fp8(a)
-    return Operands(w.w, a.fp8, w.scale, a.scale)
+    rounded = with_fp8(a)
+    return Operands(w.w, rounded.fp8, w.scale, rounded.scale, length=a.length)
 
 
 def linear(a: Activation, w: Weight) -> jax.Array:

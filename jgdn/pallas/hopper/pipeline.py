@@ -55,6 +55,7 @@ class Operands(NamedTuple):
     x_scale: Ref = None  # f32[K / GROUP, T + SCALE_RUN]
     routed: Any = None  # for tokens sorted by expert, the routed experts' `Weight`; `w` is then the shared expert's
     tiles: Any = None  # and the `Tiles` that say whose the tokens are
+    length: Ref = None  # as in `Activation`
 
 
 class Place(NamedTuple):
@@ -73,7 +74,7 @@ def load_scales(row: Ref) -> jax.Array:
     return load(row, lane_layout(row.shape[0])) if row.shape[0] > 1 else row[0]
 
 
-def tile_count(tiling: Tiling, tokens: int, rows: int) -> int:
+def tile_count(tiling: Tiling, tokens: Any, rows: int) -> Any:
     return pl.cdiv(tokens, tiling.tokens) * (tiling.whole + (pl.cdiv(rows, tiling.rows) - tiling.whole) * tiling.split)
 
 
@@ -91,6 +92,7 @@ class Pipeline:
     ring: Operands  # the same in shared memory, with a leading axis of stages; `w_scale` has one of tiles
     full: Ref
     empty: Ref
+    tokens: Any  # that are to be multiplied: a plain integer, unless only the running kernel knows it
 
     @staticmethod
     def scratch(t: Tiling, source: Operands, parts: int) -> tuple[Operands, int]:
@@ -145,16 +147,15 @@ class Pipeline:
         use(self)
 
     def tile_count(self) -> Any:
-        """A plain integer, unless only the running kernel knows it."""
-        return tile_count(self.tiling, self.source.x.shape[0], self.part_rows)
+        return tile_count(self.tiling, self.tokens, self.part_rows)
 
     def place(self, tile: jax.Array) -> Place:
-        t, tokens = self.tiling, self.source.x.shape[0]
-        rest, token = lax.div(tile, pl.cdiv(tokens, t.tokens)), lax.rem(tile, pl.cdiv(tokens, t.tokens))
+        t, across = self.tiling, pl.cdiv(self.tokens, self.tiling.tokens)
+        rest, token = lax.div(tile, across), lax.rem(tile, across)
         whole = jnp.minimum(rest, t.whole) if t.whole else 0
         k_split = lax.rem(rest - whole, t.split) if t.split > 1 else 0
         row = jnp.minimum((whole + lax.div(rest - whole, t.split)) * t.rows, self.part_rows - self.tile_rows)
-        return Place(row, jnp.minimum(token * t.tokens, tokens - t.tokens), k_split)
+        return Place(row, jnp.minimum(token * t.tokens, self.source.x.shape[0] - t.tokens), k_split)
 
     def steps(self, at: Place) -> tuple[Any, Any]:
         """The first step of a tile's split, and how many it takes."""

@@ -16,6 +16,7 @@ from jax import lax
 from jgdn.pallas.common.groups import Ref
 from jgdn.pallas.common.launching import await_inputs, let_next_start
 from jgdn.pallas.common.mosaic import pl, plgpu
+from jgdn.pallas.common.registers import uniform
 from jgdn.pallas.hopper.pipeline import Operands, Pipeline, Place, Tiling
 
 Epilogue = Callable[[list[jax.Array], Place, Any], None]  # (one warpgroup's totals, the tile, the warpgroup)
@@ -54,8 +55,8 @@ def _run_alone(line: Pipeline, tile: jax.Array, epilogue: Epilogue) -> None:
 
 def _run_specialized(line: Pipeline, block: jax.Array, epilogue: Epilogue) -> None:
     """Of the two consumers, one scales while the other has the tensor cores."""
-    t, warpgroup = line.tiling, lax.axis_index("warpgroup")
-    turns = lax.div(line.tile_count() - block + t.blocks - 1, t.blocks)
+    t, warpgroup, tiles = line.tiling, lax.axis_index("warpgroup"), line.tile_count()
+    turns = lax.div(tiles - block + t.blocks - 1, t.blocks)
     fills_ring = line.first_stages == t.stages  # or else the ring holds several tiles
 
     def await_empty(stage: jax.Array) -> None:
@@ -93,7 +94,6 @@ def _run_specialized(line: Pipeline, block: jax.Array, epilogue: Epilogue) -> No
         return done + line.steps(at)[1]
 
     def producer() -> None:
-        plgpu.set_max_registers(40, action="decrease")
         with line.fetching_weight_scales(at := line.place(block), 0):
             _fill(line.fetch_weights, line, at)
         plgpu.commit_smem()
@@ -108,13 +108,18 @@ def _run_specialized(line: Pipeline, block: jax.Array, epilogue: Epilogue) -> No
         first: Any = 0
         done = 0
         if t.whole:  # in one loop with the split tiles, ptxas would clear each matmul's registers one by one
-            first = lax.div(pl.cdiv(line.source.x.shape[0], t.tokens) * t.whole - block + t.blocks - 1, t.blocks)
+            first = lax.div(pl.cdiv(line.tokens, t.tokens) * t.whole - block + t.blocks - 1, t.blocks)
             unsplit = dataclasses.replace(line, tiling=dataclasses.replace(t, split=1, whole=0))
             done = lax.fori_loop(0, first, functools.partial(consume, unsplit), 0)
         lax.fori_loop(first, turns, functools.partial(consume, line), done)
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)
 
-    lax.cond(warpgroup == t.warpgroups, producer, consumer)
+    def idle_or_producer() -> None:
+        """A branch around the consumers too would make ptxas spill their registers. They just take no turn."""
+        plgpu.set_max_registers(40, action="decrease")
+        pl.when(isinstance(tiles, int) or block < tiles)(producer)
+
+    lax.cond(warpgroup == t.warpgroups, idle_or_producer, consumer)
 
 
 def multiply_tiles(
@@ -128,18 +133,20 @@ def multiply_tiles(
 ) -> None:
     """A kernel's body. It calls `epilogue(totals, place, warpgroup, *scratch)` for each tile of this block.
 
-    The first weights are asked for before the kernel awaits its inputs.
+    The first weights are asked for before the kernel awaits its inputs, unless those say which they are.
     """
     ring, copies = kind.scratch(tiling, source, parts)
     full = plgpu.Barrier(num_arrivals=copies, num_barriers=tiling.stages)
     empty = plgpu.Barrier(num_arrivals=tiling.warpgroups, num_barriers=tiling.stages) if tiling.blocks else None
 
     def scoped(ring: Operands, full: Ref, empty: Ref, *scratch: Ref) -> None:
-        if tiling.computed_weights:
+        skips_tiles = tiling.blocks and source.length is not None
+        if tiling.computed_weights or skips_tiles:
             await_inputs()
+        line = kind(
+            tiling, parts, source, ring, full, empty, uniform(source.length[0]) if skips_tiles else source.x.shape[0]
+        )
         run = _run_specialized if tiling.blocks else _run_alone
-        line = kind(tiling, parts, source, ring, full, empty)
-        has_work = isinstance(tiles := line.tile_count(), int) or block < tiles
-        pl.when(has_work)(lambda: run(line, block, lambda *args: epilogue(*args, *scratch)))
+        run(line, block, lambda *args: epilogue(*args, *scratch))
 
     pl.run_scoped(scoped, ring, full, empty, *scratch, collective_axes="warpgroup")

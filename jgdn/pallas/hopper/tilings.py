@@ -92,9 +92,9 @@ def _persistent(source: Operands, parts: int, splits: range, tokens_left: bool, 
 
 
 def _on_blocks(tiling: Tiling, source: Operands, parts: int) -> Tiling:
-    """On as few as end no later, which may leave room for a side matmul."""
+    """If the tiles' number is known, on as few as end no later, which may leave room for a side matmul."""
     tiles = tile_count(tiling, len(source.x), len(source.w) // parts)
-    blocks = PROCESSORS if tiling.whole else -(-tiles // -(-tiles // PROCESSORS))
+    blocks = PROCESSORS if tiling.whole or source.length is not None else -(-tiles // -(-tiles // PROCESSORS))
     staging = 16 * KIB if tiling.tokens_left else tiling.tokens * 2 * GROUP
     tiling = replace(tiling, blocks=blocks, batch=2 if _has_spare_registers(tiling, parts) else 1)
     return _with_stages(tiling, source, 218 * KIB - staging, parts)

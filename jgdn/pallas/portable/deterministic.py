@@ -14,7 +14,7 @@ from jgdn.pallas.common.tilings import fixed_split
 from jgdn.pallas.pages import Pages
 from jgdn.pallas.portable.attention import attend_splits, far_prefill
 from jgdn.pallas.portable.experts import routed_by
-from jgdn.pallas.portable.linear import in_stored_order, linear
+from jgdn.pallas.portable.linear import linear, times
 from jgdn.pallas.portable.matmul import matmul
 from jgdn.pallas.rows import DecodeRows, PrefillRows
 from jgdn.pallas.weights import Dense, Experts, Weight
@@ -29,7 +29,7 @@ def _small_matmul(x: jax.Array, w: jax.Array, dtype: Any) -> jax.Array:
 
 
 def output_projection(a: Activation, w: Weight) -> jax.Array:
-    return matmul(in_stored_order(a.dense(), w), w, split=fixed_split(w.shape, 2 * processors()))
+    return times(a, w, split=fixed_split(w.shape, 2 * processors()))
 
 
 def delta_projection(a: Activation, qkvz: Weight, ba: Dense) -> tuple[jax.Array, jax.Array]:

@@ -26,16 +26,17 @@ def swiglu_needs(a: Activation, gate_up: Weight, *, fp8: bool) -> dict[str, bool
     return matmul_needs(a, gate_up, parts=2)
 
 
-def in_stored_order(x: jax.Array, w: Weight) -> jax.Array:
-    return w.in_stored_order(x) if isinstance(w, Grouped) else x
+def times(a: Activation, w: Weight, **options: Any) -> jax.Array:
+    x = w.in_stored_order(a.dense()) if isinstance(w, Grouped) else a.dense()
+    return matmul(x, w, length=a.length, **options)
 
 
 def linear(a: Activation, w: Weight) -> jax.Array:
-    return matmul(in_stored_order(a.dense(), w), w)[0]
+    return times(a, w)[0]
 
 
 def output_projection(a: Activation, w: Weight) -> jax.Array:
-    return matmul(in_stored_order(a.dense(), w), w, most_split=6)
+    return times(a, w, most_split=6)
 
 
 def delta_projection(a: Activation, qkvz: Weight, ba: Dense) -> tuple[jax.Array, jax.Array]:
@@ -46,11 +47,11 @@ def delta_projection(a: Activation, qkvz: Weight, ba: Dense) -> tuple[jax.Array,
 
 
 def swiglu(a: Activation, gate_up: Weight, *, fp8: bool) -> Activation:
-    return Activation(matmul(in_stored_order(a.dense(), gate_up), gate_up, gated=True)[0])
+    return Activation(times(a, gate_up, gated=True)[0])
 
 
 def head_logits(hidden: jax.Array, head: Weight) -> jax.Array:
-    return matmul(in_stored_order(hidden, head), head, dtype=jnp.float32)[0]
+    return times(Activation(hidden), head, dtype=jnp.float32)[0]
 
 
 def two_bit_matmul(hidden: jax.Array, head: TwoBit) -> jax.Array:

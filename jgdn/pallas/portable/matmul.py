@@ -141,28 +141,29 @@ def matmul(
     most_split: int = 1,
     split: int | None = None,
     owners: jax.Array | None = None,
+    length: jax.Array | None = None,
 ) -> jax.Array:
     """Partial sums [splits, T, N] of x wᵀ. If `gated`, silu of the first half of those columns times the second.
 
     Split-K is `split` ways, or else as many as suit the card, up to `most_split`.
 
     With `owners` i32[tiles], `w` has experts, and each equal tile of the tokens goes to its owner. One whose owner is
-    negative is left unset.
+    negative is left unset, as is one that lies past `length` i32[1].
     """
     stream, form = stream_of(w)
     rows, tile = (len(stream.values), None) if owners is None else (w.shape[-2], len(x) // len(owners))
     tiling = _tiling(stream, form, rows, len(x), tile, gated, most_split)
     work = _Matmul(form, tiling._replace(split=split or tiling.split), len(x), rows, gated)
 
-    def body(x: Any, stream: Stream, owners: Any, out: Any) -> None:
+    def body(x: Any, stream: Stream, owners: Any, length: Any, out: Any) -> None:
         block = lax.axis_index("block")
-        if owners is None:
-            return work.run(block, x, stream, out)
-        expert = owners[lax.rem(block, owners.shape[0])]
-        pl.when(expert >= 0)(lambda: work.run(block, x, stream, out, expert))
+        tile = lax.rem(block, work.grid[2])
+        expert = 0 if owners is None else owners[tile]
+        is_live = expert >= 0 if length is None else tile * tiling.tokens < length[0]
+        pl.when(is_live)(lambda: work.run(block, x, stream, out, expert))
 
     out_type = jax.ShapeDtypeStruct(work.shape, dtype)
-    return launch("portable_matmul", body, {"block": work.blocks}, out_type)(x, stream, owners)
+    return launch("portable_matmul", body, {"block": work.blocks}, out_type)(x, stream, owners, length)
 
 
 def matmul_pair(x: jax.Array, w: Any, small: Dense) -> tuple[jax.Array, jax.Array]:
