@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -56,24 +57,35 @@ def from_registers(registers: np.ndarray, layout: Any, is_signed: bool | None = 
     return FragmentedArray(_registers=registers, _layout=layout, _is_signed=is_signed)
 
 
-def hint_last_tma_load(policy: int) -> None:
-    """Gives the TMA load that was just lowered an L2 cache policy. Pallas has no way to, so this edits its PTX."""
+def _lowered(instruction: str) -> list[Any]:
+    """The inline PTX with this instruction in the block of code that is being lowered."""
     from jax.extend.mlir import ir
 
     operations: list[Any] = list(ir.InsertionPoint.current.block.operations)
-    copy = [op for op in operations if "cp.async.bulk.tensor" in str(getattr(op, "asm_string", ""))][-1]
-    text = copy.asm_string.value.replace("::bytes ", "::bytes.L2::cache_hint ").replace(";", f", {policy};")
-    copy.asm_string = ir.StringAttr.get(text)
+    return [op for op in operations if instruction in str(getattr(op, "asm_string", ""))]
+
+
+def _rewrite(op: Any, ptx: str) -> None:
+    op.asm_string = type(op.asm_string).get(ptx)
+
+
+def hint_last_tma_load(policy: int) -> None:
+    """Gives the TMA load that was just lowered an L2 cache policy. Pallas has no way to, so this edits its PTX."""
+    copy = _lowered("cp.async.bulk.tensor")[-1]
+    _rewrite(copy, copy.asm_string.value.replace("::bytes ", "::bytes.L2::cache_hint ").replace(";", f", {policy};"))
 
 
 def defer_last_arrival() -> None:
     """Makes the arrival at a barrier that was just lowered happen once the thread's `cp.async` copies have ended.
     Pallas has no such arrival, and gives inline PTX no barrier's address."""
-    from jax.extend.mlir import ir
+    _rewrite(_lowered("mbarrier.arrive.release")[-1], "cp.async.mbarrier.arrive.noinc.shared::cta.b64 [$0];")
 
-    operations: list[Any] = list(ir.InsertionPoint.current.block.operations)
-    arrival = [op for op in operations if "mbarrier.arrive.release" in str(getattr(op, "asm_string", ""))][-1]
-    arrival.asm_string = ir.StringAttr.get("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [$0];")
+
+def overwrite_in_last_wgmma(instructions: int) -> None:
+    """Makes the matmul that was just lowered, as so many instructions, ignore what its accumulator held. Pallas always
+    adds to it."""
+    first = _lowered("wgmma.mma_async")[-instructions]
+    _rewrite(first, re.sub(r"setp.ne.b32 p, \$\d+", "setp.ne.b32 p, 0", first.asm_string.value))
 
 
 def allow_narrow_stores(launch_context: Any) -> None:

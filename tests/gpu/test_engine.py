@@ -13,7 +13,7 @@ from tests.gpu.test_deterministic import shorten
 pytestmark = pytest.mark.usefixtures("deep_drafts")
 # So hot that the noise, which the drafter shares, decides most draws: random weights then accept runs of any length.
 HOT = {"temperature": 6.0, "ignore_eos": True}
-OPTIONS = {"kernels": "pallas", "max_num_seqs": 4, "max_num_batched_tokens": 256, "gpu_memory_utilization": 0.2}
+OPTIONS = {"kernels": "pallas", "max_num_seqs": 4, "max_num_batched_tokens": 512, "gpu_memory_utilization": 0.2}
 
 
 def traffic(engine):

@@ -21,6 +21,7 @@ from jgdn.pallas.common.groups import Ref
 from jgdn.pallas.common.mosaic import pl, plgpu
 from jgdn.pallas.common.registers import fence_code, lane_layout, load, spread, swizzled
 from jgdn.pallas.hopper.cache_hint import read_once
+from jgdn.pallas.hopper.wgmma import start_matmul
 
 ROWS = 64  # of one wgmma's left operand
 SWIZZLE = 128  # bytes in a row of a shared-memory tile
@@ -229,7 +230,7 @@ class Pipeline:
                 (part, row), columns = pieces[piece], pl.ds(group * self.group, self.group)
                 w, x = ring.w.at[stage, part, pl.ds(first_row + row, rows), columns], ring.x.at[stage, tokens, columns]
                 left, right = (x, w) if t.tokens_left else (w, x)
-                plgpu.wgmma(acc, left, right.transpose((1, 0)))
+                start_matmul(acc, left, right.transpose((1, 0)))
             sums = list(totals)
             for i, (group, piece) in enumerate(batch):
                 result = plgpu.wgmma_accumulator_load(accs[i], wait_n=len(batch) - 1 - i)

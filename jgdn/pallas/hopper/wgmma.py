@@ -6,8 +6,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jgdn.jax_internals import from_registers
+from jgdn.jax_internals import from_registers, overwrite_in_last_wgmma
 from jgdn.pallas.common.mosaic import inline, ir, llvm, mgpu, pl, plgpu, scf
+
+STEP_BYTES = 32  # of the inner dimension, in one instruction
+
+
+def start_matmul(fresh: Any, a: Any, b: Any) -> None:
+    """Starts a b for 64 rows, into an accumulator that has not been used. Left to itself, ptxas sometimes clears that
+    one register by register, which costs an FP8 matmul a tenth of its speed."""
+    plgpu.wgmma(fresh, a, b)
+    instructions = a.shape[1] * a.dtype.itemsize // STEP_BYTES
+    inline(lambda _: overwrite_in_last_wgmma(instructions), lambda: None)()
 
 
 def scale_rows(x: jax.Array, factors: jax.Array) -> jax.Array:
