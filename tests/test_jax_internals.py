@@ -14,8 +14,9 @@ import pytest
 from jgdn import jax_internals
 from jgdn.pallas.common.launching import explicit_params, launch
 from jgdn.pallas.common.mosaic import inline, plgpu
-from jgdn.pallas.common.registers import lane_layout, load
+from jgdn.pallas.common.registers import lane_layout, load, swizzled
 from jgdn.pallas.hopper.cache_hint import EVICT_FIRST, read_once
+from jgdn.pallas.hopper.wgmma import start_matmul
 from tests.pallas.conftest import lower_for_cuda, needs_mosaic
 from tests.pallas.test_other_cards import no_plugin
 
@@ -110,6 +111,19 @@ def test_only_the_last_arrival_waits_for_the_threads_copies(capsys):
     lower_for_cuda(kernel, VECTOR)
     arrivals = re.findall(r"[\w.]*mbarrier\.arrive\.\w+", capsys.readouterr().out)
     assert arrivals == ["mbarrier.arrive.release", "cp.async.mbarrier.arrive.noinc"]
+
+
+@needs_mosaic
+def test_only_the_first_instruction_of_the_last_matmul_overwrites(capsys):
+    def body(x, out, shared, *accumulators):
+        plgpu.wgmma(accumulators[0], shared, shared)
+        start_matmul(accumulators[1], shared, shared)
+
+    scratch = swizzled((64, 64)), plgpu.ACC((64, 64)), plgpu.ACC((64, 64))
+    kernel = plgpu.kernel(body, out_type=VECTOR, scratch_types=scratch, compiler_params=explicit_params(), debug=True)
+    lower_for_cuda(kernel, VECTOR)
+    adds = re.findall(r"setp.ne.b32 p, (.)\d*, 0; wgmma", capsys.readouterr().out)
+    assert "".join(adds) == "$$$$0$$$"
 
 
 @needs_mosaic

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jgdn.pallas.common.mosaic import inline, llvm, mgpu, plgpu, statement
+from jgdn.pallas.common.mosaic import inline, plgpu, statement
 
 THREADS, WARPS = 128, 4  # of a warpgroup
 TILE = 64  # rows of one matmul on the tensor cores
@@ -40,19 +40,6 @@ def fence_code() -> None:
     """
     branch = "{ .reg .pred p; .reg .b32 r; mov.u32 r, %nctaid.z; setp.ne.u32 p, r, 7; @p bra.uni ON; trap; ON: }"
     inline(lambda _: statement(branch, [], ""), lambda: None)()
-
-
-def uniform(x: jax.Array) -> jax.Array:
-    """An int32 that all threads agree on, through a shuffle. Only then does ptxas know that they do, and keep the
-    counters of loops that it bounds in the warp's uniform registers."""
-
-    def emit(_: Any, x: Any) -> Any:
-        word = x.registers.item()
-        same = llvm.inline_asm(word.type, [word], "shfl.sync.idx.b32 $0, $1, 0, 31, -1;", "=r,r", has_side_effects=True)
-        return mgpu.FragmentedArray.splat(same, (), is_signed=True)
-
-    scalar = plgpu.Layout.WG_SPLAT(())
-    return inline(emit, lambda x: x, scalar, result=plgpu.ShapeDtypeStruct((), jnp.int32, layout=scalar))(x)
 
 
 def load(ref: Any, layout: Any) -> jax.Array:

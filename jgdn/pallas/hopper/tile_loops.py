@@ -16,7 +16,6 @@ from jax import lax
 from jgdn.pallas.common.groups import Ref
 from jgdn.pallas.common.launching import await_inputs, let_next_start
 from jgdn.pallas.common.mosaic import pl, plgpu
-from jgdn.pallas.common.registers import uniform
 from jgdn.pallas.hopper.pipeline import Operands, Pipeline, Place, Tiling
 
 Epilogue = Callable[[list[jax.Array], Place, Any], None]  # (one warpgroup's totals, the tile, the warpgroup)
@@ -143,9 +142,7 @@ def multiply_tiles(
         skips_tiles = tiling.blocks and source.length is not None
         if tiling.computed_weights or skips_tiles:
             await_inputs()
-        line = kind(
-            tiling, parts, source, ring, full, empty, uniform(source.length[0]) if skips_tiles else source.x.shape[0]
-        )
+        line = kind(tiling, parts, source, ring, full, empty, source.length[0] if skips_tiles else source.x.shape[0])
         run = _run_specialized if tiling.blocks else _run_alone
         run(line, block, lambda *args: epilogue(*args, *scratch))
 
