@@ -44,7 +44,7 @@ def save_state(layout: CacheLayout, cache: Cache, transfer: jax.Array) -> Cache:
         return cache
     flat = jnp.concatenate([movable(lax.bitcast_convert_type(part, dtype)).ravel() for part in parts])
     flat = jnp.pad(flat, (0, len(ids) * _page_size(cache.pages) - len(flat)))
-    return cache.with_pages(cache.pages.replace(data=_written(cache.pages.data, ids, flat)))
+    return cache.with_pages(cache.pages.replace(data=_written(cache.pages.data, ids, flat, unique=True)))
 
 
 def load_state(layout: CacheLayout, cache: Cache, transfer: jax.Array) -> Cache:
@@ -75,9 +75,9 @@ def _read(pool: jax.Array, ids: jax.Array) -> jax.Array:
     return rows.reshape(layers, len(ids), *page).view(pool.dtype)
 
 
-def _written(pool: jax.Array, ids: jax.Array, data: jax.Array) -> jax.Array:
+def _written(pool: jax.Array, ids: jax.Array, data: jax.Array, unique: bool = False) -> jax.Array:
     rows = _rows(pool, ids)
-    return with_rows(pool, rows, movable(data).reshape(len(rows), -1))
+    return with_rows(pool, rows, movable(data).reshape(len(rows), -1), unique)
 
 
 def _rows(pool: jax.Array, ids: jax.Array) -> jax.Array:
