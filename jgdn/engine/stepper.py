@@ -84,15 +84,17 @@ class Stepper:
         read_first = last and self.scheduler.next_step_may_be_wasted(last[1].steps)
         plan = None if read_first else self.scheduler.plan()
         if plan:
-            self._prepare(plan)
+            self._transfer(plan)
             constrained = any(request.masks for request in plan.requests)
             alternatives = max((request.params.logprobs or 0 for request in plan.requests), default=0)
             if not constrained and self.runner.can_multi_step(plan.table.bucket, alternatives):
                 left = max(request.limit - request.length for request in plan.requests)
                 steps = max(1, min(self._counter.steps(plan.table.bucket), left))
                 flight = self.runner.multi_step(plan.table, steps, _named_tokens(plan))
+                self._load_admitted(plan)
             else:
                 flight = self.runner.forward(plan.table)
+                self._load_admitted(plan)
                 # A grammar needs the last step's tokens and drafts. The device is busy with `forward` meanwhile.
                 if constrained and last:
                     self._read(*last)
@@ -118,10 +120,13 @@ class Stepper:
         due = self._began + seconds - max(LAUNCH_SECONDS, seconds / 4)
         return time.monotonic() < due and not flight.result.is_ready()
 
-    def _prepare(self, plan: ScheduledStep) -> None:
+    def _transfer(self, plan: ScheduledStep) -> None:
         self._image_patches.append(sum(len(t.patches) for t in plan.transfers if isinstance(t, EncodeImage)))
         for transfer in plan.transfers:
             self.runner.transfer(transfer)
+
+    def _load_admitted(self, plan: ScheduledStep) -> None:
+        """Only the sampler and the drafter read these tables, so they are sent while the model's layers run."""
         for request in plan.admitted:
             if request.row["penalised"]:
                 self.runner.load_penalties(request.slot, *request.penalty_tables(self.runner.vocab_size))
