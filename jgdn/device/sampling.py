@@ -143,7 +143,7 @@ def short_floor(logits: jax.Array, rows: Rows) -> Filters:
     floor = jnp.where(rows.min_p > 0, rows.temperature * jnp.log(rows.min_p), -jnp.inf)[:, None] + peak[..., 0]
     kept = (jnp.arange(values.shape[-1]) < rows.top_k[:, None, None]) & (values >= floor[..., None])
     odds = jnp.where(kept, _odds(values, peak, rows), 0)
-    total = jnp.cumsum(odds, axis=-1)
+    total = jnp.cumsum(lax.optimization_barrier(odds), axis=-1)  # or each sum would compute all of its terms again
     kept &= (total - odds < rows.top_p[:, None, None] * total[..., -1:]) | (rows.top_p[:, None, None] >= 1)
     short = jnp.minimum(jnp.where(kept, values, jnp.inf).min(axis=-1), peak[..., 0])
     return Filters(jnp.where(is_short(rows.top_k)[:, None], short, floor), values, ids)

@@ -22,6 +22,8 @@ from jgdn.pallas.common.registers import load, spread
 from jgdn.pallas.pages import Pages
 from jgdn.pallas.rows import DecodeRows
 
+MOST_AT_ONCE = 66  # parts that the merge loads together: all those of one row with two KV heads on Hopper
+
 
 class Tiling(NamedTuple):
     group: int  # query heads on a KV head
@@ -42,7 +44,7 @@ def tiling(q: jax.Array, pages: Pages, rows: DecodeRows, blocks: int) -> Tiling:
     tiles = -(-rows.width // (TILE // group))
     splits = max(1, blocks // (pages.heads * tiles))
     parts = splits + row_count - 1  # few rows have many parts each, and many rows have few
-    return Tiling(group, tiles, splits, min(-(-parts // row_count) + 1, parts, 33))
+    return Tiling(group, tiles, splits, min(-(-parts // row_count) + 1, parts, MOST_AT_ONCE))
 
 
 class TreeMask(NamedTuple):
