@@ -10,7 +10,6 @@ import jinja2
 from jgdn.errors import RequestError
 from jgdn.text.chat_format import ChatFormat, opens_reply
 from jgdn.text.messages import Turn, last_question, normalise
-from jgdn.text.sandbox import speed_up
 from jgdn.text.tags import END_THINK, FUNCTION, THINK, TOOL_CALL
 from jgdn.text.thinking import ChatOptions
 
@@ -87,7 +86,6 @@ class ChatTemplate(ChatFormat):
 
         variables = self._special_tokens | variables
         try:
-            speed_up(self.source)
             return render([[*turns]], chat_template=self.source, add_generation_prompt=opens, **variables)[0][0]
         except Exception as error:  # a template is a program, and fails on odd input in any way that Python can
             raise RequestError(f"The chat template refused these messages: {str(error)[:500]}", "messages") from error

@@ -1,10 +1,8 @@
 """From a client's messages to the prompt."""
 
 import json
-from unittest import mock
 
 import pytest
-from jinja2.sandbox import ImmutableSandboxedEnvironment, SandboxedEnvironment
 
 from jgdn.errors import RequestError
 from jgdn.text.messages import MAX_MESSAGES, normalise
@@ -120,29 +118,9 @@ def test_earlier_thinking_is_kept_or_dropped_where_the_template_has_no_switch():
     assert [render_chat(keeps, chat, preserve_thinking=keep) for keep in (None, False)] == ["HiHm.Yes.Hi", "HiYes.Hi"]
 
 
-@pytest.mark.parametrize("code", ["messages.append(1)", "m.pop('role')", "loop._length.real", "m.__class__.mro()"])
-def test_a_template_runs_in_a_sandbox(code):
+def test_a_template_runs_in_a_sandbox():
     with pytest.raises(RequestError, match="unsafe"):
-        ChatTemplate("{% for m in messages %}{{ loop.length }}{{ " + code + " }}{% endfor %}").render([USER])
-
-
-def test_attributes_are_what_jinjas_own_sandbox_gives():
-    source = """{% set ns = namespace(n=0, none=none, all=messages) %}{% for m in messages %}{% set ns.n = ns.n + 1 %}
-        {{- [m.role, m.absent is defined, m.items is callable, m.update is defined, m._own, m.empty, ns.n, ns.none] }}
-        {{- [ns.all, ns.absent is defined, loop.last, loop.previtem, loop.nextitem, loop.cycle(1, 2)] }}{% endfor %}"""
-    turns = [USER | {"items": 1, "update": 2, "_own": 3, "empty": ""}, NO_QUESTION]
-    expected = ImmutableSandboxedEnvironment().from_string(source).render(messages=turns)
-    assert ChatTemplate(source).render(turns) == expected
-
-
-def test_the_sandboxs_slow_checks_do_not_grow_with_the_history():
-    def checks(rounds):
-        slow = SandboxedEnvironment.getattr
-        with mock.patch.object(SandboxedEnvironment, "getattr", autospec=True, side_effect=slow) as getattr:
-            render_chat(TOKENIZER, [USER, called({}), {"role": "tool", "content": "1"}] * rounds + [USER])
-        return sum(not isinstance(call.args[1], str) for call in getattr.call_args_list)
-
-    assert checks(20) == checks(2)
+        ChatTemplate("{{ messages.append(1) }}").render([USER])
 
 
 @pytest.mark.parametrize(("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n")])
