@@ -9,8 +9,9 @@ from collections.abc import Iterator
 from scripts.bench import Row, in_subprocess
 
 OPTIONS = """--sampling '{"presence_penalty": 1.5}' '{"top_k": 0}' '{"logprobs": 5}'"""
+PROMPTS = "100 600 1100 2048 8192 32768 131072"
 CASES = [  # the shape, and other flags of `decode`
-    ("27B", "--quantization fp8 --batch 1 8 32 128x1024 1x32768 1x131072 --prefill 100 2048 8192 32768 131072"),
+    ("27B", f"--quantization fp8 --batch 1 8 32 128x1024 1x32768 1x131072 --prefill {PROMPTS}"),
     ("27B", "--quantization fp8 --batch 1 8 32 1x32768 1x131072 --prefill 8192 --deterministic"),
     ("27B", "--quantization fp8 --batch 1x1024 32x1024 128x1024 --num-speculative-tokens 0"),
     ("35B-A3B", "--quantization fp8 --batch 1 8 32 1x32768 --prefill 100 2048 8192"),
