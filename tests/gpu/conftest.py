@@ -4,13 +4,16 @@ import shutil
 
 import pytest
 
+from jgdn.device.platform import start_jax
 from jgdn.engine.drafts import StepCost, decode_bucket
+from jgdn.engine.options import Options
 
 
 @pytest.fixture
 def gpu():
     if not shutil.which("nvidia-smi"):
         pytest.skip("there is no GPU")
+    start_jax(Options().gpu_memory_utilization)  # or the first test's small share would limit all the later ones
 
 
 @pytest.fixture
