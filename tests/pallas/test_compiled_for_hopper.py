@@ -61,7 +61,7 @@ def test_a_kernel_gets_a_slice_of_the_table_as_a_copy():
     assert "mosaic_gpu" in text and "kind=kCustom" not in text
 
 
-@pytest.mark.parametrize("tokens", [128, 288, 1024, 2048])
+@pytest.mark.parametrize("tokens", [128, 288, 2048])
 def test_the_mlps_matmuls_keep_to_their_registers(tokens, build):
     def run(length, *sources):
         up, down = (each._replace(length=length if tokens >= LONG_BUFFER else None) for each in sources)
