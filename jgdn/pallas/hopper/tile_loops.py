@@ -106,7 +106,7 @@ def _run_specialized(line: Pipeline, block: jax.Array, epilogue: Epilogue) -> No
         await_inputs()
         first: Any = 0
         done = 0
-        if t.whole:  # in one loop with the split tiles, ptxas would clear each matmul's registers one by one
+        if t.whole:  # these have a loop of their own, since their epilogue differs and is chosen while tracing
             first = lax.div(pl.cdiv(line.tokens, t.tokens) * t.whole - block + t.blocks - 1, t.blocks)
             unsplit = dataclasses.replace(line, tiling=dataclasses.replace(t, split=1, whole=0))
             done = lax.fori_loop(0, first, functools.partial(consume, unsplit), 0)
