@@ -91,7 +91,7 @@ class Stepper:
                 left = max(request.limit - request.length for request in plan.requests)
                 steps = max(1, min(self._counter.steps(plan.table.bucket), left))
                 flight = self.runner.multi_step(plan.table, steps, _named_tokens(plan))
-                self._load_admitted(plan)
+                self._load_admitted(plan)  # in time: one that waits for its image has no row in these steps
             else:
                 flight = self.runner.forward(plan.table)
                 self._load_admitted(plan)
