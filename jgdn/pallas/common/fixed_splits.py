@@ -58,45 +58,38 @@ class FixedSchedule(NamedTuple):
 
     length: Any  # of each row's far keys; 0 if it is dead
     part_count: Any  # of each row
-    first_item: Any  # of each block, and then the end of the last's
+    item_count: Any  # of each block
+    items: Any  # each block's first, then each block's second, and so on
 
     @classmethod
     def of(cls, table: Any) -> "FixedSchedule":
         return cls(*(table.at[i] for i in range(len(cls._fields))))
 
-    def each_split(self, block: Any, splits: int, visit: Callable[..., None]) -> jax.Array:
+    def each_split(self, block: Any, how: Tiling, visit: Callable[..., None]) -> jax.Array:
         """Calls `visit(row, split, first page, end page, step of its page 0)` for the block's, and counts the steps."""
-        first_item, end_item = self.first_item[block], self.first_item[block + 1]
 
-        def next_row(r: Any, step: Any) -> jax.Array:
-            size = lax.div(self.length[r] + PAGE - 1, PAGE)
+        def next_split(turn: Any, step: Any) -> jax.Array:
+            item = self.items[turn * how.splits + block]
+            r, split = lax.div(item, how.fixed), lax.rem(item, how.fixed)
+            first, end = first_page(split), jnp.minimum(first_page(split + 1), lax.div(self.length[r] + PAGE - 1, PAGE))
+            visit(r, split, first, end, step - first)
+            return step + end - first
 
-            def next_split(split: Any, step: Any) -> jax.Array:
-                first, end = first_page(split), jnp.minimum(first_page(split + 1), size)
-                visit(r, split, first, end, step - first)
-                return step + end - first
-
-            own = jnp.maximum(first_item - r * splits, 0), jnp.minimum(end_item - r * splits, self.part_count[r])
-            return lax.fori_loop(*own, next_split, step)
-
-        return lax.fori_loop(lax.div(first_item, splits), lax.div(end_item + splits - 1, splits), next_row, 0)
+        return lax.fori_loop(0, self.item_count[block], next_split, 0)
 
 
 def share_splits(rows: DecodeRows, how: Tiling) -> jax.Array:
-    """i32[fields, max(R, blocks + 1)]. The splits are laid end to end, and go to the block that their middle is in."""
-    length = jnp.where((rows.slot >= 0) & (rows.count > 0), rows.position + jnp.minimum(rows.count - NEAR, 0), 0).clip(
-        0
-    )
-    size, row, split = lax.div(length + PAGE - 1, PAGE), jnp.arange(len(length)), np.arange(how.fixed + 1)
-    count = (first_page(split[:-1]) < size[:, None]).sum(1)
-    # A block takes about a page's time to change splits.
-    edges = jnp.minimum(first_page(split), size[:, None]) + jnp.minimum(split, count[:, None])
-    cost = size + count
-    middles = jnp.where(row < row[:, None], cost, 0).sum(1)[:, None] + lax.div(edges[:, :-1] + edges[:, 1:], 2)
-    quota = lax.div(cost.sum() + how.splits - 1, how.splits)
-    first_item = (middles.ravel() < quota * jnp.arange(how.splits + 1)[:, None]).sum(1)
-    lines = FixedSchedule(length, count, first_item)
-    return jnp.stack([jnp.pad(line, (0, max(len(row), how.splits + 1) - len(line))) for line in lines])
+    """i32[fields, at least R × S]. The splits are dealt to the blocks from the longest down, back and forth, so a block
+    that got a longer one in one round gets a shorter one in the next."""
+    is_live = (rows.slot >= 0) & (rows.count > 0)
+    length = jnp.where(is_live, rows.position + jnp.minimum(rows.count - NEAR, 0), 0).clip(0)
+    size, starts = lax.div(length + PAGE - 1, PAGE)[:, None], first_page(np.arange(how.fixed))
+    pages = jnp.clip(size - starts, 0, np.diff(starts, append=first_page(how.fixed)))
+    turn, block = np.indices((pl.cdiv(pages.size, how.splits), how.splits))
+    rank = turn * how.splits + np.where(turn % 2, how.splits - 1 - block, block)
+    items = jnp.argsort(-pages.ravel())[rank.ravel().clip(max=pages.size - 1)]
+    lines = FixedSchedule(length, (pages > 0).sum(1), (rank < (pages > 0).sum()).sum(0), items)
+    return jnp.stack([jnp.pad(line, (0, rank.size - len(line))) for line in lines])
 
 
 class Tally(NamedTuple):

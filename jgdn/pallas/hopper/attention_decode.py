@@ -69,7 +69,7 @@ def attend_splits(
         def each_row(visit: Callable[..., None]) -> jax.Array:
             """Calls `visit(row, split, first page, end page, step of its page 0)`, and counts the steps."""
             if how.fixed:
-                return schedule.each_split(split, how.fixed, visit)
+                return schedule.each_split(split, how, visit)
             first_place, end_place = schedule.first_place[split], schedule.end_place[split]
 
             def next_row(r: Any, step: Any) -> jax.Array:

@@ -157,7 +157,7 @@ def attend_splits(
             pl.when(first < end)(lambda: attend(r, split, first, end))
 
         if how.fixed:
-            schedule.each_split(split, how.fixed, attend_pages)
+            schedule.each_split(split, how, attend_pages)
         else:
             pl.loop(schedule.first_row[split], schedule.end_row[split])(attend_row)
 
