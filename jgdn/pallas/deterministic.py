@@ -26,6 +26,7 @@ from jgdn.pallas.conv_decode import convolve_taps
 from jgdn.pallas.delta_state import HISTORY
 from jgdn.pallas.hopper import CARDS
 from jgdn.pallas.hopper import deterministic as hopper
+from jgdn.pallas.hopper import linear as hopper_linear
 from jgdn.pallas.index import index_heads, index_write
 from jgdn.pallas.isolation import TILE, in_tiles
 from jgdn.pallas.op import Candidate, Op, on_every_card, on_xla
@@ -173,7 +174,7 @@ _twin = dataclasses.replace
 TWINS = {
     op.name: op
     for op in (
-        _matmul_twin(linear.linear, hopper.linear, portable_linear.linear),
+        _matmul_twin(linear.linear, hopper_linear.linear, portable_linear.linear),
         _matmul_twin(linear.output_projection, hopper.output_projection, any_card.output_projection, out_axis=1),
         _matmul_twin(linear.delta_projection, hopper.delta_projection, any_card.delta_projection),
         _matmul_twin(linear.swiglu, hopper.swiglu, portable_linear.swiglu, parts=2),

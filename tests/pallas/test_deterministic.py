@@ -16,6 +16,8 @@ from jgdn.pallas.common.fixed_splits import NEAR, FixedSchedule, first_page, sha
 from jgdn.pallas.common.kv_splits import Tiling
 from jgdn.pallas.conv_decode import conv_decode
 from jgdn.pallas.deterministic import TWINS
+from jgdn.pallas.hopper import tilings
+from jgdn.pallas.hopper.pipeline import Operands
 from jgdn.pallas.op import ROUNDED
 from jgdn.pallas.recurrence import recurrence_decode, recurrence_prefill
 from jgdn.pallas.rows import DecodeRows
@@ -57,10 +59,20 @@ def both_sizes(name, hopper, x, arguments, **constants):
     return many
 
 
-@pytest.mark.parametrize("hopper", [True, False], ids=["hopper", "portable"])
-def test_a_matmul_is_split_alike(hopper):
-    w = BlockFP8(few_bits(128, 2048).astype(jnp.float8_e4m3fn), jnp.ones((1, 16)))
-    assert len(both_sizes("output_projection", hopper, few_bits(160, 2048), lambda _: (w,))) == 2
+@pytest.mark.parametrize(("hopper", "groups", "split"), [(True, 26, 3), (False, 16, 2)], ids=["hopper", "portable"])
+def test_a_matmul_is_split_alike(hopper, groups, split):
+    """On Hopper few tokens take two groups in a step and many take one, and the pieces cannot be equal."""
+    w = BlockFP8(few_bits(128, groups * 128).astype(jnp.float8_e4m3fn), jnp.ones((1, groups)))
+    assert len(both_sizes("output_projection", hopper, few_bits(160, groups * 128), lambda _: (w,))) == split
+
+
+def test_the_end_of_a_gated_matmul_is_split_alike(monkeypatch):
+    monkeypatch.setattr(tilings, "PROCESSORS", 2)
+    w, x = BlockFP8(few_bits(768, 1280).astype(jnp.float8_e4m3fn), jnp.ones((6, 10)) / 16), few_bits(128, 1280)
+    for count in (8, len(x)):
+        tiling = tilings.gated_with_fixed_split(Operands(w.w, x[:count], w.scale), tokens_left=False)
+        assert (tiling.whole, tiling.split) == (2, 2)
+    both_sizes("swiglu", True, x, lambda _: (w,), fp8=False)
 
 
 @pytest.mark.parametrize("hopper", [True, False], ids=["hopper", "portable"])
@@ -140,14 +152,30 @@ def test_the_head_is_read_alike(hopper):
         np.testing.assert_array_equal(got, x[:count].astype(np.float32) @ head.w.astype(np.float32).T)
 
 
+def pages_by_block(position, slot, blocks):
+    """For each block, the (row, page) of all that it reads."""
+    rows, how = DecodeRows(slot, position, 0 * slot + 9, slot, slot, 9), Tiling(6, 1, blocks, 1, split_count(2100))
+    schedule, taken = FixedSchedule(*share_splits(rows, how)), [[] for _ in range(blocks)]
+    for block, own in enumerate(taken):
+
+        def visit(row, split, first, end, _, own=own):
+            assert first == first_page(split) < end and split < schedule.part_count[row]
+            own += [(int(row), page) for page in range(first, end)]
+
+        with jax.disable_jit():
+            assert schedule.each_split(block, how, visit) == len(own)
+    return taken
+
+
 @pytest.mark.parametrize("blocks", [1, 5, 33])
 def test_the_blocks_take_each_fixed_split_once_and_about_equal_shares(blocks):
     position, slot = np.array([0, 17, 131_072, 900, 530, 20_000]), np.array([0, 1, 2, -1, 3, 4])
-    rows, how = DecodeRows(slot, position, 0 * slot + 9, slot, slot, 9), Tiling(6, 1, blocks, 1, split_count(2100))
-    schedule = FixedSchedule(*np.asarray(share_splits(rows, how)))
-    size = -(-np.maximum(position + 9 - NEAR, 0) // BLOCK) * (slot >= 0)
-    pages = np.diff(np.minimum(first_page(np.arange(how.fixed + 1)), size[:, None]))
-    assert list(schedule.part_count[:6]) == list((pages > 0).sum(1)) == [0, 1, 42, 0, 2, 15]
-    edges = schedule.first_item[: blocks + 1]
-    shares = [pages.ravel()[first:end].sum() for first, end in itertools.pairwise(edges)]
-    assert sum(shares) == size.sum() and max(shares) <= size.sum() / blocks + pages.max()
+    size, taken = -(-np.maximum(position + 9 - NEAR, 0) // BLOCK) * (slot >= 0), pages_by_block(position, slot, blocks)
+    assert sorted(itertools.chain(*taken)) == [(row, page) for row, count in enumerate(size) for page in range(count)]
+    assert max(map(len, taken)) <= max(1.1 * size.sum() / blocks, first_page(41) - first_page(40))
+
+
+@pytest.mark.parametrize("position", [32_768, 65_536, 100_000, 131_072])
+def test_one_long_row_waits_for_no_more_than_its_longest_split(position):
+    longest = np.diff(np.minimum(first_page(np.arange(50)), position // BLOCK)).max()
+    assert max(map(len, pages_by_block(np.array([position]), np.array([0]), 33))) == longest

@@ -11,7 +11,6 @@ from jgdn.common.sizes import GROUP
 from jgdn.pallas.activation import Activation
 from jgdn.pallas.common import expert_routing, near_keys
 from jgdn.pallas.common.groups import activation_needs
-from jgdn.pallas.common.tilings import fixed_split
 from jgdn.pallas.hopper import PROCESSORS, tilings
 from jgdn.pallas.hopper.attention_decode import attend_splits
 from jgdn.pallas.hopper.attention_prefill import far_prefill
@@ -32,14 +31,9 @@ def matmul_needs(a: Activation, w: Weight, *_: Any, parts: int = 1, **__: Any) -
     }
 
 
-def linear(a: Activation, w: Weight) -> jax.Array:
-    source = operands(a, w)
-    return matmul(source, tilings.with_split(source, 1))[0]
-
-
 def output_projection(a: Activation, w: Weight) -> jax.Array:
     source = operands(a, w)
-    return matmul(source, tilings.with_split(source, fixed_split(w.shape, PROCESSORS)))
+    return matmul(source, tilings.with_fixed_split(source))
 
 
 def delta_projection(a: Activation, qkvz: Weight, ba: Dense) -> tuple[jax.Array, jax.Array]:
@@ -47,7 +41,7 @@ def delta_projection(a: Activation, qkvz: Weight, ba: Dense) -> tuple[jax.Array,
     if missing := -rows % 16:
         ba = Dense(jnp.pad(ba.w, ((0, missing), (0, 0))))
     source, side = operands(a, qkvz), operands(a, ba)
-    tiling, padded = tilings.with_split(source, 1), partial(replace, computed_weights=missing > 0)
+    tiling, padded = tilings.for_matmul(source), partial(replace, computed_weights=missing > 0)
     if side_tiling := tilings.for_side(side, tiling):
         main, small = matmul(source, tiling, side, padded(side_tiling))
     else:
@@ -57,7 +51,7 @@ def delta_projection(a: Activation, qkvz: Weight, ba: Dense) -> tuple[jax.Array,
 
 def swiglu(a: Activation, gate_up: Weight, *, fp8: bool) -> Activation:
     source = operands(a, gate_up)
-    return gated_matmul(source, tilings.for_gated_matmul(source, fp8 is True), fp8)
+    return gated_matmul(source, tilings.gated_with_fixed_split(source, fp8 is True), fp8)
 
 
 def head_logits_needs(hidden: jax.Array, head: Weight) -> dict[str, bool]:
@@ -66,7 +60,7 @@ def head_logits_needs(hidden: jax.Array, head: Weight) -> dict[str, bool]:
 
 def head_logits(hidden: jax.Array, head: Weight) -> jax.Array:
     source = operands(Activation(hidden), head)
-    return float32_matmul(source, tilings.with_split(source, 1, tokens_left=False))
+    return float32_matmul(source, tilings.for_float32(source))
 
 
 def attention_decode(q: jax.Array, pages: Pages, tables: jax.Array, rows: DecodeRows) -> jax.Array:

@@ -41,6 +41,7 @@ class Tiling:
     whole: int = 0  # so many leading tiles of rows are not split
     computed_weights: bool = False  # the same program makes or chooses them, so they are awaited too
     halves: bool = False  # an expert's tile that is at most half full is multiplied at half its size; not if gated
+    together: int = 1  # each piece of a split is a multiple of so many steps
     scales_sums: bool = False  # grouped weights are multiplied as levels, and each group's sums are scaled
 
     @property
@@ -123,7 +124,7 @@ class Pipeline:
     @property
     def together(self) -> int:
         """A split is a multiple of so many steps."""
-        return 1
+        return self.tiling.together
 
     @property
     def part_rows(self) -> int:

@@ -51,8 +51,13 @@ def _with_stages(tiling: Tiling, source: Operands, room: int, parts: int = 1) ->
     return replace(tiling, stages=min(_stages_in(room, tiling, parts), steps))
 
 
+def _deepest(source: Operands) -> int:
+    """The most groups in a step."""
+    return 2 - _groups(source) % 2
+
+
 def _streaming(source: Operands, rows: int, split: int = 1, most_tokens: int = FEW) -> Tiling:
-    tokens, depth = _even_tile(len(source.x), most_tokens), 2 - _groups(source) % 2
+    tokens, depth = _even_tile(len(source.x), most_tokens), _deepest(source)
     tiling = Tiling(rows, tokens, 0, depth, split, batch=4 if tokens <= 24 else 2)
     alone = tile_count(tiling, len(source.x), len(source.w)) <= PROCESSORS
     return _with_stages(tiling, source, (210 if alone and tokens > 24 else 112) * KIB)
@@ -106,25 +111,46 @@ def _has_spare_registers(tiling: Tiling, parts: int) -> bool:
     return parts == 1 and tiling.rows > GROUP and tiling.tokens <= 96
 
 
-def for_matmul(source: Operands, may_split: bool = False) -> Tiling:
-    if isinstance(source.w, Grouped):
-        return _for_grouped(source, most_split=4 if may_split else 1)
-    tokens, most = len(source.x), max(1, min(4, _groups(source) // 8)) if may_split else 1
-    if tokens > STREAMED or (tokens == 2 * ROWS and not may_split):
-        return _persistent(source, 1, range(1, most + 1), tokens_left=True)
-    split = min(most, PROCESSORS * ROWS // len(source.w))
-    if source.w_scale is None and 24 < tokens <= 32 and split > 2:  # smaller tiles fill more of the card
-        return _streaming(source, ROWS, split)
-    split = max(1, min(most, PROCESSORS * GROUP // len(source.w)))
+def _most_split(source: Operands) -> int:
+    return max(1, min(4, _groups(source) // 8))
+
+
+def _filling_split(source: Operands, rows: int) -> int:
+    """The split that gives most SMs one tile of so many rows, when one tile holds all the tokens."""
+    return max(1, min(_most_split(source), PROCESSORS * rows // len(source.w)))
+
+
+def _with_split(source: Operands, split: int, tokens_left: bool = True) -> Tiling:
+    tokens = len(source.x)
+    if tokens > STREAMED:
+        return _persistent(source, 1, range(split, split + 1), tokens_left)
     if tokens > FEW and 2 * split * len(source.w) > PROCESSORS * GROUP:  # two would share an SM
         return _on_blocks(Tiling(GROUP, tokens, 0, split=split), source, 1)
     return _streaming(source, GROUP, split)
 
 
-def with_split(source: Operands, split: int, tokens_left: bool = True) -> Tiling:
-    if len(source.x) > STREAMED:
-        return _persistent(source, 1, range(split, split + 1), tokens_left)
-    return _streaming(source, ROWS if split > 1 else GROUP, split)
+def for_matmul(source: Operands, may_split: bool = False) -> Tiling:
+    if isinstance(source.w, Grouped):
+        return _for_grouped(source, most_split=4 if may_split else 1)
+    tokens = len(source.x)
+    if tokens > STREAMED or (tokens == 2 * ROWS and not may_split):
+        return _persistent(source, 1, range(1, 1 + (_most_split(source) if may_split else 1)), tokens_left=True)
+    if not may_split:
+        return _with_split(source, 1)
+    if source.w_scale is None and 24 < tokens <= 32 and (split := _filling_split(source, ROWS)) > 2:
+        return _streaming(source, ROWS, split)  # smaller tiles fill more of the card
+    return _with_split(source, _filling_split(source, GROUP))
+
+
+def with_fixed_split(source: Operands) -> Tiling:
+    """Split-K at the same columns for any number of tokens, in the number of pieces that suits a decode step."""
+    tiling = _with_split(source, _filling_split(source, GROUP))
+    return replace(tiling, together=_deepest(source) // tiling.depth)
+
+
+def for_float32(source: Operands) -> Tiling:
+    """As `float32_matmul` needs it."""
+    return _with_split(source, 1, tokens_left=False)
 
 
 def for_gated_matmul(source: Operands, tokens_left: bool, may_split: bool = False) -> Tiling:
@@ -141,6 +167,16 @@ def for_gated_matmul(source: Operands, tokens_left: bool, may_split: bool = Fals
     if alone and source.w_scale is None and tokens <= 32:
         return _with_stages(replace(tiling, depth=2), source, 215 * KIB, parts=2)
     return _with_stages(tiling, source, 110 * KIB - tokens * 2 * GROUP, parts=2)
+
+
+def gated_with_fixed_split(source: Operands, tokens_left: bool) -> Tiling:
+    """The FP8 rows that would be a decode step's last wave are split, for any number of tokens."""
+    end = _with_split_end(Tiling(GROUP, len(source.x), 0), source)
+    if not end.whole or source.w_scale is None:
+        return for_gated_matmul(source, tokens_left)
+    unsplit = jax.ShapeDtypeStruct((end.whole * 2 * GROUP, source.w.shape[1]), source.w.dtype)
+    tiling = _persistent(source._replace(w=unsplit), 2, range(1, 2), tokens_left)
+    return _on_blocks(replace(tiling, whole=end.whole, split=end.split), source, 2)
 
 
 def for_gate_apart(source: Operands) -> Tiling | None:

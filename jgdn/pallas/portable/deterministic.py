@@ -5,12 +5,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jgdn.common.sizes import GROUP
 from jgdn.pallas.activation import Activation
 from jgdn.pallas.cards import processors
 from jgdn.pallas.common import near_keys
 from jgdn.pallas.common.groups import activation_needs
 from jgdn.pallas.common.registers import TILE
-from jgdn.pallas.common.tilings import fixed_split
 from jgdn.pallas.pages import Pages
 from jgdn.pallas.portable.attention import attend_splits, far_prefill
 from jgdn.pallas.portable.experts import routed_by
@@ -28,8 +28,15 @@ def _small_matmul(x: jax.Array, w: jax.Array, dtype: Any) -> jax.Array:
     return matmul(x, Dense(jnp.pad(w.astype(x.dtype), ((0, -len(w) % TILE), (0, 0)))), dtype=dtype)[0, :, : len(w)]
 
 
+def _fixed_split(rows: int, depth: int) -> int:
+    """Split-K by the weight's shape alone, for about two blocks on each SM. Each piece is whole steps of any tiling, so
+    all tilings cut at the same columns."""
+    most = min(4, depth // (8 * GROUP), 5 * processors() * TILE // (2 * rows))
+    return next((split for split in range(most, 1, -1) if depth % (split * 2 * GROUP) == 0), 1)
+
+
 def output_projection(a: Activation, w: Weight) -> jax.Array:
-    return times(a, w, split=fixed_split(w.shape, 2 * processors()))
+    return times(a, w, split=_fixed_split(*w.shape))
 
 
 def delta_projection(a: Activation, qkvz: Weight, ba: Dense) -> tuple[jax.Array, jax.Array]:
