@@ -186,14 +186,32 @@ def _floor_before_wide_top_p(logits: jax.Array, filters: Filters, rows: Rows) ->
     )
 
 
+def best_two(scores: jax.Array) -> jax.Array:
+    """i32[..., 2]: the indices of the largest score and of the next, in one pass. The first of equals wins."""
+
+    def ordered(a: Any, b: Any) -> tuple[Any, Any]:
+        """Each is a score and its index."""
+        ahead = (a[0] > b[0]) | ((a[0] == b[0]) & (a[1] < b[1]))
+        return jax.tree.map(partial(lax.select, ahead), (a, b), (b, a))
+
+    def merge(left: Any, right: Any) -> Any:
+        best, beaten = ordered(left[0], right[0])
+        return best, ordered(beaten, ordered(left[1], right[1])[0])[0]
+
+    nothing, axis = (jnp.float32(-jnp.inf), jnp.int32(MAX_VOCAB)), scores.ndim - 1
+    own = scores, lax.broadcasted_iota(jnp.int32, scores.shape, axis)
+    found = lax.reduce((own, tuple(jnp.full(scores.shape, x) for x in nothing)), (nothing, nothing), merge, [axis])
+    return jnp.minimum(jnp.stack([index for _, index in found], axis=-1), scores.shape[-1] - 1)  # NaNs may leave none
+
+
 def draw_wide(
     logits: jax.Array, filters: Filters, rows: Rows, positions: jax.Array, numerics: Numerics = FAST
 ) -> jax.Array:
     """`draw_filtered`, with the top-k and top-p that `short_floor` leaves undone.
 
-    Top-p keeps a token if the likelier ones have less than that much of the mass. So its floor need not be known: draw,
-    and if that token fails, draw again among the likelier ones. That takes about 1 - log(top_p) rounds. Each round also
-    halves the range in which the floor may lie, so that no logits need more than 33.
+    Top-p keeps a token if the likelier ones have less than that much of the mass. So its floor need not be known: try
+    the token drawn and the runner-up, and if both fail, draw again among the likelier ones. One round seldom leaves
+    any row of a batch open. Each also halves the range in which the floor may lie, so that no logits need more than 33.
     """
     peak, applies = filters.largest[..., 0], has_wide_top_p(rows)[:, None]
     floor = _floor_before_wide_top_p(logits, filters, rows)
@@ -204,15 +222,18 @@ def draw_wide(
         *_, dropped, kept = search
         left = jnp.where(logits >= floor[..., None], logits, -jnp.inf)
         likelier = jnp.where(left > _from_key(dropped)[..., None], left, -jnp.inf)
-        drawn = draw(likelier, rows, positions, jnp.arange(logits.shape[-1]))
-        own = _key(jnp.take_along_axis(logits, drawn[..., None], axis=-1, mode="promise_in_bounds")[..., 0])
+        drawn = best_two(likelier + noise(rows, positions, jnp.arange(logits.shape[-1])))
+        own = _key(jnp.take_along_axis(logits, drawn, axis=-1, mode="promise_in_bounds"))
         middle = dropped + (kept - dropped) // 2
-        trials = _from_key(jnp.stack([0 * own, own, middle], axis=-1))
-        odds = _odds(logits, peak[..., None], rows)[:, :, None]
-        mass = numerics.sum_probabilities(jnp.where(left[:, :, None] > trials[..., None], odds, 0))
+        keys = jnp.stack([0 * middle, *jnp.unstack(own, axis=-1), middle], axis=-1)
+        trials, odds = _from_key(keys), _odds(logits, peak[..., None], rows)
+        above = [jnp.where(left > trial[..., None], odds, 0) for trial in jnp.unstack(trials, axis=-1)]
+        mass = jnp.stack(list(map(numerics.sum_probabilities, above)), axis=-1)  # apart, which XLA does in one pass
         fails = applies[..., None] & (mass >= rows.top_p[:, None, None] * mass[..., :1]) & (trials < peak[..., None])
-        dropped = jnp.maximum(jnp.where(fails[..., 1], own, dropped), jnp.where(fails[..., 2], middle, dropped))
-        return jnp.stack([drawn, fails[..., 1], dropped, jnp.where(fails[..., 2], kept, middle)], dtype=jnp.uint32)
+        _, best_fails, next_fails, middle_fails = jnp.unstack(fails, axis=-1)
+        token = jnp.where(best_fails, drawn[..., 1], drawn[..., 0])
+        dropped, kept = jnp.maximum(dropped, (keys * fails).max(axis=-1)), jnp.where(middle_fails, kept, middle)
+        return jnp.stack([token, best_fails & next_fails, dropped, kept], dtype=jnp.uint32)
 
     zeros = jnp.zeros(peak.shape, jnp.uint32)
     first = jnp.stack([zeros, zeros + 1, zeros, _key(peak)])
@@ -283,7 +304,8 @@ def penalise(
     theirs = jnp.where((few[..., None] == stops[:, :, None]).any(axis=-1), UNLESS_ALONE, theirs)
 
     ids = jnp.arange(vocab)
-    logits = changed(logits, ids, penalties.seen[rows.slot][:, None], penalties.bias[rows.slot][:, None])
+    read = jnp.where(rows.penalised > 0, rows.slot, 0)  # the others ignore theirs, and one slot stays in the L2 cache
+    logits = changed(logits, ids, penalties.seen[read][:, None], penalties.bias[read][:, None])
     logits = logits.at[row, node, few].set(theirs, mode="drop", wrap_negative_indices=False)
     if masks is None:
         return logits

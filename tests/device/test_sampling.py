@@ -1,6 +1,5 @@
 """The sampler against plain numpy that sorts."""
 
-from dataclasses import replace
 from types import SimpleNamespace
 
 import jax
@@ -57,18 +56,40 @@ def test_filters_draw_among_what_sorting_keeps(numerics, decimals):
     np.testing.assert_array_equal((logits >= floor[..., None])[wide], (logits >= last)[wide])
 
 
-def test_top_p_takes_few_rounds_even_if_each_draw_is_the_least_likely_token_left():
+@pytest.fixture
+def rounds(monkeypatch):
+    """Gains an entry for each round of `draw_wide`."""
+    entries, best_two = [], sampling.best_two
+
+    def counted(scores):
+        jax.debug.callback(lambda: entries.append(None))
+        return best_two(scores)
+
+    monkeypatch.setattr(sampling, "best_two", counted)
+    return entries
+
+
+def test_top_p_takes_few_rounds_even_if_each_draw_is_the_least_likely_token_left(rounds):
     rows = rows_of(seed=np.uint32([[1, 2]]), samples=[1], temperature=[1e4], top_k=[0], top_p=[1e-9], min_p=[0.0])
-    positions, sums = jnp.array([[7]]), []
+    positions = jnp.array([[7]])
     logits = -sampling.gumbel(rows.seed, positions, jnp.arange(4096))
-
-    def counted(odds):
-        jax.debug.callback(lambda: sums.append(None))
-        return odds.sum(axis=-1)
-
-    assert draw_all(logits, rows, positions, replace(FAST, sum_probabilities=counted)) == logits.argmax()
+    assert draw_all(logits, rows, positions) == logits.argmax()
     jax.effects_barrier()
-    assert 5 < len(sums) <= 33
+    assert 5 < len(rounds) <= 33
+
+
+def test_top_p_takes_the_runner_up_in_the_same_round(rounds):
+    rows = rows_of(seed=np.uint32([[1, 2]]), samples=[1], temperature=[1.0], top_k=[0], top_p=[0.95], min_p=[0.0])
+    logits, positions = np.random.default_rng(0).normal(size=(1, 64, 4096)).astype(np.float32), jnp.arange(64)[None]
+    drawn = draw_all(logits, rows, positions)
+    jax.effects_barrier()
+    assert (drawn != sampling.draw(logits, rows, positions, jnp.arange(4096))).any() and len(rounds) == 1
+
+
+def test_the_best_two_are_those_of_a_stable_sort():
+    scores = np.random.default_rng(0).normal(size=(50, 3001)).round(0).astype(np.float32)
+    scores[0, :-1], scores[1] = -np.inf, -np.inf
+    np.testing.assert_array_equal(jax.jit(sampling.best_two)(scores), np.argsort(-scores, stable=True)[:, :2])
 
 
 @pytest.mark.parametrize(
