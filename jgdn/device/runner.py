@@ -85,7 +85,7 @@ class Runner:
         self._table: Any = None, None  # on the host and on the device
         self._tables: Any = None, None, None  # what identifies the rows' pages, those arrays, and them on the device
         self._spent: dict[Bucket, Verified] = {}
-        self._scores: dict[Bucket, jax.Array] = {}  # lent to each multi-step call
+        self._scores: dict[Bucket, jax.Array] = {}  # lent to each multi-step call, until one fills it
         self._named: Any = None, None  # what the rows last named, and that on the device
         self._fences: list[jax.Array] = []
         self._on_host: dict[int, list[tuple[jax.Array, ...]]] = {}
@@ -213,7 +213,8 @@ class Runner:
         result.copy_to_host_async()
         flight = Flight(table, steps, result=result)
         if table.rows["logprobs"].any():
-            flight.logprobs = jax.device_put(self._scores[bucket], may_alias=False)  # the next call takes the original
+            # Not a copy: JAX makes that on a second CUDA stream, after which every kernel takes longer to start.
+            flight.logprobs = self._scores.pop(bucket)
             flight.logprobs.copy_to_host_async()
         return flight
 
